@@ -1,0 +1,10 @@
+# Any dataset of (input, class) pairs: data=custom data.train._target_=my.Data data.val._target_=my.Data
+train:
+  _target_: ???
+val:
+  _target_: ???
+shape: null # the built-in models need these two
+classes: null
+batch_size: 64
+workers: auto
+balanced: false

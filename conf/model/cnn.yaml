@@ -1,0 +1,6 @@
+_target_: orchestrate.training.models.cnn
+shape: ${data.shape}
+classes: ${data.classes}
+channels: [32, 64]
+hidden: 256
+dropout: 0.25

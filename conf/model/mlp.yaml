@@ -1,0 +1,5 @@
+_target_: orchestrate.training.models.mlp
+shape: ${data.shape}
+classes: ${data.classes}
+hidden: [256, 128, 100]
+dropout: 0.0

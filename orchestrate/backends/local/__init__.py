@@ -1,0 +1,1 @@
+"""The local backend: a queue that hands out GPUs, and forks jobs from a warm template."""

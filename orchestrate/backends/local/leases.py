@@ -1,0 +1,100 @@
+"""GPU leases, shared by all of one user's launches. A lease is a lock on a file, so it ends with its holder."""
+
+import contextlib
+import fcntl
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from orchestrate import gpus
+from orchestrate.errors import Refusal
+from orchestrate.gpus import Gpu
+
+FOLDER_VARIABLE = "ORCHESTRATE_LEASE_DIR"
+
+
+@dataclass
+class Lease:
+    gpus: list[Gpu] = field(default_factory=list)
+    leased: list[Gpu] = field(default_factory=list)  # passed over: other jobs hold them
+    foreign: list[Gpu] = field(default_factory=list)  # passed over: someone else computes there
+    _fds: list[int] = field(default_factory=list)
+
+    def close(self) -> None:
+        """The lease lasts until every process that inherited it has let go."""
+        while self._fds:
+            os.close(self._fds.pop())
+
+
+def folder() -> Path:
+    """Not under TMPDIR, which differs between one user's shells."""
+    path = Path(os.environ.get(FOLDER_VARIABLE) or f"/tmp/orchestrate-{os.geteuid()}")
+    fix = f"Set {FOLDER_VARIABLE} to a folder of your own, the same in all your shells."
+    try:
+        path.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise Refusal(f"cannot make {path} for GPU leases ({error.strerror}). {fix}") from None
+    found = path.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
+        raise Refusal(f"{path}, which holds GPU leases, is a link or can be written by others. {fix}")
+    return path
+
+
+def acquire(count: int, sharers: int) -> Lease:
+    """Lease up to `count` GPUs, each shared by at most `sharers` jobs. Idle ones come first."""
+    lease, place, candidates = Lease(), folder(), gpus.available()
+    with _one_at_a_time(place):
+        for slot in range(sharers):
+            for gpu in candidates:
+                if len(lease.gpus) < count and gpu not in (*lease.gpus, *lease.foreign):
+                    _take(lease, place / _key(gpu), gpu, slot if sharers > 1 else None)
+        lease.leased = [gpu for gpu in candidates if gpu not in (*lease.gpus, *lease.foreign)]
+        if len(lease.gpus) < count:
+            lease.close()
+    lease.gpus.sort(key=candidates.index)
+    return lease
+
+
+def _key(gpu: Gpu) -> str:
+    """Within an allocation, Slurm may number the GPUs from 0 again."""
+    return (gpu.uuid or f"{os.environ.get('SLURM_JOB_ID', 'any')}-{gpu.id}").replace("/", "_")
+
+
+def _take(lease: Lease, path: Path, gpu: Gpu, slot: int | None) -> None:
+    whole = _lock(path, fcntl.LOCK_EX)
+    if whole is not None and gpu.pids and not gpus.named_by_user():
+        os.close(whole)
+        lease.foreign.append(gpu)
+        return
+    fds = [whole]
+    if slot is not None:
+        if whole is not None:
+            os.close(whole)
+        fds = [_lock(path, fcntl.LOCK_SH), _lock(path.with_name(f"{path.name}.{slot}"), fcntl.LOCK_EX)]
+    held = [fd for fd in fds if fd is not None]
+    if len(held) == len(fds):
+        lease.gpus.append(gpu)
+        lease._fds += held
+    else:
+        for fd in held:
+            os.close(fd)
+
+
+def _lock(path: Path, mode: int) -> int | None:
+    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        fcntl.flock(fd, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(fd)
+        return None
+    return fd
+
+
+@contextlib.contextmanager
+def _one_at_a_time(place: Path) -> Iterator[None]:
+    """Else two launches could each take half of what both need."""
+    with (place / "turn").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,188 @@
+"""The queue process. It is also the warm template: it imports torch once, and every job is forked from it."""
+
+import contextlib
+import gc
+import importlib
+import os
+import select
+import signal
+import sys
+import threading
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from orchestrate import system
+from orchestrate.backends import cancel, status
+from orchestrate.backends.local import leases
+from orchestrate.backends.local.site import LocalRun
+from orchestrate.runs import records
+from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.records import Job, State, Verdict
+from orchestrate.task import environment, supervisor, torch_hooks
+
+# Nothing else: other packages may read their rank when they are imported.
+_PRELOADED = (
+    "numpy",
+    "numpy.random",
+    "torch",
+    "torch._dynamo",  # which the first optimizer imports
+    "submitit",
+    "orchestrate.task.hydra_job",
+    "orchestrate.task.workers.context",
+)
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, supervisor.KILL_NOW)
+
+
+def main(warm: bool) -> int:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    launcher = Connection(os.dup(0), writable=False)
+    system.redirect(0, os.devnull)
+    imported_under = environment.read_at_import(os.environ)
+    if warm:
+        gc.disable()
+        for module in _PRELOADED:
+            importlib.import_module(module)
+        torch_hooks.thread_pools()
+        gc.freeze()  # a collection in a rank would touch, and so copy, all these pages
+        gc.enable()
+    clean = threading.active_count() == 1 and not (warm and sys.modules["torch"].cuda.is_initialized())
+    _Queue(launcher, warm, imported_under if clean else None).serve()
+    return 0
+
+
+@dataclass(frozen=True)
+class _Entry:
+    call: LocalRun
+    run: RunFolder
+    job: Job
+
+    @property
+    def cores(self) -> int:
+        size = self.job.size
+        return 0 if size.gpus_per_node else size.ranks * (self.job.settings["cpus_per_task"] or 1)
+
+    @property
+    def needs(self) -> tuple[int, ...]:
+        settings = self.job.settings
+        return (self.job.size.gpus_per_node, settings["jobs_per_gpu"], self.cores, settings["array_parallelism"])
+
+
+class _Queue:
+    def __init__(self, launcher: Connection, warm: bool, imported_under: dict[str, str] | None) -> None:
+        self._launcher, self._warm, self._imported_under = launcher, warm, imported_under
+        self._pending: dict[tuple[int, ...], deque[_Entry]] = defaultdict(deque)  # by what they need
+        self._running: dict[int, _Entry] = {}
+        self._held: dict[int, list[str]] = {}
+        self._detached = self._stopping = False
+        self._waiting_for = ""
+        self._cores = system.cores()
+
+    def serve(self) -> None:
+        signals, reviver = system.Signals(*_STOPS), system.Reviver()
+        system.adopt_orphans()
+        while self._running or any(self._pending.values()) or not (self._launcher.closed or self._stopping):
+            received, _ = signals.wait(0.5, *([] if self._launcher.closed else [self._launcher.fileno()]))
+            self._listen()
+            for signum in received.intersection(_STOPS):
+                self._stop(signum)
+            self._reap()
+            self._start_what_fits()
+            reviver.check(self._running)
+
+    def _listen(self) -> None:
+        while not self._launcher.closed and select.select([self._launcher], [], [], 0)[0]:
+            try:
+                message = self._launcher.recv()
+            except (EOFError, OSError):
+                self._launcher.close()
+                if not self._detached:
+                    self._stop(signal.SIGTERM)
+                return
+            if message == "detach":
+                self._detached = True
+                continue
+            env, calls = message
+            os.environ.clear()
+            os.environ.update(env)
+            run = RunFolder(calls[0].run)
+            for fd in (1, 2):
+                system.redirect(fd, run.queue_log)
+            for call in calls:
+                entry = _Entry(call, run, run.job(call.number))
+                self._pending[entry.needs].append(entry)
+
+    def _stop(self, signum: int) -> None:
+        self._stopping = True
+        for pid in self._running:
+            system.send(pid, signum)
+            system.send(pid, signal.SIGCONT)
+        for waiting in self._pending.values():
+            while waiting:
+                entry = waiting.popleft()
+                status.bury(entry.run, entry.job, Verdict(State.CANCELLED, note="the run ended before it started"))
+
+    def _reap(self) -> None:
+        for pid, code in system.reap().items():
+            self._held.pop(pid, None)
+            if entry := self._running.pop(pid, None):
+                if code:
+                    system.end_descendants(spare=self._running)
+                how = f"was killed by {system.signal_name(-code)}" if code < 0 else "could not write its records"
+                status.bury(entry.run, entry.job, status.lost(entry.run, f"its supervisor {how}"))
+
+    def _start_what_fits(self) -> None:
+        """In order, but a job that must wait does not hold up a smaller one."""
+        blocked = set()
+        while heads := [line[0] for needs, line in self._pending.items() if line and needs not in blocked]:
+            entry = min(heads, key=lambda entry: entry.job.number)
+            if entry.run.cancel_request(entry.job).exists():
+                status.bury(entry.run, entry.job, cancel.CANCELLED)
+            elif not self._try_start(entry):
+                blocked.add(entry.needs)
+                continue
+            self._pending[entry.needs].popleft()
+
+    def _try_start(self, entry: _Entry) -> bool:
+        count, sharers, cores, parallelism = entry.needs
+        used = sum(running.cores for running in self._running.values())
+        if len(self._running) >= parallelism or (cores and used and used + cores > self._cores):
+            return False
+        lease = leases.acquire(count, sharers) if count else leases.Lease()
+        if len(lease.gpus) < count:
+            self._explain_wait(entry, lease)
+            return False
+        ids = [gpu.id for gpu in lease.gpus]
+        pid = system.fork(lambda: self._supervise(entry, ids), on_parent_death=signal.SIGTERM)
+        lease.close()
+        self._running[pid], self._held[pid] = entry, ids
+        return True
+
+    def _supervise(self, entry: _Entry, ids: list[str]) -> None:
+        self._launcher.close()
+        env = {**environment.without_stale(os.environ), environment.VISIBLE: ",".join(ids)}
+        os.environ.clear()
+        os.environ.update(env)
+        same_imports = environment.read_at_import({**env, **entry.job.env}) == self._imported_under
+        entry.call(fork=same_imports and (entry.job.settings["warm_start"] or not self._warm))
+
+    def _explain_wait(self, entry: _Entry, lease: leases.Lease) -> None:
+        """Waiting for this run's own jobs needs no words."""
+        ours = {id for ids in self._held.values() for id in ids}
+        reasons = []
+        if others := [gpu.id for gpu in lease.leased if gpu.id not in ours]:
+            reasons.append(
+                f"another launch of yours holds GPU {','.join(others)} "
+                "(to share, give both hydra.launcher.jobs_per_gpu=2)"
+            )
+        if lease.foreign:
+            pids = ", ".join(str(pid) for gpu in lease.foreign for pid in gpu.pids)
+            reasons.append(
+                f"process {pids} computes on {','.join(gpu.id for gpu in lease.foreign)} "
+                "(to use it anyway, name it in CUDA_VISIBLE_DEVICES)"
+            )
+        text = f"job {entry.job.number} waits for {entry.job.size.gpus_per_node} GPU(s): {'; '.join(reasons)}"
+        if reasons and text != self._waiting_for:
+            self._waiting_for = text
+            with contextlib.suppress(OSError):
+                records.write_bytes(entry.run.waiting, text.encode())

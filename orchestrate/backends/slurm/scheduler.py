@@ -1,0 +1,112 @@
+"""Slurm's commands, and the parsing of their replies."""
+
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrate.runs import records
+from orchestrate.task import environment
+
+_ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
+_ENDED |= {"TIMEOUT", ""}
+
+
+class Unreachable(Exception):
+    """Slurm gave no answer, or said no. The message is in its words."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    state: str = ""  # empty for a job that Slurm has forgotten
+    reason: str = ""
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDED
+
+
+def clean_environment() -> dict[str, str]:
+    """Without the variables of an allocation around us, or the user's output formats."""
+    env = environment.without_stale(os.environ)
+    return {k: v for k, v in env.items() if k != environment.VISIBLE and not k.startswith(("SQUEUE_", "SACCT_"))}
+
+
+def ask(*command: str, stdin: str = "", timeout: float = 15) -> str:
+    try:
+        done = subprocess.run(
+            command, input=stdin, capture_output=True, errors="replace", timeout=timeout, env=clean_environment()
+        )
+    except subprocess.TimeoutExpired:
+        raise Unreachable(f"Slurm does not answer ({command[0]} took over {timeout:g} s)") from None
+    except FileNotFoundError:
+        raise Unreachable(f"this machine has no {command[0]}") from None
+    if done.returncode:
+        raise Unreachable(done.stderr.strip() or done.stdout.strip())
+    return done.stdout
+
+
+def parse_states(reply: str) -> dict[str, Entry]:
+    """Lines of `id|state|reason`, where an id may stand for a part of an array: `7_[1,4-6%2]`."""
+    entries = {}
+    for line in reply.splitlines():
+        if match := re.fullmatch(r"\s*(\d+)(?:_(\d+)|_\[([\d,-]+)(?:%\d+)?\])?\|([A-Z_]+)[^|]*(?:\|(.*))?", line):
+            job, index, spans, state, reason = match.groups()
+            entry = Entry(state, "" if reason in (None, "None") else reason.strip())
+            ids = [f"{job}_{index}" if index else job]
+            if spans:
+                bounds = [[int(n) for n in span.split("-") if n] for span in spans.split(",")]
+                ids = [f"{job}_{i}" for span in bounds if span for i in range(span[0], span[-1] + 1)]
+            entries.update(dict.fromkeys(ids, entry))
+    return entries
+
+
+def states(ids: Sequence[str]) -> dict[str, Entry]:
+    """One query for all jobs, and one to the accounting, if there is any, for those no longer listed."""
+
+    def arrays(wanted: Sequence[str]) -> str:
+        return "--jobs=" + ",".join(sorted({id.partition("_")[0] for id in wanted}))
+
+    try:
+        found = parse_states(ask("squeue", "--noheader", "--array", "--states=all", "--format=%i|%T|%r", arrays(ids)))
+    except Unreachable as problem:
+        if "Invalid job id" not in str(problem):
+            raise
+        found = {}
+    if missing := [id for id in ids if id not in found]:
+        try:
+            past = parse_states(ask("sacct", "-nPX", "--format=JobID,State", arrays(missing)))
+        except Unreachable:
+            past = {}
+        found |= {id: past[id] for id in missing if id in past and past[id].ended}  # accounting lags
+    return {id: found.get(id, Entry()) for id in ids}
+
+
+def parse_fields(reply: str) -> dict[str, str]:
+    """scontrol's `Key=value` and `Key = value`. The first counts: later ones may be in a user's comment."""
+    return dict(reversed(re.findall(r"(?:^|\s)(\w+)(?: +=|=) ?(\S*)", reply)))
+
+
+def max_array_size() -> int:
+    try:
+        config = ask("scontrol", "show", "config")
+    except Unreachable:
+        return 1001
+    limits = re.findall(r"^MaxArraySize\s*= (\d+)|max_array_tasks=(\d+)", config, re.MULTILINE)
+    return max(1, min((int("".join(limit)) for limit in limits), default=1001))
+
+
+def cancel(ids: Sequence[str]) -> None:
+    for start in range(0, len(ids), 1000):
+        ask("scancel", "--quiet", *ids[start : start + 1000])
+
+
+def batch_log(submitit_folder: Path, id: str) -> str:
+    """The last words of the batch script: Slurm's, srun's, or a `setup` line's."""
+    from submitit.core.utils import JobPaths
+
+    paths = JobPaths(submitit_folder, id)
+    lines = records.tail(paths.stderr if paths.stderr.exists() else paths.stdout).splitlines()
+    return "\n".join(line for line in lines if not line.startswith("submitit INFO"))

@@ -1,0 +1,1 @@
+"""The command: flags, verbs and experiment files. Nothing here imports torch."""

@@ -1,0 +1,75 @@
+"""Experiment files: one Hydra override a line, `#` comments."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from orchestrate.errors import Refusal, did_you_mean
+from orchestrate.plan.invocation import key_of
+
+MAX_BYTES = 1 << 20
+_BEFORE_COMMENT = re.compile(r"""(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^#])*""")
+
+
+@dataclass(frozen=True)
+class Line:
+    override: str
+    origin: str  # FILE:LINE
+
+
+def read(path: Path) -> list[Line]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+    except UnicodeDecodeError:
+        raise Refusal(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        nearest = did_you_mean(str(path), map(str, path.parent.glob("*.txt")))
+        raise Refusal(f"cannot read the experiment file {path} ({error.strerror}).{nearest}") from None
+    if len(text) > MAX_BYTES:
+        raise Refusal(f"{path} is over 1 MB, the limit for an experiment file. Is it the right file?")
+    return parse(text, str(path))
+
+
+def parse(text: str, name: str) -> list[Line]:
+    lines = []
+    for number, line in enumerate(text.split("\n"), 1):
+        code = _BEFORE_COMMENT.match(line)[0].strip()  # type: ignore[index]
+        if code:
+            origin = f"{name}:{number}"
+            lines.append(Line(checked(re.sub(r"\s*=\s*", "=", code, count=1), f"{origin}: "), origin))
+    return lines
+
+
+def checked(override: str, origin: str = "") -> str:
+    """The override, with quotes added where Hydra's grammar needs them for `=` or `$(...)` in plain text."""
+    key, _, value = override.partition("=")
+    is_text = ("=" in value or "$(" in value) and not re.search(r"""^[\[{]|^\w+\(|['",]""", value)
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except HydraException as error:
+        if is_text:
+            return checked(f"{key}='{value}'", origin)
+        raise Refusal(
+            f"{origin}cannot read the override {override[:200]!r}: {str(error).splitlines()[0][:200]}. "
+            "Write key=value, and put a value with special characters in quotes."
+        ) from None
+    return override
+
+
+def merge(lines: list[Line], typed: list[str]) -> tuple[list[str], dict[str, str]]:
+    """The command line wins. Returns the overrides, and the origin of each key that the file still sets."""
+    typed_keys = {key_of(override) for override in typed}
+    kept = [line for line in lines if key_of(line.override) not in typed_keys]
+    added = {key_of(line.override): line.override for line in lines if line.override.startswith("+")}
+    merged = []
+    for override in typed:
+        if (replaced := added.get(key_of(override))) and not override.startswith("+"):
+            if override.startswith("~"):  # it removes what the file would have added
+                continue
+            override = replaced[: replaced.index(key_of(replaced))] + override
+        merged.append(override)
+    return [*(line.override for line in kept), *merged], {key_of(line.override): line.origin for line in kept}

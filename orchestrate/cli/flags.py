@@ -1,0 +1,156 @@
+"""The command line's grammar."""
+
+import argparse
+import os
+import sys
+
+from orchestrate.errors import did_you_mean
+
+VERBS = {
+    "status": "show a run's jobs, results and metrics",
+    "logs": "show or follow a run's output",
+    "stacks": "show what each rank of a live run is doing",
+    "cancel": "cancel a run, or some of its jobs",
+    "resume": "run the jobs that did not complete",
+    "plot": "draw a metric's curves",
+    "list": "list recent runs",
+    "doctor": "check this machine (-l) or an allocation (-g)",
+}
+_EXAMPLES = """examples:
+  %(prog)s -l model=cnn optimizer.lr=1e-3,1e-2
+  %(prog)s -g --nodes 2 -n 8 --app train.py lr=0.1
+  %(prog)s -l -n 2 --script train.py +lr=0.1,0.2 -- --lr '${lr}'
+"""
+
+
+def _prog() -> str:
+    return "python launch.py" if os.path.basename(sys.argv[0]) == "launch.py" else "orchestrate"
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    if argv and argv[0] in VERBS:
+        return _verb_parser(argv[0]).parse_intermixed_args(argv[1:])
+    parser = launch_parser()
+    split = argv.index("--") if "--" in argv else len(argv)
+    options = parser.parse_intermixed_args(argv[:split])
+    options.script_args = argv[split + 1 :]
+    if options.help and not options.app:
+        parser.print_help()
+        parser.exit()
+    options.shows = options.help or options.hydra_help or options.cfg or options.info
+    for word in options.overrides:
+        if "=" not in word and not word.startswith("~"):
+            hint = did_you_mean(word, VERBS) if word not in VERBS else " A verb comes first."
+            parser.error(f"'{word}' is neither a verb nor an override (key=value).{hint}")
+    if not (options.backend or options.debug or options.shows):
+        parser.error("say where to run: -l (this machine), -g (Slurm) or --debug")
+    if options.script_args and not options.script:
+        parser.error("arguments after -- are for --script; write overrides before it")
+    if options.debug and (options.detach or options.dry_run):
+        parser.error("--debug runs in the foreground; leave out --detach and --dry-run")
+    if options.job is not None and not options.debug:
+        parser.error("--job chooses the job for --debug")
+    return options
+
+
+def _add_where(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("-l", "--local", dest="backend", action="store_const", const="local", help="run on this machine")
+    where.add_argument("-g", "--grid", dest="backend", action="store_const", const="slurm", help="submit to Slurm")
+    parser.add_argument("-n", dest="tasks_per_node", type=int, metavar="N", help="ranks per node")
+    parser.add_argument("--nodes", type=int, metavar="N", help="number of nodes")
+    parser.add_argument("-p", dest="partition", metavar="NAME", help="Slurm partition")
+
+
+def launcher_overrides(options: argparse.Namespace) -> list[str]:
+    """What -n, --nodes and -p are short for."""
+    values = {key: getattr(options, key) for key in ("tasks_per_node", "nodes", "partition")}
+    return [f"++hydra.launcher.{key}={quoted(value)}" for key, value in values.items() if value is not None]
+
+
+def quoted(value: str | int) -> str:
+    """In Hydra's override grammar, with `${` kept as text."""
+    if isinstance(value, int):
+        return str(value)
+    from hydra.core.override_parser.types import Quote, QuotedString
+
+    return QuotedString(value.replace("${", r"\${"), Quote.single).with_quotes()
+
+
+def launch_parser() -> argparse.ArgumentParser:
+    verbs = "".join(f"  {verb:8}{purpose}\n" for verb, purpose in VERBS.items())
+    parser = argparse.ArgumentParser(
+        _prog(),
+        usage="%(prog)s (-l | -g | --debug) [options] [key=value ...]\n       %(prog)s VERB [RUN] [options]",
+        description="Launch PyTorch jobs from Hydra configs.",
+        epilog=f"verbs (each has its own --help):\n{verbs}\n{_EXAMPLES}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,
+        allow_abbrev=False,
+    )
+    parser.set_defaults(verb=None)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides; a,b makes a sweep")
+    parser.add_argument("-h", "--help", action="store_true", help="show this help, or that of the --app")
+    _add_where(parser)
+    parser.add_argument("--debug", action="store_true", help="one rank on this terminal, with pdb")
+    parser.add_argument("--job", type=int, metavar="N", help="the job of a sweep to debug (default 0)")
+    parser.add_argument("-c", dest="experiment", metavar="FILE", help="experiment file: one override a line")
+    program = parser.add_mutually_exclusive_group()
+    program.add_argument("--app", metavar="FILE", help="a @hydra.main program, or its module, in place of conf/")
+    program.add_argument("--script", metavar="FILE", help="any Python program; its arguments follow --")
+    parser.add_argument("--name", help="name the run")
+    parser.add_argument("--detach", action="store_true", help="return once the run is submitted")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan, and start nothing")
+    hydra = parser.add_argument_group("Hydra's own")
+    hydra.add_argument("-cn", "--config-name", metavar="NAME")
+    hydra.add_argument("-cp", "--config-path", metavar="DIR")
+    hydra.add_argument("-cd", "--config-dir", metavar="DIR", help="add a folder of configs")
+    hydra.add_argument("--cfg", choices=["job", "hydra", "all"], help="print the config")
+    hydra.add_argument("--resolve", action="store_true")
+    hydra.add_argument("--package")
+    hydra.add_argument("--info", nargs="?", const="all")
+    hydra.add_argument("--hydra-help", action="store_true")
+    hydra.add_argument("-m", "--multirun", action="store_true", help="always on")
+    return parser
+
+
+def _numbers(text: str) -> list[int]:
+    """`3`, `0,2` or `4-7`."""
+    spans = [[int(bound) for bound in part.split("-", 1)] for part in text.split(",")]
+    if any(not 0 <= span[-1] - span[0] < 1_000_000 for span in spans):
+        raise ValueError(text)
+    return [number for span in spans for number in range(span[0], span[-1] + 1)]
+
+
+_numbers.__name__ = "list of numbers"  # argparse puts this in its message
+
+
+def _verb_parser(verb: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"{_prog()} {verb}", description=VERBS[verb], allow_abbrev=False)
+    parser.set_defaults(verb=verb)
+    if verb not in ("list", "doctor"):
+        parser.add_argument("run", nargs="?", help="its folder or name; by default the latest")
+    if verb in ("logs", "stacks", "cancel", "resume"):
+        parser.add_argument("-j", "--job", type=_numbers, action="extend", metavar="N", help="such as 3, 0,2 or 4-7")
+    if verb in ("resume", "doctor"):
+        _add_where(parser)
+        parser.add_argument("overrides", nargs="*", metavar="hydra.launcher.key=value")
+    if verb == "doctor":
+        parser.add_argument("-cd", "--config-dir", metavar="DIR", help="add a folder of configs, for site=NAME")
+    elif verb == "status":
+        parser.add_argument("--json", action="store_true")
+        parser.add_argument("--sort", metavar="METRIC", help="smallest first; `result` is one too")
+        parser.add_argument("--descending", action="store_true")
+        parser.add_argument("--group", nargs="?", const="seed", metavar="KEY", help="average over this key (seed)")
+    elif verb == "logs":
+        parser.add_argument("-f", "--follow", action="store_true")
+        parser.add_argument("-r", "--rank", type=_numbers, action="extend", metavar="N")
+    elif verb == "resume":
+        parser.add_argument("--current-code", action="store_true", help="today's code, not the snapshot")
+        parser.add_argument("--detach", action="store_true")
+    elif verb == "plot":
+        parser.add_argument("-m", "--metric", help="by default the first that was logged")
+        parser.add_argument("-o", "--output", metavar="FILE", help="by default METRIC.png in the run folder")
+    elif verb == "list":
+        parser.add_argument("--all", action="store_true", help="not only the latest 20")
+    return parser

@@ -1,0 +1,88 @@
+"""Puts our launcher in the place of whichever one a Hydra program's config selects."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+from orchestrate import hydra_hooks
+from orchestrate.cli import flags
+from orchestrate.errors import exit_on_refusal
+from orchestrate.plan import explain
+from orchestrate.plan.invocation import Invocation, key_of
+from orchestrate.settings import SETTINGS
+
+_REPLACED = ("submitit_local", "submitit_slurm", "orchestrate_local", "orchestrate_slurm")
+_HYDRAS_SWEEP_DIR = "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}"
+
+
+def install(options: argparse.Namespace, invocation: Invocation) -> list[bool]:
+    """Returns a list that is no longer empty once the program has called Hydra."""
+    backend, reached = options.backend or "local", []
+
+    def on_main(proceed: Callable[..., None], arguments: dict[str, Any]) -> None:
+        reached.append(True)
+        Plugins.instance()  # registers the stock launchers, so it must come first
+        for name in _REPLACED:  # a config that builds on any of them keeps its keys
+            ConfigStore.instance().store(name, SETTINGS[backend], group="hydra/launcher", provider="orchestrate")
+        if options.shows and any(key_of(o).startswith("hydra.launcher.") for o in arguments["args"].overrides):
+            arguments["args"].overrides.insert(0, f"hydra/launcher=orchestrate_{backend}")
+        proceed(**arguments)
+
+    def on_multirun(loader: Any, config_name: str | None, overrides: list[str], proceed: Callable[..., Any]) -> Any:
+        def compose(overrides: list[str]) -> Any:
+            return loader.load_configuration(config_name, overrides, RunMode.MULTIRUN)
+
+        with exit_on_refusal():
+            ours = _our_overrides(compose, overrides, backend, invocation)
+            try:
+                compose([*ours, *overrides])
+            except explain.CONFIG_ERRORS as error:
+                raise explain.refusal(error, overrides, lambda o: compose([*ours, *o]), invocation.origins) from None
+        return proceed([*ours, *overrides])
+
+    def make_launcher() -> Any:
+        if options.debug:
+            from orchestrate.cli.debug import DebugLaunch
+
+            return DebugLaunch(invocation, options.job or 0)
+        from orchestrate.launcher import Launch
+
+        return Launch(backend, invocation)
+
+    if options.debug:
+        from orchestrate.cli import debug
+
+        debug.set_environment()
+    hydra_hooks.intercept_main(on_main)
+    hydra_hooks.intercept_multirun(on_multirun)
+    hydra_hooks.use_launcher(make_launcher)
+    return reached
+
+
+def _our_overrides(
+    compose: Callable[[list[str]], Any], overrides: list[str], backend: str, invocation: Invocation
+) -> list[str]:
+    """Select our launcher and our run folder, where the program's config has no say of its own."""
+    select = f"hydra/launcher=orchestrate_{backend}"
+    others = [override for override in overrides if not key_of(override).startswith("hydra.launcher")]
+    hydra: Any = {"launcher": {}, "sweep": {"dir": _HYDRAS_SWEEP_DIR}}
+    for attempt in (others, [select, *others]):  # its config may set launcher keys without selecting a launcher
+        try:
+            hydra = OmegaConf.to_container(compose(attempt).hydra, resolve=False)
+            ours = attempt[: len(attempt) - len(others)]
+            break
+        except explain.CONFIG_ERRORS:
+            ours = [select]
+    if not ours and not any(word in hydra["launcher"].get("_target_", "") for word in ("orchestrate", "submitit")):
+        ours = [select]
+    if hydra["sweep"]["dir"] == _HYDRAS_SWEEP_DIR:
+        folder = flags.quoted(f"outputs/{invocation.name}/")[:-1] + "${now:%Y-%m-%d_%H-%M-%S}'"
+        ours.append(f"hydra.sweep.dir={folder}")
+    if not (invocation.program and invocation.program.kind in ("file", "module")):
+        ours.append(f"hydra.job.name={flags.quoted(str(invocation.name))}")
+    return ours

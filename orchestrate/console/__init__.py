@@ -1,0 +1,1 @@
+"""The console only reads the run folder. However slow or closed it is, no job notices."""

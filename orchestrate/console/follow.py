@@ -1,0 +1,138 @@
+"""Follows jobs through the run folder until each has its verdict."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+
+from orchestrate.console import verdicts
+from orchestrate.console.monitor import Monitor
+from orchestrate.console.screen import Screen
+from orchestrate.console.stream import AttemptStream
+from orchestrate.console.tables import duration
+from orchestrate.errors import Refusal
+from orchestrate.runs import records
+from orchestrate.runs.folder import AttemptFolder, RunFolder
+from orchestrate.runs.records import Job, State, Verdict
+
+_PAUSE_S = 0.05
+_IDLE_SHARE = 0.012  # of a core, spent looking when nothing is new
+
+
+class Follower:
+    def __init__(
+        self,
+        run: RunFolder,
+        jobs: Sequence[Job],
+        screen: Screen,
+        is_sweep: bool,
+        ranks: Collection[int] | None = None,
+        history: bool = False,
+    ) -> None:
+        """With `history`, also the attempts from before the jobs' latest submission."""
+        self.verdicts: dict[int, Verdict] = {}
+        self._run, self._screen, self._is_sweep, self._ranks, self._history = (run, screen, is_sweep, ranks, history)
+        self._jobs = {job.number: job for job in jobs}
+        self._unfinished = dict(self._jobs)
+        self._names: set[str] = set()
+        self._backlog: dict[int, list[AttemptFolder]] = {}  # for each job, attempts not yet shown to their end
+        self._streams: dict[int, AttemptStream] = {}
+        self._monitor = Monitor(run, self._unfinished)
+        self._waiting = ""
+        self._began = time.monotonic()
+
+    def follow(self, each_round: Callable[[], None] = lambda: None) -> None:
+        self._monitor.start()
+        try:
+            while self._unfinished:
+                began = time.thread_time()
+                each_round()
+                more = self._round()
+                if self._screen.is_terminal:
+                    live = [line for stream in self._streams.values() for line in stream.live_lines()]
+                    self._screen.show_live([*live, *self._summary()])
+                if self._unfinished and not more:
+                    slow = min(time.thread_time() - began, 1e-5 * sum(self._jobs[n].size.ranks for n in self._streams))
+                    time.sleep(max(_PAUSE_S, slow / _IDLE_SHARE))
+        finally:
+            self._monitor.close()
+            self._screen.show_live([])
+
+    def catch_up(self) -> None:
+        """Show all that is there, and do not wait for more."""
+        while self._round():
+            pass
+        for stream in self._streams.values():
+            stream.close()
+
+    def _round(self) -> bool:
+        ended = []
+        while not self._monitor.news.empty():
+            news = self._monitor.news.get()
+            if isinstance(news, Exception):
+                raise Refusal(f"cannot follow {self._run}: {news}")
+            self._screen.say(news) if isinstance(news, str) else ended.append(news)
+        if len(self._streams) < len(self._unfinished) and (text := records.tail(self._run.waiting)) != self._waiting:
+            self._waiting = text
+            self._screen.say(text)
+        self._discover()
+        more = [self._advance(number) for number in sorted(self._backlog)]
+        for number, verdict in ended:  # an obituary that could not be written
+            if number in self._unfinished:
+                self._close(number)
+                self._conclude(number, verdict, None)
+        return any(more)
+
+    def _discover(self) -> None:
+        new = set(self._run.attempt_names()) - self._names
+        self._names |= new
+        for folder in sorted(map(self._run.attempt_named, new), key=lambda folder: folder.number):
+            job = self._unfinished.get(folder.job)
+            if job and (self._history or folder.number >= job.first_attempt):
+                self._backlog.setdefault(folder.job, []).append(folder)
+
+    def _advance(self, number: int) -> bool:
+        folder, *later = self._backlog[number]
+        verdict = folder.verdict()  # first: once there is one, the logs are complete
+        if number not in self._streams and (attempt := folder.read()):
+            self._streams[number] = self._open(folder, attempt.ranks)
+        if not (verdict or later):
+            return number in self._streams and self._streams[number].pump()
+        self._close(number)
+        if later:
+            self._backlog[number] = later
+        else:
+            del self._backlog[number]
+        if verdict and not verdict.again and not later and folder.number >= self._jobs[number].first_attempt:
+            self._conclude(number, verdict, folder)
+        else:
+            self._screen.say(verdicts.interim(self._jobs[number], verdict, folder), bool(verdict and verdict.failure))
+            self._monitor.hurry()
+        return bool(later)
+
+    def _open(self, folder: AttemptFolder, ranks: int) -> AttemptStream:
+        title = verdicts.title(self._jobs[folder.job], self._is_sweep)
+        title += f", attempt {folder.number + 1}" if folder.number else ""
+        label = f"job {folder.job} " if self._is_sweep else ""
+        return AttemptStream(folder, ranks, title, label, self._ranks, self._screen)
+
+    def _close(self, number: int) -> None:
+        if stream := self._streams.pop(number, None):
+            stream.close()
+
+    def _conclude(self, number: int, verdict: Verdict, folder: AttemptFolder | None) -> None:
+        self.verdicts[number] = verdict
+        self._backlog.pop(number, None)
+        job = self._unfinished.pop(number)
+        if self._is_sweep and (verdict.failure or (folder and folder.record.exists())):
+            self._screen.say(verdicts.headline(job, verdict), alarm=verdict.failure is not None)
+
+    def _summary(self) -> list[str]:
+        if not self._is_sweep:
+            return []
+        counts = Counter(verdict.state for verdict in self.verdicts.values())
+        running, left = len(self._streams), len(self._unfinished)
+        done, failed = counts[State.COMPLETED], counts[State.FAILED]
+        text = f"{done} done, {running} running, {left - running} queued, {failed} failed"
+        if self.verdicts:
+            text += f", about {duration((time.monotonic() - self._began) / len(self.verdicts) * left)} left"
+        return [text]

@@ -1,0 +1,53 @@
+"""Cuts a stream of bytes into whole lines. Pure."""
+
+import re
+
+LONGEST_LINE = 16 << 20  # a longer one is shown in pieces; the file has it whole
+_CURSOR_UP = b"\x1b[A"  # nested tqdm bars
+
+
+class LineSplitter:
+    def __init__(self) -> None:
+        self._rest = bytearray()
+
+    def feed(self, data: bytes) -> str:
+        """The lines that `data` completes, each with its newline. Of a redrawn line, its last state."""
+        whole, newline, rest = data.rpartition(b"\n")
+        if not newline:
+            self._rest += rest
+            if b"\r" in rest:  # a bar that never ends must not pile up
+                del self._rest[: max(0, self._rest.rstrip(b"\r ").rfind(b"\r"))]
+            return self.close() if len(self._rest) > LONGEST_LINE else ""
+        lines, self._rest = self._rest + whole + newline, bytearray(rest)
+        if b"\r" in lines:
+            lines = bytearray(b"\n".join(map(_last_state, lines.split(b"\n"))))
+        return _text(lines)
+
+    def close(self) -> str:
+        """A last line that has no newline."""
+        rest, self._rest = _last_state(self._rest), bytearray()
+        return _text(rest) + "\n" if rest else ""
+
+    @property
+    def unfinished(self) -> str:
+        return _text(_last_state(self._rest[-4096:]))
+
+    @property
+    def is_bar(self) -> bool:
+        return b"\r" in self._rest[-4096:]
+
+
+def _last_state(line: bytes | bytearray) -> bytes:
+    if b"\r" not in line:
+        return bytes(line)
+    states = bytes(line).replace(_CURSOR_UP, b"").split(b"\r")
+    return next((state for state in reversed(states) if state.strip()), b"")
+
+
+def _text(data: bytes | bytearray) -> str:
+    return data.decode(errors="backslashreplace")
+
+
+def plain(text: str) -> str:
+    """One line that cannot steer a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)

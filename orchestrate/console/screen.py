@@ -1,0 +1,74 @@
+"""The launcher's stdout and stderr, and on a terminal, a few lines under them that update in place."""
+
+import os
+import re
+import sys
+from typing import TextIO
+
+from orchestrate.console.lines import plain
+
+_COLOURS = (36, 35, 32, 33, 34)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_MOVEMENT = re.compile(r"\x1b(?!\[[0-9;]*m)(\[[0-9;?]*[A-Za-z]|\][^\x07\n]*\x07?)?")
+
+
+class Screen:
+    def __init__(self) -> None:
+        self._streams = {"out": sys.stdout, "err": sys.stderr}
+        dumb = os.environ.get("TERM") == "dumb"
+        self._terminal = {name: stream.isatty() and not dumb for name, stream in self._streams.items()}
+        self._live: list[str] = []
+        self.is_terminal = self._terminal["err"]
+
+    def lines(self, stream: str, label: str, rank: int, text: str) -> None:
+        """`text` is whole lines."""
+        prefix = self._paint(stream, f"[{label}]", _COLOURS[rank % len(_COLOURS)]) + " "
+        if self._terminal[stream] and "\x1b" in text:  # a rank may colour its lines, but not move over others'
+            text = _MOVEMENT.sub("", text)
+        self._write(stream, prefix + text[:-1].replace("\n", "\n" + prefix) + "\n")
+
+    def say(self, text: str, alarm: bool = False) -> None:
+        """The launcher's own words. With `alarm`, their first line stands out."""
+        first, *rest = (plain(_COLOUR.sub("", line).expandtabs()) for line in text.split("\n"))
+        self._write("err", "\n".join([self._paint("err", first, 31) if alarm else first, *rest, ""]))
+
+    def table(self, text: str, stream: str = "err") -> None:
+        self._write(stream, text + "\n")
+
+    def show_live(self, lines: list[str]) -> None:
+        if not self.is_terminal or lines == self._live:
+            return
+        try:
+            height = max(2, (os.get_terminal_size(sys.stderr.fileno()).lines or 24) // 2)
+        except OSError:  # the terminal has hung up
+            return
+        shown = lines if len(lines) <= height else [*lines[: height - 1], lines[-1]]
+        # With wrapping off, a line takes one row, however wide it is.
+        rows = "".join(plain(_COLOUR.sub("", line)) + "\n" for line in shown)
+        if shown != self._live:
+            _put(self._streams["err"], f"{self._erase()}\x1b[?7l{rows}\x1b[?7h")
+            self._live = shown
+
+    def _erase(self) -> str:
+        rows, self._live = len(self._live), []
+        return f"\x1b[{rows}F\x1b[J" if rows else ""
+
+    def _paint(self, stream: str, text: str, colour: int) -> str:
+        return f"\x1b[{colour}m{text}\x1b[0m" if self._terminal[stream] and not os.environ.get("NO_COLOR") else text
+
+    def _write(self, stream: str, text: str) -> None:
+        if self._live:
+            _put(self._streams["err"], self._erase())
+        _put(self._streams[stream], text)
+
+
+def _put(stream: TextIO, text: str) -> None:
+    try:
+        stream.write(text if text.isascii() else _encodable(text, stream.encoding))
+        stream.flush()
+    except OSError:  # `| head -1`, or a terminal that has gone
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _encodable(text: str, encoding: str) -> str:
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -1,0 +1,115 @@
+"""Streams one attempt's files to the screen."""
+
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+from orchestrate.console.lines import LineSplitter
+from orchestrate.console.screen import Screen
+from orchestrate.runs import records
+from orchestrate.runs.folder import AttemptFolder
+from orchestrate.runs.records import Placement
+from orchestrate.runs.stall import rank_list
+
+_CHUNK = 1 << 20
+_BAR_EVERY_S = 10  # in a pipe
+_MAP_WAIT_S = 0.15
+_ERROR = re.compile(
+    r"^(?:.*(?:error|exception|traceback|fatal|critical).*|  File \".*)\n", re.IGNORECASE | re.MULTILINE
+)
+
+
+class Tail:
+    """Opens its file for each read: that holds no descriptor, and makes NFS show what is new."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = os.fspath(path), 0
+        self.splitter = LineSplitter()
+        self.bar_due = 0.0
+
+    def read(self) -> bytes:
+        try:
+            fd = os.open(self._path, os.O_RDONLY)
+        except FileNotFoundError:
+            return b""
+        try:
+            data = os.pread(fd, _CHUNK, self._offset) if os.lseek(fd, 0, os.SEEK_END) > self._offset else b""
+        finally:
+            os.close(fd)
+        self._offset += len(data)
+        return data
+
+
+class AttemptStream:
+    def __init__(
+        self, folder: AttemptFolder, ranks: int, title: str, label: str, shown: Collection[int] | None, screen: Screen
+    ) -> None:
+        self._folder, self._ranks, self._title, self._label = folder, ranks, title, label
+        self._shown, self._screen = shown, screen
+        self._tails = {(r, name): Tail(folder.log(r, name)) for r in range(ranks) for name in ("out", "err")}
+        self._notes = Tail(folder.notes)
+        self._unfinished: dict[tuple[int, str], Tail] = {}
+        self._map_since: float | None = time.monotonic()
+
+    def pump(self) -> bool:
+        """Show what is new. True if there may be more."""
+        self._show_map()
+        if self._map_since and time.monotonic() < self._map_since + _MAP_WAIT_S:
+            return False
+        more = False
+        for key, tail in self._tails.items():
+            if data := tail.read():
+                more |= len(data) == _CHUNK
+                self._show(*key, tail.splitter.feed(data))
+                self._unfinished[key] = tail
+                self._thin(key, tail)
+        if notes := self._notes.splitter.feed(self._notes.read()):
+            self._screen.say(notes.rstrip("\n"), alarm=True)
+        return more
+
+    def close(self) -> None:
+        self._show_map()
+        self._map_since = None
+        while self.pump():
+            pass
+        for key, tail in self._tails.items():
+            self._show(*key, tail.splitter.close())
+
+    def live_lines(self) -> list[str]:
+        texts = {key: tail.splitter.unfinished for key, tail in sorted(self._unfinished.items())}
+        self._unfinished = {key: self._tails[key] for key, text in texts.items() if text}
+        return [f"[{self._label}rank {r}] {text}" for (r, _), text in texts.items() if text and self._is_shown(r)]
+
+    def _is_shown(self, rank: int) -> bool:
+        return self._shown is None or rank in self._shown
+
+    def _show(self, rank: int, stream: str, text: str) -> None:
+        if not self._is_shown(rank):
+            text = "".join(_ERROR.findall(text)) if stream == "err" else ""
+        if text:
+            self._screen.lines(stream, f"{self._label}rank {rank}", rank, text)
+
+    def _thin(self, key: tuple[int, str], tail: Tail) -> None:
+        if self._screen.is_terminal or not tail.splitter.is_bar:
+            return
+        tail.bar_due = tail.bar_due or time.monotonic() + _BAR_EVERY_S / 5
+        if time.monotonic() >= tail.bar_due and (text := tail.splitter.unfinished):
+            tail.bar_due = time.monotonic() + _BAR_EVERY_S
+            self._show(*key, text + "\n")
+
+    def _show_map(self) -> None:
+        if self._map_since is None or len(self._folder.rank_records()["placement"]) < self._ranks:
+            return
+        self._map_since = None
+        places = defaultdict(list)
+        for rank in range(self._ranks):
+            place = records.read(Placement, self._folder.of_rank(rank, "placement"))
+            if place and self._ranks > 8:  # a line for each host, not for each GPU
+                places[f"{place.host}, {'their GPUs' if place.gpus else 'CPU'}"].append(rank)
+            else:
+                places[str(place)].append(rank)
+        parts = [f"{rank_list(ranks)} on {place}" for place, ranks in places.items()]
+        self._screen.say(f"{self._title}: " + "; ".join(parts if len(parts) <= 8 else [*parts[:7], "..."]))

@@ -1,0 +1,71 @@
+"""The words for how jobs ended."""
+
+import json
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from orchestrate.console.lines import plain
+from orchestrate.runs.folder import AttemptFolder, RunFolder, shown
+from orchestrate.runs.records import Job, State, Stop, Verdict
+from orchestrate.runs.stall import spans
+
+
+def title(job: Job, is_sweep: bool) -> str:
+    return f"job {job.number}" + (f" ({plain(' '.join(job.overrides))})" if is_sweep and job.overrides else "")
+
+
+def headline(job: Job, verdict: Verdict) -> str:
+    text = f"job {job.number} {verdict.state.value}"
+    if verdict.state is State.COMPLETED:
+        return text if verdict.result is None else f"{text}: {short(verdict.result, 200)}"
+    return f"{text}: {verdict.failure.message if verdict.failure else verdict.note}"
+
+
+def short(value: object, width: int) -> str:
+    """A result or a metric, for a person."""
+    rounded = json.loads(json.dumps(value), parse_float=lambda text: float(f"{float(text):.5g}"))
+    text = "" if value is None else json.dumps(rounded, ensure_ascii=False)
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def interim(job: Job, verdict: Verdict | None, folder: AttemptFolder) -> str:
+    """For an attempt that is not the job's last."""
+    if verdict is None:
+        return f"job {job.number} was ended without warning, and has been started again"
+    if verdict.again and verdict.stop:
+        if verdict.stop is Stop.TIMEOUT:
+            return f"job {job.number} reached its time limit, and is requeued"
+        return f"job {job.number} was stopped by Slurm: if preempted it is requeued, if cancelled it ends"
+    restart = f"\njob {job.number} restarts" if verdict.again else ""
+    return _in_full(job, verdict, shown(folder.path)) + restart
+
+
+def endings(
+    run: RunFolder, jobs: Sequence[Job], found: Mapping[int, Verdict], is_sweep: bool
+) -> list[tuple[str, bool]]:
+    """What to say last, and whether it is a failure: each distinct one once, or a lone job's end."""
+    alike = defaultdict(list)
+    for job in jobs:
+        verdict = found[job.number]
+        if verdict.failure:
+            alike[re.sub(r"^ranks? [\d, -]+(\([^)]*\))?|Slurm job \S+", "", verdict.failure.message)].append(job)
+        elif not is_sweep:
+            alike[""].append(job)
+    texts = []
+    for first, *others in alike.values():
+        verdict, attempts = found[first.number], run.attempts_of(first.number)
+        started = attempts and attempts[-1].record.exists()
+        text = _in_full(first, verdict, shown(attempts[-1].path) if started and verdict.failure else str(run))
+        if others:
+            text += f"\njob{'s' if len(others) > 1 else ''} {spans(j.number for j in others)} failed in the same way."
+        texts.append((text, verdict.failure is not None))
+    return texts
+
+
+def _in_full(job: Job, verdict: Verdict, logs: str) -> str:
+    if not verdict.failure:
+        return f"{headline(job, verdict)}\nRun folder: {logs}"
+    lines = [headline(job, verdict), textwrap.indent(verdict.detail, "  "), f"{verdict.note} Logs: {logs}".strip()]
+    return "\n".join(filter(None, lines))

@@ -1,0 +1,1 @@
+"""What `doctor` checks: facts about a machine, and a real all-reduce."""

@@ -1,0 +1,38 @@
+"""Entry point of the helper processes: `python engine.py ROLE ARGS...`.
+
+Run by its path, so that a helper uses the copy of the package that started it, or a snapshot's.
+"""
+
+import os
+import sys
+
+
+def main(role: str, *args: str) -> int:
+    if role == "queue":
+        from orchestrate.backends.local import queue
+
+        return queue.main(warm=args[0] == "warm")
+    if role == "batch":  # stands where submitit puts `python`; its folder is the last argument
+        from submitit.core.submission import process_job
+
+        process_job(args[-1])
+        return 0
+    if role == "store":
+        from orchestrate.task import store
+
+        return store.serve(int(args[0]))
+    from orchestrate.task import guard
+
+    return guard.main(*args)
+
+
+if __name__ == "__main__":
+    here = os.path.dirname(os.path.realpath(__file__))
+    sys.path = [entry for entry in sys.path if entry != here]
+    sys.path.insert(0, os.path.dirname(here))
+    import orchestrate  # noqa: F401
+
+    del sys.path[0]  # that folder may be the user's project, whose modules must not shadow ours or torch's
+    code = main(*sys.argv[1:])
+    sys.stderr.flush()
+    os._exit(code)  # tearing torch down takes half a second

@@ -1,0 +1,234 @@
+"""The Hydra launcher: plan, submit, follow. hydra_plugins/ holds only a shim around it."""
+
+import contextlib
+import copy
+import dataclasses
+import os
+import pickle
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.errors import CompactHydraException
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+
+from orchestrate import hydra_hooks, pickling
+from orchestrate.backends.local.template import Template
+from orchestrate.console import tables, verdicts
+from orchestrate.driver import INTERRUPTED, Driver
+from orchestrate.errors import Refusal, exit_on_refusal
+from orchestrate.plan import claim, machine, program, resources, snapshot, sweep
+from orchestrate.plan.invocation import Invocation
+from orchestrate.plan.jobs import Planned, Planner, escaped
+from orchestrate.runs import records
+from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.records import Job, State, Verdict
+from orchestrate.settings import AUTO, SETTINGS
+from orchestrate.task.program import task_name
+
+
+class JobFailed(CompactHydraException):
+    """What a sweeper gets for a job that did not complete. Hydra prints it without a traceback."""
+
+
+class Launch:
+    """One run. A sweeper calls `launch` once for each batch."""
+
+    def __init__(self, backend: str, invocation: Invocation | None = None) -> None:
+        self._backend, self._invocation = backend, invocation or Invocation()
+        self._planned: list[Planned] | None = None
+        self._launch_number: int | None = None
+        self._notes_said: set[str] = set()
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self._context, self._task_function, self._config = hydra_context, task_function, config
+        self._is_command = hydra_hooks.callers_of_main() is not None
+        basic = hydra_hooks.is_basic_sweeper(config.hydra.sweeper._target_)
+        self._program = self._invocation.program or program.detect(task_function)
+        if self._program.kind in ("file", "module"):
+            self._program = dataclasses.replace(self._program, task=task_name(task_function))
+        with _exits():
+            if self._setting("detach") and not basic:
+                raise Refusal("this sweeper needs each batch's results, so it cannot detach. Run it under nohup.")
+            template = self._invocation.template
+            if self._backend == "local" and not self._setting("dry_run"):
+                template = template or Template(self._setting("warm_start"))
+            elif not self._setting("dry_run"):
+                from orchestrate.backends.slurm import submit
+
+                submit.require_slurm()
+            points = sweep.points(config, hydra_context.config_loader, self._setting("max_jobs")) if basic else None
+            run = self._claim()
+            self._driver = Driver(run, template)
+            self._is_sweep = points is None or len(points) > 1
+            with claim.given_up_on_error(run):
+                self._planner = Planner(
+                    config, hydra_context.config_loader, run, self._backend, self._invocation, self._program
+                )
+                if points is not None:  # all of it, before the sweeper writes to the folder
+                    self._planned = self._prepare(points, 0)
+                    hydra_hooks.skip_sweeper_check()
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        with _exits():
+            if self._planned is None:
+                planned = self._prepare(job_overrides, initial_job_idx)
+            elif self._is_command:
+                self._run_whole_sweep(self._planned)
+                return [JobReturn(overrides, status=JobStatus.COMPLETED) for overrides in job_overrides]
+            else:
+                planned = self._planned[initial_job_idx : initial_job_idx + len(job_overrides)]
+            found = self._driver.attend(self._submit(planned), self._is_sweep, table=self._planned is not None)
+            return [self._job_return(each, found[each.job.number]) for each in planned]
+
+    def _run_whole_sweep(self, planned: list[Planned]) -> None:
+        """`@hydra.main` discards the results, and the basic sweeper would stop at a batch with a failure."""
+        if not planned:
+            return
+        self._planned = []
+        jobs = self._submit(planned)
+        if self._setting("detach"):
+            self._driver.detach()
+        elif any(v.state is not State.COMPLETED for v in self._driver.attend(jobs, self._is_sweep, True).values()):
+            raise SystemExit(1)
+
+    def _setting(self, key: str) -> Any:
+        """One that holds for the whole run."""
+        return self._config.hydra.launcher.get(key, getattr(SETTINGS[self._backend], key))
+
+    def _claim(self) -> RunFolder:
+        hydra = self._config.hydra
+        raw: Any = OmegaConf.to_container(hydra.sweep, resolve=False)
+        try:
+            with hydra_hooks.current_config(self._config):
+                path = Path(os.path.abspath(str(hydra.sweep.dir)))
+        except ValueError as error:
+            raise Refusal(f"hydra.sweep.dir: {str(error).splitlines()[0]}. It cannot depend on a swept key.") from None
+        if self._setting("dry_run"):
+            return RunFolder(path)
+        run = claim.claim(path, self._invocation.name or hydra.job.name, timestamped="${now:" in str(raw["dir"]))
+        if "mode" in hydra.sweep:
+            run.path.chmod(int(str(hydra.sweep.mode), 8))
+        if run.path != path:
+            with read_write(hydra):
+                hydra.sweep.dir = escaped(run.path)
+        return run
+
+    def _prepare(self, points: Sequence[Sequence[str]], first_number: int) -> list[Planned]:
+        run = self._driver.run
+        planned = self._planner.plan(points, first_number)
+        jobs = [each.job for each in planned]
+        notes = list(self._planner.notes)
+        if any(job.size.gpus_per_node for job in jobs) and machine.torch_is_cpu_only():
+            notes.append("warning: GPUs are assigned, but this torch is a CPU-only build and cannot use them")
+        if self._setting("dry_run"):
+            self._say(notes)
+            _print_plan(run, jobs)
+            raise SystemExit(0)
+        jobs = claim.continue_earlier(run, jobs)
+        if self._backend == "slurm":
+            from orchestrate.backends.slurm import submit
+
+            submit.check(run, jobs)
+        if self._launch_number is None:
+            self._launch_number = self._record_launch(jobs[0], notes)
+        self._say(notes)
+        jobs = [dataclasses.replace(job, launch=self._launch_number) for job in jobs]
+        return [Planned(job, each.config) for job, each in zip(jobs, planned, strict=True)]
+
+    def _say(self, notes: list[str]) -> None:
+        for note in notes:
+            if note not in self._notes_said:
+                self._notes_said.add(note)
+                self._driver.screen.say(note)
+
+    def _record_launch(self, job: Job, notes: list[str]) -> int:
+        wanted = job.settings["snapshot"]
+        if wanted == AUTO:
+            wanted = self._backend == "slurm" or self._is_sweep or self._setting("detach")
+            wanted = wanted or job.settings["max_restarts"] or not _starts_at_once(job)
+        code = snapshot.survey(self._program, job.settings["snapshot_max_mb"]) if wanted else None
+        run = self._driver.run
+        launch = run.launch(number := run.new_launch())
+        notes += code.notes if code else []
+        records.write(
+            launch.record, dataclasses.replace(self._program, snapshot=code.write(launch.code) if code else {})
+        )
+        if self._program.kind != "script":
+            records.write_bytes(launch.state, self._hydra_state())
+        return number
+
+    def _hydra_state(self) -> bytes:
+        by_value = self._program.kind == "function"
+        state = Singleton.get_state()
+        state["instances"] = {k: v for k, v in state["instances"].items() if k.__name__ != "HydraConfig"}
+        if not by_value:  # the program registers its own again, and they may hold anything
+            state["omegaconf_resolvers"] = {}
+        context = dataclasses.replace(self._context, config_loader=None)  # type: ignore[arg-type]
+        try:
+            return pickling.dumps((state, context, self._task_function if by_value else None), not by_value)
+        except Exception as error:  # whatever a __reduce__ raises
+            raise Refusal(
+                f"the task or a Hydra callback cannot be sent to the ranks ({error}). "
+                "Create such objects inside the task."
+            ) from None
+
+    def _submit(self, planned: list[Planned]) -> list[Job]:
+        for each in planned:
+            records.write_bytes(self._driver.run.job_config(each.job.number), each.config)
+        return self._driver.submit([each.job for each in planned])
+
+    def _job_return(self, planned: Planned, verdict: Verdict) -> JobReturn:
+        run, job = self._driver.run, planned.job
+        folder = run.attempts_of(job.number)[-1]
+        attempt, config = folder.read(), pickle.loads(planned.config)[0]
+        dir = os.path.normpath(run.path / (attempt.dir if attempt else job.dir))
+        with open_dict(config):
+            config.hydra.job.id, config.hydra.runtime.output_dir = attempt.id if attempt else None, dir
+            hydra_cfg = OmegaConf.create({"hydra": copy.deepcopy(config.hydra)})
+            hydra_cfg.hydra._set_parent(copy.deepcopy(config))
+            del config["hydra"]
+        value = None
+        with contextlib.suppress(Exception):  # no value, or an exception whose constructor takes other arguments
+            value = pickle.loads(folder.result.read_bytes())
+        completed = verdict.state is State.COMPLETED
+        own_error = isinstance(value, Exception) and verdict.failure and verdict.failure.rank == 0
+        if not completed and (self._is_command or not own_error):
+            value = JobFailed(verdicts.headline(job, verdict))
+        returned = JobReturn(job.overrides, config, hydra_cfg, task_name=hydra_cfg.hydra.job.name)
+        returned.working_dir = os.getcwd() if hydra_cfg.hydra.job.chdir is False else dir
+        returned.status = JobStatus.COMPLETED if completed else JobStatus.FAILED
+        returned.return_value = value
+        return returned
+
+
+def _starts_at_once(job: Job) -> bool:
+    return not job.size.gpus_per_node or machine.has_free_gpus(job.size.gpus_per_node)
+
+
+def _print_plan(run: RunFolder, jobs: list[Job]) -> None:
+    rows = [[str(j.number), " ".join(j.overrides), resources.describe(j.size), j.dir] for j in jobs]
+    print(f"{len(jobs)} job(s) in {run}; nothing was started")
+    print(tables.render([["job", "overrides", "size", "folder"], *rows], sys.stdout))
+    if jobs[0].backend == "slurm":
+        from orchestrate.backends.slurm import submit
+
+        for group, script in submit.scripts(run, jobs):
+            print(f"\nThe batch script for {len(group)} job(s), from job {group[0].number} on:\n{script}")
+
+
+@contextlib.contextmanager
+def _exits() -> Iterator[None]:
+    """Hydra would print a traceback for these, and exit with 1."""
+    try:
+        with exit_on_refusal():
+            try:
+                yield
+            except OSError as error:
+                raise Refusal(f"{error}. Free some space, or set hydra.sweep.dir to another folder.") from None
+    except KeyboardInterrupt:
+        raise SystemExit(INTERRUPTED) from None

@@ -1,0 +1,31 @@
+"""Pickles for a process that has imported the same program."""
+
+import io
+import sys
+import types
+from typing import Any
+
+import cloudpickle
+
+
+def importable(definition: Any) -> bool:
+    """Whether a class or function can be found again by its name."""
+    found: Any = sys.modules.get(getattr(definition, "__module__", ""))
+    for name in definition.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is definition
+
+
+class SameProgramPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends what `__main__` defines by name. A copy would be another class, without its source lines."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type | types.FunctionType) and importable(obj):
+            return NotImplemented
+        return super().reducer_override(obj)
+
+
+def dumps(obj: object, same_program: bool) -> bytes:
+    buffer = io.BytesIO()
+    (SameProgramPickler if same_program else cloudpickle.Pickler)(buffer).dump(obj)
+    return buffer.getvalue()

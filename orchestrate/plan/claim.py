@@ -1,0 +1,97 @@
+"""Takes a run folder, so that no two launches ever share one."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrate.backends import status
+from orchestrate.errors import Refusal
+from orchestrate.runs import records
+from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.records import Job, Run
+from orchestrate.system import ProcessId
+
+
+def claim(path: Path, name: str, timestamped: bool) -> RunFolder:
+    """A timestamped folder that is taken gets a suffix. A fixed one is used again, unless it is live."""
+    try:
+        for suffix in itertools.count(1):
+            run = RunFolder(path if suffix == 1 else f"{path}-{suffix}")
+            run.path.mkdir(parents=True, exist_ok=True)
+            try:
+                run.meta.mkdir(0o755)  # whatever the umask, no one else may swap its pickles
+                break
+            except FileExistsError:
+                if not timestamped:
+                    break
+        take(run, name)
+    except OSError as error:
+        raise Refusal(
+            f"cannot write to the run folder {path} ({error.strerror}). "
+            "Set hydra.sweep.dir to a folder that you can write to."
+        ) from None
+    return run
+
+
+def take(run: RunFolder, name: str) -> None:
+    run.require_ours()
+    me = ProcessId.of(os.getpid())
+    with run.locked():
+        record = run.read() if run.record.exists() else Run(records.FORMAT, name, time.time(), None, *_git_state())
+        if (record.launcher not in (None, me) and record.launcher and record.launcher.alive()) or status.is_live(run):
+            raise Refusal(f"the run in {run} is live. Wait for it or `cancel` it, or use another hydra.sweep.dir.")
+        run.create()
+        run.waiting.unlink(missing_ok=True)
+        records.write(run.record, replace(record, launcher=me))
+
+
+@contextlib.contextmanager
+def given_up_on_error(run: RunFolder) -> Iterator[None]:
+    """A launch that starts nothing leaves nothing."""
+    try:
+        yield
+    except BaseException:
+        if run.meta.exists() and not run.job_numbers():
+            shutil.rmtree(run.meta)
+            with contextlib.suppress(OSError):
+                run.path.rmdir()
+                run.path.parent.rmdir() if run.path.parent.parent.name in ("outputs", "multirun") else None
+        raise
+
+
+def continue_earlier(run: RunFolder, jobs: Sequence[Job]) -> list[Job]:
+    """Jobs for a folder that may hold earlier ones: the same overrides make new attempts."""
+    earlier, attempts = set(run.job_numbers()), run.attempts()
+    for job in jobs:
+        if job.number in earlier and sorted(before := run.job(job.number).overrides) != sorted(job.overrides):
+            raise Refusal(
+                f"{run} holds the results of job {job.number} with [{' '.join(before)}], not "
+                f"[{' '.join(job.overrides)}]. Use another hydra.sweep.dir, or `resume` to continue that run."
+            )
+    return [replace(job, first_attempt=len(attempts[job.number])) for job in jobs]
+
+
+def _git_state() -> tuple[str | None, bool | None]:
+    command = [
+        "git",
+        "--no-optional-locks",
+        "status",
+        "--porcelain=v2",
+        "--branch",
+        "--",
+        ":/",
+        ":!outputs",
+        ":!multirun",
+    ]
+    try:
+        lines = subprocess.run(command, capture_output=True, check=True, timeout=5).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):  # no git, or no repository
+        return None, None
+    commit = lines[0].split()[-1].decode()
+    return None if commit == "(initial)" else commit, any(not line.startswith(b"#") for line in lines)

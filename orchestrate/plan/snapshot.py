@@ -1,0 +1,141 @@
+"""Copies the project's code and configs, for jobs that start later than the command.
+
+Whatever is not copied is linked, so paths relative to `__file__` still find data.
+"""
+
+import itertools
+import json
+import os
+import shutil
+import urllib.parse
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrate.errors import Refusal
+from orchestrate.runs.folder import MARKER
+from orchestrate.runs.records import Program
+
+MAX_ENTRIES = 20_000
+_SOURCE = (".py", ".yaml", ".yml")
+_ALSO_IF_SMALL = (".json", ".toml", ".txt", ".ini", ".cfg", ".gin", ".sh", ".pyx", ".c", ".cpp", ".cu", ".h", ".cuh")
+_SMALL = 256 * 1024
+_NEVER = {"__pycache__", "node_modules", "site-packages"}
+_OUTPUTS = {"outputs", "multirun", "wandb", "lightning_logs", "mlruns"}
+_SIGNS_OF_OTHER_THINGS = {"pyvenv.cfg", "conda-meta", MARKER, ".hydra", "multirun.yaml"}
+_SIGNS_OF_A_PROJECT = (".git", "pyproject.toml", "setup.py")
+_LOOK_AT_MOST = 2000  # entries, before a folder with no source so far counts as data
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    files: dict[Path, list[tuple[Path, bool]]]  # for each folder, its entries and whether to copy them
+    notes: list[str]
+
+    def write(self, destination: Path) -> dict[str, str]:
+        """Returns the name of each folder's copy."""
+        names = {str(root): f"{index}-{root.name}" for index, root in enumerate(self.files)}
+        for root, entries in self.files.items():
+            for path, copy in entries:
+                target = destination / names[str(root)] / path.relative_to(root)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                if copy:
+                    shutil.copy2(path, target)
+                else:
+                    target.symlink_to(path)
+        return names
+
+
+def survey(program: Program, max_mb: float) -> Snapshot:
+    """The program's project must fit. Other source on the path is taken if it does."""
+    home = Path(program.cwd if program.kind in ("module", "function") else os.path.dirname(program.target))
+    project = _project_of(home)
+    extra = [*map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))]
+    if program.kind == "function":
+        extra += program.sys_path[:2]
+    files, notes = {}, []
+    for root in _outermost([project, *map(Path, extra), *_editable_installs(program.sys_path)], keep=project):
+        try:
+            files[root] = _within_limits(root, max_mb)
+        except Refusal:
+            if root == project:
+                raise
+            notes.append(f"{root} is too large for the snapshot, so jobs will import it as it then is")
+    return Snapshot(files, notes)
+
+
+def _project_of(folder: Path) -> Path:
+    above = itertools.takewhile(lambda path: path != Path.home(), [folder, *folder.parents])
+    return next((path for path in above if any((path / sign).exists() for sign in _SIGNS_OF_A_PROJECT)), folder)
+
+
+def _outermost(roots: list[Path], keep: Path) -> list[Path]:
+    roots = [root for root in dict.fromkeys(roots) if root.is_dir() and not _NEVER.intersection(root.parts)]
+    roots = [root for root in roots if not (root / "os.py").exists()]  # Python's own library
+    return [root for root in roots if root == keep or not any(other in root.parents for other in roots)]
+
+
+def _editable_installs(sys_path: list[str]) -> Iterator[Path]:
+    for record in (path for entry in sys_path for path in Path(entry).glob("*.dist-info/direct_url.json")):
+        origin = json.loads(record.read_bytes())
+        if origin.get("dir_info", {}).get("editable"):
+            yield Path(urllib.parse.unquote(urllib.parse.urlparse(origin["url"]).path))
+
+
+def _within_limits(root: Path, max_mb: float) -> list[tuple[Path, bool]]:
+    entries: list[tuple[Path, bool]] = []
+    sizes: Counter[str] = Counter()
+    total = 0
+    for path, size in _walk(root):
+        entries.append((path, size is not None))
+        sizes[path.relative_to(root).parts[0]] += size or 0
+        total += size or 0
+        if total > max_mb * 1e6 or len(entries) > MAX_ENTRIES:
+            too_many = len(entries) > MAX_ENTRIES
+            parts = Counter(path.relative_to(root).parts[0] for path, _ in entries) if too_many else sizes
+            raise Refusal(
+                f"the snapshot of {root} is over {f'{MAX_ENTRIES:,} files' if too_many else f'{max_mb:g} MB'}; "
+                f"the largest part is {parts.most_common(1)[0][0]}. Move that out (a link to it is fine), "
+                f"{'' if too_many else 'raise hydra.launcher.snapshot_max_mb, '}or set hydra.launcher.snapshot=false."
+            )
+    return entries
+
+
+def _walk(folder: Path) -> Iterator[tuple[Path, int | None]]:
+    """Each file to copy with its size, and each thing to link with None."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            path = Path(entry.path)
+            if entry.is_dir(follow_symlinks=False) and _may_hold_code(path) and _has_source(path):
+                yield from _walk(path)
+            elif entry.is_file() and entry.name.endswith(_SOURCE + _ALSO_IF_SMALL) and os.access(path, os.R_OK):
+                size = entry.stat().st_size
+                yield path, size if entry.name.endswith(_SOURCE) or size <= _SMALL else None
+            elif entry.name not in ("__pycache__", ".git"):
+                yield path, None
+
+
+def _may_hold_code(folder: Path) -> bool:
+    if folder.name.startswith(".") or folder.name in _NEVER or not os.access(folder, os.R_OK | os.X_OK):
+        return False
+    if folder.name in _OUTPUTS and not (folder / "__init__.py").exists():
+        return False
+    return not any((folder / sign).exists() for sign in _SIGNS_OF_OTHER_THINGS)
+
+
+def _has_source(folder: Path) -> bool:
+    """Breadth first, and only so far: a data set may have millions of files."""
+    if (folder / "__init__.py").exists() or folder.name in ("conf", "config", "configs"):
+        return True
+    folders, left = [folder], _LOOK_AT_MOST
+    for each in folders:
+        with os.scandir(each) as entries:
+            for entry in entries:
+                if entry.name.endswith(_SOURCE):
+                    return True
+                if (left := left - 1) == 0:
+                    return False
+                if entry.is_dir(follow_symlinks=False) and _may_hold_code(Path(entry.path)):
+                    folders.append(Path(entry.path))
+    return False

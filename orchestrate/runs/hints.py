@@ -1,0 +1,47 @@
+"""The fix for each failure that we know by its words."""
+
+import re
+
+_HINTS = {
+    r"CUDA out of memory|CUDA error: out of memory|OutOfMemoryError": (
+        "The GPU's memory ran out. Lower the batch size (accumulate gradients to keep its effect), use "
+        "mixed precision, or run `doctor` to see who else uses the GPU."
+    ),
+    r"devices? (are|is|\(s\) is/are) busy or unavailable|device\(s\) is/are busy or unavailable": (
+        "The GPU admits one process, and another holds it: often a loader thread or torch.load that "
+        "opened cuda:0. Set hydra.launcher.gpu_visibility=own, and run `doctor` to see who uses it."
+    ),
+    r"shared memory|\(shm\)|</torch_\d+|/dev/shm|Bus error": (
+        "/dev/shm is full. Give it more room (docker run --shm-size=8g, or --ipc=host), or use fewer loader workers."
+    ),
+    r"Too many open files|received 0 items of ancdata": (
+        "The limit on open files was reached. Raise it (ulimit -n 65536), use fewer loader workers, or "
+        "clone the tensors that you keep from batches."
+    ),
+    r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing": (
+        "The disk is full. Free some space, then `resume`; or launch with hydra.sweep.dir on another disk."
+    ),
+    r"BdbQuit": "A debugger needs the terminal. Run the same command with --debug.",
+    r"killed by (signal: Killed|SIGKILL)": (
+        "Nothing of ours sent that SIGKILL. The usual cause is that memory ran out (see `dmesg`): use a "
+        "smaller batch or fewer loader workers, or raise hydra.launcher.mem_gb."
+    ),
+}
+_HIDDEN_GPU = (
+    "The program names a GPU that this rank cannot see: with gpu_visibility=own its GPU is cuda:0. "
+    "Use that, or set hydra.launcher.gpu_visibility=all."
+)
+
+
+def fix_for(text: str, gpu_visibility: str) -> str | None:
+    if gpu_visibility == "own" and re.search(r"invalid device ordinal|your machine only has", text):
+        return _HIDDEN_GPU
+    return next((fix for pattern, fix in _HINTS.items() if re.search(pattern, text)), None)
+
+
+def stray_context(rank: int, gpus: list[str]) -> str:
+    return (
+        f"rank {rank} holds a CUDA context on GPU {','.join(gpus)}, which is another rank's. A thread that "
+        "uses the default device does that, as does torch.load without map_location. "
+        "Set hydra.launcher.gpu_visibility=own."
+    )

@@ -1,0 +1,71 @@
+"""Reads what `orchestrate.log` wrote: a file of JSON lines for each rank that logs."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from orchestrate.runs import records
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The latest values up to an offset in each file, so that `status` need not read it all."""
+
+    offsets: dict[str, int] = field(default_factory=dict)
+    values: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+def file_of(folder: Path, rank: int) -> Path:
+    return folder / f"{rank}.jsonl"
+
+
+def latest(folder: Path) -> dict[str, Any]:
+    """The latest value of each metric. Where several ranks log a name, the lowest counts."""
+    merged: dict[str, Any] = {}
+    for _, values in sorted(_summarise(folder).values.items(), key=lambda item: -int(item[0])):
+        merged.update(values)
+    return merged
+
+
+def save_summary(folder: Path) -> None:
+    if (summary := _summarise(folder)).offsets:
+        records.try_write(folder / "summary.json", summary)
+
+
+def curve(folder: Path, name: str) -> list[tuple[float, float]]:
+    """(step, value) pairs. A step that a later attempt took again has its later value."""
+    for rank in _ranks(folder):
+        rows = [row for row, _ in _rows(file_of(folder, rank), 0) if name in row["metrics"]]
+        points = {
+            index if row["step"] is None else row["step"]: row["metrics"][name]
+            for index, row in enumerate(rows)
+            if isinstance(row["metrics"][name], int | float)
+        }
+        if points:
+            return sorted(points.items())
+    return []
+
+
+def _ranks(folder: Path) -> list[int]:
+    return sorted(int(path.stem) for path in folder.glob("*.jsonl"))
+
+
+def _summarise(folder: Path) -> Summary:
+    summary = records.read(Summary, folder / "summary.json") or Summary()
+    for rank in _ranks(folder):
+        for row, end in _rows(file_of(folder, rank), summary.offsets.get(str(rank), 0)):
+            summary.values.setdefault(str(rank), {}).update(row["metrics"])
+            summary.offsets[str(rank)] = end
+    return summary
+
+
+def _rows(path: Path, offset: int) -> Iterator[tuple[dict[str, Any], int]]:
+    with path.open("rb") as file:
+        file.seek(offset)
+        for line in file:
+            offset += len(line)
+            with contextlib.suppress(ValueError):  # a line still being written, or cut by a full disk
+                yield json.loads(line), offset

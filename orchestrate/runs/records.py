@@ -1,0 +1,272 @@
+"""The records of a run folder, and how they are read and written.
+
+A later release must read these as they are: add fields with defaults, and never rename or remove one.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import types
+import typing
+import uuid
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from typing import Any, TypeVar
+
+from orchestrate.errors import Refusal
+from orchestrate.system import ProcessId
+
+FORMAT = 1
+R = TypeVar("R")
+
+
+class State(str, Enum):
+    PENDING = "pending"
+    RUNNING = "running"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    STOPPED = "stopped"
+
+    @property
+    def live(self) -> bool:
+        return self in (State.PENDING, State.RUNNING)
+
+
+class Stop(str, Enum):
+    """Why a job was told to stop."""
+
+    INTERRUPT = "interrupt"
+    TERMINATE = "terminate"
+    CANCEL = "cancel"
+    TIMEOUT = "timeout"
+    PREEMPT = "preempt"
+
+
+@dataclass(frozen=True)
+class Run:
+    format: int
+    name: str
+    created: float
+    launcher: ProcessId | None = None  # while it may still submit jobs
+    git_commit: str | None = None
+    git_dirty: bool | None = None
+
+
+@dataclass(frozen=True)
+class Program:
+    """How a rank finds the user's code."""
+
+    kind: str  # file, module: a Hydra program; function: a pickled task; script: any Python file
+    target: str
+    argv: list[str]
+    cwd: str
+    sys_path: list[str]
+    task: str = ""  # the task function's module and name
+    snapshot: dict[str, str] = field(default_factory=dict)  # each folder that was copied, to its copy's name
+
+
+@dataclass(frozen=True)
+class Size:
+    nodes: int
+    tasks_per_node: int
+    gpus_per_node: int
+    cores_per_task: int | None = None  # None: as Slurm allocates
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.tasks_per_node
+
+
+@dataclass(frozen=True)
+class Job:
+    number: int
+    overrides: list[str]
+    dir: str  # relative to the run folder, if inside it
+    backend: str
+    size: Size
+    settings: dict[str, Any]  # hydra.launcher
+    env: dict[str, str] = field(default_factory=dict)  # hydra.job.env_set, less what came from the environment
+    launch: int = 0
+    use_snapshot: bool = True
+    first_attempt: int = 0  # of the latest submission
+    owner: ProcessId | None = None  # the process that is to start it: the local queue, or the submitter
+    slurm_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    started: float
+    id: str
+    dir: str
+    supervisor: ProcessId
+    ranks: int
+    address: str
+    port: int
+
+
+@dataclass(frozen=True)
+class Order:
+    """From the supervisor to the guards."""
+
+    stop: Stop | None = None
+    abort: bool = False
+    look: int = 0  # raised to ask for a Sample
+
+
+@dataclass(frozen=True)
+class Placement:
+    host: str
+    gpus: list[str]
+    pid: int
+
+    def __str__(self) -> str:
+        ids = ",".join(id if len(id) < 14 else id[:12] for id in self.gpus)
+        return f"{self.host}, GPU {ids}" if ids else f"{self.host}, CPU"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A rank's own account of how its program ended."""
+
+    time: float
+    error: str | None = None
+    traceback: str = ""
+    exit_code: int | None = None  # given to sys.exit
+    result: Any = None
+    asks_to_stop: bool = False  # it calls should_stop()
+    told_to_stop: bool = False  # which returned true
+
+
+@dataclass(frozen=True)
+class Exit:
+    """A guard's account of how its rank's process ended."""
+
+    time: float
+    code: int  # negative for a signal
+    killed: bool = False  # by the guard
+    signalled: bool = False  # told to stop while its program ran
+    traceback: str = ""
+    last_words: str = ""  # the end of its stderr
+    stray_gpus: list[str] = field(default_factory=list)  # other ranks' GPUs on which it held a context
+
+
+@dataclass(frozen=True)
+class Collective:
+    name: str
+    number: int | None = None
+    group: str = ""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What a rank is doing now."""
+
+    look: int = 0
+    where: str = ""  # the innermost line of the user's code
+    stacks: str = ""
+    frozen: bool = False
+    debugged: bool = False
+    joined: bool = False
+    joining: bool = False
+    collective: Collective | None = None
+    finished_collectives: int | None = None
+    worker: int | None = None  # the loader worker that it waits for
+    worker_where: str = ""
+    passes: int = 0  # over a loader, to its end
+    batches: int = 0  # in the latest of those
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int | None
+    kind: str  # exception, signal, exit, hang, timeout, scheduler or lost
+    message: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    state: State
+    time: float = 0.0
+    failure: Failure | None = None
+    detail: str = ""  # a traceback, a stall report, a fix
+    note: str = ""  # why it stopped, or which ranks were stopped with it
+    result: Any = None
+    stop: Stop | None = None
+    again: bool = False  # another attempt is expected
+
+
+def read(kind: type[R], path: Path) -> R | None:
+    """None if there is no such record. Fields that a later release added are passed over."""
+    try:
+        return _build(kind, json.loads(path.read_bytes()))  # type: ignore[no-any-return]
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError, AttributeError) as error:
+        raise Refusal(f"{path} is damaged ({error}). Restore it, or delete it to go on without it.") from None
+
+
+def write(path: Path, record: Any) -> None:
+    write_bytes(path, json.dumps(dataclasses.asdict(record), indent=1).encode())
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    """Readers see the old content or the new, never a part."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        temporary.write_bytes(data)
+        temporary.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise
+
+
+def try_write(path: Path, record: Any) -> bool:
+    """For processes that must carry on when the disk is full, or the folder is not theirs."""
+    try:
+        write(path, record)
+    except OSError:
+        return False
+    return True
+
+
+def append(path: Path, text: str) -> None:
+    with contextlib.suppress(OSError), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(text + "\n")
+
+
+def tail(path: Path, lines: int = 12) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 8192))
+            text = file.read().decode(errors="backslashreplace")
+    except OSError:
+        return ""
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.strip().split("\n")[-lines:])
+
+
+@functools.cache
+def _field_types(kind: type) -> dict[str, Any]:
+    """Each field's record or enum class, or None where JSON's own value will do."""
+    found = {}
+    for name, hint in typing.get_type_hints(kind).items():
+        inner = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
+        found[name] = inner if dataclasses.is_dataclass(inner) or inner in (State, Stop) else None
+    return found
+
+
+def _build(kind: Any, value: Any) -> Any:
+    if not dataclasses.is_dataclass(kind):
+        return kind(value)
+    fields = _field_types(kind)  # type: ignore[arg-type]
+    return kind(  # type: ignore[operator]
+        **{
+            name: _build(fields[name], item) if fields[name] and item is not None else item
+            for name, item in value.items()
+            if name in fields
+        }
+    )

@@ -1,0 +1,179 @@
+"""From the records of an attempt's ranks to its verdict. Pure."""
+
+import math
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from orchestrate.runs import hints
+from orchestrate.runs.records import Exit, Failure, Outcome, Placement, State, Stop, Verdict
+from orchestrate.runs.stall import Diagnosis, rank_list
+from orchestrate.system import signal_name
+
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by (peer|remote)|gloo.*(Broken pipe|Connection refused|Read error|Socket closed)"
+    r"|DistNetworkError|ncclRemoteError|remote process exit|connectFullMesh failed"
+)
+_FROM_TORCH = re.compile(r"gloo|c10d|nccl|Dist\w+Error", re.IGNORECASE)
+_TIMED_OUT = re.compile(
+    r"Timed out waiting|collective operation timeout|DistStoreError|wait timeout after|monitoredBarrier"
+    r"|Application timeout caused pair closure"
+)
+_HIT_BY_STOP = re.compile(r"KeyboardInterrupt|DataLoader worker|SIGTERM|SIGUSR2")
+_STOP_SIGNALS = (-signal.SIGTERM, -signal.SIGUSR2, -signal.SIGINT)
+_WHY = {
+    Stop.INTERRUPT: "it was interrupted",
+    Stop.TERMINATE: "it was told to end, or its launcher ended",
+    Stop.CANCEL: "it was cancelled",
+    Stop.TIMEOUT: "it reached its time limit",
+    Stop.PREEMPT: "Slurm preempted it",
+}
+
+
+@dataclass(frozen=True)
+class RankEnd:
+    """All that is on record about one rank."""
+
+    rank: int
+    placement: Placement | None = None
+    outcome: Outcome | None = None
+    exit: Exit | None = None
+    joining: bool = False  # it has called init_process_group
+    lost: bool = False  # its guard is gone, and left no record
+
+    @property
+    def time(self) -> float:
+        record = self.outcome or self.exit
+        return record.time if record else math.inf
+
+    @property
+    def error(self) -> str | None:
+        return self.outcome.error if self.outcome else None
+
+    @property
+    def crashed(self) -> bool:
+        return bool(self.exit and self.exit.code and not self.exit.killed)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.error or self.crashed or self.lost or (self.outcome and self.outcome.exit_code))
+
+    @property
+    def finished(self) -> bool:
+        return not self.failed and self.exit is not None and (self.exit.code == 0 or self.outcome is not None)
+
+    @property
+    def words(self) -> str:
+        """NCCL's watchdog aborts the process, so a crash speaks through stderr."""
+        return self.error or (self.exit.last_words if self.exit and self.crashed else "")
+
+    @property
+    def timed_out(self) -> bool:
+        return bool(_TIMED_OUT.search(self.words) and _FROM_TORCH.search(self.words))
+
+    @property
+    def is_victim(self) -> bool:
+        """Its failure only says that a peer went away or never came."""
+        return self.timed_out or bool(_LOST_PEER.search(self.words) and _FROM_TORCH.search(self.words))
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} ({self.placement})" if self.placement else f"rank {self.rank}"
+
+
+def causes(ends: Sequence[RankEnd], stop: Stop | None) -> list[RankEnd]:
+    """The ranks that failed on their own account, earliest first."""
+    own = [end for end in ends if end.failed and not end.is_victim and not (stop and _ended_by_stop(end))]
+    return sorted(own, key=lambda end: end.time)
+
+
+def deserter(ends: Sequence[RankEnd]) -> RankEnd | None:
+    """A rank that finished while others still needed it."""
+    finished = sorted((end for end in ends if end.finished), key=lambda end: end.time)
+    if any(end.is_victim and not end.timed_out for end in ends):
+        return finished[0] if finished else None
+    if any(end.joining and not end.finished for end in ends):
+        return next((end for end in finished if not end.joining), None)
+    return None
+
+
+def judge(
+    ends: Sequence[RankEnd], stop: Stop | None, hang: Diagnosis | None = None, gpu_visibility: str = "all"
+) -> Verdict:
+    """`hang` is given if the attempt was ended for a stall, or a collective timed out."""
+    victims = sorted((end for end in ends if end.is_victim), key=lambda end: end.time)
+    if own := causes(ends, stop):
+        return _blame(own[0], ends, gpu_visibility)
+    if hang:
+        first, *rest = hang.lines
+        if rest and rest[0].startswith(" "):  # the line at which the culprit stands
+            first = f"{first} {rest.pop(0).strip()}"
+        return Verdict(State.FAILED, 0, Failure(hang.culprit, "hang", first), "\n".join(rest), "The job hung.")
+    if not stop and (left := deserter(ends)):
+        how = "returned" if left.outcome and left.outcome.exit_code is None else "exited with status 0"
+        needed = "others still needed it" if victims else "others waited for it in init_process_group"
+        failure = Failure(left.rank, "exit", f"{left} {how} while {needed}")
+        detail = [left.outcome.traceback if left.outcome else "", "Every rank must take part in every collective."]
+        return Verdict(State.FAILED, 0, failure, "\n".join(filter(None, detail)), _stopped_with(left, ends))
+    if not stop and victims:
+        return _blame(victims[0], ends, gpu_visibility)
+    if all(_completed(end) for end in ends):
+        return Verdict(State.COMPLETED, result=ends[0].outcome.result if ends[0].outcome else None)
+    return _stopped(ends, stop or Stop.TERMINATE)
+
+
+def _ended_by_stop(end: RankEnd) -> bool:
+    if end.error:
+        return bool(_HIT_BY_STOP.search(end.error))
+    return end.exit is None or end.exit.code >= 0 or end.exit.code in _STOP_SIGNALS
+
+
+def _completed(end: RankEnd) -> bool:
+    if not end.finished or end.exit is None:
+        return False
+    if end.outcome and end.outcome.asks_to_stop:
+        return not end.outcome.told_to_stop
+    return not end.exit.signalled  # else its own handler may have cut the work short
+
+
+def _stopped(ends: Sequence[RankEnd], stop: Stop) -> Verdict:
+    saved = any(end.finished and not _completed(end) for end in ends)
+    if stop is Stop.TIMEOUT and not saved:
+        failure = Failure(None, "timeout", _WHY[stop])
+        fix = "Raise hydra.launcher.timeout_min, or save and return when orchestrate.should_stop() is true."
+        return Verdict(State.FAILED, failure=failure, detail=fix, stop=stop)
+    resumable = stop is not Stop.CANCEL and (saved or stop is Stop.PREEMPT)
+    return Verdict(State.STOPPED if resumable else State.CANCELLED, note=_WHY[stop], stop=stop)
+
+
+def _blame(end: RankEnd, ends: Sequence[RankEnd], gpu_visibility: str) -> Verdict:
+    last_words = end.exit.last_words if end.exit else ""
+    if end.outcome and end.error:
+        kind, what, detail = "exception", f"raised {end.error.splitlines()[0][:500]}", end.outcome.traceback
+    elif end.outcome and end.outcome.exit_code:
+        kind, what = "exit", f"exited with status {end.outcome.exit_code}"
+        detail = f"{end.outcome.traceback}\n{_quote(last_words)}"
+    elif end.exit is None:
+        kind, what, detail = "lost", "was lost: its guard or its node died, and left no record", ""
+    elif end.exit.code > 0:
+        kind, what, detail = "exit", f"exited with status {end.exit.code}", _quote(last_words)
+    else:
+        kind, what = "signal", f"was killed by {signal_name(-end.exit.code)}"
+        detail = f"{end.exit.traceback}\n{_quote(last_words) if end.exit.code == -signal.SIGABRT else ''}"
+    # A worker's death reaches the rank as a bare "exited unexpectedly"; the reason is on stderr.
+    evidence = f"{what}\n{end.error or ''}\n{last_words if 'DataLoader worker' in what or not end.error else ''}"
+    fixes = [hints.fix_for(evidence, gpu_visibility)]
+    fixes += [hints.stray_context(e.rank, e.exit.stray_gpus) for e in ends if e.exit and e.exit.stray_gpus]
+    detail = "\n".join(filter(None, [detail.strip("\n"), *fixes]))
+    return Verdict(State.FAILED, 0, Failure(end.rank, kind, f"{end} {what}"), detail, _stopped_with(end, ends))
+
+
+def _quote(last_words: str) -> str:
+    return "Its last lines on stderr:\n  " + last_words.replace("\n", "\n  ") if last_words else ""
+
+
+def _stopped_with(culprit: RankEnd, ends: Sequence[RankEnd]) -> str:
+    others = [end.rank for end in ends if end is not culprit and not end.finished]
+    if not others:
+        return ""
+    return f"{rank_list(others)} {'was' if len(others) == 1 else 'were'} stopped because of it."

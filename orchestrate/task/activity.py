@@ -1,0 +1,17 @@
+"""What this rank has done so far: noted by the hooks and the training kit, read by the probe."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Activity:
+    joins: int = 0  # calls of init_process_group
+    fetching: Any = None  # the loader's iterator, while the program waits for a batch
+    passes: int = 0
+    batches: int = 0
+    asks_to_stop: bool = False
+    told_to_stop: bool = False
+
+
+activity = Activity()

@@ -1,0 +1,104 @@
+"""Runs a composed job through Hydra in the rank. Only rank 0 writes Hydra's files and fires its callbacks."""
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import hydra.utils
+from hydra.core.utils import JobStatus, run_job, setup_globals
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from orchestrate import hydra_hooks, pickling
+from orchestrate.runs import records
+from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.records import Job
+from orchestrate.task import environment
+
+
+def load_config(run: RunFolder, job: Job) -> tuple[DictConfig, list[str]]:
+    """The job's config, and the `_target_`s to import before the worker server is forked."""
+    config, targets = pickle.loads(run.job_config(job.number).read_bytes())
+    setup_globals()
+    with open_dict(config.hydra):
+        config.hydra.job.id = os.environ["TORCHELASTIC_RUN_ID"]
+        config.hydra.runtime.output_dir = os.environ[environment.JOB_DIR]
+        for name in config.hydra.job.env_copy:  # left out of the pickle, which is no place for secrets
+            config.hydra.job.env_set[name] = os.environ.get(name, "").replace("${", r"\${")
+        for key in ("nodes", "tasks_per_node", "gpus_per_node"):
+            config.hydra.launcher[key] = getattr(job.size, key)
+    return config, targets
+
+
+def fill(arguments: list[str], config: DictConfig) -> list[str]:
+    """A script's arguments with each `${key}` replaced by its value."""
+    with hydra_hooks.current_config(config), open_dict(config):
+        config._arguments = [text if "${" in text else "" for text in arguments]
+        filled = [str(new) if "${" in old else old for old, new in zip(arguments, config._arguments, strict=True)]
+        del config["_arguments"]
+    return filled
+
+
+def run(
+    run: RunFolder,
+    job: Job,
+    task_function: Callable[[Any], Any] | None,
+    ready: Callable[[], None],
+    record: Callable[[Any, BaseException | None], None],
+) -> None:
+    """`task_function` is None where the program could not be run again, and the task comes pickled."""
+    same_program = task_function is not None
+    state, context, pickled_task = pickle.loads(run.launch(job.launch).state.read_bytes())
+    hydra_hooks.restore_state(state, with_resolvers=not same_program)
+    config, targets = load_config(run, job)
+    for target in targets:
+        with contextlib.suppress(ImportError):  # the task will say so, if it needs this one
+            hydra.utils.get_object(target)
+    ready()
+    first = os.environ["RANK"] == "0"
+    if not first:
+        context = dataclasses.replace(context, callbacks=type(context.callbacks)())
+        _leave_files_to_rank_zero(config)
+    function = task_function or pickled_task
+
+    def recorded(cfg: DictConfig) -> Any:
+        try:
+            return function(cfg)
+        except BaseException as error:
+            record(None, error)
+            raise
+
+    recorded.__wrapped__ = function  # type: ignore[attr-defined]
+    try:
+        returned = run_job(recorded, config, "hydra.runtime.output_dir", None, hydra_context=context)
+    except BaseException as error:
+        record(None, error)
+        return
+    value = returned._return_value
+    if first:
+        _save(run, job, value, same_program)
+    if returned.status is JobStatus.COMPLETED:
+        record(value, None)
+
+
+def _leave_files_to_rank_zero(config: DictConfig) -> None:
+    config.hydra.output_subdir = None
+    logging: Any = OmegaConf.to_container(config.hydra, resolve=False)["job_logging"]  # type: ignore[call-overload, index]
+    for name, handler in ((logging or {}).get("handlers") or {}).items():
+        if "filename" in handler and "rank" not in handler["filename"].lower():
+            config.hydra.job_logging.handlers[name].filename = os.devnull
+
+
+def _save(run: RunFolder, job: Job, value: object, same_program: bool) -> None:
+    """Rank 0's return value or exception, for the sweeper."""
+    try:
+        data = pickling.dumps(value, same_program)
+    except Exception as error:  # whatever a __reduce__ raises
+        if not isinstance(value, BaseException):
+            print(f"warning: the task's return value cannot be pickled, and is dropped: {error}", file=sys.stderr)
+        return
+    if value is not None:
+        records.write_bytes(run.attempts_of(job.number)[-1].result, data)

@@ -1,0 +1,57 @@
+"""Two ways of stepping into an import: to act after it, and to take the module from a snapshot."""
+
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from orchestrate.runs.folder import relocate
+
+
+def _others_find(finder: Any, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    later = sys.meta_path[sys.meta_path.index(finder) + 1 :]
+    specs = (other.find_spec(name, path) for other in later if hasattr(other, "find_spec"))
+    return next(filter(None, specs), None)
+
+
+def after_import(name: str, action: Callable[[], None]) -> None:
+    """A cold rank imports nothing ahead of the program, which may first want to set variables."""
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, action))
+
+
+class _AfterImport:
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name, self._action = name, action
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if name != self._name or (spec := _others_find(self, name, path)) is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            execute(module)
+            sys.meta_path.remove(self)
+            self._action()
+
+        spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec
+
+
+class SnapshotFinder:
+    """Covers what moving `sys.path` does not: editable installs, and paths that the program adds."""
+
+    def __init__(self, copies: dict[str, str]) -> None:
+        self._copies = copies
+        self._folders = tuple(copies)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        spec = _others_find(self, name, path)
+        if not (spec and spec.origin and spec.origin.startswith(self._folders)):
+            return spec
+        moved = relocate(spec.origin, self._copies)
+        return spec if moved == spec.origin else importlib.util.spec_from_file_location(name, moved)

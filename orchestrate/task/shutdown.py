@@ -1,0 +1,58 @@
+"""Ends a rank as Python's own exit would, but without tearing the interpreter down.
+
+That takes half a second once torch is loaded, and would destroy the process groups (see torch_hooks).
+"""
+
+import atexit
+import contextlib
+import gc
+import io
+import os
+import signal
+import sys
+import threading
+import types
+from typing import NoReturn
+
+from orchestrate import system
+from orchestrate.task import stacks
+
+
+def leave(code: int) -> NoReturn:
+    try:
+        if code == 0:  # after a failure the threads may never end
+            threading._shutdown()  # type: ignore[attr-defined]
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise as workers are ended
+        atexit._run_exitfuncs()
+        _drop_globals()
+        _close_files()
+    finally:
+        system.flush_output()
+        os._exit(code)
+
+
+def _drop_globals() -> None:
+    """Let the destructors of the program's objects run."""
+    for module in stacks.users_modules():
+        for name, value in reversed(list(vars(module).items())):
+            if not name.startswith("__") and not issubclass(type(value), types.ModuleType | types.FunctionType | type):
+                del vars(module)[name]
+    value = None
+    gc.collect()
+
+
+def _close_files() -> None:
+    kinds = {kind: issubclass(kind, io.IOBase) for kind in set(map(type, gc.get_objects()))}
+    standard = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
+    files = [obj for obj in gc.get_objects() if kinds.get(type(obj)) and not any(obj is s for s in standard)]
+    for file in sorted(files, key=_depth):
+        with contextlib.suppress(Exception):  # as at Python's exit: whatever a half-closed object raises
+            if file.writable():
+                file.close() if _depth(file) < 2 else file.flush()
+
+
+def _depth(file: object) -> int:
+    """Text first, then compressors, which write a trailer when closed, and then the files under them."""
+    if isinstance(file, io.TextIOBase):
+        return 0
+    return 2 if type(file).__module__ == "_io" else 1

@@ -1,0 +1,214 @@
+"""Every use of torch's internals, in the rank. tests/test_hooks.py fails when one of them moves."""
+
+import functools
+import importlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from orchestrate.task import environment
+from orchestrate.task.activity import activity
+
+_kept_groups: list[object] = []
+_RECORDERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+
+
+def install(start_method: str | None, on_join: Callable[[], None]) -> None:
+    """`start_method` None means no loader workers."""
+    import torch
+
+    _meet_at_our_store(on_join)
+    _keep_groups_alive()
+    _start_workers_safely(start_method)
+    _count_batches()
+
+    def use_own_gpu() -> None:
+        if index := environment.own_device_index(os.environ):
+            torch.cuda.set_device(index)
+
+    if environment.own_device_index(os.environ):
+        torch.cuda._lazy_call(use_own_gpu)  # runs when CUDA is first used
+
+
+@functools.cache
+def thread_pools() -> Any:
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController()
+
+
+def refresh_after_fork() -> None:
+    """Give a warm rank the seeds and thread counts that importing would have given it."""
+    import numpy
+    import torch
+
+    torch.default_generator.seed()
+    numpy.random.seed()
+    threads = os.environ["OMP_NUM_THREADS"]
+    # Counts that the user set were in the template's environment too, and are in effect.
+    if threads == os.environ[environment.CORES]:
+        if "OPENBLAS_NUM_THREADS" not in os.environ:
+            thread_pools().select(internal_api="openblas").limit(limits=int(threads))
+        if "MKL_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(int(threads))
+
+
+def _meet_at_our_store(on_join: Callable[[], None]) -> None:
+    """torchrun's variable alone would hang a program that picks a port of its own, and one that joins twice."""
+    import torch.distributed as dist
+
+    rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
+    original = rendezvous._create_c10d_store
+    address, our_port, ranks = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"], os.environ["WORLD_SIZE"]
+
+    def create(host: str, port: int, rank: int, world_size: int, timeout: timedelta, *args: Any, **kwargs: Any) -> Any:
+        activity.joins += 1
+        if str(world_size) == ranks:
+            on_join()
+        if (str(port), str(world_size)) != (our_port, ranks):
+            os.environ.pop(environment.AGENT_STORE, None)
+            return original(host, port, rank, world_size, timeout, *args, **kwargs)
+        if world_size == 1:
+            return dist.HashStore()
+        return dist.PrefixStore(f"join{activity.joins}", dist.TCPStore(address, port, timeout=timeout))
+
+    rendezvous._create_c10d_store = create
+
+
+def _keep_groups_alive() -> None:
+    """A gloo group's destructor joins its threads while it holds the GIL, which one of them may need.
+
+    That hangs one job in five that calls destroy_process_group() and then drops its DDP model, once
+    torch._dynamo was imported first. So no group is ever destructed.
+    """
+    from torch.distributed import distributed_c10d as c10d
+
+    original = c10d._new_process_group_helper
+
+    def create(*args: Any, **kwargs: Any) -> Any:
+        _kept_groups.append(made := original(*args, **kwargs))
+        return made
+
+    c10d._new_process_group_helper = create
+
+
+def _start_workers_safely(start_method: str | None) -> None:
+    import multiprocessing
+
+    import torch.multiprocessing
+    from torch.utils.data import DataLoader
+
+    from orchestrate.task.workers import context
+
+    iterate, set_start_method, rank_pid = DataLoader.__iter__, multiprocessing.set_start_method, os.getpid()
+    program_chose = multiprocessing.get_start_method(allow_none=True) is not None
+
+    @functools.wraps(set_start_method)
+    def note_choice(method: str | None, force: bool = False) -> None:
+        nonlocal program_chose
+        set_start_method(method, force)
+        program_chose = method is not None
+
+    @functools.wraps(iterate)
+    def __iter__(self: Any) -> Any:
+        if start_method is None:
+            self.num_workers, self.timeout = 0, 0
+        if not self.num_workers or self.multiprocessing_context or program_chose or os.getpid() != rank_pid:
+            return iterate(self)
+        self.multiprocessing_context = context.for_loader(str(start_method))
+        try:
+            return iterate(self)
+        finally:
+            self.multiprocessing_context = None
+
+    multiprocessing.set_start_method = torch.multiprocessing.set_start_method = note_choice
+    DataLoader.__iter__ = __iter__  # type: ignore[method-assign]
+
+
+def _count_batches() -> None:
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+    fetch = _BaseDataLoaderIter.__next__
+
+    def __next__(self: Any) -> Any:
+        activity.fetching = self
+        try:
+            return fetch(self)
+        except StopIteration:
+            activity.passes, activity.batches = activity.passes + 1, self._num_yielded
+            raise
+        finally:
+            activity.fetching = None
+
+    _BaseDataLoaderIter.__next__ = __next__  # type: ignore[method-assign]
+
+
+def awaited_worker(iterator: Any) -> tuple[int, int] | None:
+    """The number and pid of the worker that owes this iterator its next batch."""
+    try:
+        number = iterator._task_info[iterator._rcvd_idx][0]
+        return number, iterator._workers[number].pid
+    except (AttributeError, LookupError):
+        return None
+
+
+def outlast_stop_signals_in_worker() -> None:
+    """Slurm signals the workers too, and torch's handler would end them in the middle of a step."""
+    from torch.utils.data._utils import signal_handling
+
+    original = signal_handling._set_worker_signal_handlers  # type: ignore[attr-defined]
+    stops = (signal.SIGTERM, signal.SIGUSR2)
+
+    def set_handlers() -> None:
+        original()
+        for signum in stops:  # not SIG_IGN, which programs started by the worker would inherit
+            signal.signal(signum, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+    signal_handling._set_worker_signal_handlers = set_handlers  # type: ignore[attr-defined]
+
+
+def pretend_group_in_worker(rank: int, world_size: int) -> None:
+    """As under fork, a dataset can ask torch.distributed for its rank. Collectives raise."""
+    import torch.distributed as dist
+
+    dist.GroupMember.WORLD = dist.ProcessGroup(dist.HashStore(), rank, world_size)
+
+
+def default_store() -> Any:
+    from torch.distributed.distributed_c10d import _get_default_store
+
+    return _get_default_store()
+
+
+def _flight_records(entries: bool) -> dict[str, Any]:
+    """Each backend's flight record; nothing for a torch that keeps none."""
+    c10d = sys.modules.get("torch._C._distributed_c10d") if activity.joins or _kept_groups else None
+    dumps = {backend: getattr(c10d, name, None) for backend, name in _RECORDERS.items()}
+    return {backend: json.loads(dump(includeCollectives=entries)) for backend, dump in dumps.items() if dump}
+
+
+def collective_counts() -> dict[str, Any]:
+    return {backend: record.get("pg_status") for backend, record in _flight_records(entries=False).items()}
+
+
+def open_collective() -> dict[str, Any] | None:
+    """The oldest collective that has not finished. `retired` tells; `state` does not."""
+    entries = [entry for record in _flight_records(entries=True).values() for entry in record.get("entries", [])]
+    opened = [entry for entry in entries if not entry.get("retired", True)]
+    if not opened:
+        return None
+    entry = min(opened, key=lambda entry: entry["time_created_ns"])
+    backend, _, name = entry["profiling_name"].partition(":")
+    return {
+        "name": name,
+        "number": None if entry["is_p2p"] else entry["collective_seq_id"],
+        "group": entry["process_group"][0],
+        "nccl": backend == "nccl",
+        "finished": len(entries) - len(opened),
+    }

@@ -1,0 +1,104 @@
+"""The process group: joining it, and the little that the kit says through it."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from orchestrate.task import environment
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    local_rank: int  # among the ranks of its node, whatever LOCAL_RANK says
+    world_size: int
+    device: torch.device
+    job_dir: Path
+
+
+def init() -> Rank:
+    """Join the default process group, unless the program has: NCCL on a GPU, else gloo."""
+    local_rank = int(os.environ.get(environment.LOCAL_RANK) or os.environ.get("LOCAL_RANK", "0"))
+    device = _device(local_rank)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        backend: dict[str, Any] = (
+            {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
+        )
+        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group(**backend, **alone)
+    return Rank(dist.get_rank(), local_rank, dist.get_world_size(), device, job_dir())
+
+
+def _device(local_rank: int) -> torch.device:
+    launched = environment.OWN_GPUS in os.environ
+    index = environment.own_device_index(os.environ) if launched else local_rank
+    if index is not None and torch.cuda.is_available():
+        return torch.device("cuda", index)
+    if launched and index is not None and (torch.version.cuda or torch.version.hip):
+        raise RuntimeError(
+            f"this rank was given GPU {os.environ[environment.OWN_GPUS]}, but CUDA cannot use it. Run `doctor`, "
+            "or set hydra.launcher.gpus_per_node=0 to train on the CPU."
+        )
+    return torch.device("cpu")
+
+
+def job_dir() -> Path:
+    """Outside a launch, the working directory."""
+    return Path(os.environ.get(environment.JOB_DIR) or Path.cwd())
+
+
+def position() -> tuple[int, int]:
+    """This rank and the world size. Joins the group if there are other ranks and the program has not."""
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        init()
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+@functools.cache
+def _side_group(world: object) -> Any:
+    """On the CPU, so it never waits for the GPU; and patient, as one rank may be downloading."""
+    return dist.new_group(backend="gloo", timeout=timedelta(hours=24))
+
+
+def from_rank_zero(value: T) -> T:
+    box = [value]
+    if position()[1] > 1:
+        dist.broadcast_object_list(box, src=0, group=_side_group(dist.group.WORLD))
+    return box[0]
+
+
+def from_all_ranks(value: T) -> list[T]:
+    values = [value] * position()[1]
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group=_side_group(dist.group.WORLD))
+    return values
+
+
+def true_everywhere(flag: bool) -> bool:
+    votes = torch.tensor([int(flag)], device="cpu")
+    if position()[1] > 1:
+        dist.all_reduce(votes, dist.ReduceOp.MIN, group=_side_group(dist.group.WORLD))
+    return bool(votes)
+
+
+@contextlib.contextmanager
+def rank_zero_first() -> Iterator[None]:
+    """Rank 0 runs the block, and then the others do: one downloads, the rest find the files."""
+    true_everywhere(True)  # makes the side group, for which every rank is needed
+    if position()[0] != 0:
+        true_everywhere(True)
+    yield
+    if position()[0] == 0:
+        true_everywhere(True)

@@ -1,0 +1,99 @@
+"""`orchestrate.should_stop`: all ranks stop at the same step, yet no step pays for a collective.
+
+A thread in each rank watches the store. Once any rank has been signalled, each holds its next call, and
+publishes how many calls it has made. All then stop at the call after the highest of those.
+"""
+
+import atexit
+import contextlib
+import functools
+import signal
+import threading
+import time
+from typing import Any
+
+import torch.distributed as dist
+
+from orchestrate.task import torch_hooks
+from orchestrate.task.activity import activity
+from orchestrate.training import group
+
+
+def should_stop() -> bool:
+    """Call once a step, on every rank. When true, save and return: the job is requeued or can be resumed."""
+    return _agreement().next_step()
+
+
+@functools.cache
+def _agreement() -> "_Agreement":
+    return _Agreement(*group.position())
+
+
+class _Agreement:
+    def __init__(self, rank: int, world_size: int) -> None:
+        self._rank, self._world_size = rank, world_size
+        self._calls = 0
+        self._signalled = self._holding = False
+        self._stop_at: int | None = None
+        self._counting, self._decided = threading.Lock(), threading.Event()
+        activity.asks_to_stop = True
+        for signum in (signal.SIGTERM, signal.SIGUSR2):
+            signal.signal(signum, functools.partial(self._on_signal, signal.getsignal(signum)))
+        if world_size > 1:
+            self._store = dist.PrefixStore("orchestrate/stop", torch_hooks.default_store())
+            self._leaving = threading.Event()
+            self._thread = threading.Thread(target=self._watch, name="orchestrate-stop", daemon=True)
+            self._thread.start()
+            atexit.register(self._leave)
+
+    def _on_signal(self, earlier: Any, signum: int, frame: Any) -> None:
+        self._signalled = True
+        if callable(earlier):
+            earlier(signum, frame)
+
+    def next_step(self) -> bool:
+        if self._world_size == 1:
+            activity.told_to_stop = self._signalled
+            return self._signalled
+        with self._counting:
+            hold = self._holding or self._signalled
+            if not hold:
+                self._calls += 1
+                return False
+        self._decided.wait()
+        self._calls += 1
+        activity.told_to_stop = self._stop_at is None or self._calls >= self._stop_at
+        return activity.told_to_stop
+
+    def _watch(self) -> None:
+        pause = min(1.0, max(0.1, self._world_size / 300))  # keeps the store's load even as jobs grow
+        with contextlib.suppress(dist.DistError):  # the store has gone, and the job with it
+            while not (self._signalled or self._store.check(["asked"])):
+                if self._leaving.wait(pause):
+                    self._publish()  # the others may yet be asked, and must not wait for us
+                    return
+            with self._counting:
+                self._holding = True
+            self._store.set("asked", "1")
+            self._publish()
+            keys = [str(rank) for rank in range(self._world_size)]
+            while not self._store.check(keys) and not self._leaving.is_set():
+                time.sleep(0.01)  # a blocking wait would lock the store for the main thread too
+            if not self._leaving.is_set():
+                self._stop_at = 1 + max(int(calls) for calls in self._store.multi_get(keys))
+            self._decided.set()
+            return
+        self._store_is_gone()
+
+    def _store_is_gone(self) -> None:
+        """Where rank 0 hosts the store, it goes when rank 0 has finished. Then a signal alone decides."""
+        while not (self._signalled or self._holding or self._leaving.wait(0.1)):
+            pass
+        self._decided.set()
+
+    def _publish(self) -> None:
+        self._store.set(str(self._rank), str(self._calls))
+
+    def _leave(self) -> None:
+        self._leaving.set()
+        self._thread.join(2)
