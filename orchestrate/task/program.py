@@ -7,6 +7,7 @@ function, where the job takes over. So all its set-up is in effect, and its clas
 import __future__
 
 import ast
+import builtins
 import importlib.util
 import os
 import sys
@@ -41,6 +42,7 @@ def run(run: RunFolder, job: Job, env: dict[str, str], record: Record, leave: Ca
             moved = (relocate(os.path.abspath(entry), copies) for entry in entries.split(os.pathsep))
             os.environ["PYTHONPATH"] = os.pathsep.join(moved)
     sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
+    vars(sys.modules["__main__"])["__builtins__"] = builtins
     target = program.target if program.kind == "module" else relocate(program.target, copies)
     sys.argv = [target, *program.argv]
     serve = server.start_if_clean if job.settings["start_method"] == "forkserver" else lambda: None

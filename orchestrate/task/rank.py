@@ -76,7 +76,7 @@ class _Recorder:
 
     def record(self, result: Any, error: BaseException | None) -> None:
         """Called as early as can be: peers fail within moments of us, and the first on record is blamed."""
-        if self._code or (self._code == 0 and error is None):
+        if self._code or (self._code == 0 and (error is None or isinstance(error, SystemExit))):
             return
         when, message, text, exit_code = time.time(), None, "", None
         if isinstance(error, SystemExit):

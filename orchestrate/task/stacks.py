@@ -1,6 +1,7 @@
 """Stacks: whose code a frame is, and how it reads."""
 
 import functools
+import itertools
 import linecache
 import os
 import re
@@ -78,17 +79,17 @@ def where(stack: Sequence[Frame]) -> str:
 
 def render(stack: Sequence[Frame]) -> str:
     """As a traceback prints it, from the program's first frame on."""
-    first = next((i for i, frame in enumerate(stack) if _distance(frame.file) < 3), 0)
-    return "".join(traceback.format_list([(*frame, None) for frame in stack[first:]])).rstrip("\n")
+    start = max((i for i, frame in enumerate(stack) if frame.file.endswith("task/hydra_job.py")), default=0)
+    frames = list(itertools.dropwhile(lambda frame: _distance(frame.file) == 3, stack[start:])) or stack
+    return "".join(traceback.format_list([(*frame, None) for frame in frames])).rstrip("\n")
 
 
 def render_exception(error: BaseException) -> str:
-    """Its traceback, less the frames of the launcher and Hydra above the program's."""
+    """Its traceback, less the launcher's frames, and Hydra's above the program's."""
     report = traceback.TracebackException.from_exception(error)
-    launcher = [i for i, frame in enumerate(report.stack) if frame.filename.startswith(str(PACKAGE / "task"))]
-    program = [i for i, frame in enumerate(report.stack) if _distance(frame.filename) < 3]
-    start = max((i for i in launcher if program and i < program[-1]), default=-1) + 1
-    del report.stack[: next((i for i in program if i >= start), 0)]
+    frames = [frame for frame in report.stack if not _is_ours(frame.filename)]
+    program = list(itertools.dropwhile(lambda frame: _distance(frame.filename) == 3, frames))
+    report.stack[:] = program or report.stack
     return "".join(report.format()).rstrip("\n")
 
 

@@ -160,7 +160,7 @@ def outlast_stop_signals_in_worker() -> None:
     """Slurm signals the workers too, and torch's handler would end them in the middle of a step."""
     from torch.utils.data._utils import signal_handling
 
-    original = signal_handling._set_worker_signal_handlers  # type: ignore[attr-defined]
+    original = signal_handling._set_worker_signal_handlers
     stops = (signal.SIGTERM, signal.SIGUSR2)
 
     def set_handlers() -> None:
@@ -170,7 +170,7 @@ def outlast_stop_signals_in_worker() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
-    signal_handling._set_worker_signal_handlers = set_handlers  # type: ignore[attr-defined]
+    signal_handling._set_worker_signal_handlers = set_handlers
 
 
 def pretend_group_in_worker(rank: int, world_size: int) -> None:

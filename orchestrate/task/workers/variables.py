@@ -9,7 +9,6 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from orchestrate.pickling import importable
 from orchestrate.task import stacks
 from orchestrate.task.workers import parcel
 
@@ -51,7 +50,7 @@ def find() -> dict[tuple[int, str | int], Variable]:
             found[variable.key] = variable
             value = variable.value
             defined = issubclass(type(value), type | types.FunctionType) and value.__module__ in names
-            if defined and id(value) not in seen and importable(value) and not isinstance(value, enum.EnumMeta):
+            if defined and id(value) not in seen and not isinstance(value, enum.EnumMeta):
                 seen.add(id(value))
                 owners.append(value)
     return found
@@ -60,7 +59,7 @@ def find() -> dict[tuple[int, str | int], Variable]:
 def _variables_of(owner: Any) -> Iterator[Variable]:
     for name, value in list(vars(owner).items()):
         is_method = isinstance(value, types.FunctionType)
-        if is_method or not (name.startswith("__") or name == "_abc_impl" or _is_descriptor(owner, value)):
+        if is_method or name in ("__file__", "__package__") or not (name.startswith("__") or name == "_abc_impl" or _is_descriptor(owner, value)):
             yield Variable(owner, name, value)
     if isinstance(owner, types.FunctionType):
         yield from (Variable(owner, name, getattr(owner, name)) for name in DEFAULTS if getattr(owner, name))

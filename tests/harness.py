@@ -1,0 +1,146 @@
+"""Runs the real command in a folder of its own, and finds the processes that it started."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+PROGRAMS = ROOT / "tests" / "programs"
+COLD = "hydra.launcher.warm_start=false"  # for programs without torch, which then start in a second
+
+
+def wait_for(condition, what="the condition", timeout=90):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def stand_in_gpus(count):
+    """Ids with no hardware behind them. They also let more jobs run at once than there are cores."""
+    return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count)))}
+
+
+class Running(subprocess.Popen):
+    def __init__(self, command, folder, **options):
+        self._files = [folder / f".{uuid.uuid4().hex}.{name}" for name in ("out", "err")]
+        with self._files[0].open("wb") as out, self._files[1].open("wb") as err:
+            super().__init__(command, **{"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **options})
+
+    @property
+    def out(self):
+        return self._files[0].read_bytes().decode()
+
+    @property
+    def err(self):
+        return self._files[1].read_bytes().decode()
+
+    def shows(self, text, count=1, timeout=90):
+        def shown():
+            ended = self.poll() is not None
+            found = (self.out + self.err).count(text) >= count
+            assert found or not ended, f"it ended without showing {text!r}:\n{self.out}\n{self.err}"
+            return found
+
+        return wait_for(shown, repr(text), timeout)
+
+    def ends(self, code=0, timeout=240):
+        self.wait(timeout)
+        assert code is None or self.returncode == code, f"exit {self.returncode}\n{self.out[-3000:]}\n{self.err}"
+        return self
+
+
+class Project:
+    def __init__(self, path):
+        self.path = Path(path)
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._mark = uuid.uuid4().hex
+        self.env = {k: v for k, v in os.environ.items() if k not in ("OMP_NUM_THREADS", "PYTHONUNBUFFERED")} | {
+            "TEST_MARK": self._mark,
+            "CUDA_VISIBLE_DEVICES": "",
+            "XDG_STATE_HOME": str(self.path / ".state"),
+            "ORCHESTRATE_LEASE_DIR": str(self.path / ".leases"),
+        }
+
+    def write(self, name, text):
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / name).write_text(textwrap.dedent(text).lstrip("\n"))
+        return name
+
+    def copy(self, *names):
+        for name in names:
+            shutil.copy(PROGRAMS / name, self.path)
+        return names[0]
+
+    def app(self, body, top="", name="app.py"):
+        """A Hydra program around the body of its task."""
+        head = "import os, sys, time\nimport hydra\n" + textwrap.dedent(top)
+        task = textwrap.indent(textwrap.dedent(body).strip("\n"), "    ")
+        main = "@hydra.main(version_base=None)\ndef main(cfg):\n    rank = int(os.environ['RANK'])\n"
+        return self.write(name, f"{head}\n{main}{task}\n\nif __name__ == '__main__':\n    main()\n")
+
+    def spawn(self, *command, env=None, **options):
+        merged = {name: value for name, value in (self.env | (env or {})).items() if value is not None}
+        return Running(list(map(str, command)), self.path, cwd=self.path, env=merged, **options)
+
+    def start(self, *args, **options):
+        return self.spawn(sys.executable, ROOT / "launch.py", *args, **options)
+
+    def run(self, *args, code=0, **options):
+        return self.start(*args, **options).ends(code)
+
+    def python(self, *args, code=0, **options):
+        return self.spawn(sys.executable, *args, **options).ends(code)
+
+    def refused(self, *args, **options):
+        """The message of a launch that must be refused, cleanly."""
+        done = self.run(*args, code=2, **options)
+        assert "Traceback" not in done.err
+        return done.err
+
+    def status(self, *args):
+        return json.loads(self.run("status", "--json", *args).out)
+
+    def jobs(self, *args):
+        return self.status(*args)["jobs"]
+
+    def cases(self):
+        """The jobs of a sweep over `case`, by case."""
+        return {next(o for o in job["overrides"] if "case=" in o).split("=")[1]: job for job in self.jobs()}
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_MARK") == self._mark and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def is_left_clean(self, timeout=5):
+        wait_for(lambda: not self.processes(), "every process to end", timeout)
+
+    def close(self):
+        try:
+            self.is_left_clean(15)
+        finally:
+            for process in self.processes():
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+
+
+def log_of(job, name):
+    return (Path(job["logs"]) / name).read_text(errors="replace")
+
+
+def verdict_of(job):
+    return json.loads(log_of(job, "verdict.json"))

@@ -1,0 +1,83 @@
+import signal
+import time
+
+import pytest
+from harness import COLD, log_of, stand_in_gpus, verdict_of, wait_for
+
+IMPATIENT = ["hydra.launcher.stall_report_s=2", "hydra.launcher.stall_kill_s=3"]
+HANGS = {
+    "own_code": ["has not entered all_reduce #2", "in hold_up: time.sleep(600)  # in its own code"],
+    "polling": ["has not entered all_reduce #2", "in hold_up"],
+    "gil": ["has not entered all_reduce #2", "# with the GIL held"],
+    "sigstop": ["suspended by a signal (SIGSTOP)"],
+    "mismatch": ["has not entered all_reduce #2", "is in broadcast #2"],
+    "never_joins": ["never reached init_process_group", "# before joining"],
+    "worker": ["waiting for loader worker 1", "in __getitem__: threading.Event().wait()  # in the worker"],
+    "short_epoch": ["ran out of batches after 4"],
+    "torch_timeout": ["# in its own code"],
+}
+HEALTHY = ["computes", "compiles", "saves", "slow_loop", "debugger", "all_sleep"]
+
+
+@pytest.fixture(scope="module")
+def sweep(shared_project):
+    app, cases = shared_project.copy("hangs.py"), ",".join([*HANGS, *HEALTHY])
+    done = shared_project.run("-l", "-n3", "--app", app, f"+case={cases}", *IMPATIENT, env=stand_in_gpus(15), code=1)
+    return done, shared_project.cases()
+
+
+@pytest.mark.parametrize("case", HANGS)
+def test_a_hang_ends_with_its_rank_and_line(sweep, case):
+    failure = sweep[1][case]["failure"]
+    assert (failure["kind"], failure["rank"]) == ("hang", 1)
+    for words in HANGS[case]:
+        assert words in failure["message"]
+
+
+@pytest.mark.parametrize("case", HEALTHY)
+def test_a_healthy_job_is_never_killed(sweep, case):
+    assert sweep[1][case]["state"] == "completed"
+
+
+def test_the_report_comes_once_and_groups_the_waiting_ranks(sweep):
+    done, jobs = sweep
+    assert done.err.count("job 0 has made no progress for 2 s") == 1
+    waiting = verdict_of(jobs["worker"])["detail"]
+    assert waiting.startswith("ranks 0, 2 wait in all_reduce #") and waiting.endswith("model(batch).sum().backward()")
+    assert "loader worker 1:" in log_of(jobs["worker"], "stacks.txt")
+
+
+def test_stacks_reports_on_a_live_run_and_a_suspension_is_no_stall(project):
+    body = """
+        dist.init_process_group("gloo")
+        print("joined")
+        while rank == 1 and not os.path.exists("go"):
+            time.sleep(0.05)
+        dist.barrier()
+    """
+    app = project.app(body, top="import torch.distributed as dist")
+    launch = project.start("-l", "-n2", "--app", app, "hydra.launcher.stall_kill_s=8")
+    launch.shows("joined", 2)
+    report = project.run("stacks").out
+    assert "rank 1 (" in report and "rank 0 waits in barrier #1 at app.py" in report
+
+    everything = project.processes()
+    for process in everything:
+        process.send_signal(signal.SIGSTOP)
+    time.sleep(9)  # the suspension itself, longer than stall_kill_s
+    for process in everything:
+        process.send_signal(signal.SIGCONT)
+    assert "rank 0 waits" in project.run("stacks").out
+    project.write("go", "")
+    launch.ends(0)
+
+
+def test_a_lone_rank_that_sleeps_is_reported_but_left_alone(project):
+    app = project.app("while not os.path.exists('go'):\n    time.sleep(0.05)")
+    launch = project.start(
+        "-l", "--app", app, COLD, "hydra.launcher.stall_report_s=1", "hydra.launcher.stall_kill_s=0.5"
+    )
+    launch.shows("has made no progress for 1 s")
+    assert wait_for(project.jobs)[0]["state"] == "running"
+    project.write("go", "")
+    launch.ends(0)
