@@ -1,17 +1,24 @@
 """Every use of Hydra's internals. tests/test_hooks.py fails when one of them moves."""
 
 import contextlib
+import copy
+import functools
 import importlib
 import inspect
+import pickle
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
+from hydra.core.config_store import ConfigNode, ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
+from omegaconf import OmegaConf
+from omegaconf.basecontainer import BaseContainer
 
 
 def intercept_main(handler: Callable[[Callable[..., None], dict[str, Any]], None]) -> None:
@@ -81,22 +88,40 @@ def skip_sweeper_check() -> None:
     BasicSweeper.sweep = sweep  # type: ignore[method-assign]
 
 
-def restore_state(state: dict[str, Any], with_resolvers: bool) -> None:
-    """`Singleton.set_state` without its scan for plugins, which costs each rank a tenth of a second."""
-    from omegaconf.basecontainer import BaseContainer
+class _LazyNode:
+    """An entry of the ConfigStore. Few tasks compose, and unpickling them all takes each rank 40 ms."""
 
+    def __init__(self, entry: ConfigNode, dumps: Callable[[Any], bytes]) -> None:
+        vars(self).update(vars(entry))
+        vars(self).pop("node", None)
+        self._pickled = dumps(entry.node)
+
+    @functools.cached_property
+    def node(self) -> Any:
+        return pickle.loads(self._pickled)
+
+
+def capture_state(dumps: Callable[[Any], bytes], with_resolvers: bool) -> dict[str, Any]:
+    """What `Singleton.get_state` gives, to be pickled at once."""
+
+    def lazily(group: dict[str, Any]) -> dict[str, Any]:
+        return {k: lazily(v) if isinstance(v, dict) else _LazyNode(v, dumps) for k, v in group.items()}
+
+    instances = {kind: each for kind, each in Singleton._instances.items() if kind not in (Plugins, HydraConfig)}
+    instances[ConfigStore] = store = copy.copy(ConfigStore.instance())  # type: ignore[assignment]
+    store.repo = lazily(store.repo)
+    return {"instances": instances, "resolvers": BaseContainer._resolvers if with_resolvers else {}}
+
+
+def restore_state(state: dict[str, Any]) -> None:
+    """`Singleton.set_state` without its scan for plugins, which costs each rank a tenth of a second."""
     Singleton._instances.update(state["instances"])
-    for name, resolver in state["omegaconf_resolvers"].items():
-        if with_resolvers or name not in BaseContainer._resolvers:
-            BaseContainer._resolvers[name] = resolver
+    BaseContainer._resolvers.update(state["resolvers"])
 
 
 @contextlib.contextmanager
 def current_config(config: Any) -> Iterator[None]:
     """Let `${hydra:...}` resolve against this config."""
-    from hydra.core.hydra_config import HydraConfig
-    from omegaconf import OmegaConf
-
     holder = HydraConfig.instance()
     before, parent = holder.cfg, config.hydra._get_parent()
     holder.set_config(config)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import os
 import pickle
 import sys
@@ -10,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import CompactHydraException
 from hydra.types import HydraContext, TaskFunction
@@ -164,13 +164,11 @@ class Launch:
 
     def _hydra_state(self) -> bytes:
         by_value = self._program.kind == "function"
-        state = Singleton.get_state()
-        state["instances"] = {k: v for k, v in state["instances"].items() if k.__name__ != "HydraConfig"}
-        if not by_value:  # the program registers its own again, and they may hold anything
-            state["omegaconf_resolvers"] = {}
+        dumps = functools.partial(pickling.dumps, same_program=not by_value)
         context = dataclasses.replace(self._context, config_loader=None)  # type: ignore[arg-type]
-        try:
-            return pickling.dumps((state, context, self._task_function if by_value else None), not by_value)
+        try:  # a program that is run again registers its own resolvers
+            state = hydra_hooks.capture_state(dumps, with_resolvers=by_value)
+            return dumps((state, context, self._task_function if by_value else None))
         except Exception as error:  # whatever a __reduce__ raises
             raise Refusal(
                 f"the task or a Hydra callback cannot be sent to the ranks ({error}). "

@@ -144,3 +144,27 @@ def log_of(job, name):
 
 def verdict_of(job):
     return json.loads(log_of(job, "verdict.json"))
+
+
+# The built-in task with shuffling, dropout, batch norm, augmentation in workers and a scheduler.
+RANDOM_EVERYTHING = ["model=cnn", "model.channels=[4,8]", "task.epochs=3", "data.workers=1", "data.train.shift=1"]
+RANDOM_EVERYTHING += ["data.train._target_=interruptible.Digits", "++data.train.gate=800"]
+
+
+def final_weights(job):
+    import torch
+
+    return torch.load(max(Path(job["dir"]).glob("checkpoints/step-*.pt")))["parts"]["model"]
+
+
+def same_bits(job, other):
+    ours, theirs = final_weights(job), final_weights(other)
+    return ours.keys() == theirs.keys() and all(ours[key].equal(theirs[key]) for key in ours)
+
+
+def slurm(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def lab(action, host):
+    subprocess.run([ROOT / "tests/cluster/lab", action, os.environ["TEST_CLUSTER"], host], check=True)

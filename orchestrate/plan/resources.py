@@ -60,13 +60,18 @@ def checked(given: Mapping[str, Any], backend: str) -> dict[str, Any]:
 
 
 def cluster_size(settings: Mapping[str, Any]) -> Size:
+    size = _as_asked(settings)
+    _check_division(size.tasks_per_node, size.gpus_per_node)
+    return size
+
+
+def _as_asked(settings: Mapping[str, Any]) -> Size:
     tasks, gpus = settings["tasks_per_node"], _gpus_asked(settings)
     if tasks == AUTO:
         tasks = max(1, gpus // (settings["gpus_per_task"] or 1)) if isinstance(gpus, int) else 1
     if not isinstance(gpus, int):
         per_task = settings["gpus_per_task"]
         gpus = tasks * (int(gpus == AUTO) if per_task is None else per_task)
-    _check_division(tasks, gpus)
     return Size(settings["nodes"], tasks, gpus, settings["cpus_per_task"])
 
 
@@ -76,13 +81,17 @@ def local_size(
     """The size on this machine, and a note if that is less than was asked. `typed` keys are never changed."""
     if settings["nodes"] > 1 and "nodes" in typed:
         raise Refusal(f"-l runs on one node, but hydra.launcher.nodes is {settings['nodes']}. Set it to 1, or use -g.")
-    asked = cluster_size(settings)
+    asked = _as_asked(settings)
     settings = dict(settings)
     too_big = asked.gpus_per_node > machine.gpus and isinstance(_gpus_asked(settings) or settings["gpus_per_task"], int)
     too_big |= asked.tasks_per_node > machine.gpus > 0 and _gpus_asked(settings) != 0
     too_big |= asked.nodes > 1 and asked.tasks_per_node > (machine.gpus or _CPU_RANKS)
     changed = [key for key in SIZE_KEYS[1:] if too_big and key in from_file and settings[key] != 0]
+    if "tasks_per_node" in typed and "gpus_per_node" in from_file and settings["gpus_per_node"] != 0:
+        changed.append("gpus_per_node")  # it was meant for the file's rank count
     settings |= {key: AUTO if key == "tasks_per_node" else None for key in changed}
+    if "gpus_per_node" in changed and settings["tasks_per_node"] == 1 and "tasks_per_node" not in typed:
+        settings["gpus_per_node"] = machine.gpus  # one task that starts its own ranks
 
     tasks, gpus, per_task = settings["tasks_per_node"], _gpus_asked(settings), settings["gpus_per_task"]
     if per_task is None:

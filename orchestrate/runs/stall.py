@@ -43,7 +43,7 @@ def diagnose(
     for rank, sample in sorted(samples.items()):
         groups[_describe(sample, rank in majority, awaited, passes)].append(rank)
     if finished and (waits or timed_out):
-        groups[2, "{has} already finished"] = sorted(finished)
+        groups[2, "\0has already finished"] = sorted(finished)
     if timed_out:
         groups[5, "timed out waiting"] = sorted(timed_out)
 
@@ -84,33 +84,33 @@ def _name(collective: Collective) -> str:
 def _describe(
     sample: Sample | None, with_majority: bool, awaited: Collective | None, passes: int | None
 ) -> tuple[int, str]:
-    """How early in the report a rank belongs, and its words. `{is}` and the like agree with the count."""
+    """How early in the report a rank belongs, and its words. A NUL marks each verb that must agree with the count."""
     if sample is None:
-        return 0, "{does} not answer: the node or the guard may be down"
+        return 0, "\0does not answer: the node or the guard may be down"
     at = f" at {sample.where}" if sample.where else ""
     if sample.frozen:
-        return 0, "{is} suspended by a signal (SIGSTOP)"
+        return 0, "\0is suspended by a signal (SIGSTOP)"
     if sample.debugged:
-        return 0, f"{{is}} in a debugger{at}"
+        return 0, f"\0is in a debugger{at}"
     if with_majority and awaited:
-        return 4, f"{{waits}} in {_name(awaited)}{at}"
-    late = f"{{has}} not entered {_name(awaited)}. {{It is}}" if awaited else "{is}"
+        return 4, f"\0waits in {_name(awaited)}{at}"
+    late = f"\0has not entered {_name(awaited)}. \0It is" if awaited else "\0is"
     if sample.worker is not None:
         which = f", which is at\n  {sample.worker_where}" if sample.worker_where else at
         return 1, f"{late} waiting for loader worker {sample.worker}{which}"
     if awaited and passes is not None and sample.passes > passes:
-        late = f"ran out of batches after {sample.batches}, before the others. {{It is}}"
+        late = f"ran out of batches after {sample.batches}, before the others. \0It is"
     if wait := _wait(sample):
         return 3, f"{late} in {_name(wait)}{at}"
     if awaited and awaited.name == "init_process_group" and not sample.joined:
-        late = "never reached init_process_group. {It is}"
+        late = "never reached init_process_group. \0It is"
     return 1, f"{late} at\n  {sample.where or 'an unknown line'}"
 
 
 def _phrase(text: str, ranks: list[int], hosts: Mapping[int, str], odd: bool) -> list[str]:
     verbs = {"is": "are", "has": "have", "does": "do", "waits": "wait", "It is": "They are"}
     for one, many in verbs.items():
-        text = text.replace(f"{{{one}}}", one if len(ranks) == 1 else many)
+        text = text.replace(f"\0{one}", one if len(ranks) == 1 else many)
     places = {hosts.get(rank) for rank in ranks}
     host = f" ({places.pop()})" if odd and len(places) == 1 and None not in places else ""
     return f"{rank_list(ranks)}{host} {text}".split("\n")

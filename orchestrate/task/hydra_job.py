@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import os
 import pickle
 import sys
@@ -17,6 +18,13 @@ from orchestrate.runs import records
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.task import environment
+
+
+def warm_up() -> None:
+    """Runs in the template: the first use of the interpolation grammar, of YAML and of logging is slow."""
+    config = OmegaConf.create({"a": {"b": 1}, "c": "${a.b}/${oc.select:a.b}.log"})
+    OmegaConf.to_yaml(config, resolve=True)
+    importlib.import_module("logging.config")
 
 
 def load_config(run: RunFolder, job: Job) -> tuple[DictConfig, list[str]]:
@@ -52,7 +60,7 @@ def run(
     """`task_function` is None where the program could not be run again, and the task comes pickled."""
     same_program = task_function is not None
     state, context, pickled_task = pickle.loads(run.launch(job.launch).state.read_bytes())
-    hydra_hooks.restore_state(state, with_resolvers=not same_program)
+    hydra_hooks.restore_state(state)
     config, targets = load_config(run, job)
     for target in targets:
         with contextlib.suppress(ImportError):  # the task will say so, if it needs this one

@@ -51,6 +51,7 @@ def main(
         if "torch" in sys.modules:
             torch_hooks.refresh_after_fork()
         server.expect_threads()
+        stacks.note_preloaded()
         import_hooks.after_import("torch", lambda: torch_hooks.install(job.settings["start_method"], joining))
         import_hooks.after_import("submitit", submitit_hooks.install)
         program.run(run, job, env, recorder.record, recorder.leave)

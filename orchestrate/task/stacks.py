@@ -20,6 +20,7 @@ _IN_A_SNAPSHOT = re.compile(r"/orchestrate/(task|training|cli)/")
 _BUILT_IN_TASK = re.compile(r"/orchestrate/training/(trainer|data|models)\.py$")
 _COLLECTIVE = re.compile(r"(all_|reduce|broadcast|gather|scatter|barrier|monitored_|send|recv|new_group)\w*")
 _DEBUGGER = re.compile(r"/(bdb|pdb|ipdb|pudb|pydevd\w*)(\.py|/)|/debugpy/")
+_preloaded: list[str] = []
 
 
 class Frame(NamedTuple):
@@ -115,11 +116,16 @@ def in_debugger(stack: Sequence[Frame]) -> bool:
     return any(_DEBUGGER.search(frame.file) for frame in stack)
 
 
+def note_preloaded() -> None:
+    """No module so far is the user's. Looking at each of torch's would cost a forked rank 20 ms."""
+    _preloaded[:] = [next(reversed(sys.modules))]
+
+
 def users_modules() -> list[ModuleType]:
     """`__main__`, and every loaded module that is neither installed nor ours."""
-    modules = {}
-    for name, module in list(sys.modules.items()):
-        file = module.__dict__.get("__file__") if type(module) is ModuleType else None
-        if name == "__main__" or (isinstance(file, str) and is_users(file)):
+    modules = {id(sys.modules["__main__"]): sys.modules["__main__"]}
+    for name in itertools.takewhile(lambda name: name not in _preloaded, reversed(list(sys.modules))):
+        module = sys.modules.get(name)
+        if type(module) is ModuleType and isinstance(file := vars(module).get("__file__"), str) and is_users(file):
             modules[id(module)] = module
     return list(modules.values())

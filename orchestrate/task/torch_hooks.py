@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -39,6 +40,13 @@ def thread_pools() -> Any:
     import threadpoolctl
 
     return threadpoolctl.ThreadpoolController()
+
+
+def prepare_template() -> None:
+    """Spare each rank what can be done once, or not at all."""
+    thread_pools()
+    for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
+        finalizer.atexit = False  # they unregister torch's operators, for 50 ms, from a process that is ending
 
 
 def refresh_after_fork() -> None:

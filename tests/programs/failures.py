@@ -47,7 +47,7 @@ def fail(case):
     if case == "breakpoint":
         breakpoint()
     if case == "files":
-        return [open(os.devnull) for _ in range(10**7)]  # noqa: SIM115
+        return [open(os.devnull) for _ in range(10**7)]
     if case == "disk":
         with open("/dev/full", "w") as file:
             file.write("weights")

@@ -106,8 +106,8 @@ OBSERVE = """
 
 def test_a_warm_rank_is_like_a_cold_one(project):
     app = project.app(OBSERVE, top=STATE)
-    per_job = ["+warm=[true,true,false]", "hydra.launcher.warm_start='${warm.${n}}'", "hydra.launcher.cpus_per_task=2"]
-    done = project.run("-l", "--app", app, "+n=0,1,2", *per_job)
+    per_job = ["+warm=true,true,false", "hydra.launcher.warm_start=${warm}", "+n=${hydra:job.num}"]
+    done = project.run("-l", "--app", app, *per_job, "hydra.launcher.array_parallelism=1")
     warm, later, cold = (job["result"] for job in project.jobs())
     assert (warm["warm"], later["warm"], cold["warm"]) == (True, True, False)
     assert warm["state"] == later["state"] == cold["state"]
@@ -179,3 +179,26 @@ def test_secrets_in_the_environment_are_written_nowhere(project):
     assert [
         file for file in files if os.path.isfile(file) and secret.encode() in (project.path / file).read_bytes()
     ] == []
+
+
+def test_f2_f3_threads_workers_and_children_see_no_gpu_but_the_ranks(project):
+    """So neither a loader's own thread nor torch.load of a cuda:0 file can reach another's."""
+    body = """
+        look = lambda *_: os.environ["CUDA_VISIBLE_DEVICES"]
+        in_thread = concurrent.futures.ThreadPoolExecutor().submit(look).result()
+        (in_worker,) = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=look)
+        print(in_thread, in_worker, os.popen("echo $CUDA_VISIBLE_DEVICES").read().strip(), len(torch.cuda._parse_visible_devices()))
+    """
+    app = project.app(body, "import concurrent.futures, torch")
+    done = project.run(
+        "-l", "-n2", "--app", app, "hydra.launcher.gpu_visibility=own", env={"CUDA_VISIBLE_DEVICES": "3,4"}
+    )
+    assert sorted(done.out.splitlines()) == ["[rank 0] 3 3 3 1", "[rank 1] 4 4 4 1"]
+
+
+def test_a_cuda_build_that_cannot_use_its_gpu_fails_rather_than_train_on_the_cpu(project):
+    body = "torch.version.cuda = torch.version.cuda or '13.0'\norchestrate.init()"
+    done = project.run(
+        "-l", "--app", project.app(body, "import torch, orchestrate"), env={"CUDA_VISIBLE_DEVICES": "99"}, code=1
+    )
+    assert "was given GPU 99, but CUDA cannot use it" in done.err

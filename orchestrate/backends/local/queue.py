@@ -43,7 +43,8 @@ def main(warm: bool) -> int:
         gc.disable()
         for module in _PRELOADED:
             importlib.import_module(module)
-        torch_hooks.thread_pools()
+        torch_hooks.prepare_template()
+        sys.modules["orchestrate.task.hydra_job"].warm_up()
         gc.freeze()  # a collection in a rank would touch, and so copy, all these pages
         gc.enable()
     clean = threading.active_count() == 1 and not (warm and sys.modules["torch"].cuda.is_initialized())

@@ -85,8 +85,8 @@ def states(ids: Sequence[str]) -> dict[str, Entry]:
 
 
 def parse_fields(reply: str) -> dict[str, str]:
-    """scontrol's `Key=value` and `Key = value`. The first counts: later ones may be in a user's comment."""
-    return dict(reversed(re.findall(r"(?:^|\s)(\w+)(?: +=|=) ?(\S*)", reply)))
+    """`scontrol show job`. The first line has the job's name, and later ones its comment: users' text."""
+    return dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", reply.partition("\n")[2])))
 
 
 def max_array_size() -> int:

@@ -58,8 +58,8 @@ def find() -> dict[tuple[int, str | int], Variable]:
 
 def _variables_of(owner: Any) -> Iterator[Variable]:
     for name, value in list(vars(owner).items()):
-        is_method = isinstance(value, types.FunctionType)
-        if is_method or name in ("__file__", "__package__") or not (name.startswith("__") or name == "_abc_impl" or _is_descriptor(owner, value)):
+        internal = (name.startswith("__") and name != "__file__") or name == "_abc_impl"
+        if isinstance(value, types.FunctionType) or not (internal or _is_descriptor(owner, value)):
             yield Variable(owner, name, value)
     if isinstance(owner, types.FunctionType):
         yield from (Variable(owner, name, getattr(owner, name)) for name in DEFAULTS if getattr(owner, name))

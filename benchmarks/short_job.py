@@ -1,0 +1,25 @@
+"""An ordinary Hydra program: DDP, AdamW, 20 steps."""
+
+import hydra
+import torch
+import torch.distributed as dist
+
+
+@hydra.main(version_base=None)
+def main(cfg):
+    if cfg.get("stock"):  # what a program does under hydra-submitit-launcher
+        import submitit
+
+        submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False)
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(32, 32))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(20):
+        optimizer.zero_grad()
+        model(torch.randn(16, 32)).square().mean().backward()
+        optimizer.step()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+import itertools
+import json
+import os
+
+import pytest
+from harness import COLD, ROOT, stand_in_gpus
+
+from orchestrate.backends.local import executor, leases
+from orchestrate.errors import Refusal
+from orchestrate.runs.folder import RunFolder
+
+HOLDS = """
+    began = time.time()
+    print("holding")
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+    time.sleep(0.3)
+    return [os.environ["CUDA_VISIBLE_DEVICES"].split(","), began, time.time()]
+"""
+
+
+def overlapping(results):
+    return [(a[0], b[0]) for a, b in itertools.combinations(results, 2) if a[1] < b[2] and b[1] < a[2]]
+
+
+def nvml(project, devices):
+    project.write("gpus.new", json.dumps(devices))
+    os.replace(project.path / "gpus.new", project.path / "gpus.json")
+    return {
+        "CUDA_VISIBLE_DEVICES": None,
+        "PYTHONPATH": str(ROOT / "tests/stand_ins"),
+        "GPUS": str(project.path / "gpus.json"),
+    }
+
+
+def test_two_launches_use_all_four_gpus_and_never_share_one(project):
+    launch = ["-l", "-n2", "--app", project.app(HOLDS), "+n=range(4)", COLD]
+    first = project.start(*launch, "--name=a", env=stand_in_gpus(4))
+    first.shows("holding", 4)
+    second = project.start(*launch, "--name=b", env=stand_in_gpus(4))
+    second.shows("job 0 waits for 2 GPU(s): another launch of yours holds GPU 0,1,2,3")
+    project.write("go", "")
+    first.ends(), second.ends()
+    results = [job["result"] for name in "ab" for job in project.jobs(name)]
+    assert len(results) == 8 and overlapping(results)
+    assert all(sorted(one + other) == ["0", "1", "2", "3"] for one, other in overlapping(results))
+
+
+def test_a_lease_ends_with_its_holder_however_it_dies(project):
+    launch = ["-l", "--app", project.app(HOLDS), COLD]
+    first = project.start(*launch, env=stand_in_gpus(1))
+    first.shows("holding")
+    doomed = project.processes()
+    second = project.start(*launch, env=stand_in_gpus(1))
+    second.shows("waits for 1 GPU")
+    for process in doomed:
+        if process.is_running():
+            process.kill()
+    first.wait()
+    second.shows("holding")
+    project.write("go", "")
+    second.ends()
+
+
+def test_jobs_per_gpu_packs_jobs_and_spreads_them_first(project):
+    launch = project.start(
+        "-l", "--app", project.app(HOLDS), "+n=range(5)", "hydra.launcher.jobs_per_gpu=2", COLD, env=stand_in_gpus(2)
+    )
+    launch.shows("holding", 4)
+    assert [job["state"] for job in project.jobs()] == ["running"] * 4 + ["pending"]
+    project.write("go", "")
+    launch.ends()
+    assert [job["result"][0] for job in project.jobs()[:4]] == [["0"], ["1"], ["0"], ["1"]]
+
+
+def test_without_gpus_cores_bound_the_queue_and_the_rank_count_can_be_swept(project):
+    project.write("go", "")
+    cores = len(os.sched_getaffinity(0))
+    sizes = f"+n={cores + 1},1,{cores}"
+    done = project.run("-l", "--app", project.app(HOLDS), sizes, "hydra.launcher.tasks_per_node=${n}", COLD)
+    assert done.out.count("holding") == 2 * cores + 2
+    assert not overlapping([job["result"] for job in project.jobs()])
+
+
+def test_gpus_come_from_nvml_and_busy_ones_are_passed_over_unless_named(project):
+    project.write("go", "")
+    env = nvml(
+        project, [{"uuid": "GPU-a", "pids": [1]}, {"uuid": "GPU-b"}, {"uuid": "GPU-c", "mig": ["MIG-x", "MIG-y"]}]
+    )
+    launch = ["-l", "--app", project.app(HOLDS), COLD]
+    project.run(*launch, "hydra.launcher.tasks_per_node=auto", env=env)
+    assert project.jobs()[0]["result"][0] == ["GPU-b", "MIG-x", "MIG-y"]
+    project.run(*launch, env=env | {"CUDA_VISIBLE_DEVICES": "0"})
+
+    waiting = project.start(*launch, "-n4", env=env)
+    waiting.shows("process 1 computes on GPU-a (to use it anyway, name it in CUDA_VISIBLE_DEVICES)")
+    nvml(project, [{"uuid": f"GPU-{name}"} for name in "abcd"])
+    waiting.ends()
+
+
+def test_an_index_and_a_uuid_name_the_same_lease(project):
+    env, launch = nvml(project, [{"uuid": "GPU-a"}]), ["-l", "--app", project.app(HOLDS), COLD]
+    first = project.start(*launch, env=env | {"CUDA_VISIBLE_DEVICES": "0"})
+    first.shows("holding")
+    second = project.start(*launch, env=env)
+    second.shows("another launch of yours holds")
+    project.write("go", "")
+    first.ends(), second.ends()
+
+
+def test_a_context_on_another_ranks_gpu_is_named(project):
+    env = nvml(project, [{"uuid": "GPU-a"}, {"uuid": "GPU-b"}])
+    launch = project.start(
+        "-l",
+        "-n2",
+        "--app",
+        project.app(f"print('pid', rank, os.getpid())\n{HOLDS.replace(chr(10) + '    ', chr(10))}"),
+        COLD,
+        env=env,
+    )
+    launch.shows("holding", 2)
+    pid = int(launch.out.split("pid 1 ")[1].split()[0])
+    nvml(project, [{"uuid": "GPU-a", "pids": [pid]}, {"uuid": "GPU-b", "pids": [pid]}])
+    launch.shows("rank 1 holds a CUDA context on GPU GPU-a")
+    project.write("go", "")
+    assert "gpu_visibility=own" in launch.ends().err
+
+
+def test_submitits_job_interface_reads_and_cancels_a_queued_job(project):
+    launch = project.start("-l", "--app", project.app(HOLDS), "hydra.sweep.dir=run", COLD)
+    launch.shows("holding")
+    job = executor.QueuedJob(RunFolder(project.path / "run").path, "0")
+    assert (job.state, job.done()) == ("RUNNING", False)
+    job.cancel()
+    job.wait()
+    assert (job.state, launch.ends(1).returncode) == ("CANCELLED", 1)
+
+
+@pytest.mark.parametrize("trap", ["link", "open to all"])
+def test_a_lease_folder_that_others_control_is_refused(tmp_path, monkeypatch, trap):
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs").chmod(0o777 if trap == "open to all" else 0o700)
+    (tmp_path / "link").symlink_to("theirs")
+    monkeypatch.setenv(leases.FOLDER_VARIABLE, str(tmp_path / ("link" if trap == "link" else "theirs")))
+    with pytest.raises(Refusal, match=leases.FOLDER_VARIABLE):
+        leases.folder()

@@ -1,0 +1,63 @@
+"""What we send to Slurm and read from it, without a cluster."""
+
+import random
+
+import pytest
+
+from orchestrate.backends.slurm import batch, scheduler
+from orchestrate.backends.slurm.scheduler import Entry
+from orchestrate.runs.records import Stop
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_any_reply_of_squeue_or_sacct_is_read(seed):
+    rng, expected, lines = random.Random(seed), {}, ["squeue: warning: 12|NOT a line"]
+    for job in rng.sample(range(1, 10**7), 5):
+        state, suffix = rng.choice([("PENDING", ""), ("NODE_FAIL", ""), ("CANCELLED", " by 1000")])
+        reason = rng.choice([None, "None", "Priority", "ReqNodeNotAvail, UnavailableNodes:n[1-2]|x"])
+        starts = sorted(rng.sample(range(0, 100, 10), rng.randrange(1, 4)))
+        spans = [(start, start + rng.randrange(5)) for start in starts]
+        text = ",".join(str(a) if a == b else f"{a}-{b}" for a, b in spans) + rng.choice(["", "%4"])
+        id, ids = rng.choice(
+            [
+                (job, [f"{job}"]),
+                (f"{job}_3", [f"{job}_3"]),
+                (f"{job}_[{text}]", [f"{job}_{i}" for a, b in spans for i in range(a, b + 1)]),
+            ]
+        )
+        lines += [f"{id}|{state}{suffix}" + (f"|{reason}" if reason else ""), f"{job}.batch|FAILED", ""]
+        expected |= dict.fromkeys(ids, Entry(state, "" if reason in (None, "None") else reason))
+    assert scheduler.parse_states("\n".join(lines)) == expected
+
+
+def test_a_users_text_cannot_pose_as_a_field():
+    reply = "JobId=7 JobName=x JobState=CANCELLED\n   JobState=RUNNING Reason=None\n   Comment=JobState=FAILED Reason=TimeLimit"
+    assert scheduler.parse_fields(reply) == {"JobState": "RUNNING", "Reason": "None", "Comment": "JobState=FAILED"}
+
+
+@pytest.mark.parametrize(
+    ("signal", "fields", "left", "reason"),
+    [
+        (Stop.TIMEOUT, {"JobState": "RUNNING"}, 100, Stop.TIMEOUT),
+        (Stop.TIMEOUT, {"JobState": "RUNNING"}, 5000, Stop.PREEMPT),
+        (Stop.TIMEOUT, {"JobState": "RUNNING", "PreemptTime": "2030-01-01T00:00:00"}, 100, Stop.PREEMPT),
+        (Stop.TERMINATE, {"JobState": "COMPLETING"}, 0, Stop.PREEMPT),
+        (Stop.TERMINATE, {"JobState": "COMPLETING", "Reason": "TimeLimit"}, 0, Stop.TIMEOUT),
+        (Stop.TERMINATE, {"JobState": "CANCELLED"}, 0, Stop.CANCEL),
+    ],
+)
+def test_why_slurm_signalled(signal, fields, left, reason):
+    assert batch.settle(signal, fields, left, warning_s=120) is reason
+
+
+def test_a_dry_run_prints_one_script_for_each_set_of_resources(project):
+    extra = "+hydra.launcher.additional_parameters={exclusive:true,contiguous:false,begin:null}"
+    said = project.run("-g", "--dry-run", "site=example", "tasks_per_node=2,4", "seed=0,1", extra, env={"PATH": ""}).out
+    assert said.count("#!/bin/bash") == said.count("module load cuda") == said.count("#SBATCH --exclusive\n") == 2
+    assert "--gpus-per-node=4" in said and "--partition=gpu" in said
+    assert "contiguous" not in said and "begin" not in said
+
+
+@pytest.mark.parametrize("override", ["hydra.launcher.comment='a\n#SBATCH --x'", "hydra.sweep.dir='100%j'"])
+def test_text_that_sbatch_would_misread_is_refused(project, override):
+    assert "line break" in project.refused("-g", "--dry-run", override)

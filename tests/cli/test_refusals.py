@@ -1,0 +1,87 @@
+import json
+import sys
+
+import pytest
+from harness import COLD, ROOT, stand_in_gpus
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ([], "say where to run"),
+        (["stauts"], "Did you mean 'status'"),
+        (["-l", "optimiser.lr=1"], "Did you mean 'optimizer.lr'"),
+        (["-l", "lr=1,2"], "Did you mean 'optimizer.lr'"),
+        (["-l", "model=restnet"], "Did you mean 'resnet'"),
+        (["-l", "modle=cnn"], "Did you mean 'model'"),
+        (["-l", "optimizer.lr=fast"], "optimizer.lr is 'fast'. Set it to a number"),
+        (["-l", "data.workers=1,-1"], "data.workers is -1"),
+        (["-l", "hydra.launcher.mem_gb=lots"], "hydra.launcher.mem_gb"),
+        (["-l", "hydra.launcher.tasks_per_nod=2"], "Did you mean 'hydra.launcher.tasks_per_node'"),
+        (["-l", "hydra.launcher.gpu_visibility=some"], "one of own, all"),
+        (["-l", "-n0"], "hydra.launcher.tasks_per_node is 0"),
+        (["-l", "-n3"], "Lower hydra.launcher.tasks_per_node"),
+        (["-l", "task._target_=nowhere.run"], "no such module"),
+        (["-l", "hydra.sweep.dir=/proc/nowhere"], "cannot write to the run folder"),
+        (["-l", "seed=range(10000000000)"], "hydra.launcher.max_jobs"),
+        (["-l", "--app", "missing.py"], "there is no file missing.py"),
+        (["status", "nothing"], "`list` shows the runs"),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_bad_input_names_the_cause_and_starts_nothing(project, args, words):
+    assert words in project.refused(*args, env=stand_in_gpus(2))
+    assert not list(project.path.glob("outputs/*/*"))
+
+
+def test_without_sbatch_it_suggests_this_machine(project):
+    assert "use -l" in project.refused("-g", env={"PATH": "/nonexistent"})
+
+
+def test_a_plain_hydra_program_exits_2_as_well(project):
+    launcher = ["hydra/launcher=orchestrate_local", "hydra.launcher.gpus_per_node=1"]
+    assert "this machine offers 0" in project.python(project.app("pass"), "-m", *launcher, code=2).err
+
+
+def test_a_script_given_as_an_app_is_pointed_to_the_right_flag(project):
+    assert "--script" in project.refused("-l", "--app", project.write("plain.py", "pass"))
+
+
+def test_the_command_never_imports_torch(project):
+    project.run("-l", "--app", project.app("pass"), COLD)
+    check = f"""
+        import atexit, runpy, sys
+        atexit.register(lambda: print("torch" in sys.modules))
+        runpy.run_path({str(ROOT / "launch.py")!r}, run_name="__main__")
+    """
+    for args in (["--help"], ["status"], ["logs"], ["list"], ["-l", "sede=1"], ["-l", "--dry-run"]):
+        assert project.spawn(sys.executable, project.write("check.py", check), *args).ends(None).out.endswith("False\n")
+
+
+def test_a_fixed_folder_is_reused_only_for_the_same_overrides_and_never_while_live(project):
+    app = project.app("print('up')\nwhile not os.path.exists('go'):\n    time.sleep(0.05)")
+    launch = ["-l", "--app", app, "hydra.sweep.dir=fixed", COLD]
+    first = project.start(*launch, "+lr=1")
+    first.shows("up")
+    assert "is live" in project.refused(*launch, "+lr=1")
+    assert "is live" in project.refused("resume")
+    project.write("go", "")
+    first.ends()
+    before = (project.path / "fixed/multirun.yaml").read_text()
+    assert "holds the results of job 0 with [+lr=1]" in project.refused(*launch, "+lr=2")
+    assert (project.path / "fixed/multirun.yaml").read_text() == before
+    project.run(*launch, "+lr=1")
+    assert project.jobs()[0]["attempts"] == 2
+
+
+@pytest.mark.parametrize("count", [3, pytest.param(20, marks=pytest.mark.slow)])
+def test_launches_at_the_same_moment_never_share_a_folder(project, count):
+    app = project.app("return cfg.n")
+    launches = [
+        project.start("-l", "--app", app, f"+n={n}", "hydra.sweep.dir=runs/${now:%Y}", COLD) for n in range(count)
+    ]
+    for launch in launches:
+        launch.ends()
+    runs = [json.loads(project.run("status", "--json", run).out) for run in (project.path / "runs").iterdir()]
+    assert sorted(job["result"] for run in runs for job in run["jobs"]) == list(range(count))
+    assert all(run["jobs"][0]["dir"] == f"{run['dir']}/0" for run in runs)

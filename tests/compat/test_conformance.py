@@ -1,0 +1,28 @@
+"""Hydra's own suite for launchers."""
+
+import pytest
+from hydra.test_utils.launcher_common_tests import BatchedSweeperTestSuite, IntegrationTestSuite, LauncherTestSuite
+
+COLD = "hydra.launcher.warm_start=false"
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def own_state(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(("launcher_name", "overrides"), [("orchestrate_local", []), ("orchestrate_local", [COLD])])
+class TestLauncher(LauncherTestSuite):
+    pass
+
+
+@pytest.mark.parametrize(("launcher_name", "overrides"), [("orchestrate_local", ["hydra.sweeper.max_batch_size=2"])])
+class TestBatches(BatchedSweeperTestSuite):
+    pass
+
+
+@pytest.mark.parametrize(("task_launcher_cfg", "extra_flags"), [({}, ["-m", "hydra/launcher=orchestrate_local", COLD])])
+class TestIntegration(IntegrationTestSuite):
+    pass

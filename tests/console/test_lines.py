@@ -1,0 +1,43 @@
+import random
+
+import pytest
+
+from orchestrate.console import lines
+from orchestrate.console.lines import LineSplitter
+
+
+def split(data, cuts):
+    splitter, edges = LineSplitter(), [0, *sorted(cuts), len(data)]
+    return "".join(splitter.feed(data[a:b]) for a, b in zip(edges, edges[1:], strict=False)) + splitter.close()  # noqa: RUF007
+
+
+@pytest.mark.parametrize(
+    ("data", "shown"),
+    [
+        (b"a\n\nb", "a\n\nb\n"),
+        (b"a\r\nb\r\n", "a\nb\n"),
+        (b"\r 10%\r 99%\r100%\ndone\n", "100%\ndone\n"),
+        (b"caf\xc3\xa9 \xff\n", "café \\xff\n"),
+        (b"", ""),
+    ],
+)
+def test_what_is_shown(data, shown):
+    assert split(data, []) == split(data, range(len(data))) == shown
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_where_the_chunks_end_makes_no_difference(seed):
+    rng = random.Random(seed)
+    data = b"".join(rng.choices([b"\n", b"\r", b"\r\n", b" ", b"word", "é✓".encode(), b"\xff", b"[b]"], k=60))
+    whole = split(data, [])
+    assert split(data, rng.sample(range(len(data)), rng.randrange(30))) == whole
+    assert whole.count("\n") - data.count(b"\n") in (0, 1) and "\r" not in whole
+
+
+def test_a_line_without_end_is_shown_in_pieces(monkeypatch):
+    monkeypatch.setattr(lines, "LONGEST_LINE", 10)
+    assert split(b"x" * 24, [6, 12, 18]) == "x" * 12 + "\n" + "x" * 12 + "\n"
+
+
+def test_plain_text_cannot_steer_a_terminal():
+    assert lines.plain("a\x1b[2J\nb") == "a\\x1b[2J\\nb"

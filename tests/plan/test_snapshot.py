@@ -1,0 +1,62 @@
+import subprocess
+import sysconfig
+
+import pytest
+from harness import COLD
+
+BODY = """
+    print("started")
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+    import installed.part, lib.late, removed
+    here = Path(__file__).resolve().parent
+    read = [(here / "data/x.bin").read_text(), Path("data/x.bin").read_text(), (here / "conf/a.yaml").read_text()]
+    return [VERSION, lib.late.VERSION, installed.part.VERSION, removed.VERSION, *read]
+"""
+# What setuptools writes for an editable install: a finder, with nothing on sys.path.
+FINDER = """
+    import importlib.util, sys
+    class Finder:
+        def find_spec(name, path=None, target=None):
+            return importlib.util.spec_from_file_location(name, {!r}) if name == "installed" else None
+    sys.meta_path.append(Finder)
+"""
+
+
+def write_version(project, version):
+    for module in ("lib/late.py", "src/installed/part.py", "removed.py"):
+        project.write(module, f"VERSION = {version}")
+    project.write("conf/a.yaml", f"v: {version}")
+    project.write("data/x.bin", f"data {version}")
+    return project.app(BODY, f"from pathlib import Path\nimport finder\nVERSION = {version}")
+
+
+@pytest.mark.parametrize("git", [False, True])
+def test_a_job_that_starts_later_runs_the_code_as_submitted(project, git):
+    project.write("src/installed/__init__.py", "")
+    project.write("finder.py", FINDER.format(str(project.path / "src/installed/__init__.py")))
+    project.write("env/pyvenv.cfg", ""), project.write("env/big.py", "")
+    if git:
+        commit = "git init -q && git -c user.name=t -c user.email=t@example.com commit -q --allow-empty -m start"
+        subprocess.run(commit, shell=True, cwd=project.path, check=True)
+    launch = project.start(
+        "-l", "--app", write_version(project, 1), "+n=0,1", "hydra.launcher.array_parallelism=1", COLD
+    )
+    launch.shows("started")
+    write_version(project, 2)
+    (project.path / "removed.py").unlink()
+    project.write("go", "")
+    launch.ends()
+    status = project.status()
+    assert [job["result"] for job in status["jobs"]] == [[1, 1, 1, 1, "data 2", "data 2", "v: 1"]] * 2
+    assert (len(status["git_commit"] or ""), status["git_dirty"]) == ((40, True) if git else (0, None))
+    (copy,) = project.path.glob("outputs/*/*/.orchestrate/launches/0/code/0-*")
+    assert [(copy / name).is_symlink() for name in ("data", "env", "outputs", "lib")] == [True, True, True, False]
+    assert not list(copy.parent.glob("*-" + sysconfig.get_path("purelib").rpartition("/")[2]))
+
+
+def test_an_oversized_snapshot_is_refused_naming_its_largest_part(project):
+    project.write("generated/tables.py", "#" * 3_000_000)
+    launch = ["-l", "--app", project.app("pass"), "+n=0,1", "hydra.launcher.snapshot_max_mb=2", COLD]
+    assert "the largest part is generated" in project.refused(*launch)
+    project.run(*launch, "hydra.launcher.snapshot=false")

@@ -1,0 +1,9 @@
+import pytest
+from campaign import campaign
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_slice_of_the_fault_campaign(tmp_path):
+    hits, findings = campaign(tmp_path, faults=5, seed=1)
+    assert (hits.total(), findings) == (5, [])

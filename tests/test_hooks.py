@@ -1,0 +1,39 @@
+"""The internals that hydra_hooks, torch_hooks and the Slurm executor lean on are where we expect them."""
+
+import importlib
+import inspect
+import pkgutil
+
+import pytest
+
+HOOKS = {
+    "hydra.main:_run_hydra": ["args", "task_function"],
+    "hydra._internal.hydra:Hydra.multirun": ["config_name", "task_function", "overrides"],
+    "hydra.core.plugins:Plugins.instantiate_launcher": ["hydra_context", "task_function", "config"],
+    "hydra._internal.core_plugins.basic_sweeper:BasicSweeper.split_arguments": ["overrides", "max_batch_size"],
+    "hydra._internal.core_plugins.basic_sweeper:BasicSweeper.validate_batch_is_legal": ["batch"],
+    "submitit:SlurmExecutor._make_submission_file_text": ["command", "uid"],
+    "torch.distributed.rendezvous:_create_c10d_store": ["hostname", "port", "rank", "world_size", "timeout"],
+    "torch.distributed.distributed_c10d:_new_process_group_helper": [],
+    "torch.distributed.distributed_c10d:_get_default_store": [],
+    "torch.cuda:_lazy_call": ["callable"],
+    "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._get_data": [],
+}
+
+
+@pytest.mark.parametrize("name", HOOKS)
+def test_it_is_there_with_its_parameters(name):
+    assert set(HOOKS[name]) <= inspect.signature(pkgutil.resolve_name(name)).parameters.keys()
+
+
+def test_the_flight_recorder_answers():
+    assert b"version" in importlib.import_module("torch")._C._distributed_c10d._dump_fr_trace_json(
+        includeCollectives=False
+    )
+
+
+def test_the_public_names_are_these():
+    import orchestrate
+
+    assert orchestrate.__all__ == ["Checkpoints", "init", "loader", "log", "rank_zero_first", "should_stop"]
+    assert all(callable(getattr(orchestrate, name)) for name in orchestrate.__all__)

@@ -1,0 +1,103 @@
+import multiprocessing
+import random
+import resource
+import signal
+import time
+
+import pytest
+import torch
+from harness import ROOT
+
+import orchestrate
+
+
+def saved(folder, steps, scores=None, width=4):
+    model = torch.nn.Linear(width, width)
+    checkpoints = orchestrate.Checkpoints(folder, keep=2, model=model)
+    for step in steps:
+        torch.nn.init.constant_(model.weight, step)
+        checkpoints.save(step, scores and scores[step])
+    return checkpoints
+
+
+def loaded(folder, path=None, width=4):
+    model = torch.nn.Linear(width, width)
+    step = orchestrate.Checkpoints(folder, model=model).load(path)
+    assert not step or (model.weight == step).all()
+    return step
+
+
+def test_the_last_few_and_the_best_are_kept(tmp_path):
+    saved(tmp_path, range(1, 6), {1: 0.1, 2: 0.9, 3: None, 4: float("nan"), 5: 0.5})
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["best.pt", "step-000000004.pt", "step-000000005.pt"]
+    assert (loaded(tmp_path), loaded(tmp_path, tmp_path / "best.pt"), loaded(tmp_path / "none")) == (5, 2, 0)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:100], lambda data: b"", lambda data: data.replace(b"\0\0\0@" * 4, b"\0\0\0A" * 4)]
+)
+def test_an_unreadable_latest_falls_back_with_a_warning(tmp_path, damage):
+    saved(tmp_path, [1, 2])
+    latest = tmp_path / "step-000000002.pt"
+    latest.write_bytes(damage(latest.read_bytes()))
+    with pytest.warns(UserWarning, match="step-000000002.pt is unreadable"):
+        assert loaded(tmp_path) == 1
+
+
+def test_with_none_readable_it_does_not_start_afresh(tmp_path):
+    (tmp_path / "step-000000001.pt").write_bytes(b"junk")
+    with pytest.raises(ValueError, match="is readable"):
+        loaded(tmp_path)
+
+
+def test_another_models_checkpoint_is_refused(tmp_path):
+    saved(tmp_path, [1])
+    with pytest.raises(ValueError, match=r"model.weight is \[4, 4\] there and \[5, 5\] here"):
+        loaded(tmp_path, width=5)
+
+
+def test_state_that_could_not_be_loaded_is_refused_when_it_is_saved(tmp_path):
+    class Part:
+        def state_dict(self):
+            return {"rng": random.Random()}
+
+    with pytest.raises(TypeError, match=r"random\.Random"):
+        orchestrate.Checkpoints(tmp_path, part=Part()).save(1)
+
+
+def test_a_failed_write_leaves_the_last_good_one(tmp_path):
+    checkpoints = saved(tmp_path, [1], width=300)
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            checkpoints.save(2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert loaded(tmp_path, width=300) == 1 and len(list(tmp_path.iterdir())) == 1
+
+
+def save_for_ever(folder):
+    torch.set_num_threads(1)
+    saved(folder, range(loaded(folder, width=500) + 1, 10**6), width=500)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
+    rng, steps = random.Random(0), [1]
+    saved(tmp_path, [1], width=500)
+    for _ in range(25):
+        saver = multiprocessing.get_context("fork").Process(target=save_for_ever, args=(tmp_path,))
+        saver.start()
+        time.sleep(rng.uniform(0.02, 0.2))
+        saver.kill(), saver.join()
+        steps.append(loaded(tmp_path, width=500))
+    assert steps == sorted(steps) and steps[-1] > 1
+
+
+def test_f3_a_checkpoint_of_format_1_written_on_cuda_0_loads_through_the_cpu():
+    """The fixture's tensors are tagged cuda:0, so a plain torch.load of it asks for that GPU."""
+    path, places = ROOT / "tests/fixtures/checkpoint-format-1.pt", set()
+    torch.load(path, map_location=lambda storage, place: places.add(place) or storage)
+    assert "cuda:0" in places and loaded(None, path) == 7

@@ -1,0 +1,97 @@
+import random
+
+import numpy
+import pytest
+import torch
+
+import orchestrate
+
+
+@pytest.fixture(scope="module")
+def seen(shared_project):
+    shared_project.run("-l", "-n3", "--app", shared_project.copy("samplers.py"))
+    return shared_project.jobs()[0]["result"]
+
+
+def items(ranks, epoch=0):
+    return [item for passes in ranks for batch in passes[epoch] for item in batch]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("default", range(50)),
+        ("workers", range(50)),
+        ("own", range(50)),
+        ("subset", range(10, 40)),
+        ("batches", range(48)),
+        ("distributed", range(48)),
+    ],
+)
+def test_a_random_sampler_is_drawn_once_shared_out_and_redrawn(seen, name, expected):
+    assert sorted(items(seen[name], 0)) == sorted(items(seen[name], 1)) == list(expected)
+    assert items(seen[name], 0) != items(seen[name], 1)
+    assert len({len(batches) for passes in seen[name] for batches in passes}) == 1
+
+
+def test_a_deterministic_sampler_keeps_its_order(seen):
+    assert [passes[0][0] for passes in seen["ordered"]] == [[49 - r - 3 * i for i in range(4)] for r in range(3)]
+    assert items(seen["ordered"], 0) == items(seen["ordered"], 1)
+
+
+def test_the_weights_hold(seen):
+    drawn = items(seen["weighted"])
+    assert len(drawn) == 3000 and 0.45 < drawn.count(0) / 3000 < 0.55
+
+
+def test_evaluation_sees_each_item_once_also_with_fewer_items_than_ranks(seen):
+    assert sorted(items(seen["eval"])) == list(range(50))
+    assert [passes[0] for passes in seen["eval_few"]] == [[[0]], [[1]], []]
+
+
+def test_uneven_iterables_end_together_in_training_only(seen):
+    assert [len(passes[1]) for passes in seen["iterable"]] == [2, 2, 2]
+    assert [len(passes[1]) for passes in seen["iterable_eval"]] == [2, 3, 4]
+
+
+def test_an_endless_sampler_is_shared_out(seen):
+    assert len(items(seen["endless"])) == 60 and seen["endless"][0] != seen["endless"][1]
+
+
+def test_a_resumed_pass_finishes_the_same_draw(seen):
+    assert sorted(items(seen["resumed"])) == list(range(50))
+
+
+def test_rank_zero_goes_first(seen):
+    assert seen["found_prepared"] == [False, True, True]
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __init__(self):
+        self.loaded = []
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        return torch.tensor([index, torch.rand(()), numpy.random.rand(), random.random()])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_resume_gives_the_same_batches_and_loads_no_others(seed):
+    def make():
+        torch.manual_seed(seed)
+        sampler = torch.utils.data.RandomSampler(range(20), generator=torch.Generator().manual_seed(seed))
+        return orchestrate.loader(Augmented(), 4, sampler if seed % 2 else None, num_workers=0)
+
+    unbroken, stop, states, batches = make(), random.Random(seed).randrange(15), [], []
+    while unbroken.epoch < 3:
+        for batch in unbroken:
+            batches.append(batch.tolist())
+            states.append(unbroken.state_dict())
+    resumed, rest = make(), []
+    resumed.load_state_dict(states[stop])
+    while resumed.epoch < 3:
+        rest += [batch.tolist() for batch in resumed]
+    assert rest == batches[stop + 1 :] and len(resumed.dataset.loaded) == 4 * len(rest)

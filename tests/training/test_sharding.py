@@ -1,0 +1,26 @@
+import random
+
+import pytest
+
+from orchestrate.training import sharding
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_steps_deal_an_order_out_fairly(seed):
+    rng = random.Random(seed)
+    for _ in range(200):
+        items, batch, world = rng.randrange(80), rng.randrange(1, 7), rng.randrange(1, 7)
+        even, drop_last = rng.random() < 0.6, rng.random() < 0.2
+        steps = list(sharding.steps(range(items), batch, world, even, drop_last))
+        taken = [item for step in steps for item in step]
+        assert taken == list(range(len(taken)))
+        if drop_last:
+            assert len(taken) == items - items % (batch * world)
+        elif not even or (batch > 1 and items >= world):
+            assert len(taken) == items
+        else:
+            assert items - len(taken) < world
+        for rank in range(world):
+            mine = [part for step in steps if (part := step[rank::world])]
+            assert len(mine) == sharding.count_steps(items, batch, rank, world, even, drop_last)
+            assert all(len(part) <= batch for part in mine) and (len(mine) == len(steps) or not even)
