@@ -15,6 +15,8 @@ nodes: 1
 tasks_per_node: auto # a rank for each GPU, or two on a machine without any
 
 hydra:
+  sweep:
+    dir: outputs/${hydra.job.name}/${now:%Y-%m-%d_%H-%M-%S}
   launcher:
     nodes: ${nodes}
     tasks_per_node: ${tasks_per_node}

@@ -40,6 +40,7 @@ def intercept_multirun(handler: Callable[[Any, str | None, list[str], Callable[[
             self.config_loader, config_name, overrides, lambda new: original(self, config_name, task_function, new)
         )
 
+    Hydra.get_mode = lambda *_, **__: None  # type: ignore[method-assign]  # it would compose once more, to no end
     Hydra.multirun = multirun  # type: ignore[assignment]
 
 

@@ -28,7 +28,12 @@ from orchestrate.console import tables
 from orchestrate.runs.folder import RunFolder
 
 SWEEP = ["-n2", "seed=0,1", "task.epochs=3", "task.checkpoint_every=10", "model.dropout=0.1", "data.train.shift=1"]
-SWEEP += ["data.workers=1", "hydra.launcher.stall_kill_s=4", "hydra.launcher.stop_grace_s=4", "hydra.sweep.dir=disk/run"]
+SWEEP += [
+    "data.workers=1",
+    "hydra.launcher.stall_kill_s=4",
+    "hydra.launcher.stop_grace_s=4",
+    "hydra.sweep.dir=disk/run",
+]
 TARGETS = ("console", "queue", "supervisor", "guard", "store", "rank", "server", "worker")  # the queue is the template
 LOCAL_FAULTS = [f"{name} {target}" for target in TARGETS for name in ("SIGKILL", "SIGTERM", "SIGSTOP")]
 CLUSTER_FAULTS = ["preemption", "scancel", "dead node", "controller restart"]
@@ -40,7 +45,9 @@ class Trial:
         self.project.env |= stand_in_gpus(2) | {"TMPDIR": str(folder), "PYTHONPATH": ""}
         self.disk, self.run = folder / "disk", RunFolder(folder / "disk/run")
         self.disk.mkdir()
-        self.command = ["-g", "--nodes=2", *SWEEP, "-n1", "hydra.launcher.stall_kill_s=60"] if cluster else ["-l", *SWEEP]
+        self.command = (
+            ["-g", "--nodes=2", *SWEEP, "-n1", "hydra.launcher.stall_kill_s=60"] if cluster else ["-l", *SWEEP]
+        )
 
     def jobs(self):
         return tables.rows(self.run, status.survey(self.run))
@@ -170,7 +177,9 @@ def campaign(folder, faults, seed, cluster=False, say=print):
             with contextlib.suppress(AssertionError):
                 trial.project.close()
         hits[fault] += hit
-        say(f"{number:3} {fault:19} {'start' if after_start else 'launch'}+{delay:4.1f} s  {outcome if hit else 'too late'}")
+        say(
+            f"{number:3} {fault:19} {'start' if after_start else 'launch'}+{delay:4.1f} s  {outcome if hit else 'too late'}"
+        )
     return hits, findings
 
 

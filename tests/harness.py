@@ -15,6 +15,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
+_NOT_INHERITED = ("OMP_NUM_THREADS", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE")
 COLD = "hydra.launcher.warm_start=false"  # for programs without torch, which then start in a second
 
 
@@ -65,7 +66,7 @@ class Project:
         self.path = Path(path)
         self.path.mkdir(parents=True, exist_ok=True)
         self._mark = uuid.uuid4().hex
-        self.env = {k: v for k, v in os.environ.items() if k not in ("OMP_NUM_THREADS", "PYTHONUNBUFFERED")} | {
+        self.env = {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED} | {
             "TEST_MARK": self._mark,
             "CUDA_VISIBLE_DEVICES": "",
             "XDG_STATE_HOME": str(self.path / ".state"),

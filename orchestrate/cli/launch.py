@@ -19,8 +19,8 @@ from orchestrate.runs.records import Program
 def launch(options: argparse.Namespace) -> int:
     program = _program(options)
     name = options.name or Path(options.experiment or options.app or options.script or "train").stem
-    if not re.fullmatch(r"[^/\x00-\x1f]{1,200}", name) or name in (".", ".."):
-        raise Refusal(f"{name!r} cannot name a run's folder. Give a --name without slashes or line breaks.")
+    if not re.fullmatch(r"[^/\x00-\x1f]{1,200}", name) or name in (".", "..") or "${" in name:
+        raise Refusal(f"{name!r} cannot name a run's folder. Give a --name without slashes, line breaks or ${{.")
     starts = options.backend == "local" and not (options.shows or options.dry_run or options.debug)
     cold = program.kind == "script" and _sets_variables_before_torch(program.target)
     template = Template(warm=not cold) if starts else None  # first of all: it has torch to import

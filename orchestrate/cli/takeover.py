@@ -20,12 +20,12 @@ _REPLACED = ("submitit_local", "submitit_slurm", "orchestrate_local", "orchestra
 _HYDRAS_SWEEP_DIR = "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 
 
-def install(options: argparse.Namespace, invocation: Invocation) -> list[bool]:
+def install(options: argparse.Namespace, invocation: Invocation) -> list[str]:
     """Returns a list that is no longer empty once the program has called Hydra."""
     backend, reached = options.backend or "local", []
 
     def on_main(proceed: Callable[..., None], arguments: dict[str, Any]) -> None:
-        reached.append(True)
+        reached.append("main")
         Plugins.instance()  # registers the stock launchers, so it must come first
         for name in _REPLACED:  # a config that builds on any of them keeps its keys
             ConfigStore.instance().store(name, SETTINGS[backend], group="hydra/launcher", provider="orchestrate")
@@ -37,15 +37,19 @@ def install(options: argparse.Namespace, invocation: Invocation) -> list[bool]:
         def compose(overrides: list[str]) -> Any:
             return loader.load_configuration(config_name, overrides, RunMode.MULTIRUN)
 
+        ours = [] if options.app else [f"hydra.job.name={flags.quoted(str(invocation.name))}"]
+        if not invocation.built_in or options.config_name or options.config_path:  # conf/ has all that already
+            ours += _our_overrides(compose, overrides, backend, str(invocation.name))
         with exit_on_refusal():
-            ours = _our_overrides(compose, overrides, backend, invocation)
             try:
-                compose([*ours, *overrides])
+                return proceed([*ours, *overrides])
             except explain.CONFIG_ERRORS as error:
+                if len(reached) > 1:  # it was composed, so this is the sweeper's error
+                    raise
                 raise explain.refusal(error, overrides, lambda o: compose([*ours, *o]), invocation.origins) from None
-        return proceed([*ours, *overrides])
 
     def make_launcher() -> Any:
+        reached.append("launcher")
         if options.debug:
             from orchestrate.cli.debug import DebugLaunch
 
@@ -64,9 +68,7 @@ def install(options: argparse.Namespace, invocation: Invocation) -> list[bool]:
     return reached
 
 
-def _our_overrides(
-    compose: Callable[[list[str]], Any], overrides: list[str], backend: str, invocation: Invocation
-) -> list[str]:
+def _our_overrides(compose: Callable[[list[str]], Any], overrides: list[str], backend: str, name: str) -> list[str]:
     """Select our launcher and our run folder, where the program's config has no say of its own."""
     select = f"hydra/launcher=orchestrate_{backend}"
     others = [override for override in overrides if not key_of(override).startswith("hydra.launcher")]
@@ -81,8 +83,6 @@ def _our_overrides(
     if not ours and not any(word in hydra["launcher"].get("_target_", "") for word in ("orchestrate", "submitit")):
         ours = [select]
     if hydra["sweep"]["dir"] == _HYDRAS_SWEEP_DIR:
-        folder = flags.quoted(f"outputs/{invocation.name}/")[:-1] + "${now:%Y-%m-%d_%H-%M-%S}'"
+        folder = flags.quoted(f"outputs/{name}/")[:-1] + "${now:%Y-%m-%d_%H-%M-%S}'"
         ours.append(f"hydra.sweep.dir={folder}")
-    if not (invocation.program and invocation.program.kind in ("file", "module")):
-        ours.append(f"hydra.job.name={flags.quoted(str(invocation.name))}")
     return ours

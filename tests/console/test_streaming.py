@@ -3,7 +3,7 @@ import pty
 import select
 import subprocess
 
-from harness import COLD, log_of, wait_for
+from harness import COLD, Project, log_of, wait_for
 
 
 def test_every_kind_of_output_arrives_unflushed_while_the_job_runs(project):
@@ -98,13 +98,9 @@ def test_the_console_can_be_limited_to_some_ranks(project):
 
 
 def test_spaces_accents_and_a_c_locale(tmp_path):
-    from harness import Project
-
     project = Project(tmp_path / "mon projét")
     app = project.app("print('naïve ✓', cfg.word)", name="entraîner.py")
-    done = project.run(
-        "-l", "--app", app, "+word='é b',c", "--name", "ein Lauf $HOME ${x} ü", COLD, env={"LC_ALL": "C"}
-    )
+    done = project.run("-l", "--app", app, "+word='é b',c", "--name", "ein Lauf $HOME {x} ü", COLD, env={"LC_ALL": "C"})
     assert "naïve ✓ é b" in done.out
-    assert "é b" in project.run("status", "ein Lauf $HOME ${x} ü", env={"LC_ALL": "C"}).out
+    assert "é b" in project.run("status", "ein Lauf $HOME {x} ü", env={"LC_ALL": "C"}).out
     project.close()
