@@ -177,9 +177,8 @@ def campaign(folder, faults, seed, cluster=False, say=print):
             with contextlib.suppress(AssertionError):
                 trial.project.close()
         hits[fault] += hit
-        say(
-            f"{number:3} {fault:19} {'start' if after_start else 'launch'}+{delay:4.1f} s  {outcome if hit else 'too late'}"
-        )
+        moment = f"{'start' if after_start else 'launch'}+{delay:.1f} s"
+        say(f"{number:3} {fault:19} {moment:14} {outcome if hit else 'too late'}")
     return hits, findings
 
 

@@ -21,7 +21,8 @@ def test_the_default_task_trains_with_nccl_and_mixed_precision(project):
 def test_a_warm_rank_starts_cuda_and_then_safe_workers(project):
     body = """
         total = torch.ones(2, device="cuda").sum()
-        loader = torch.utils.data.DataLoader([0], num_workers=1, pin_memory=True, collate_fn=lambda _: torch.cuda._is_in_bad_fork())
+        forked_badly = lambda _: torch.cuda._is_in_bad_fork()
+        loader = torch.utils.data.DataLoader([0], num_workers=1, pin_memory=True, collate_fn=forked_badly)
         return ["torch._dynamo" in sys.modules, int(total), *loader]
     """
     project.run("-l", "--app", project.app(body, "import torch"))
@@ -38,7 +39,8 @@ STRAYS = """
     thread = threading.Thread(target=lambda: torch.ones(1, device="cuda"))  # F2: a loader's own thread
     thread.start(), thread.join()
     torch.save(torch.ones(1, device="cuda:0"), f"{rank}.pt"), torch.load(f"{rank}.pt")  # F3
-    print(torch.cuda.current_device(), sum(torch._C._cuda_hasPrimaryContext(i) for i in range(torch.cuda.device_count())))
+    contexts = sum(map(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+    print(torch.cuda.current_device(), contexts)
     time.sleep(8)  # long enough for the guard to look
 """
 

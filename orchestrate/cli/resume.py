@@ -24,7 +24,10 @@ def resume(options: argparse.Namespace) -> int:
         options.run, options.overrides = None, [options.run, *options.overrides]
     run = find.find(options.run)
     changes = _changes([*options.overrides, *flags.launcher_overrides(options)])
-    claim.take(run, run.read().name)
+    try:
+        claim.take(run, run.read().name)
+    except OSError as error:
+        raise Refusal(f"cannot write to {run} ({error.strerror}). Is it another user's, or the disk full?") from None
     jobs = [each.job for each in status.survey(run, options.job) if each.state is not State.COMPLETED]
     driver = Driver(run)
     if not jobs:

@@ -24,8 +24,11 @@ def claim(path: Path, name: str, timestamped: bool) -> RunFolder:
         for suffix in itertools.count(1):
             run = RunFolder(path if suffix == 1 else f"{path}-{suffix}")
             run.path.mkdir(parents=True, exist_ok=True)
+            if timestamped and run.meta.exists():
+                continue
+            run.require_ours()
             try:
-                run.meta.mkdir(0o755)  # whatever the umask, no one else may swap its pickles
+                run.meta.mkdir()
                 break
             except FileExistsError:
                 if not timestamped:

@@ -6,6 +6,7 @@ Changes are noticed by listing folders and opening files, which NFS revalidates;
 import contextlib
 import fcntl
 import os
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -63,9 +64,12 @@ class RunFolder:
         return run
 
     def require_ours(self) -> None:
-        """Pickles run code, so only those of this user are loaded."""
-        if self.meta.is_symlink() or self.meta.stat().st_uid != os.geteuid():
-            raise Refusal(f"{self.meta} is a link, or another user's. Use a folder of your own (hydra.sweep.dir).")
+        """What is in a run folder gets run, so no other user may have made it, or a link in its place."""
+        with tempfile.TemporaryFile(dir=self.path) as ours:  # some file systems map our id to another
+            trusted = {0, os.geteuid(), os.fstat(ours.fileno()).st_uid}
+        for path in (self.path, self.meta):
+            if os.path.lexists(path) and {path.lstat().st_uid, path.stat().st_uid} - trusted:
+                raise Refusal(f"{path} belongs to another user. Use a folder of your own (hydra.sweep.dir).")
 
     def new_launch(self) -> int:
         number = len(_listing(self.meta / "launches"))

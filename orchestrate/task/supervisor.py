@@ -58,7 +58,7 @@ def supervise(run: RunFolder, job: Job, site: Site) -> Verdict:
         found, stop = attempt.run(), attempt.order.stop
         requeue = False
         if stop and found.stop:
-            stop, requeue = (stop, False) if stop is Stop.CANCEL else site.settle(stop)
+            stop, requeue = (Stop.CANCEL, False) if run.cancel_request(job).exists() else site.settle(stop)
             found = attempt.judge(stop)
         crashes = sum(1 for a in earlier[job.first_attempt :] if (v := a.verdict()) and v.failure and not v.stop)
         restart = found.state is State.FAILED and not stop and crashes < job.settings["max_restarts"]

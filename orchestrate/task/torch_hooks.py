@@ -207,6 +207,9 @@ def collective_counts() -> dict[str, Any]:
 
 def open_collective() -> dict[str, Any] | None:
     """The oldest collective that has not finished. `retired` tells; `state` does not."""
+    torch = sys.modules.get("torch")
+    if activity.joins and torch and torch.cuda.is_initialized():  # the dump asks CUDA, and this thread is on GPU 0
+        torch.cuda.set_device(environment.own_device_index(os.environ) or 0)
     entries = [entry for record in _flight_records(entries=True).values() for entry in record.get("entries", [])]
     opened = [entry for entry in entries if not entry.get("retired", True)]
     if not opened:

@@ -36,7 +36,8 @@ class RankWatch:
             return rank_busy or children_busy
         if self._changed("position", (answer["position"], answer["collectives"])):
             return True
-        if rank_busy and not answer["collectives"].get("nccl"):
+        nccl = (answer["collectives"].get("nccl") or {}).values()
+        if rank_busy and all(g["last_enqueued_collective"] == g["last_completed_collective"] for g in nccl):
             return True
         if (answer := self.ask(probe.FULL)) is None or "counters" not in answer:
             return rank_busy

@@ -31,7 +31,7 @@ def test_any_reply_of_squeue_or_sacct_is_read(seed):
 
 
 def test_a_users_text_cannot_pose_as_a_field():
-    reply = "JobId=7 JobName=x JobState=CANCELLED\n   JobState=RUNNING Reason=None\n   Comment=JobState=FAILED Reason=TimeLimit"
+    reply = "JobId=7 JobName=x JobState=CANCELLED\n JobState=RUNNING Reason=None\n Comment=JobState=FAILED Reason=X"
     assert scheduler.parse_fields(reply) == {"JobState": "RUNNING", "Reason": "None", "Comment": "JobState=FAILED"}
 
 

@@ -187,7 +187,8 @@ def test_f2_f3_threads_workers_and_children_see_no_gpu_but_the_ranks(project):
         look = lambda *_: os.environ["CUDA_VISIBLE_DEVICES"]
         in_thread = concurrent.futures.ThreadPoolExecutor().submit(look).result()
         (in_worker,) = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=look)
-        print(in_thread, in_worker, os.popen("echo $CUDA_VISIBLE_DEVICES").read().strip(), len(torch.cuda._parse_visible_devices()))
+        in_child = os.popen("echo $CUDA_VISIBLE_DEVICES").read().strip()
+        print(in_thread, in_worker, in_child, len(torch.cuda._parse_visible_devices()))
     """
     app = project.app(body, "import concurrent.futures, torch")
     done = project.run(

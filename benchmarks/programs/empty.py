@@ -1,0 +1,3 @@
+import hydra
+
+hydra.main(version_base=None)(lambda cfg: None)()

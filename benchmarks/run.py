@@ -1,0 +1,207 @@
+"""Runs Orchestrate and its peer in turn on the same programs, and prints medians and ratios.
+
+python benchmarks/run.py [--repeats N] [NAME ...]
+"""
+
+import argparse
+import contextlib
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+OURS = [sys.executable, str(ROOT / "launch.py")]
+FORK = "hydra.launcher.start_method=fork"
+BENCHMARKS = {}
+
+
+def benchmark(function):
+    """It returns, for each row, our figure and the peer's."""
+    BENCHMARKS[function.__name__] = function
+    return function
+
+
+def torchrun(ranks, *args):
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *local, *args]
+
+
+def run(command, code=0, **env):
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
+    assert done.returncode == code, done.stderr[-2000:]
+    return done.stdout
+
+
+def seconds(command, code=0):
+    began = time.perf_counter()
+    run(command, code)
+    return time.perf_counter() - began
+
+
+def figures(command, code=0, **env):
+    return [float(word) for word in re.search(r"figures ([\d. e-]+)", run(command, code, **env))[1].split()]
+
+
+def megabytes_when_ready(command):
+    """The total PSS of the command's processes."""
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while not os.path.exists("ready"):
+            assert process.poll() is None, command
+            time.sleep(0.1)
+        time.sleep(1)
+        total = sum(each.memory_full_info().pss for each in [process, *process.children(recursive=True)])
+        os.unlink("ready")
+    return total / 1e6
+
+
+def seconds_and_peak(command):
+    """And the launcher's own peak memory, in MB."""
+    began, peak = time.perf_counter(), 0
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with contextlib.suppress(OSError, TypeError):
+                peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+            time.sleep(0.05)
+    assert process.returncode == 0, command
+    return time.perf_counter() - began, peak / 1e3
+
+
+@benchmark
+def short_job():
+    return {
+        f"short job, {n} ranks (s) / torchrun": (
+            seconds([*OURS, "-l", f"-n{n}", "--app", "short_job.py"]),
+            seconds(torchrun(n, "short_job.py")),
+        )
+        for n in (2, 8)
+    }
+
+
+@benchmark
+def sweep():
+    points = ["+n=range(24)", "hydra.launcher.tasks_per_node=2"]
+    stock = [sys.executable, "short_job.py", "-m", "hydra/launcher=submitit_local", "+stock=true", *points]
+    ours = seconds([*OURS, "-l", "--app", "short_job.py", *points])
+    return {"24 short jobs x 2 ranks (s) / submitit_local": (ours, seconds(stock))}
+
+
+@benchmark
+def first_batch():
+    rows, command = {}, [*OURS, "-l", "--app", "first_batch.py"]
+    for label, slow in (("", ""), (", 3 s of imports", "1")):
+        pairs = zip(figures(command, SLOW_IMPORT=slow), figures([*command, FORK], SLOW_IMPORT=slow), strict=True)
+        rows |= dict(zip((f"first batch, {e} epoch{label} (s) / fork" for e in ("first", "later")), pairs, strict=True))
+    return rows
+
+
+@benchmark
+def memory():
+    arrays = [*OURS, "-l", "--app", "idle.py", "+arrays=true"]
+    if os.geteuid() == 0:  # with Docker's /dev/shm
+        arrays = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "-", *arrays]
+    return {
+        "4 workers on 1 GB of arrays (MB) / fork": (
+            megabytes_when_ready(arrays),
+            megabytes_when_ready([*arrays, FORK]),
+        ),
+        "8 idle ranks (MB) / torchrun": (
+            megabytes_when_ready([*OURS, "-l", "-n8", "--app", "idle.py"]),
+            megabytes_when_ready(torchrun(8, "idle.py")),
+        ),
+    }
+
+
+@benchmark
+def lines():
+    ours, began = [*OURS, "-l", "-n2", "--script", "chatter.py", "--"], time.perf_counter()
+    output = run([*ours, "200000"])
+    elapsed = time.perf_counter() - began
+    assert len(re.findall(r"(?m)^\[rank [01]\] line \d+ of a rank that has much to say$", output)) == 400_000
+    return {
+        "400,000 lines (s) / torchrun --tee 3": (elapsed, seconds(torchrun(2, "--tee=3", "chatter.py", "200000"))),
+        "console at 4,000,000 lines (MB) / at 400,000": [
+            seconds_and_peak([*ours, n])[1] for n in ("2000000", "200000")
+        ],
+    }
+
+
+@benchmark
+def failure():
+    commands = [*OURS, "-l", "-n2", "--script", "raises.py"], torchrun(2, "raises.py")
+    return {"a rank raises, to the exit (s) / torchrun": [-figures(c, code=1)[0] + time.time() for c in commands]}
+
+
+@benchmark
+def long_job():
+    ours = [*OURS, "-l", "-n2", "--script", "steps.py", "--", "kit"]
+    return {"steps a second, all on / torchrun": (figures(ours)[0], figures(torchrun(2, "steps.py"))[0])}
+
+
+@benchmark
+def built_in_task():
+    def samples_a_second(command):
+        """From the end of the first epoch to the end of the fourth."""
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+            ends = {match[0]: time.perf_counter() for line in process.stdout if (match := re.search(r"epoch \d", line))}
+        return 3 * 60_000 / (ends["epoch 4"] - ends["epoch 1"])
+
+    ours = [*OURS, "-l", "-n2", "data=fashion_mnist", "data.workers=1", "task.epochs=4"]
+    return {
+        "built-in task (samples/s) / by hand": (samples_a_second(ours), samples_a_second(torchrun(2, "by_hand.py")))
+    }
+
+
+@benchmark
+def quick_commands():
+    run([*OURS, "-l", "--app", "empty.py"])
+    torch = seconds([sys.executable, "-c", "import torch"])
+    commands = {"--help": (["--help"], 0), "status": (["status"], 0), "a refused typo": (["-l", "sede=1"], 2)}
+    return {
+        f"{name} (s) / import torch": (seconds(OURS + args, code), torch) for name, (args, code) in commands.items()
+    }
+
+
+@benchmark
+def many_jobs():
+    small, large = (seconds_and_peak([*OURS, "-l", "--app", "empty.py", f"+n=range({n})"]) for n in (100, 1000))
+    return {
+        "1,000 empty jobs (s) / 100": (large[0], small[0]),
+        "1,000 empty jobs (MB) / 100": (large[1], small[1]),
+        "status of 1,000 jobs (s) / 1 s": (seconds([*OURS, "status"]), 1),
+    }
+
+
+@benchmark
+def many_ranks():
+    return {"idle console, 1,024 ranks (% of a core) / 2%": (figures([sys.executable, "idle_console.py"])[0], 2)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", help=", ".join(BENCHMARKS))
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(shutil.copytree(ROOT / "benchmarks/programs", Path(folder, "programs")))
+        os.environ.update(XDG_STATE_HOME=folder, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+        for name in ("PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"):
+            os.environ.pop(name, None)
+        print(f"{'':62}{'ours':>10}{'peer':>10}{'ratio':>8}   ratios of the single rounds")
+        for name in options.names or BENCHMARKS:
+            rounds = [BENCHMARKS[name]() for _ in range(options.repeats)]
+            for row in rounds[0]:
+                ours, peer = (statistics.median(each[row][side] for each in rounds) for side in (0, 1))
+                ratios = " ".join(f"{each[row][0] / each[row][1]:.2f}" for each in rounds)
+                print(f"{row:62}{ours:10.4g}{peer:10.4g}{ours / peer:8.2f}   {ratios}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
