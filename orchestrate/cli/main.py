@@ -1,6 +1,7 @@
 """`orchestrate` and `python launch.py`: a verb, or a launch."""
 
 import os
+import signal
 import sys
 
 from orchestrate.cli import flags
@@ -9,6 +10,7 @@ from orchestrate.errors import exit_on_refusal
 
 def main() -> None:
     options = flags.parse(sys.argv[1:])
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background commands without it
     try:
         with exit_on_refusal():
             if options.verb is None:

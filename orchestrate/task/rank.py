@@ -86,6 +86,8 @@ class _Recorder:
                 print(error.code, file=sys.stderr)
             text = stacks.render_exception(error)
         elif error:
+            while type(error).__name__ == "InstantiationException" and error.__cause__:  # Hydra's wrapping
+                error = error.__cause__
             lines = traceback.format_exception_only(error)
             message = (lines[-1] if isinstance(error, SyntaxError) else "".join(lines)).strip()
             text = stacks.render_exception(error)

@@ -10,6 +10,7 @@ from orchestrate.training.data import digits
 class Digits:
     def __init__(self, train, shift, gate):
         self.images, self.gate, self.loads = digits(train, shift), gate, 0
+        self.targets = self.images.targets
 
     def __len__(self):
         return len(self.images)
