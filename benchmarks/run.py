@@ -35,7 +35,7 @@ def torchrun(ranks, *args):
 
 
 def run(command, code=0, **env):
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
+    done = subprocess.run(command, capture_output=True, errors="replace", env=os.environ | env)
     assert done.returncode == code, done.stderr[-2000:]
     return done.stdout
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
@@ -53,6 +54,26 @@ def use_launcher(make: Callable[[], Any]) -> None:
         return launcher
 
     Plugins.instantiate_launcher = instantiate_launcher  # type: ignore[method-assign, assignment]
+
+
+@functools.cache
+def read_config_files_once() -> None:
+    """Parsing YAML is half the cost of composing. Also, a sweeper's later batches then ignore later edits."""
+
+    def cached(load: Callable[..., Any]) -> Callable[..., Any]:
+        loaded: dict[tuple[str, ...], bytes] = {}
+
+        def load_config(source: Any, config_path: str) -> Any:
+            if (key := (source.provider, source.path, config_path)) not in loaded:
+                loaded[key] = pickle.dumps(load(source, config_path))
+            return pickle.loads(loaded[key])
+
+        return load_config
+
+    Plugins.instance()  # its scan defines these classes anew
+    for scheme in ("file", "pkg"):
+        kind: Any = SourcesRegistry.instance().resolve(scheme)
+        kind.load_config = cached(kind.load_config)
 
 
 def callers_of_main() -> list[FrameType] | None:

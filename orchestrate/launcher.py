@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import gc
 import os
 import pickle
 import sys
@@ -47,6 +48,9 @@ class Launch:
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._context, self._task_function, self._config = hydra_context, task_function, config
         self._is_command = hydra_hooks.callers_of_main() is not None
+        if self._is_command:
+            hydra_hooks.read_config_files_once()
+            gc.freeze()  # else each collection, while composing and at the exit, walks all of the program's torch
         basic = hydra_hooks.is_basic_sweeper(config.hydra.sweeper._target_)
         self._program = self._invocation.program or program.detect(task_function)
         if self._program.kind in ("file", "module"):

@@ -195,7 +195,7 @@ def reap() -> dict[int, int]:
 def end_descendants(spare: Collection[int] = ()) -> None:
     """Kill and reap everything below this process, except the children in `spare` and theirs."""
     deadline = time.monotonic() + 5  # a process inside a stuck driver cannot be killed
-    while time.monotonic() < deadline:
+    while time.monotonic() < deadline and _has_children():
         children = [child for child in psutil.Process().children() if child.pid not in spare]
         if not children:
             return
@@ -207,6 +207,15 @@ def end_descendants(spare: Collection[int] = ()) -> None:
                 while not os.waitpid(child.pid, os.WNOHANG)[0] and time.monotonic() < deadline:
                     time.sleep(0.002)
             remove_shared_memory(child.pid)
+
+
+def _has_children() -> bool:
+    """Listing them reads all of /proc."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
 
 
 def remove_shared_memory(pid: int) -> None:

@@ -22,7 +22,7 @@ def launch(options: argparse.Namespace) -> int:
     if not re.fullmatch(r"[^/\x00-\x1f]{1,200}", name) or name in (".", "..") or "${" in name:
         raise Refusal(f"{name!r} cannot name a run's folder. Give a --name without slashes, line breaks or ${{.")
     starts = options.backend == "local" and not (options.shows or options.dry_run or options.debug)
-    cold = program.kind == "script" and _sets_variables_before_torch(program.target)
+    cold = program.kind == "script" and _is_better_cold(program.target)
     template = Template(warm=not cold) if starts else None  # first of all: it has torch to import
 
     from orchestrate.cli import apps, experiment, takeover
@@ -75,10 +75,20 @@ def _program(options: argparse.Namespace) -> Program:
     raise Refusal(f"there is no file {given}.{did_you_mean(given, map(str, Path(given).parent.glob('*.py')))}")
 
 
-def _sets_variables_before_torch(script: str) -> bool:
-    """Such a script expects torch to read them, which the warm template's has done already."""
-    before, *after = re.split(rb"(?m)^(?:import|from) (?:torch|numpy)", Path(script).read_bytes(), maxsplit=1)
-    return bool(after and re.search(rb"environ(\[[^]]+\]\s*=[^=]|\.setdefault|\.update)|putenv", before))
+def _is_better_cold(script: str) -> bool:
+    """A script that imports only Python's own library gains nothing from the warm template.
+
+    One that sets variables above its import of torch expects torch to read them, which the template's has done.
+    """
+    source = Path(script).read_bytes().decode(errors="replace")
+    imports = re.findall(r"(?m)(?:^|[;:])\s*(?:from\s+(\S+)\s+import\b|import\s+([^#;\n]+))", source)
+    modules = {
+        name.split()[0].partition(".")[0] for line in imports for name in "".join(line).split(",") if name.strip()
+    }
+    if modules <= sys.stdlib_module_names - {"importlib", "runpy"}:
+        return True
+    before, *after = re.split(r"(?m)^(?:import|from) (?:torch|numpy)", source, maxsplit=1)
+    return bool(after and re.search(r"environ(\[[^]]+\]\s*=[^=]|\.setdefault|\.update)|putenv", before))
 
 
 def _hydra_flags(options: argparse.Namespace) -> list[str]:

@@ -27,6 +27,7 @@ def install(options: argparse.Namespace, invocation: Invocation) -> list[str]:
     def on_main(proceed: Callable[..., None], arguments: dict[str, Any]) -> None:
         reached.append("main")
         Plugins.instance()  # registers the stock launchers, so it must come first
+        hydra_hooks.read_config_files_once()
         for name in _REPLACED:  # a config that builds on any of them keeps its keys
             ConfigStore.instance().store(name, SETTINGS[backend], group="hydra/launcher", provider="orchestrate")
         if options.shows and any(key_of(o).startswith("hydra.launcher.") for o in arguments["args"].overrides):
@@ -38,8 +39,10 @@ def install(options: argparse.Namespace, invocation: Invocation) -> list[str]:
             return loader.load_configuration(config_name, overrides, RunMode.MULTIRUN)
 
         ours = [] if options.app else [f"hydra.job.name={flags.quoted(str(invocation.name))}"]
-        if not invocation.built_in or options.config_name or options.config_path:  # conf/ has all that already
+        if options.app or options.config_name or options.config_path:
             ours += _our_overrides(compose, overrides, backend, str(invocation.name))
+        elif options.script:  # it has no config, and conf/ has both already
+            ours += [f"hydra/launcher=orchestrate_{backend}", _run_folder(str(invocation.name))]
         with exit_on_refusal():
             try:
                 return proceed([*ours, *overrides])
@@ -83,6 +86,9 @@ def _our_overrides(compose: Callable[[list[str]], Any], overrides: list[str], ba
     if not ours and not any(word in hydra["launcher"].get("_target_", "") for word in ("orchestrate", "submitit")):
         ours = [select]
     if hydra["sweep"]["dir"] == _HYDRAS_SWEEP_DIR:
-        folder = flags.quoted(f"outputs/{name}/")[:-1] + "${now:%Y-%m-%d_%H-%M-%S}'"
-        ours.append(f"hydra.sweep.dir={folder}")
+        ours.append(_run_folder(name))
     return ours
+
+
+def _run_folder(name: str) -> str:
+    return "hydra.sweep.dir=" + flags.quoted(f"outputs/{name}/")[:-1] + "${now:%Y-%m-%d_%H-%M-%S}'"

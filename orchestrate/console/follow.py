@@ -15,7 +15,7 @@ from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, State, Verdict
 
 _PAUSE_S = 0.05
-_IDLE_SHARE = 0.012  # of a core, spent looking when nothing is new
+_IDLE_SHARE = 0.01  # of a core, spent looking when nothing is new
 
 
 class Follower:
@@ -51,7 +51,7 @@ class Follower:
                     live = [line for stream in self._streams.values() for line in stream.live_lines()]
                     self._screen.show_live([*live, *self._summary()])
                 if self._unfinished and not more:
-                    slow = min(time.thread_time() - began, 1e-5 * sum(self._jobs[n].size.ranks for n in self._streams))
+                    slow = min(time.thread_time() - began, 3e-5 * sum(self._jobs[n].size.ranks for n in self._streams))
                     time.sleep(max(_PAUSE_S, slow / _IDLE_SHARE))
         finally:
             self._monitor.close()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import importlib
 import os
 import pickle
@@ -72,7 +73,12 @@ def run(
         _leave_files_to_rank_zero(config)
     function = task_function or pickled_task
 
+    collects = gc.isenabled()
+    gc.disable()  # run_job copies the config four times
+
     def recorded(cfg: DictConfig) -> Any:
+        if collects:
+            gc.enable()
         try:
             return function(cfg)
         except BaseException as error:

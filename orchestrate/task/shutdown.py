@@ -3,6 +3,7 @@
 That takes half a second once torch is loaded, and would destroy the process groups (see torch_hooks).
 """
 
+import _io
 import atexit
 import contextlib
 import gc
@@ -42,9 +43,10 @@ def _drop_globals() -> None:
 
 
 def _close_files() -> None:
-    kinds = {kind: issubclass(kind, io.IOBase) for kind in set(map(type, gc.get_objects()))}
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if _io._IOBase in kind.__mro__}
     standard = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
-    files = [obj for obj in gc.get_objects() if kinds.get(type(obj)) and not any(obj is s for s in standard)]
+    files = [obj for obj in objects if type(obj) in kinds and not any(obj is s for s in standard)]
     for file in sorted(files, key=_depth):
         with contextlib.suppress(Exception):  # as at Python's exit: whatever a half-closed object raises
             if file.writable():

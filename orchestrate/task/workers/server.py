@@ -65,14 +65,15 @@ def start_if_clean() -> None:
     with probe.busy:
         if not is_clean():
             return
-        if _server:
-            _server.connection.close()
-            system.send(_server.pid, signal.SIGKILL)
-            os.waitpid(_server.pid, 0)
+        if earlier := _server:
+            earlier.connection.close()
+            system.send(earlier.pid, signal.SIGKILL)
         ours, theirs = multiprocessing.Pipe()
         _server = _Server(ours, variables.find(), set(sys.modules))
         _server.pid = system.fork(lambda: _serve(theirs))  # its signals stay blocked
         theirs.close()
+        if earlier:
+            os.waitpid(earlier.pid, 0)
 
 
 def baseline() -> dict[tuple[int, str | int], variables.Variable]:
