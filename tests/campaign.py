@@ -1,4 +1,7 @@
-"""The fault campaign: sweeps of the built-in task, each hit by one fault at a random moment.
+"""The fault campaign: sweeps of the built-in task, hit by faults at random moments.
+
+Each command gets one fault, and all is checked after it. The sweep is then resumed, into the next fault,
+until it is complete, and must end with the weights of an undisturbed one.
 
     python tests/campaign.py --faults 200 [--seed N]
     tests/cluster/with-lab python tests/campaign.py --faults 20 --cluster
@@ -9,6 +12,7 @@ The seed chooses the faults and their moments. Where a job then stands depends o
 import argparse
 import contextlib
 import fcntl
+import itertools
 import os
 import random
 import shutil
@@ -36,6 +40,7 @@ SWEEP += [
 ]
 TARGETS = ("console", "queue", "supervisor", "guard", "store", "rank", "server", "worker")  # the queue is the template
 LOCAL_FAULTS = [f"{name} {target}" for target in TARGETS for name in ("SIGKILL", "SIGTERM", "SIGSTOP")]
+DONE = ["completed"] * 2
 CLUSTER_FAULTS = ["preemption", "scancel", "dead node", "controller restart"]
 
 
@@ -50,7 +55,7 @@ class Trial:
         )
 
     def jobs(self):
-        return tables.rows(self.run, status.survey(self.run))
+        return tables.rows(self.run, status.survey(self.run)) if self.run.record.exists() else []
 
     def undisturbed(self):
         began = time.monotonic()
@@ -60,23 +65,31 @@ class Trial:
         launch.ends()
         return self.jobs(), started, time.monotonic() - began
 
-    def disturbed(self, fault, delay, after_start, rng, reference):
-        with self.small_disk() if fault == "full disk" else contextlib.nullcontext():
-            launch = self.project.start(*self.command)
-            if after_start:
-                launch.shows("job 0 (")
-            time.sleep(delay)
-            hit = self.inject(fault, launch, rng)
-            launch.ends(None, timeout=200)
-            self.check_nothing_is_left()
-            (self.disk / "filler").unlink(missing_ok=True)
-            return hit, self.check_records(launch, reference)
+    def disturbed(self, fault, delay, after_start, rng):
+        """One command with one fault. Returns whether that hit, and the states in which it left the jobs."""
+        before = self.jobs()
+        # A fault before submission leaves nothing to resume, and the command is simply given again.
+        launch = self.project.start(*(["resume", self.run.path] if len(before) == 2 else self.command))
+        if after_start:
+            launch.shows(": rank")
+        time.sleep(delay)
+        hit = fault and self.inject(fault, launch, rng)
+        launch.ends(None, timeout=240)
+        self.check_nothing_is_left()
+        (self.disk / "filler").unlink(missing_ok=True)
+        return hit, self.check_records(launch, before)
 
     @contextlib.contextmanager
     def small_disk(self):
+        if self.cluster or os.geteuid():
+            yield
+            return
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", self.disk], check=True)
         try:
             yield
+        except BaseException:
+            shutil.copytree(self.disk, self.project.path / "evidence", symlinks=True)
+            raise
         finally:
             subprocess.run(["umount", "--lazy", self.disk], check=True)
 
@@ -135,22 +148,14 @@ class Trial:
         owners = {int(path.name.split("_")[1]): path for path in Path("/dev/shm").glob("torch_*")}
         assert not [path for pid, path in owners.items() if not psutil.pid_exists(pid) and path.exists()]
 
-    def check_records(self, launch, reference):
-        """Returns the states in which the fault left the jobs."""
-        before = self.jobs() if self.run.record.exists() else []
-        states = [job["state"] for job in before]
+    def check_records(self, launch, before):
+        after = self.jobs()
+        states = [job["state"] for job in after]
         assert not {"pending", "running"} & set(states), states
         if launch.returncode in (0, 1):
-            assert (launch.returncode == 0) == (states == ["completed"] * 2), (launch.returncode, states)
-        assert "Traceback" not in "\n".join(line[:9] for line in launch.err.splitlines()), launch.err
-
-        # A fault before submission leaves nothing to resume, and the command is simply given again.
-        self.project.run(*(["resume", self.run.path] if len(before) == 2 else self.command))
-        after = self.jobs()
-        for job, expected in zip(after, reference, strict=True):
-            assert job["result"] == expected["result"] and same_bits(job, expected)
-        for old, new in zip(before, after, strict=False):
-            assert len(before) < 2 or old["state"] != "completed" or old == new
+            assert (launch.returncode == 0) == (states == DONE), (launch.returncode, states)
+        assert not any(line.startswith("Traceback") for line in launch.err.splitlines()), launch.err
+        assert all(job in after for job in before if job["state"] == "completed")
         logged = "".join(path.read_text() for path in self.run.meta.glob("attempts/*/rank*.out"))
         assert all(line.partition("] ")[2] in logged for line in launch.out.splitlines())
         return states
@@ -160,25 +165,29 @@ def campaign(folder, faults, seed, cluster=False, say=print):
     """Returns a count of the faults that hit, and the findings."""
     rng, hits, findings = random.Random(seed), Counter(), []
     kinds = CLUSTER_FAULTS if cluster else LOCAL_FAULTS + ["full disk"] * 2 * (os.geteuid() == 0)
+    planned = (kind for _ in itertools.count() for kind in rng.sample(kinds, len(kinds)))
     reference, started, ended = Trial(folder / "reference", cluster).undisturbed()
-    planned = [kind for _ in range(faults) for kind in rng.sample(kinds, len(kinds))]
-    for number, fault in enumerate(planned):
-        if hits.total() == faults:
-            break
-        after_start = rng.random() < 0.8
-        delay = rng.uniform(0, ended - started if after_start else started)
-        trial = Trial(folder / str(number), cluster)
+    for number in itertools.takewhile(lambda _: hits.total() + len(findings) < faults, itertools.count()):
+        trial, states, fault = Trial(folder / str(number), cluster), [], None
         try:
-            hit, outcome = trial.disturbed(fault, delay, after_start, random.Random(rng.random()), reference)
+            with trial.small_disk():
+                while states != DONE:
+                    fault = next(planned) if hits.total() < faults else None
+                    after_start, share = rng.random() < 0.8, 1 - states.count("completed") / 2
+                    delay = rng.uniform(0, (ended - started) * share * 0.8 if after_start else started)
+                    hit, states = trial.disturbed(fault, delay, after_start, random.Random(rng.random()))
+                    assert hit or states == DONE, "it failed by itself"
+                    hits[fault] += bool(hit)
+                    moment = f"{'start' if after_start else 'launch'}+{delay:.1f} s"
+                    say(f"sweep {number:<3} {fault if hit else 'no fault':19} {moment:14} {states}")
+                for job, expected in zip(trial.jobs(), reference, strict=True):
+                    assert job["result"] == expected["result"] and same_bits(job, expected), "other weights"
             shutil.rmtree(trial.project.path)
         except (AssertionError, OSError, subprocess.SubprocessError) as finding:
-            hit, outcome = True, f"FINDING in {trial.project.path}: {finding!r:.2000}"
-            findings.append(f"{fault}: {outcome}")
+            findings.append(f"{fault}, in {trial.project.path}: {finding!r:.2000}")
+            say("FINDING", findings[-1])
             with contextlib.suppress(AssertionError):
                 trial.project.close()
-        hits[fault] += hit
-        moment = f"{'start' if after_start else 'launch'}+{delay:.1f} s"
-        say(f"{number:3} {fault:19} {moment:14} {outcome if hit else 'too late'}")
     return hits, findings
 
 

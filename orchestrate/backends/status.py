@@ -52,19 +52,21 @@ def bury(run: RunFolder, job: Job, verdict: Verdict) -> JobStatus:
     attempts = run.attempts_of(job.number)
     if not (status := _recorded(job, attempts)).state.live:
         return status
-    if len(attempts) <= job.first_attempt:
+    if len(attempts) <= job.first_attempt or attempts[-1].verdict():  # it was waiting to start, or to start again
         attempts.append(run.attempt(job.number, len(attempts)))
     verdict = replace(verdict, time=time.time())
     with contextlib.suppress(OSError):  # another user's run, or a full disk
         attempts[-1].path.mkdir(exist_ok=True)
         records.write(attempts[-1].obituary, verdict)
-    return replace(status, state=verdict.state, verdict=verdict)
+    return replace(status, state=verdict.state, attempts=attempts, verdict=verdict)
 
 
 def lost(run: RunFolder, what: str) -> Verdict:
-    full = shutil.disk_usage(run.path).free < 1 << 20
-    fix = "The disk is full. Free some space, then `resume`." if full else "`resume` starts it again."
-    return Verdict(State.FAILED, failure=Failure(None, "lost", what), detail=fix)
+    return Verdict(State.FAILED, failure=Failure(None, "lost", what + _full(run)), detail="`resume` starts it again.")
+
+
+def _full(run: RunFolder) -> str:
+    return "; the disk is full, so free some space" if shutil.disk_usage(run.path).free < 1 << 20 else ""
 
 
 def _recorded(job: Job, attempts: list[AttemptFolder]) -> JobStatus:
@@ -88,7 +90,7 @@ def _checked(run: RunFolder, status: JobStatus, queue: dict[str, scheduler.Entry
     if status.attempt is None:
         if owner is not False:
             return status
-        return bury(run, status.job, Verdict(State.CANCELLED, note="its launcher ended before it started"))
+        return bury(run, status.job, Verdict(State.CANCELLED, note=f"its launcher ended before it started{_full(run)}"))
     supervisor = status.attempt.supervisor.alive()
     if supervisor is None:
         supervisor = time.time() - status.attempts[-1].record.stat().st_mtime < _SILENT_S
@@ -99,7 +101,7 @@ def _checked(run: RunFolder, status: JobStatus, queue: dict[str, scheduler.Entry
 
 def _slurm_obituary(run: RunFolder, status: JobStatus, entry: scheduler.Entry) -> Verdict:
     name = f"Slurm job {status.slurm_id}"
-    if entry.state == "CANCELLED" or (not entry.state and not status.attempt):
+    if entry.state == "CANCELLED" or (not entry.state and status.state is State.PENDING):
         return Verdict(State.CANCELLED, note=f"{name} was cancelled")
     if entry.state == "PREEMPTED":
         return Verdict(State.STOPPED, note=f"{name} was preempted, and not requeued")

@@ -23,7 +23,8 @@ def launch(options: argparse.Namespace) -> int:
         raise Refusal(f"{name!r} cannot name a run's folder. Give a --name without slashes, line breaks or ${{.")
     starts = options.backend == "local" and not (options.shows or options.dry_run or options.debug)
     cold = program.kind == "script" and _is_better_cold(program.target)
-    template = Template(warm=not cold) if starts else None  # first of all: it has torch to import
+    warm = not cold and "hydra.launcher.warm_start=false" not in options.overrides  # a guess; the config decides
+    template = Template(warm) if starts else None  # first of all: it has torch to import
 
     from orchestrate.cli import apps, experiment, takeover
     from orchestrate.task.program import execute

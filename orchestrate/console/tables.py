@@ -25,8 +25,10 @@ def rows(run: RunFolder, statuses: Sequence[JobStatus]) -> list[Row]:
     """The jobs of `status --json`. These names are public: add to them, but change none."""
     found = []
     for status in statuses:
-        job, verdict, attempt = status.job, status.verdict, status.attempt
+        job, verdict = status.job, status.verdict
         ran = [folder for folder in status.attempts if folder.record.exists()]
+        attempt = status.attempt or (ran[-1].read() if ran else None)
+        timed = attempt and (verdict or status.attempt)
         latest = metrics.latest(run.metrics(job.number))
         found.append(
             {
@@ -38,7 +40,9 @@ def rows(run: RunFolder, statuses: Sequence[JobStatus]) -> list[Row]:
                 "metrics": {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in latest.items()},
                 "failure": asdict(verdict.failure) if verdict and verdict.failure else None,
                 "attempts": len(ran),
-                "seconds": round((verdict.time if verdict else time.time()) - attempt.started, 1) if attempt else None,
+                "seconds": round((verdict.time if verdict else time.time()) - attempt.started, 1)
+                if attempt and timed
+                else None,
                 "logs": str(ran[-1].path) if ran else None,
                 "slurm_id": status.slurm_id,
                 "note": status.reason or (verdict.note if verdict and not verdict.failure else ""),

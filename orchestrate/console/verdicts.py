@@ -55,9 +55,8 @@ def endings(
             alike[""].append(job)
     texts = []
     for first, *others in alike.values():
-        verdict, attempts = found[first.number], run.attempts_of(first.number)
-        started = attempts and attempts[-1].record.exists()
-        text = _in_full(first, verdict, shown(attempts[-1].path) if started and verdict.failure else str(run))
+        verdict, ran = found[first.number], [a for a in run.attempts_of(first.number) if a.record.exists()]
+        text = _in_full(first, verdict, shown(ran[-1].path) if ran and verdict.failure else str(run))
         if others:
             text += f"\njob{'s' if len(others) > 1 else ''} {spans(j.number for j in others)} failed in the same way."
         texts.append((text, verdict.failure is not None))

@@ -42,7 +42,7 @@ def test_plain_text_needs_no_quotes(line, override):
     assert experiment.parse(line, "f")[0].override == override
 
 
-@pytest.mark.parametrize("line", ["no value", "a=[1", "a='open", "a=1 b=[2"])
+@pytest.mark.parametrize("line", ["no value", "a=[1", "a='open", "a=(1"])
 def test_a_bad_line_is_named(line):
     with pytest.raises(Refusal, match=r"^f\.txt:2: cannot read"):
         experiment.parse(f"ok=1\n{line}", "f.txt")

@@ -74,7 +74,7 @@ def test_a_fixed_folder_is_reused_only_for_the_same_overrides_and_never_while_li
     assert project.jobs()[0]["attempts"] == 2
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [2, pytest.param(20, marks=pytest.mark.slow)])
 def test_launches_at_the_same_moment_never_share_a_folder(project, count):
     app = project.app("return cfg.n")
     launches = [

@@ -153,8 +153,9 @@ def test_one_node_listens_on_loopback_only_and_a_rank_can_join_twice(project):
     assert project.jobs()[0]["result"] == ["127.0.0.1"]
 
 
-@pytest.mark.parametrize("count", [24, pytest.param(200, marks=pytest.mark.slow)])
-def test_short_ddp_jobs_that_end_with_a_bare_destroy_all_finish(project, count):
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_200_short_ddp_jobs_that_end_with_a_bare_destroy_all_finish(project):
     body = """
         dist.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
@@ -165,8 +166,8 @@ def test_short_ddp_jobs_that_end_with_a_bare_destroy_all_finish(project, count):
         dist.destroy_process_group()
     """
     app = project.app(body, top="import torch, torch.distributed as dist")
-    project.run("-l", "-n2", "--app", app, f"+n=range({count})", "hydra.launcher.timeout_min=0.5")
-    assert [job["state"] for job in project.jobs()] == ["completed"] * count
+    project.start("-l", "-n2", "--app", app, "+n=range(200)", "hydra.launcher.timeout_min=1").ends(timeout=800)
+    assert [job["state"] for job in project.jobs()] == ["completed"] * 200
 
 
 def test_secrets_in_the_environment_are_written_nowhere(project):

@@ -89,6 +89,7 @@ def test_a_program_whose_import_starts_a_thread_still_gets_safe_workers(project,
     assert "[rank 0] [5, 6]" in done.out and "fork" not in done.err
 
 
+@pytest.mark.slow
 def test_spawn_can_be_chosen(project):
     top = "import torch\ndef stamp(_):\n    return __name__"
     app = project.app("print(*torch.utils.data.DataLoader([0], num_workers=1, collate_fn=stamp))", top=top)

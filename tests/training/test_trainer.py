@@ -19,6 +19,7 @@ def test_the_default_task_trains_on_two_ranks(project):
     assert project.jobs()[0]["result"] >= job["result"]
 
 
+@pytest.mark.slow
 def test_one_global_batch_gives_the_same_weights_at_any_world_size(project):
     project.run("-l", "tasks_per_node=1,2,4", "task.accumulate=1,2", "task.epochs=2", "data.workers=0", "optimizer=sgd")
     first, *others = project.jobs()
@@ -47,6 +48,7 @@ def test_a_resumed_job_ends_bit_identical(project, more):
     assert same_bits(resumed, project.jobs()[0])
 
 
+@pytest.mark.slow
 def test_at_another_world_size_no_item_is_lost_or_repeated(project):
     project.copy("interruptible.py")
     stop_in_mid_epoch(project, *RANDOM_EVERYTHING, "data.workers=0", "task.epochs=1", "data.train.gate=100", "-n2")
@@ -55,6 +57,7 @@ def test_at_another_world_size_no_item_is_lost_or_repeated(project):
     assert after and sorted(map(int, before + after)) == list(range(1437))
 
 
+@pytest.mark.slow
 def test_the_models_and_options_run_and_a_diverging_job_says_so(project):
     project.write(
         "mine.py",

@@ -121,7 +121,7 @@ class _Queue:
         for waiting in self._pending.values():
             while waiting:
                 entry = waiting.popleft()
-                status.bury(entry.run, entry.job, Verdict(State.CANCELLED, note="the run ended before it started"))
+                self._bury(entry, Verdict(State.CANCELLED, note="the run ended before it started"))
 
     def _reap(self) -> None:
         for pid, code in system.reap().items():
@@ -130,7 +130,13 @@ class _Queue:
                 if code:
                     system.end_descendants(spare=self._running)
                 how = f"was killed by {system.signal_name(-code)}" if code < 0 else "could not write its records"
-                status.bury(entry.run, entry.job, status.lost(entry.run, f"its supervisor {how}"))
+                self._bury(entry, status.lost(entry.run, f"its supervisor {how}"))
+
+    def _bury(self, entry: _Entry, verdict: Verdict) -> None:
+        """Does nothing to a job that has its verdict."""
+        ended = status.bury(entry.run, entry.job, verdict)
+        if not (ended.attempts and ended.attempts[-1].verdict()):  # the disk is full
+            self._stopping = True  # once we are gone, the console draws its own conclusion
 
     def _start_what_fits(self) -> None:
         """In order, but a job that must wait does not hold up a smaller one."""
@@ -138,7 +144,7 @@ class _Queue:
         while heads := [line[0] for needs, line in self._pending.items() if line and needs not in blocked]:
             entry = min(heads, key=lambda entry: entry.job.number)
             if entry.run.cancel_request(entry.job).exists():
-                status.bury(entry.run, entry.job, cancel.CANCELLED)
+                self._bury(entry, cancel.CANCELLED)
             elif not self._try_start(entry):
                 blocked.add(entry.needs)
                 continue
