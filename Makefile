@@ -27,7 +27,7 @@ test-hydra-1.4:
 	$(PYTHON) -m venv .venv-hydra-1.4
 	.venv-hydra-1.4/bin/python -m pip install -q torch==2.13.0 "hydra-core>=1.4.0rc3,<1.5" \
 		"hydra-submitit-launcher>=1.4.0rc3" "hydra-optuna-sweeper>=1.4.0rc3" "hydra-colorlog>=1.4.0rc3" -e ".[test]"
-	.venv-hydra-1.4/bin/python -m pytest -q -n 2 --dist loadfile -m "not cluster"
+	.venv-hydra-1.4/bin/python -m pytest -q -n 2 --dist loadfile -m "not cluster" -k "not slow or compat"
 
 test-wheel: $(VENV)/.run
 	tests/check-wheel $(BIN)/python

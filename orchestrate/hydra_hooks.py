@@ -110,7 +110,7 @@ def skip_sweeper_check() -> None:
     BasicSweeper.sweep = sweep  # type: ignore[method-assign]
 
 
-class _LazyNode:
+class _LazyNode(ConfigNode):
     """An entry of the ConfigStore. Few tasks compose, and unpickling them all takes each rank 40 ms."""
 
     def __init__(self, entry: ConfigNode, dumps: Callable[[Any], bytes]) -> None:
@@ -119,7 +119,7 @@ class _LazyNode:
         self._pickled = dumps(entry.node)
 
     @functools.cached_property
-    def node(self) -> Any:
+    def node(self) -> Any:  # type: ignore[override]
         return pickle.loads(self._pickled)
 
 
