@@ -76,6 +76,13 @@ def read_config_files_once() -> None:
         kind.load_config = cached(kind.load_config)
 
 
+def replace_launcher_config(name: str, node: type) -> None:
+    Plugins.instance()  # its scan registers the stock launchers, so it must come first
+    store = ConfigStore.instance()
+    store.repo["hydra"]["launcher"].pop(f"{name}.yaml", None)  # 1.4 warns of a collision
+    store.store(name, node, group="hydra/launcher", provider="orchestrate")
+
+
 def callers_of_main() -> list[FrameType] | None:
     """The frames above the running `@hydra.main` function; None if Hydra was started in another way."""
     frames = []

@@ -194,18 +194,14 @@ class Launch:
             hydra_cfg = OmegaConf.create({"hydra": copy.deepcopy(config.hydra)})
             hydra_cfg.hydra._set_parent(copy.deepcopy(config))
             del config["hydra"]
-        value = None
-        with contextlib.suppress(Exception):  # no value, or an exception whose constructor takes other arguments
-            value = pickle.loads(folder.result.read_bytes())
-        completed = verdict.state is State.COMPLETED
-        own_error = isinstance(value, Exception) and verdict.failure and verdict.failure.rank == 0
-        if not completed and (self._is_command or not own_error):
-            value = JobFailed(verdicts.headline(job, verdict))
-        returned = JobReturn(job.overrides, config, hydra_cfg, task_name=hydra_cfg.hydra.job.name)
-        returned.working_dir = os.getcwd() if hydra_cfg.hydra.job.chdir is False else dir
-        returned.status = JobStatus.COMPLETED if completed else JobStatus.FAILED
-        returned.return_value = value
-        return returned
+        returned = JobReturn(working_dir=dir, task_name=hydra_cfg.hydra.job.name, status=JobStatus.COMPLETED)
+        with contextlib.suppress(Exception):  # none was saved, or an exception's constructor takes other arguments
+            returned = pickle.loads(folder.result.read_bytes())
+        own_error = returned.status is JobStatus.FAILED and verdict.failure and verdict.failure.rank == 0
+        if verdict.state is not State.COMPLETED and (self._is_command or not own_error):
+            returned = JobReturn(None, None, None, returned.working_dir, returned.task_name, JobStatus.FAILED)
+            returned.return_value = JobFailed(verdicts.headline(job, verdict))
+        return dataclasses.replace(returned, overrides=job.overrides, cfg=config, hydra_cfg=hydra_cfg)
 
 
 def _starts_at_once(job: Job) -> bool:

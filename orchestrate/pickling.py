@@ -1,6 +1,7 @@
-"""Pickles for a process that has imported the same program."""
+"""Pickles of the user's objects, for another process."""
 
 import io
+import marshal
 import sys
 import types
 from typing import Any
@@ -16,7 +17,16 @@ def importable(definition: Any) -> bool:
     return found is definition
 
 
-class SameProgramPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the file names that cloudpickle drops from code, so that tracebacks have their source lines."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, types.CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
+class SameProgramPickler(Pickler):
     """Sends what `__main__` defines by name. A copy would be another class, without its source lines."""
 
     def reducer_override(self, obj: Any) -> Any:
@@ -27,5 +37,5 @@ class SameProgramPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def dumps(obj: object, same_program: bool) -> bytes:
     buffer = io.BytesIO()
-    (SameProgramPickler if same_program else cloudpickle.Pickler)(buffer).dump(obj)
+    (SameProgramPickler if same_program else Pickler)(buffer).dump(obj)
     return buffer.getvalue()

@@ -1,6 +1,7 @@
 """The two Hydra programs that the command brings along: conf/, and an empty one for `--script`."""
 
 import inspect
+import warnings
 from typing import Any
 
 import hydra
@@ -14,6 +15,8 @@ CONF = next(path for path in (PACKAGE / "conf", PACKAGE.parent / "conf") if path
 
 def run_task(cfg: DictConfig) -> Any:
     """Calls `task._target_`. A parameter named like a key of `task` gets its value; the first other one, `cfg`."""
+    # Hydra 1.4 warns of each `_target_` that no whitelist names, but to run any is what conf/ is for.
+    warnings.filterwarnings("ignore", r"(?s).*_execution_whitelist_")
     function = hydra.utils.get_method(cfg.task._target_)
     parameters = inspect.signature(function).parameters.values()
     names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]

@@ -4,8 +4,6 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from hydra.core.config_store import ConfigStore
-from hydra.core.plugins import Plugins
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
@@ -26,10 +24,9 @@ def install(options: argparse.Namespace, invocation: Invocation) -> list[str]:
 
     def on_main(proceed: Callable[..., None], arguments: dict[str, Any]) -> None:
         reached.append("main")
-        Plugins.instance()  # registers the stock launchers, so it must come first
         hydra_hooks.read_config_files_once()
         for name in _REPLACED:  # a config that builds on any of them keeps its keys
-            ConfigStore.instance().store(name, SETTINGS[backend], group="hydra/launcher", provider="orchestrate")
+            hydra_hooks.replace_launcher_config(name, SETTINGS[backend])
         if options.shows and any(key_of(o).startswith("hydra.launcher.") for o in arguments["args"].overrides):
             arguments["args"].overrides.insert(0, f"hydra/launcher=orchestrate_{backend}")
         proceed(**arguments)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import hydra.utils
-from hydra.core.utils import JobStatus, run_job, setup_globals
+from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from orchestrate import hydra_hooks, pickling
@@ -91,11 +91,10 @@ def run(
     except BaseException as error:
         record(None, error)
         return
-    value = returned._return_value
     if first:
-        _save(run, job, value, same_program)
+        _save(run, job, returned, same_program)
     if returned.status is JobStatus.COMPLETED:
-        record(value, None)
+        record(returned.return_value, None)
 
 
 def _leave_files_to_rank_zero(config: DictConfig) -> None:
@@ -106,13 +105,12 @@ def _leave_files_to_rank_zero(config: DictConfig) -> None:
             config.hydra.job_logging.handlers[name].filename = os.devnull
 
 
-def _save(run: RunFolder, job: Job, value: object, same_program: bool) -> None:
-    """Rank 0's return value or exception, for the sweeper."""
+def _save(run: RunFolder, job: Job, returned: JobReturn, same_program: bool) -> None:
+    """Rank 0's return value or exception, for the sweeper. The launcher has the configs."""
     try:
-        data = pickling.dumps(value, same_program)
+        data = pickling.dumps(dataclasses.replace(returned, cfg=None, hydra_cfg=None), same_program)
     except Exception as error:  # whatever a __reduce__ raises
-        if not isinstance(value, BaseException):
+        if returned.status is JobStatus.COMPLETED:
             print(f"warning: the task's return value cannot be pickled, and is dropped: {error}", file=sys.stderr)
         return
-    if value is not None:
-        records.write_bytes(run.attempts_of(job.number)[-1].result, data)
+    records.write_bytes(run.attempts_of(job.number)[-1].result, data)

@@ -1,6 +1,7 @@
 import json
 import shutil
 import subprocess
+import sys
 
 import pytest
 from harness import COLD, ROOT, wait_for
@@ -88,6 +89,15 @@ def test_a_run_of_format_1_is_read_whole(project, old_run):
     assert (jobs[0]["result"], jobs[0]["metrics"], jobs[0]["dir"]) == ({"n": 0}, {"loss": 0.5}, str(old_run / "0"))
     assert (jobs[1]["failure"]["rank"], jobs[1]["failure"]["kind"]) == (1, "exception")
     assert "[job 0 rank 1] hello from 1" in project.run("logs", old_run).out
+
+
+def test_a_run_of_format_1_resumes(project, old_run):
+    record = old_run / ".orchestrate/launches/0/program.json"
+    here = {"cwd": str(project.path), "target": str(project.path / project.copy("recorded.py")), "sys_path": sys.path}
+    record.write_text(json.dumps(json.loads(record.read_text()) | here))
+    project.write("fixed", "")
+    project.run("resume", old_run)
+    assert [(job["result"], job["attempts"]) for job in project.jobs(old_run)] == [({"n": 0}, 1), ({"n": 1}, 2)]
 
 
 @pytest.mark.parametrize(

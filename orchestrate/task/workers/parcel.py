@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import importlib
 import io
-import marshal
 import mmap
 import multiprocessing.context
 import os
@@ -119,8 +118,6 @@ class _Pickler(SameProgramPickler):
     def reducer_override(self, obj: Any) -> Any:
         if (reduction := self._by_name(obj)) is not None:
             return reduction
-        if isinstance(obj, types.CodeType):  # cloudpickle would drop its file's name
-            return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, self._numpy.ndarray):
             return self._reduce_array(obj)
         if isinstance(obj, self._torch.TypedStorage):
