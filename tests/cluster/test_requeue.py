@@ -45,15 +45,12 @@ def test_a_program_with_a_handler_gets_the_signal_and_one_without_is_requeued_to
 
 def test_time_limits_count_against_max_num_timeout(project):
     body = """
-        print("ready")
         while not (cfg.saves and orchestrate.should_stop()):
             time.sleep(0.1)
     """
-    limits = ["hydra.launcher.timeout_min=1", "hydra.launcher.max_num_timeout=1"]
-    launch = project.start(
-        "-g", "--app", project.app(body, "import orchestrate\norchestrate.should_stop"), "+saves=true,false", *limits
-    )
-    launch.shows("reached its time limit, and is requeued", 2, timeout=120)
+    limits = ["hydra.launcher.timeout_min=2", "hydra.launcher.max_num_timeout=1"]
+    launch = project.start("-g", "--app", project.app(body, "import orchestrate"), "+saves=true,false", *limits)
+    launch.shows("reached its time limit, and is requeued", 2, timeout=150)
     launch.ends(1)
     saves, does_not = project.jobs()
     assert (saves["attempts"], does_not["attempts"], does_not["failure"]["kind"]) == (2, 2, "timeout")
