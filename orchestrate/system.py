@@ -38,15 +38,18 @@ class ProcessId:
     boot: str
     pid: int
     started: int
+    namespace: str = ""  # in a container, the same pid is another process
 
     @classmethod
     def of(cls, pid: int) -> "ProcessId":
-        return cls(socket.gethostname(), _boot_id(), pid, int(_stat(pid)[19]))
+        return cls(socket.gethostname(), _boot_id(), pid, int(_stat(pid)[19]), os.readlink("/proc/self/ns/pid"))
 
     def alive(self) -> bool | None:
-        """None where this host cannot tell."""
+        """None where we cannot tell: on another host, or in another container."""
         if self.boot != _boot_id():
             return False if self.host == socket.gethostname() else None
+        if self.namespace != os.readlink("/proc/self/ns/pid"):
+            return None
         try:
             stat = _stat(self.pid)
         except OSError:

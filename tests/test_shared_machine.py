@@ -71,3 +71,12 @@ def test_what_another_user_planted_in_a_shared_folder_is_refused(users, planted)
     os.lchown(trap, other.id, other.id)
     said = victim.refused("-l", "--app", victim.app("pass"), COLD, f"hydra.sweep.dir={shared}/run")
     assert str(trap) in said and not (victim.path / ".orchestrate").exists()
+
+
+def test_status_from_another_container_does_not_take_a_live_job_for_dead(project):
+    launch = project.start("-l", "--app", project.app(WAITS), COLD)
+    launch.shows("up /")
+    container = ["unshare", "--pid", "--fork", "--mount-proc"]
+    assert "1 running" in project.spawn(*container, sys.executable, ROOT / "launch.py", "status").ends().out
+    project.write("go", "")
+    launch.ends(0)

@@ -78,7 +78,8 @@ class Planner:
             raise Refusal(
                 f"{explain.located(str(what), origins)}{what}: {problem}. Add a key with +key=value."
             ) from None
-        targets = [target for _, target in built_in.targets(config)] if self._invocation.built_in else []
+        found = dict(built_in.targets(config)) if self._invocation.built_in else {}
+        targets = [found[key] for key in sorted(found, key=lambda key: key != "task._target_")]  # the user's first
         return Planned(job, pickling.dumps((config, targets), same_program=self._program.kind != "function"))
 
     def _job(self, config: DictConfig, overrides: list[str], number: int, count: int) -> Job:

@@ -4,11 +4,12 @@ import _thread
 import contextlib
 import inspect
 import json
-import os
 import select
 import signal
+import socket
 import sys
 import threading
+import time
 from types import FrameType
 from typing import Any
 
@@ -22,14 +23,15 @@ busy = threading.Lock()  # held around a fork, so that the child sees the probe 
 def start(connection: int) -> None:
     """The thread is not one of `threading`'s, so the program neither sees it nor waits for it."""
     started = threading.Event()
-    _thread.start_new_thread(_serve, (connection, threading.get_ident(), started))
+    _thread.start_new_thread(_serve, (socket.socket(fileno=connection), threading.get_ident(), started))
     started.wait()
 
 
-def _serve(connection: int, main_thread: int, started: threading.Event) -> None:
+def _serve(connection: socket.socket, main_thread: int, started: threading.Event) -> None:
+    """Its own work must not pass for the rank's: `send` is not counted as I/O, and it reports its CPU time."""
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     started.set()
-    with contextlib.suppress(OSError):  # the program closed our descriptor; the guard falls back on signals
+    with contextlib.suppress(OSError, ValueError):  # the program closed our descriptor; the guard falls back on signals
         while True:
             asked = select.select([connection], [], [], 0.1)[0]
             with busy:
@@ -38,10 +40,10 @@ def _serve(connection: int, main_thread: int, started: threading.Event) -> None:
                         stream.flush()  # type: ignore[union-attr]
                 if not asked:
                     continue
-                if not (questions := os.read(connection, 4096)):
+                if not (questions := connection.recv(4096)):
                     return
                 answer = _observe(main_thread, full=questions.endswith(FULL))
-            os.write(connection, json.dumps(answer).encode() + b"\n")
+            connection.sendall(json.dumps(answer | {"own_cpu": time.thread_time()}).encode() + b"\n")
 
 
 def _observe(main_thread: int, full: bool) -> dict[str, Any]:

@@ -26,6 +26,7 @@ class RankWatch:
         self._seen: dict[str, Any] = {}
         self._usage: dict[int, tuple[float, int]] = {}
         self._checked = time.monotonic()
+        self._probe_cpu = 0.0
 
     def progressed(self) -> bool:
         """Since the last call. The cheapest evidence is tried first, so a healthy rank is hardly disturbed."""
@@ -39,7 +40,7 @@ class RankWatch:
         nccl = (answer["collectives"].get("nccl") or {}).values()
         if rank_busy and all(g["last_enqueued_collective"] == g["last_completed_collective"] for g in nccl):
             return True
-        if (answer := self.ask(probe.FULL)) is None or "counters" not in answer:
+        if (answer := self.ask(probe.FULL, 1.0)) is None or "counters" not in answer:
             return rank_busy
         spins = answer["open"] and answer["open"]["nccl"]  # waiting in NCCL burns a core
         return self._changed("counters", answer["counters"]) or (rank_busy and not spins)
@@ -94,7 +95,9 @@ class RankWatch:
             answer = b""
             while not answer.endswith(b"\n") and (more := _read(self._connection, timeout)):
                 answer += more
-            return json.loads(answer.rstrip().rpartition(b"\n")[2])  # type: ignore[no-any-return]
+            found: dict[str, Any] = json.loads(answer.rstrip().rpartition(b"\n")[2])
+            self._probe_cpu = found["own_cpu"]
+            return found
         return None
 
     def _dump(self, pid: int) -> list[list[Frame]]:
@@ -119,7 +122,9 @@ class RankWatch:
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 io = process.io_counters()
-                cpu, moved = self._usage[process.pid] = (sum(process.cpu_times()[:4]), io.read_chars + io.write_chars)
+                cpu = sum(process.cpu_times()[:4]) - (self._probe_cpu if process.pid == self._pid else 0)
+                moved = io.read_chars + io.write_chars
+                self._usage[process.pid] = cpu, moved
                 cpu_before, moved_before = before.get(process.pid, (0.0, 0))
                 if (
                     cpu - cpu_before > _BUSY_CPU_SHARE * elapsed

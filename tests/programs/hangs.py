@@ -1,6 +1,7 @@
 """Rank 1 of three holds the others up in the way that `case` names: for ever, or in good health."""
 
 import ctypes
+import inspect
 import os
 import pdb
 import signal
@@ -33,6 +34,8 @@ class Items(torch.utils.data.Dataset):
 def hold_up(case):
     if case in ("own_code", "torch_timeout"):
         time.sleep(600)  # in its own code
+    elif case == "deep":  # the probe's own work grows with the stack and with the collectives so far
+        hold_up("deep" if len(inspect.stack(0)) < 400 else "own_code")
     elif case == "polling":
         while not os.path.exists("/no/such/file"):
             time.sleep(0.1)
@@ -70,6 +73,8 @@ def main(cfg):
         time.sleep(600)  # before joining
     dist.init_process_group("gloo", timeout=timedelta(seconds=1800))
     dist.barrier()
+    for _ in range(2000 if cfg.case == "deep" else 0):
+        dist.barrier()
     if cfg.case == "all_sleep":
         time.sleep(SILENCE_S)
     if cfg.case in ("worker", "short_epoch"):

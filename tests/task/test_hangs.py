@@ -7,6 +7,7 @@ from harness import COLD, log_of, stand_in_gpus, verdict_of, wait_for
 IMPATIENT = ["hydra.launcher.stall_report_s=2", "hydra.launcher.stall_kill_s=3"]
 HANGS = {
     "own_code": ["has not entered all_reduce #2", "in hold_up: time.sleep(600)  # in its own code"],
+    "deep": ["has not entered all_reduce #2002", "# in its own code"],
     "polling": ["has not entered all_reduce #2", "in hold_up"],
     "gil": ["has not entered all_reduce #2", "# with the GIL held"],
     "sigstop": ["suspended by a signal (SIGSTOP)"],
