@@ -197,6 +197,8 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cluster", action="store_true")
     options = parser.parse_args()
+    if options.cluster and "TEST_CLUSTER" not in os.environ:
+        parser.error("--cluster cancels jobs and kills nodes, so it runs only under tests/cluster/with-lab")
     sys.stdout.reconfigure(line_buffering=True)
     hits, findings = campaign(Path(tempfile.mkdtemp(prefix="campaign-")), options.faults, options.seed, options.cluster)
     print(f"{hits.total()} faults, {len(findings)} findings", *findings, sep="\n")
