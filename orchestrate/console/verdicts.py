@@ -25,9 +25,14 @@ def headline(job: Job, verdict: Verdict) -> str:
 
 def short(value: object, width: int) -> str:
     """A result or a metric, for a person."""
-    rounded = json.loads(json.dumps(value), parse_float=lambda text: float(f"{float(text):.5g}"))
+    rounded = json.loads(json.dumps(value), parse_float=_round)
     text = "" if value is None else json.dumps(rounded, ensure_ascii=False)
     return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def _round(text: str) -> float:
+    number = float(text)
+    return round(number) if 1e5 <= abs(number) < 1e15 else float(f"{number:.5g}")
 
 
 def interim(job: Job, verdict: Verdict | None, folder: AttemptFolder) -> str:

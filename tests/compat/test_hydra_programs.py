@@ -147,7 +147,7 @@ def test_a_script_that_spawns_its_own_ranks_is_one_task_with_several_gpus(projec
         def work(rank):
             dist.init_process_group("gloo", rank=rank, world_size=2)
             dist.all_reduce(total := torch.ones(1))
-            print(int(total), os.environ["CUDA_VISIBLE_DEVICES"] + "\\n", end="")
+            print(f"{int(total)} {os.environ['CUDA_VISIBLE_DEVICES']}\\n", end="")
             dist.barrier()
             dist.destroy_process_group()
         if __name__ == "__main__":
