@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import gc
 import importlib.util
 import os
 import re
@@ -26,9 +27,11 @@ def launch(options: argparse.Namespace) -> int:
     warm = not cold and "hydra.launcher.warm_start=false" not in options.overrides  # a guess; the config decides
     template = Template(warm) if starts else None  # first of all: it has torch to import
 
+    gc.disable()  # importing Hydra makes many objects, and no garbage
     from orchestrate.cli import apps, experiment, takeover
-    from orchestrate.task.program import execute
 
+    gc.freeze()
+    gc.enable()
     typed = [*map(experiment.checked, options.overrides), *flags.launcher_overrides(options)]
     lines = experiment.read(Path(options.experiment)) if options.experiment else []
     overrides, origins = experiment.merge(lines, typed)
@@ -43,6 +46,8 @@ def launch(options: argparse.Namespace) -> int:
     sys.path[:] = program.sys_path
     sys.argv = [program.target, *hydra_flags, *overrides]
     if options.app:
+        from orchestrate.task.program import execute
+
         sys.modules["__main__"] = types.ModuleType("__main__")
         execute(program, program.target)
     elif options.script:
