@@ -14,7 +14,7 @@ from orchestrate.runs import records
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, State, Verdict
 
-_PAUSE_S = 0.05
+_PAUSE_S = 0.1
 _IDLE_SHARE = 0.01  # of a core, spent looking when nothing is new
 
 

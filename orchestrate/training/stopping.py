@@ -66,7 +66,7 @@ class _Agreement:
         return activity.told_to_stop
 
     def _watch(self) -> None:
-        pause = min(1.0, max(0.1, self._world_size / 300))  # keeps the store's load even as jobs grow
+        pause = min(1.0, max(0.25, self._world_size / 300))  # keeps the store's load even as jobs grow
         with contextlib.suppress(dist.DistError):  # the store has gone, and the job with it
             while not (self._signalled or self._store.check(["asked"])):
                 if self._leaving.wait(pause):
