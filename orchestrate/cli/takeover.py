@@ -38,7 +38,7 @@ def install(options: argparse.Namespace, invocation: Invocation) -> list[str]:
         ours = [] if options.app else [f"hydra.job.name={flags.quoted(str(invocation.name))}"]
         if options.app or options.config_name or options.config_path:
             ours += _our_overrides(compose, overrides, backend, str(invocation.name))
-        elif options.script:  # it has no config, and conf/ has both already
+        elif options.script:  # no config to look at; conf/ needs neither of these
             ours += [f"hydra/launcher=orchestrate_{backend}", _run_folder(str(invocation.name))]
         with exit_on_refusal():
             try:
