@@ -61,3 +61,17 @@ def test_a_dry_run_prints_one_script_for_each_set_of_resources(project):
 @pytest.mark.parametrize("override", ["hydra.launcher.comment='a\n#SBATCH --x'", "hydra.sweep.dir='100%j'"])
 def test_text_that_sbatch_would_misread_is_refused(project, override):
     assert "line break" in project.refused("-g", "--dry-run", override)
+
+
+def test_the_nodes_of_a_partition():
+    reply = """\
+a1|gpu*|mix-|64|gpu:a100:4(S:0-1),gpu:a100_1g.5gb:3(S:0),shard:8
+a1|long|mix-|64|gpu:a100:4(S:0-1),gpu:a100_1g.5gb:3(S:0),shard:8
+a2|gpu*|idle*|32|gpu:8
+b1|long|drain|128|(null)
+c1|old|alloc|8|gpu:2080:2
+"""
+    a1, a2, b1 = scheduler.Node(64, 7, True), scheduler.Node(32, 8, False), scheduler.Node(128, 0, False)
+    assert scheduler.parse_nodes(reply, None) == [a1, a2]
+    assert scheduler.parse_nodes(reply, "gpu,long") == [a1, a2, b1]
+    assert scheduler.parse_nodes(reply, "old") == [scheduler.Node(8, 2, True)]

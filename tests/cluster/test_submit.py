@@ -70,6 +70,20 @@ def test_what_can_never_run_is_refused(project, args, slurms_words, key):
     assert not list(project.path.glob("outputs/*/*"))
 
 
+def test_a_job_waits_for_nodes_that_are_out_of_service(project):
+    app = project.app("pass")
+    slurm("scontrol", "update", "nodename=node2", "state=drain", "reason=maintenance")
+    try:
+        for impossible in ("nodes=3", "gpus_per_node=5", "cpus_per_task=9", "mem_gb=100"):
+            keys = ["hydra.launcher.nodes=2", f"hydra.launcher.{impossible}"]
+            assert "Slurm refuses" in project.refused("-g", "--app", app, *keys)
+        launch = project.start("-g", "--app", app, "--nodes=2")
+        launch.shows("job 0 pending: ")
+    finally:
+        slurm("scontrol", "update", "nodename=node2", "state=resume")
+    launch.ends()
+
+
 def test_names_and_comments_stay_text(project):
     text = """it's 100%j "$(touch pwned)" `x` # y"""
     comment = "hydra.launcher.comment='{}'".format(text.replace("'", "\\'"))

@@ -12,6 +12,7 @@ from orchestrate.task import environment
 
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
 _ENDED |= {"TIMEOUT", ""}
+_OUTPUT_FORMATS = ("SQUEUE_", "SACCT_", "SINFO_")
 
 
 class Unreachable(Exception):
@@ -28,10 +29,17 @@ class Entry:
         return self.state in _ENDED
 
 
+@dataclass(frozen=True)
+class Node:
+    cpus: int
+    gpus: int
+    in_service: bool
+
+
 def clean_environment() -> dict[str, str]:
     """Without the variables of an allocation around us, or the user's output formats."""
     env = environment.without_stale(os.environ)
-    return {k: v for k, v in env.items() if k != environment.VISIBLE and not k.startswith(("SQUEUE_", "SACCT_"))}
+    return {k: v for k, v in env.items() if k != environment.VISIBLE and not k.startswith(_OUTPUT_FORMATS)}
 
 
 def ask(*command: str, stdin: str = "", timeout: float = 15) -> str:
@@ -87,6 +95,23 @@ def states(ids: Sequence[str]) -> dict[str, Entry]:
 def parse_fields(reply: str) -> dict[str, str]:
     """`scontrol show job`. The first line has the job's name, and later ones its comment: users' text."""
     return dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", reply.partition("\n")[2])))
+
+
+def parse_nodes(reply: str, partitions: str | None) -> list[Node]:
+    """Lines of `name|partition|state|cpus|gres`. A star marks the default partition."""
+    found = {}
+    for name, partition, state, cpus, gres in re.findall(r"(?m)^(\S+)\|(\S+)\|(\S+)\|(\d+)\+?\|(.*)", reply):
+        if partition.rstrip("*") in partitions.split(",") if partitions else partition.endswith("*"):
+            gpus = sum(map(int, re.findall(r"\bgpu:(?:[^:,(]+:)*(\d+)", gres)))
+            found[name] = Node(int(cpus), gpus, state.rstrip("-+") in ("idle", "mix", "alloc", "comp"))
+    return list(found.values())
+
+
+def nodes(partitions: str | None) -> list[Node]:
+    try:
+        return parse_nodes(ask("sinfo", "--noheader", "--Node", "--format=%N|%P|%t|%c|%G"), partitions)
+    except Unreachable:
+        return []
 
 
 def max_array_size() -> int:

@@ -88,12 +88,23 @@ def scripts(run: RunFolder, jobs: list[Job]) -> list[tuple[list[Job], str]]:
 
 def check(run: RunFolder, jobs: list[Job]) -> None:
     """Slurm accepts some requests that can never run. `--test-only` refuses them."""
-    for _, script in scripts(run, jobs):
+    for group, script in scripts(run, jobs):
         try:
             scheduler.ask("sbatch", "--test-only", stdin=script, timeout=90)
         except scheduler.Unreachable as problem:
-            if "Required node not available" not in str(problem):  # down or reserved just now
+            if not _can_run_later(group[0], str(problem)):
                 raise _refusal(str(problem)) from None
+
+
+def _can_run_later(job: Job, complaint: str) -> bool:
+    """`--test-only` has the same words for a request that no node fits, and for one whose nodes are out just now."""
+    if "node configuration is not available" not in complaint:
+        return "Required node not available" in complaint
+    size = job.size
+    cpus = size.tasks_per_node * (size.cores_per_task or 1)
+    nodes = scheduler.nodes(job.settings["partition"] or os.environ.get("SBATCH_PARTITION"))
+    fitting = [node for node in nodes if node.cpus >= cpus and node.gpus >= size.gpus_per_node]
+    return len(fitting) >= size.nodes and not all(node.in_service for node in fitting)
 
 
 def submit(run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
