@@ -1,0 +1,151 @@
+"""The campaign's faults: how each is injected, and what `status` may say afterwards."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from dataclasses import dataclass
+
+import psutil
+from harness import lab, slurm
+
+# For each fault, the ends other than `completed` that it may give a job: a state, or the kind of a failure.
+_ENDED = {"stopped", "cancelled"}
+_LOCAL = {
+    "SIGKILL console": _ENDED,
+    "SIGTERM console": _ENDED,
+    "SIGSTOP console": set(),
+    "SIGKILL queue": _ENDED,  # the queue is also the template
+    "SIGTERM queue": _ENDED,
+    "SIGSTOP queue": set(),
+    "SIGKILL supervisor": {"lost"},
+    "SIGTERM supervisor": _ENDED,
+    "SIGSTOP supervisor": set(),
+    "SIGKILL store": {"lost"},
+    "SIGTERM store": set(),
+    "SIGSTOP store": set(),
+    "SIGKILL guard": {"lost"},
+    "SIGTERM guard": _ENDED,
+    "SIGSTOP guard": set(),
+    "SIGKILL rank": {"signal"},
+    "SIGTERM rank": {"signal", "stopped"},
+    "SIGSTOP rank": {"hang"},
+    "SIGKILL server": {"exception"},
+    "SIGTERM server": set(),
+    "SIGSTOP server": {"hang"},
+    "SIGKILL worker": {"exception"},
+    "SIGTERM worker": set(),
+    "SIGSTOP worker": {"hang"},
+    "full disk": {"exception", "lost", "cancelled"},
+}
+ON_THE_CLUSTER = {
+    "preemption": set(),
+    "scancel": {"cancelled"},
+    "dead node": {"lost", "scheduler"},
+    "controller restart": set(),
+}
+LOCAL = [fault for fault in _LOCAL if fault != "full disk"] + ["full disk"] * 2 * (os.geteuid() == 0)
+
+
+@dataclass(frozen=True)
+class Hit:
+    fault: str
+    job: int | None = None  # where the victim is part of one job, and of one rank
+    rank: int | None = None
+
+    def explains(self, job):
+        failure = job["failure"]
+        if job["state"] == "completed":
+            return True
+        if self.job not in (None, job["number"]) or (failure and self.rank not in (None, failure["rank"])):
+            return False
+        return (failure["kind"] if failure else job["state"]) in (_LOCAL | ON_THE_CLUSTER)[self.fault]
+
+
+def inject(fault, launch, run, rng):
+    """None if the launch ended before there was anything to hit."""
+    if launch.poll() is not None:
+        return None
+    if fault == "full disk":
+        with contextlib.suppress(OSError):
+            (run.path.parent / "filler").write_bytes(bytes(40 << 20))
+    elif fault == "preemption":
+        slurm("sbatch", "-p", "high", "-N2", "--exclusive", "-o", "/dev/null", "--wrap", "sleep 1")
+    elif fault == "scancel":
+        while not slurm("squeue", "-h"):
+            if launch.poll() is not None:
+                return None
+        slurm("scancel", "--me")
+    elif fault in ("dead node", "controller restart"):
+        host = "head" if "controller" in fault else rng.choice(["node1", "node2"])
+        lab("crash", host)
+        time.sleep(rng.uniform(1, 70 if host == "head" else 40))
+        lab("revive", host)
+    else:
+        return _signal(fault, launch, run, rng)
+    return Hit(fault)
+
+
+def _signal(fault, launch, run, rng):
+    name, target = fault.split()
+    while launch.poll() is None:
+        with contextlib.suppress(psutil.Error, IndexError):
+            victim = rng.choice(_roles(launch)[target])
+            hit = Hit(fault, *_place(victim, target, run))
+            victim.send_signal(getattr(signal, name))
+            if fault == "SIGSTOP console":  # as by Ctrl-Z and `fg`
+                time.sleep(2)
+                launch.send_signal(signal.SIGCONT)
+            return hit
+        time.sleep(0.02)
+    return None
+
+
+def _roles(launch):
+    def below(parents):
+        return [child for parent in parents for child in parent.children() if child.status() != psutil.STATUS_ZOMBIE]
+
+    found = {"console": [psutil.Process(launch.pid)]}
+    found["queue"] = [child for child in below(found["console"]) if "queue" in child.cmdline()]
+    found["supervisor"] = below(found["queue"])
+    helpers = below(found["supervisor"])
+    found["guard"] = [each for each in helpers if os.getsid(each.pid) == each.pid]
+    found["store"] = [each for each in helpers if each not in found["guard"] and each.num_threads() > 1]
+    found["rank"] = below(found["guard"])
+    found["server"] = below(found["rank"])
+    found["server"] += [each for each in below(found["server"]) if each.name() != "pt_data_worker"]
+    found["worker"] = [each for each in below(found["server"]) if each.name() == "pt_data_worker"]
+    return found
+
+
+def _place(victim, target, run):
+    """The job and the rank that a process belongs to, as far as the run folder knows yet."""
+    family = {each.pid for each in (victim, *victim.parents(), *victim.children(recursive=True))}
+    if target in ("supervisor", "guard", "rank", "server", "worker"):
+        for path in run.meta.glob("attempts/*/ranks/*.placement"):
+            if json.loads(path.read_text())["pid"] in family:
+                return int(path.parents[1].stem), None if target == "supervisor" else int(path.stem)
+    return None, None
+
+
+@contextlib.contextmanager
+def small_disk(folder):
+    """Only root can make one."""
+    if os.geteuid():
+        yield
+        return
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", folder], check=True)
+    try:
+        yield
+    except BaseException:
+        shutil.copytree(folder, folder.parent / "evidence", symlinks=True)
+        raise
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def free_the_disk(run):
+    (run.path.parent / "filler").unlink(missing_ok=True)
