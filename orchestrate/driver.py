@@ -8,23 +8,21 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrate import system
-from orchestrate.backends import status
+from orchestrate import processes, system
 from orchestrate.backends.local.template import Template
-from orchestrate.console import tables, verdicts
+from orchestrate.console import endings, report, tables
 from orchestrate.console.follow import Follower
 from orchestrate.console.screen import Screen
-from orchestrate.runs import find, records
+from orchestrate.runs import files, find
 from orchestrate.runs.folder import RunFolder, relocate
 from orchestrate.runs.records import Job, State, Verdict
-from orchestrate.runs.stall import spans
+from orchestrate.words import command_name, numbered
 
 INTERRUPTED = 130
 
 
-def command_for(verb: str, run: RunFolder) -> str:
-    program = "python launch.py" if Path(sys.orig_argv[1] if sys.orig_argv[1:] else "").name == "launch.py" else ""
-    return f"{program or 'orchestrate'} {verb} {shlex.quote(str(run))}"
+def _command_for(verb: str, run: RunFolder) -> str:
+    return f"{command_name()} {verb} {shlex.quote(str(run))}"
 
 
 class Driver:
@@ -46,7 +44,7 @@ class Driver:
 
             jobs = submit.submit(self.run, jobs, package)
             ids = dict.fromkeys(str(job.slurm_id).partition("_")[0] for job in jobs)
-            numbers = f"job{'s' if len(jobs) > 1 else ''} {spans(job.number for job in jobs)}"
+            numbers = numbered("job", (job.number for job in jobs))
             self.screen.say(f"{numbers} submitted as Slurm job {', '.join(ids)}")
             return jobs
         from orchestrate.backends.local import executor
@@ -66,7 +64,7 @@ class Driver:
     def attend(self, jobs: list[Job], is_sweep: bool, table: bool) -> dict[int, Verdict]:
         """Stream the jobs and say how they ended. Exits if interrupted."""
         follower = Follower(self.run, jobs, self.screen, is_sweep, jobs[0].settings["console_ranks"])
-        reviver, told = system.Reviver(), False
+        reviver, told = processes.Reviver(), False
 
         def each_round() -> None:
             nonlocal told
@@ -84,7 +82,7 @@ class Driver:
                 self._say_how_to_return()
             raise SystemExit(INTERRUPTED) from None
         if self._template and (self._template.process.poll() or 0) > 0:
-            words = self._template.early_output() or records.tail(self.run.queue_log)
+            words = self._template.early_output() or files.tail(self.run.queue_log)
             self.screen.say(f"the queue process failed:\n{words}", alarm=True)
         self.conclude(jobs, follower.verdicts, is_sweep, table)
         if self._interrupts:
@@ -93,18 +91,18 @@ class Driver:
 
     def conclude(self, jobs: list[Job], found: dict[int, Verdict], is_sweep: bool, table: bool) -> None:
         if is_sweep and table:
-            rows = tables.rows(self.run, status.survey(self.run))
+            rows = report.rows(self.run)
             self.screen.table(tables.render([row[:-1] for row in tables.job_table(rows)], sys.stderr))
-        for text, failed in verdicts.endings(self.run, jobs, found, is_sweep):
+        for text, failed in endings.summary(self.run, jobs, found, is_sweep):
             self.screen.say(text, alarm=failed)
         states = {verdict.state for verdict in found.values()}
         if table and (State.STOPPED in states or (is_sweep and states != {State.COMPLETED})):
-            self.screen.say(f"To run what did not complete: {command_for('resume', self.run)}")
+            self.screen.say(f"To run what did not complete: {_command_for('resume', self.run)}")
         elif table and is_sweep:
             self.screen.say(f"Run folder: {self.run}")
 
     def _say_how_to_return(self) -> None:
-        follow, cancel = command_for("logs -f", self.run), command_for("cancel", self.run)
+        follow, cancel = _command_for("logs -f", self.run), _command_for("cancel", self.run)
         self.screen.say(f"The run goes on.\n  follow it: {follow}\n  cancel it: {cancel}")
 
     @contextlib.contextmanager

@@ -19,13 +19,13 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from orchestrate import hydra_hooks, pickling
 from orchestrate.backends.local.template import Template
-from orchestrate.console import tables, verdicts
+from orchestrate.console import endings, tables
 from orchestrate.driver import INTERRUPTED, Driver
 from orchestrate.errors import Refusal, exit_on_refusal
 from orchestrate.plan import claim, machine, program, resources, snapshot, sweep
 from orchestrate.plan.invocation import Invocation
 from orchestrate.plan.jobs import Planned, Planner, escaped
-from orchestrate.runs import records
+from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, State, Verdict
 from orchestrate.settings import AUTO, SETTINGS
@@ -159,11 +159,9 @@ class Launch:
         run = self._driver.run
         launch = run.launch(number := run.new_launch())
         notes += code.notes if code else []
-        records.write(
-            launch.record, dataclasses.replace(self._program, snapshot=code.write(launch.code) if code else {})
-        )
+        files.write(launch.record, dataclasses.replace(self._program, snapshot=code.write(launch.code) if code else {}))
         if self._program.kind != "script":
-            records.write_bytes(launch.state, self._hydra_state())
+            files.write_bytes(launch.state, self._hydra_state())
         return number
 
     def _hydra_state(self) -> bytes:
@@ -181,7 +179,7 @@ class Launch:
 
     def _submit(self, planned: list[Planned]) -> list[Job]:
         for each in planned:
-            records.write_bytes(self._driver.run.job_config(each.job.number), each.config)
+            files.write_bytes(self._driver.run.job_config(each.job.number), each.config)
         return self._driver.submit([each.job for each in planned])
 
     def _job_return(self, planned: Planned, verdict: Verdict) -> JobReturn:
@@ -200,7 +198,7 @@ class Launch:
         own_error = returned.status is JobStatus.FAILED and verdict.failure and verdict.failure.rank == 0
         if verdict.state is not State.COMPLETED and (self._is_command or not own_error):
             returned = JobReturn(None, None, None, returned.working_dir, returned.task_name, JobStatus.FAILED)
-            returned.return_value = JobFailed(verdicts.headline(job, verdict))
+            returned.return_value = JobFailed(endings.headline(job, verdict))
         return dataclasses.replace(returned, overrides=job.overrides, cfg=config, hydra_cfg=hydra_cfg)
 
 

@@ -28,8 +28,7 @@ import faults
 import psutil
 from harness import Project, same_bits, slurm, stand_in_gpus, wait_for
 
-from orchestrate.backends import status
-from orchestrate.console import tables
+from orchestrate.console import report
 from orchestrate.runs import metrics
 from orchestrate.runs.folder import RunFolder
 
@@ -53,7 +52,7 @@ class Trial:
         self.command = [*(CLUSTER if cluster else LOCAL), *SWEEP]
 
     def jobs(self):
-        return tables.rows(self.run, status.survey(self.run)) if self.run.record.exists() else []
+        return report.rows(self.run) if self.run.record.exists() else []
 
     def undisturbed(self):
         """Returns how long each phase takes."""

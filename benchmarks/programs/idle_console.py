@@ -6,19 +6,19 @@ import time
 
 from orchestrate.console.follow import Follower
 from orchestrate.console.screen import Screen
-from orchestrate.runs import records
+from orchestrate.runs import files, records
 from orchestrate.runs.folder import RunFolder
 from orchestrate.system import ProcessId
 
-RANKS, me = 1024, ProcessId.of(os.getpid())
+RANKS, me = 1024, ProcessId.own()
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 run = RunFolder(f"wide-{os.getpid()}")
 run.create()
 attempt = run.attempt(0, 0)
 attempt.ranks.mkdir(parents=True)
-records.write(attempt.record, records.Attempt(time.time(), "0", "0", me, RANKS, "", 0))
+files.write(attempt.record, records.Attempt(time.time(), "0", "0", me, RANKS, "", 0))
 for rank in range(RANKS):
-    records.write(attempt.of_rank(rank, "placement"), records.Placement(f"node{rank // 8}", [], 0))
+    files.write(attempt.of_rank(rank, "placement"), records.Placement(f"node{rank // 8}", [], 0))
     attempt.log(rank, "out").write_text("hello\n"), attempt.log(rank, "err").touch()
 began, since = time.monotonic(), []
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from orchestrate.backends.slurm import scheduler
-from orchestrate.runs import records
+from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Attempt, Failure, Job, State, Verdict
 
@@ -57,7 +57,7 @@ def bury(run: RunFolder, job: Job, verdict: Verdict) -> JobStatus:
     verdict = replace(verdict, time=time.time())
     with contextlib.suppress(OSError):  # another user's run, or a full disk
         attempts[-1].path.mkdir(exist_ok=True)
-        records.write(attempts[-1].obituary, verdict)
+        files.write(attempts[-1].obituary, verdict)
     return replace(status, state=verdict.state, attempts=attempts, verdict=verdict)
 
 

@@ -31,7 +31,7 @@ def set_environment() -> None:
     inherited = {**environment.without_stale(os.environ), environment.VISIBLE: idle[0].id if idle else ""}
     _port.append(listener := store.reserve_port(1, 1))
     job = Job(0, [], "", "local", Size(1, 1, len(idle[:1]), system.cores()), dataclasses.asdict(LocalSettings()))
-    attempt = Attempt(0, "debug", "", system.ProcessId.of(os.getpid()), 1, *listener.getsockname())
+    attempt = Attempt(0, "debug", "", system.ProcessId.own(), 1, *listener.getsockname())
     os.environ.clear()
     os.environ.update(inherited | environment.for_rank(inherited, job, attempt, 0))
     import_hooks.after_import("torch", lambda: torch_hooks.install(None, lambda: None))

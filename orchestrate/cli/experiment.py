@@ -7,8 +7,9 @@ from pathlib import Path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from orchestrate.errors import Refusal, did_you_mean
+from orchestrate.errors import Refusal
 from orchestrate.plan.invocation import key_of
+from orchestrate.words import did_you_mean
 
 MAX_BYTES = 1 << 20
 _BEFORE_COMMENT = re.compile(r"""(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^#])*""")

@@ -1,10 +1,8 @@
 """The command line's grammar."""
 
 import argparse
-import os
-import sys
 
-from orchestrate.errors import did_you_mean
+from orchestrate.words import command_name, did_you_mean
 
 VERBS = {
     "status": "show a run's jobs, results and metrics",
@@ -21,10 +19,6 @@ _EXAMPLES = """examples:
   %(prog)s -g --nodes 2 -n 8 --app train.py lr=0.1
   %(prog)s -l -n 2 --script train.py +lr=0.1,0.2 -- --lr '${lr}'
 """
-
-
-def _prog() -> str:
-    return "python launch.py" if os.path.basename(sys.argv[0]) == "launch.py" else "orchestrate"
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -80,7 +74,7 @@ def quoted(value: str | int) -> str:
 def launch_parser() -> argparse.ArgumentParser:
     verbs = "".join(f"  {verb:8}{purpose}\n" for verb, purpose in VERBS.items())
     parser = argparse.ArgumentParser(
-        _prog(),
+        command_name(),
         usage="%(prog)s (-l | -g | --debug) [options] [key=value ...]\n       %(prog)s VERB [RUN] [options]",
         description="Launch PyTorch jobs from Hydra configs.",
         epilog=f"verbs (each has its own --help):\n{verbs}\n{_EXAMPLES}",
@@ -126,7 +120,7 @@ _numbers.__name__ = "list of numbers"  # argparse puts this in its message
 
 
 def _verb_parser(verb: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"{_prog()} {verb}", description=VERBS[verb], allow_abbrev=False)
+    parser = argparse.ArgumentParser(f"{command_name()} {verb}", description=VERBS[verb], allow_abbrev=False)
     parser.set_defaults(verb=verb)
     if verb not in ("list", "doctor"):
         parser.add_argument("run", nargs="?", help="its folder or name; by default the latest")

@@ -12,9 +12,10 @@ from pathlib import Path
 
 from orchestrate.backends.local.template import Template
 from orchestrate.cli import flags
-from orchestrate.errors import Refusal, did_you_mean
+from orchestrate.errors import Refusal
 from orchestrate.plan.invocation import Invocation
 from orchestrate.runs.records import Program
+from orchestrate.words import did_you_mean
 
 
 def launch(options: argparse.Namespace) -> int:

@@ -12,11 +12,12 @@ from omegaconf.errors import OmegaConfBaseException
 from orchestrate.backends import status
 from orchestrate.cli import experiment, flags
 from orchestrate.driver import Driver
-from orchestrate.errors import Refusal, did_you_mean
+from orchestrate.errors import Refusal
 from orchestrate.plan import claim, machine, resources
 from orchestrate.runs import find
 from orchestrate.runs.records import Job, State
 from orchestrate.settings import SETTINGS
+from orchestrate.words import did_you_mean
 
 
 def resume(options: argparse.Namespace) -> int:

@@ -9,15 +9,14 @@ from pathlib import Path
 
 from orchestrate.backends import cancel, status
 from orchestrate.backends.slurm.scheduler import Unreachable
-from orchestrate.console import plot, tables, verdicts
+from orchestrate.console import endings, plot, report, tables
 from orchestrate.console.follow import Follower
-from orchestrate.console.lines import plain
 from orchestrate.console.screen import Screen
 from orchestrate.errors import Refusal
 from orchestrate.runs import find
 from orchestrate.runs.folder import RunFolder, shown
 from orchestrate.runs.records import State
-from orchestrate.runs.stall import spans
+from orchestrate.words import numbered, plain
 
 _ANSWER_S = 15
 
@@ -37,11 +36,11 @@ def _print(text: str) -> None:
 
 
 def _status(run: RunFolder, options: argparse.Namespace) -> int:
-    jobs, record = tables.rows(run, status.survey(run)), run.read()
-    groups = tables.group(jobs, options.group) if options.group else None
+    jobs, record = report.rows(run), run.read()
+    groups = report.group(jobs, options.group) if options.group else None
     if options.sort:
-        jobs = tables.sort(jobs, options.sort, options.descending)
-        groups = groups and tables.sort(groups, options.sort, options.descending)
+        jobs = report.sort(jobs, options.sort, options.descending)
+        groups = groups and report.sort(groups, options.sort, options.descending)
     if options.json:
         about = {"name": record.name, "dir": str(run.path), "format": record.format, "created": record.created}
         about |= {"git_commit": record.git_commit, "git_dirty": record.git_dirty}
@@ -52,7 +51,7 @@ def _status(run: RunFolder, options: argparse.Namespace) -> int:
     return 0
 
 
-def _tally(jobs: list[tables.Row]) -> str:
+def _tally(jobs: list[report.Row]) -> str:
     return ", ".join(f"{count} {state}" for state, count in Counter(row["state"] for row in jobs).items()) or "no jobs"
 
 
@@ -65,7 +64,7 @@ def _logs(run: RunFolder, options: argparse.Namespace) -> int:
     follower = Follower(run, jobs, screen, is_sweep, options.rank, history=True)
     follower.follow() if options.follow else follower.catch_up()
     ended = [job for job in jobs if job.number in follower.verdicts]
-    for text, failed in verdicts.endings(run, ended, follower.verdicts, is_sweep):
+    for text, failed in endings.summary(run, ended, follower.verdicts, is_sweep):
         screen.say(text, alarm=failed)
     return int(options.follow and any(v.state is not State.COMPLETED for v in follower.verdicts.values()))
 
@@ -102,13 +101,14 @@ def _cancel(run: RunFolder, options: argparse.Namespace) -> int:
     numbers, deadline = [each.job.number for each in live], time.monotonic() + 5
     while (left := [s.job.number for s in status.survey(run, numbers) if s.state.live]) and time.monotonic() < deadline:
         time.sleep(1 if live[0].slurm_id else 0.1)
-    _print(f"cancelled job(s) {spans(numbers)} of {run}" + (f"; {spans(left)} still stopping" if left else ""))
+    stopping = f"; {numbered('job', left)} still stopping" if left else ""
+    _print(f"cancelled {numbered('job', numbers)} of {run}{stopping}")
     return 0
 
 
 def _plot(run: RunFolder, options: argparse.Namespace) -> int:
     output = Path(options.output) if options.output else None
-    _print(shown(plot.draw(run, tables.rows(run, status.survey(run)), options.metric, output)))
+    _print(shown(plot.draw(run, report.rows(run), options.metric, output)))
     return 0
 
 

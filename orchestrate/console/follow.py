@@ -4,15 +4,15 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
-from orchestrate.console import verdicts
+from orchestrate.console import endings
 from orchestrate.console.monitor import Monitor
 from orchestrate.console.screen import Screen
 from orchestrate.console.stream import AttemptStream
-from orchestrate.console.tables import duration
 from orchestrate.errors import Refusal
-from orchestrate.runs import records
+from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, State, Verdict
+from orchestrate.words import duration
 
 _PAUSE_S = 0.1
 _IDLE_SHARE = 0.01  # of a core, spent looking when nothing is new
@@ -71,7 +71,7 @@ class Follower:
             if isinstance(news, Exception):
                 raise Refusal(f"cannot follow {self._run}: {news}")
             self._screen.say(news) if isinstance(news, str) else ended.append(news)
-        if len(self._streams) < len(self._unfinished) and (text := records.tail(self._run.waiting)) != self._waiting:
+        if len(self._streams) < len(self._unfinished) and (text := files.tail(self._run.waiting)) != self._waiting:
             self._waiting = text
             self._screen.say(text)
         self._discover()
@@ -105,12 +105,12 @@ class Follower:
         if verdict and not verdict.again and not later and folder.number >= self._jobs[number].first_attempt:
             self._conclude(number, verdict, folder)
         else:
-            self._screen.say(verdicts.interim(self._jobs[number], verdict, folder), bool(verdict and verdict.failure))
+            self._screen.say(endings.interim(self._jobs[number], verdict, folder), bool(verdict and verdict.failure))
             self._monitor.hurry()
         return bool(later)
 
     def _open(self, folder: AttemptFolder, ranks: int) -> AttemptStream:
-        title = verdicts.title(self._jobs[folder.job], self._is_sweep)
+        title = endings.title(self._jobs[folder.job], self._is_sweep)
         title += f", attempt {folder.number + 1}" if folder.number else ""
         label = f"job {folder.job} " if self._is_sweep else ""
         return AttemptStream(folder, ranks, title, label, self._ranks, self._screen)
@@ -124,7 +124,7 @@ class Follower:
         self._backlog.pop(number, None)
         job = self._unfinished.pop(number)
         if self._is_sweep and (verdict.failure or (folder and folder.record.exists())):
-            self._screen.say(verdicts.headline(job, verdict), alarm=verdict.failure is not None)
+            self._screen.say(endings.headline(job, verdict), alarm=verdict.failure is not None)
 
     def _summary(self) -> list[str]:
         if not self._is_sweep:

@@ -1,7 +1,5 @@
 """Cuts a stream of bytes into whole lines. Pure."""
 
-import re
-
 LONGEST_LINE = 16 << 20  # a longer one is shown in pieces; the file has it whole
 _CURSOR_UP = b"\x1b[A"  # nested tqdm bars
 
@@ -46,8 +44,3 @@ def _last_state(line: bytes | bytearray) -> bytes:
 
 def _text(data: bytes | bytearray) -> str:
     return data.decode(errors="backslashreplace")
-
-
-def plain(text: str) -> str:
-    """One line that cannot steer a terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)

@@ -9,7 +9,7 @@ from orchestrate.backends import status
 from orchestrate.errors import Refusal
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, Verdict
-from orchestrate.runs.stall import spans
+from orchestrate.words import numbered
 
 _LONGEST_PAUSE_S = 30
 
@@ -58,4 +58,4 @@ class Monitor:
                 changed[each.state.value, each.reason].append(each.job.number)
             self._reasons[each.job.number] = each.reason
         for (state, reason), numbers in changed.items():
-            self.news.put(f"job{'s' if len(numbers) > 1 else ''} {spans(numbers)} {state}: {reason}")
+            self.news.put(f"{numbered('job', numbers)} {state}: {reason}")

@@ -3,15 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from orchestrate.console import tables
-from orchestrate.errors import Refusal, did_you_mean
+from orchestrate.console import report
+from orchestrate.errors import Refusal
 from orchestrate.runs import metrics
 from orchestrate.runs.folder import RunFolder
+from orchestrate.words import did_you_mean
 
 _MOST_IN_LEGEND = 20
 
 
-def draw(run: RunFolder, jobs: list[tables.Row], name: str | None, output: Path | None) -> Path:
+def draw(run: RunFolder, jobs: list[report.Row], name: str | None, output: Path | None) -> Path:
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -24,7 +25,7 @@ def draw(run: RunFolder, jobs: list[tables.Row], name: str | None, output: Path 
         raise Refusal(f"no job has logged '{name}'.{did_you_mean(name, names)} Choose from: {', '.join(names)}.")
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
-    for index, (row, overrides) in enumerate(zip(jobs, tables.differing(jobs), strict=True)):
+    for index, (row, overrides) in enumerate(zip(jobs, report.differing(jobs), strict=True)):
         if points := metrics.curve(run.metrics(row["number"]), name):
             style: dict[str, Any] = {
                 "marker": "." if len(points) < 50 else "",

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from orchestrate.console.lines import LineSplitter
 from orchestrate.console.screen import Screen
-from orchestrate.runs import records
+from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder
 from orchestrate.runs.records import Placement
-from orchestrate.runs.stall import rank_list
+from orchestrate.words import numbered
 
 _CHUNK = 1 << 20
 _BAR_EVERY_S = 10  # in a pipe
@@ -106,10 +106,10 @@ class AttemptStream:
         self._map_since = None
         places = defaultdict(list)
         for rank in range(self._ranks):
-            place = records.read(Placement, self._folder.of_rank(rank, "placement"))
+            place = files.read(Placement, self._folder.of_rank(rank, "placement"))
             if place and self._ranks > 8:  # a line for each host, not for each GPU
                 places[f"{place.host}, {'their GPUs' if place.gpus else 'CPU'}"].append(rank)
             else:
                 places[str(place)].append(rank)
-        parts = [f"{rank_list(ranks)} on {place}" for place, ranks in places.items()]
+        parts = [f"{numbered('rank', ranks)} on {place}" for place, ranks in places.items()]
         self._screen.say(f"{self._title}: " + "; ".join(parts if len(parts) <= 8 else [*parts[:7], "..."]))

@@ -12,7 +12,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from orchestrate import gpus, system
+from orchestrate import gpus, processes, system
 from orchestrate.doctor import facts, ladder
 from orchestrate.doctor.facts import OK, PROBLEM, Finding
 from orchestrate.task import environment
@@ -92,13 +92,13 @@ def _try(trial: ladder.Trial, number: int) -> str | None:
         time.sleep(0.3)  # its peers may still be reading
 
     with reader, writer:
-        pid = system.fork(child)
+        pid = processes.fork(child)
         reader.settimeout(seconds)
         try:
             error = reader.recv(4096).decode(errors="replace").strip() or None
         except TimeoutError:
             error = f"no answer within {seconds} s"
-            system.send(pid, signal.SIGKILL)
+            processes.send(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
     return error
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import shutil
 import subprocess
 import time
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from orchestrate.backends import status
 from orchestrate.errors import Refusal
-from orchestrate.runs import records
+from orchestrate.runs import files, records
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, Run
 from orchestrate.system import ProcessId
@@ -44,14 +43,14 @@ def claim(path: Path, name: str, timestamped: bool) -> RunFolder:
 
 def take(run: RunFolder, name: str) -> None:
     run.require_ours()
-    me = ProcessId.of(os.getpid())
+    me = ProcessId.own()
     with run.locked():
         record = run.read() if run.record.exists() else Run(records.FORMAT, name, time.time(), None, *_git_state())
         if (record.launcher not in (None, me) and record.launcher and record.launcher.alive()) or status.is_live(run):
             raise Refusal(f"the run in {run} is live. Wait for it or `cancel` it, or use another hydra.sweep.dir.")
         run.create()
         run.waiting.unlink(missing_ok=True)
-        records.write(run.record, replace(record, launcher=me))
+        files.write(run.record, replace(record, launcher=me))
 
 
 @contextlib.contextmanager

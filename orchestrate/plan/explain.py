@@ -9,8 +9,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from orchestrate.errors import Refusal, did_you_mean
+from orchestrate.errors import Refusal
 from orchestrate.plan.invocation import key_of
+from orchestrate.words import did_you_mean
 
 CONFIG_ERRORS = (HydraException, OmegaConfBaseException, YAMLError)
 

@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrate.errors import Refusal, did_you_mean
+from orchestrate.errors import Refusal
 from orchestrate.runs.records import Size
 from orchestrate.settings import AUTO, SETTINGS
+from orchestrate.words import did_you_mean
 
 SIZE_KEYS = ("nodes", "tasks_per_node", "gpus_per_node", "gpus_per_task", "gres")
 MAX_LOCAL_RANKS = 1024

@@ -5,9 +5,10 @@ import hashlib
 import os
 from pathlib import Path
 
-from orchestrate.errors import Refusal, did_you_mean
-from orchestrate.runs import records
+from orchestrate.errors import Refusal
+from orchestrate.runs import files, records
 from orchestrate.runs.folder import MARKER, RunFolder
+from orchestrate.words import did_you_mean
 
 
 def _index() -> Path:
@@ -54,6 +55,6 @@ def find(word: str | None) -> RunFolder:
 
 def _name(run: RunFolder) -> str:
     with contextlib.suppress(Refusal):  # one damaged run must not hide the others
-        if record := records.read(records.Run, run.record):
+        if record := files.read(records.Run, run.record):
             return record.name
     return ""

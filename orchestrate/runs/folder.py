@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrate.errors import Refusal
-from orchestrate.runs import records
+from orchestrate.runs import files, records
 from orchestrate.runs.records import Attempt, Job, Program, Run, Verdict
 
 MARKER = ".orchestrate"
@@ -53,7 +53,7 @@ class RunFolder:
             yield
 
     def read(self) -> Run:
-        run = records.read(Run, self.record)
+        run = files.read(Run, self.record)
         if run is None:
             raise Refusal(f"{self} is not a run folder: it has no {MARKER}/run.json. `list` shows the runs.")
         if run.format > records.FORMAT:
@@ -86,7 +86,7 @@ class RunFolder:
         return self._jobs / f"{number}.json"
 
     def job(self, number: int) -> Job:
-        if (job := records.read(Job, self.job_record(number))) is None:
+        if (job := files.read(Job, self.job_record(number))) is None:
             raise Refusal(f"{self} has no job {number}. `status` shows its jobs.")
         return job
 
@@ -142,7 +142,7 @@ class LaunchFolder:
         return self.path / "code"
 
     def program(self) -> Program:
-        if (program := records.read(Program, self.record)) is None:
+        if (program := files.read(Program, self.record)) is None:
             raise Refusal(f"{self.record} is missing, so these jobs cannot start. Launch them anew.")
         return program
 
@@ -218,11 +218,11 @@ class AttemptFolder:
         return _listing(self.path)
 
     def read(self) -> Attempt | None:
-        return records.read(Attempt, self.record)
+        return files.read(Attempt, self.record)
 
     def verdict(self) -> Verdict | None:
-        own = records.read(Verdict, self.verdict_record)
-        return own if own and not own.again else records.read(Verdict, self.obituary) or own
+        own = files.read(Verdict, self.verdict_record)
+        return own if own and not own.again else files.read(Verdict, self.obituary) or own
 
 
 def shown(path: Path) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orchestrate.runs import records
+from orchestrate.runs import files
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def latest(folder: Path) -> dict[str, Any]:
 
 def save_summary(folder: Path) -> None:
     if (summary := _summarise(folder)).offsets:
-        records.try_write(folder / "summary.json", summary)
+        files.try_write(folder / "summary.json", summary)
 
 
 def curve(folder: Path, name: str) -> list[tuple[float, float]]:
@@ -54,7 +54,7 @@ def _ranks(folder: Path) -> list[int]:
 
 
 def _summarise(folder: Path) -> Summary:
-    summary = records.read(Summary, folder / "summary.json") or Summary()
+    summary = files.read(Summary, folder / "summary.json") or Summary()
     for rank in _ranks(folder):
         for row, end in _rows(file_of(folder, rank), summary.offsets.get(str(rank), 0)):
             summary.values.setdefault(str(rank), {}).update(row["metrics"])

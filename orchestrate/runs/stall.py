@@ -1,11 +1,11 @@
 """From what each rank is doing to a short report on who holds the others up. Pure."""
 
-import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from orchestrate.runs.records import Collective, Sample
+from orchestrate.words import numbered
 
 
 @dataclass(frozen=True)
@@ -13,17 +13,6 @@ class Diagnosis:
     lines: list[str]  # the odd one out comes first
     culprit: int | None
     deadlocked: bool  # some rank waits for a peer or a worker, and nobody is debugging
-
-
-def rank_list(ranks: Iterable[int]) -> str:
-    """`rank 1`, or `ranks 0, 2-7`."""
-    ordered = sorted(ranks)
-    return f"{'rank' if len(ordered) == 1 else 'ranks'} {spans(ordered)}"
-
-
-def spans(numbers: Iterable[int]) -> str:
-    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(sorted(numbers)), lambda p: p[1] - p[0])]
-    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
 
 
 def diagnose(
@@ -113,4 +102,4 @@ def _phrase(text: str, ranks: list[int], hosts: Mapping[int, str], odd: bool) ->
         text = text.replace(f"\0{one}", one if len(ranks) == 1 else many)
     places = {hosts.get(rank) for rank in ranks}
     host = f" ({places.pop()})" if odd and len(places) == 1 and None not in places else ""
-    return f"{rank_list(ranks)}{host} {text}".split("\n")
+    return f"{numbered('rank', ranks)}{host} {text}".split("\n")

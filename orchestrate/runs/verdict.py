@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from orchestrate.runs import hints
 from orchestrate.runs.records import Exit, Failure, Outcome, Placement, State, Stop, Verdict
-from orchestrate.runs.stall import Diagnosis, rank_list
+from orchestrate.runs.stall import Diagnosis
 from orchestrate.system import signal_name
+from orchestrate.words import numbered
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (peer|remote)|gloo.*(Broken pipe|Connection refused|Read error|Socket closed)"
@@ -176,4 +177,4 @@ def _stopped_with(culprit: RankEnd, ends: Sequence[RankEnd]) -> str:
     others = [end.rank for end in ends if end is not culprit and not end.finished]
     if not others:
         return ""
-    return f"{rank_list(others)} {'was' if len(others) == 1 else 'were'} stopped because of it."
+    return f"{numbered('rank', others)} {'was' if len(others) == 1 else 'were'} stopped because of it."

@@ -8,12 +8,12 @@ import socket
 import tempfile
 import time
 
-from orchestrate import gpus, system
-from orchestrate.runs import hints, metrics, records
+from orchestrate import gpus, processes, system
+from orchestrate.runs import files, hints, metrics
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Exit, Job, Order, Outcome, Placement, Stop
 from orchestrate.task import environment, probe, rank
-from orchestrate.task.watch import RankWatch
+from orchestrate.task.rank_watch import RankWatch
 
 ORPHANED = signal.SIGHUP  # what a local guard gets when its supervisor dies
 _STOP_SIGNALS = {signal.SIGTERM: Stop.TERMINATE, signal.SIGUSR2: Stop.TIMEOUT, signal.SIGINT: Stop.INTERRUPT}
@@ -37,7 +37,7 @@ def pulse_interval(job: Job) -> float:
 class _Guard:
     def __init__(self, run: RunFolder, job: Job, folder: AttemptFolder, number: int) -> None:
         self._run, self._job, self._folder, self._number = run, job, folder, number
-        self._signals = system.Signals(ORPHANED, *_STOP_SIGNALS)
+        self._signals = processes.Signals(ORPHANED, *_STOP_SIGNALS)
         self._stop: Stop | None = None
         self._signalled = self._killed = False
         self._kill_at = float("inf")
@@ -57,11 +57,11 @@ class _Guard:
         self._others_gpus = [id for id in gpus.parse_visible(env.get(environment.VISIBLE, "")) if id not in own]
 
         # Without cgroups Slurm signals every process of a task, else only us. This one shows which.
-        self._canary = system.fork(lambda: os.execvp("sleep", ["sleep", "infinity"])) if self._on_slurm else None
+        self._canary = processes.fork(lambda: os.execvp("sleep", ["sleep", "infinity"])) if self._on_slurm else None
         ours, theirs = (end.detach() for end in socket.socketpair())
         dumps, dumps_in = os.pipe()
         os.set_blocking(dumps_in, False)
-        self._pid = system.fork(lambda: rank.main(run, job, folder, number, env, theirs, dumps_in))
+        self._pid = processes.fork(lambda: rank.main(run, job, folder, number, env, theirs, dumps_in))
         os.close(theirs)
         outputs = [folder.log(number, "out"), folder.log(number, "err")]
         self._watch = RankWatch(self._pid, ours, dumps, [*outputs, metrics.file_of(run.metrics(job.number), number)])
@@ -74,17 +74,17 @@ class _Guard:
     def run(self) -> int:
         pulses, interval = 0, pulse_interval(self._job)
         next_pulse, next_stray_check = time.monotonic() + interval, time.monotonic() + _STRAY_CHECK_S / 3
-        while (code := system.reap().get(self._pid)) is None:
-            self._obey(records.read(Order, self._folder.order) or Order())
+        while (code := processes.reap().get(self._pid)) is None:
+            self._obey(files.read(Order, self._folder.order) or Order())
             if time.monotonic() >= self._kill_at and not self._killed:
                 self._killed = True
-                system.send(self._pid, signal.SIGKILL)
+                processes.send(self._pid, signal.SIGKILL)
             elif time.monotonic() >= next_pulse and self._kill_at == float("inf"):
                 next_pulse = time.monotonic() + interval
                 if self._watch.progressed():
                     pulses += 1
                     with contextlib.suppress(OSError):
-                        records.write_bytes(self._folder.of_rank(self._number, "pulse"), b"%d" % pulses)
+                        files.write_bytes(self._folder.of_rank(self._number, "pulse"), b"%d" % pulses)
             if time.monotonic() >= next_stray_check:
                 next_stray_check = time.monotonic() + _STRAY_CHECK_S
                 self._check_strays()
@@ -102,7 +102,7 @@ class _Guard:
 
     def _obey(self, order: Order) -> None:
         if order.abort:
-            outcome = records.read(Outcome, self._folder.of_rank(self._number, "outcome"))
+            outcome = files.read(Outcome, self._folder.of_rank(self._number, "outcome"))
             self._kill_at = min(self._kill_at, time.monotonic() + (_CLEAN_UP_S if outcome else 0))
             self._check_strays()
         elif order.stop and self._stop is None:
@@ -124,15 +124,15 @@ class _Guard:
             return
         natural = {Stop.INTERRUPT: signal.SIGINT, Stop.TIMEOUT: signal.SIGUSR2}.get(reason)
         handled = (self._watch.ask(probe.QUICK) or {}).get("handles", []) if natural else []
-        system.send(self._pid, natural if natural and natural in handled else signal.SIGTERM)
-        system.send(self._pid, signal.SIGCONT)
+        processes.send(self._pid, natural if natural and natural in handled else signal.SIGTERM)
+        processes.send(self._pid, signal.SIGCONT)
 
     def _check_strays(self) -> None:
         if self._others_gpus and not self._strays:
             self._strays = [gpu.id for gpu in gpus.describe(self._others_gpus) if self._pid in gpu.pids]
             if self._strays:
                 warning = hints.stray_context(self._number, self._strays)
-                records.append(self._folder.log(self._number, "err"), f"warning: {warning}")
+                files.append(self._folder.log(self._number, "err"), f"warning: {warning}")
 
     def _finish(self, code: int) -> int:
         ended = time.time()
@@ -140,7 +140,7 @@ class _Guard:
             time.sleep(_SIGNAL_SPREAD_S)
         self._heed(self._signals.wait(0)[0] if self._stop is None and self._on_slurm else set())
         system.remove_shared_memory(self._pid)
-        system.end_descendants()
+        processes.end_descendants()
         shutil.rmtree(self._sockets, ignore_errors=True)
         record = Exit(
             ended,
@@ -148,10 +148,10 @@ class _Guard:
             killed=self._killed and code == -signal.SIGKILL,
             signalled=self._signalled,
             traceback=self._watch.crash_stack() if code < 0 else "",
-            last_words=records.tail(self._folder.log(self._number, "err")) if code else "",
+            last_words=files.tail(self._folder.log(self._number, "err")) if code else "",
             stray_gpus=self._strays,
         )
         return 0 if self._write("exit", record) else 1
 
     def _write(self, name: str, record: object) -> bool:
-        return records.try_write(self._folder.of_rank(self._number, name), record)
+        return files.try_write(self._folder.of_rank(self._number, name), record)

@@ -15,7 +15,7 @@ from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from orchestrate import hydra_hooks, pickling
-from orchestrate.runs import records
+from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.task import environment
@@ -113,4 +113,4 @@ def _save(run: RunFolder, job: Job, returned: JobReturn, same_program: bool) -> 
         if returned.status is JobStatus.COMPLETED:
             print(f"warning: the task's return value cannot be pickled, and is dropped: {error}", file=sys.stderr)
         return
-    records.write_bytes(run.attempts_of(job.number)[-1].result, data)
+    files.write_bytes(run.attempts_of(job.number)[-1].result, data)

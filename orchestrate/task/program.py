@@ -20,7 +20,7 @@ from orchestrate.runs.folder import RunFolder, relocate
 from orchestrate.runs.records import Job, Program
 from orchestrate.task import environment
 from orchestrate.task.import_hooks import SnapshotFinder
-from orchestrate.task.workers import server
+from orchestrate.task.workers import client
 
 Record = Callable[[Any, BaseException | None], None]
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef)
@@ -45,7 +45,7 @@ def run(run: RunFolder, job: Job, env: dict[str, str], record: Record, leave: Ca
     vars(sys.modules["__main__"])["__builtins__"] = builtins
     target = program.target if program.kind == "module" else relocate(program.target, copies)
     sys.argv = [target, *program.argv]
-    serve = server.start_if_clean if job.settings["start_method"] == "forkserver" else lambda: None
+    serve = client.start_if_clean if job.settings["start_method"] == "forkserver" else lambda: None
 
     if program.kind == "script":
         os.makedirs(os.environ[environment.JOB_DIR], exist_ok=True)

@@ -11,13 +11,13 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from orchestrate import system
-from orchestrate.runs import records
+from orchestrate import processes, system
+from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Outcome
 from orchestrate.task import import_hooks, probe, program, shutdown, stacks, submitit_hooks, torch_hooks
 from orchestrate.task.activity import activity
-from orchestrate.task.workers import server
+from orchestrate.task.workers import clean
 
 
 def main(
@@ -39,7 +39,7 @@ def main(
     faulthandler.register(system.DUMP_STACK, dumps)
     if "PYTHONBREAKPOINT" not in os.environ:
         sys.breakpointhook = _no_breakpoint
-    system.unblock_signals()
+    processes.unblock_signals()
     probe.start(guard)
 
     def joining() -> None:
@@ -50,7 +50,7 @@ def main(
     try:
         if "torch" in sys.modules:
             torch_hooks.refresh_after_fork()
-        server.expect_threads()
+        clean.expect_threads()
         stacks.note_preloaded()
         import_hooks.after_import("torch", lambda: torch_hooks.install(job.settings["start_method"], joining))
         import_hooks.after_import("submitit", submitit_hooks.install)
@@ -99,9 +99,9 @@ class _Recorder:
         except (TypeError, ValueError, AttributeError, RuntimeError):
             result = None
         outcome = Outcome(when, message, text, exit_code, result, activity.asks_to_stop, activity.told_to_stop)
-        records.try_write(self._folder.of_rank(self._number, "outcome"), outcome)
+        files.try_write(self._folder.of_rank(self._number, "outcome"), outcome)
         if self._code:
-            records.append(self._folder.log(self._number, "traceback"), text)
+            files.append(self._folder.log(self._number, "traceback"), text)
 
     def leave(self) -> NoReturn:
         shutdown.leave(self._code or 0)

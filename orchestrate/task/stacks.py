@@ -107,7 +107,7 @@ def distributed_call(stack: Sequence[Frame]) -> str | None:
 def waits_for_worker(stack: Sequence[Frame]) -> bool:
     return any(
         (frame.file.endswith("utils/data/dataloader.py") and frame.function == "_get_data")
-        or frame.file == str(PACKAGE / "task" / "workers" / "server.py")
+        or frame.file == str(PACKAGE / "task" / "workers" / "client.py")
         for frame in stack
     )
 

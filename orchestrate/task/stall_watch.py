@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Mapping
 
-from orchestrate.runs import records
+from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder
 from orchestrate.runs.records import Job, Sample
 from orchestrate.task.guard import pulse_interval
@@ -32,10 +32,10 @@ class StallClock:
 
 
 def read_samples(folder: AttemptFolder, ranks: set[int], look: int) -> dict[int, Sample | None]:
-    samples = {rank: records.read(Sample, folder.of_rank(rank, "sample")) for rank in ranks}
+    samples = {rank: files.read(Sample, folder.of_rank(rank, "sample")) for rank in ranks}
     return {rank: sample if sample and sample.look == look else None for rank, sample in samples.items()}
 
 
 def save_stacks(folder: AttemptFolder, samples: Mapping[int, Sample | None]) -> None:
     sections = [f"== rank {rank}\n{s.stacks if s else 'no answer'}" for rank, s in sorted(samples.items())]
-    records.append(folder.stacks, "\n".join([f"==== {time.strftime('%Y-%m-%d %H:%M:%S')}", *sections, ""]))
+    files.append(folder.stacks, "\n".join([f"==== {time.strftime('%Y-%m-%d %H:%M:%S')}", *sections, ""]))

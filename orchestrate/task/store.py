@@ -5,7 +5,7 @@ import signal
 import socket
 import sys
 
-from orchestrate import system
+from orchestrate import processes
 
 
 def reserve_port(nodes: int, ranks: int) -> socket.socket:
@@ -21,11 +21,11 @@ def reserve_port(nodes: int, ranks: int) -> socket.socket:
 def start(listener: socket.socket) -> int:
     listener.set_inheritable(True)
     fd = listener.fileno()
-    return system.fork(lambda: serve(fd) if "torch" in sys.modules else _exec(fd))
+    return processes.fork(lambda: serve(fd) if "torch" in sys.modules else _exec(fd))
 
 
 def _exec(fd: int) -> None:
-    command = system.engine_command("store", fd)
+    command = processes.engine_command("store", fd)
     os.execv(command[0], command)  # its signals stay blocked: the store must outlast a stop
 
 

@@ -4,15 +4,14 @@ It is the only process that reads every rank's records, and it speaks to the gua
 """
 
 import contextlib
-import os
 import signal
 import socket
 import time
 from dataclasses import replace
 from typing import Any, Protocol
 
-from orchestrate import system
-from orchestrate.runs import metrics, records, stall, verdict
+from orchestrate import processes, system
+from orchestrate.runs import files, metrics, stall, verdict
 from orchestrate.runs.folder import JOB_ID, AttemptFolder, RunFolder
 from orchestrate.runs.records import Attempt, Exit, Job, Order, Outcome, Placement, State, Stop, Verdict
 from orchestrate.task import store
@@ -49,7 +48,7 @@ class Site(Protocol):
 
 def supervise(run: RunFolder, job: Job, site: Site) -> Verdict:
     """Run attempts until one needs no restart."""
-    signals = system.Signals(KILL_NOW, *_STOP_SIGNALS)
+    signals = processes.Signals(KILL_NOW, *_STOP_SIGNALS)
     system.adopt_orphans()
     while True:
         earlier = run.attempts_of(job.number)
@@ -64,7 +63,7 @@ def supervise(run: RunFolder, job: Job, site: Site) -> Verdict:
         restart = found.state is State.FAILED and not stop and crashes < job.settings["max_restarts"]
         found = replace(found, time=time.time(), again=restart or requeue)
         metrics.save_summary(run.metrics(job.number))
-        records.try_write(folder.verdict_record, found)
+        files.try_write(folder.verdict_record, found)
         if requeue:
             site.requeue()
         if not restart:
@@ -78,7 +77,7 @@ class _Attempt:
         job: Job,
         folder: AttemptFolder,
         site: Site,
-        signals: system.Signals,
+        signals: processes.Signals,
         earlier: list[AttemptFolder],
     ) -> None:
         self._run, self._job, self._folder, self._site, self._signals = run, job, folder, site, signals
@@ -95,16 +94,16 @@ class _Attempt:
         address = "127.0.0.1" if job.size.nodes == 1 else socket.gethostname()
         dirs = (record.dir for attempt in earlier if (record := attempt.read()))
         dir = next(dirs, job.dir.replace(JOB_ID, site.job_id))
-        me, port = system.ProcessId.of(os.getpid()), self._listener.getsockname()[1]
+        me, port = system.ProcessId.own(), self._listener.getsockname()[1]
         folder.ranks.mkdir(parents=True)
-        records.write(folder.record, Attempt(time.time(), site.job_id, dir, me, job.size.ranks, address, port))
+        files.write(folder.record, Attempt(time.time(), site.job_id, dir, me, job.size.ranks, address, port))
 
     def run(self) -> Verdict:
         self._tasks = self._site.start(self._folder, self._listener)
         # Locally the store starts when a rank first calls. On Slurm it imports torch while the ranks do.
         calls = [self._listener.fileno()] if self._job.size.ranks > 1 else []
         helpers = [store.start(self._listener)] if calls and self._job.backend == "slurm" else []
-        reviver = system.Reviver()
+        reviver = processes.Reviver()
         deadline = time.monotonic() + (self._site.time_limit_s or float("inf"))
         next_beat = time.monotonic() + HEARTBEAT_S
         while self._tasks and time.monotonic() < self._give_up_at:
@@ -116,7 +115,7 @@ class _Attempt:
                 self._stop(Stop.CANCEL)
             elif time.monotonic() >= deadline:
                 self._stop(Stop.TIMEOUT)
-            gone = [rank for pid in system.reap() for rank in self._tasks.pop(pid, [])]
+            gone = [rank for pid in processes.reap() for rank in self._tasks.pop(pid, [])]
             self._read_ends(gone)
             if not self.order.abort:
                 self._check_failure()
@@ -130,9 +129,9 @@ class _Attempt:
                     self._folder.record.touch()
         self._read_ends([rank for ranks in self._tasks.values() for rank in ranks])
         for pid in self._tasks:
-            system.send(pid, signal.SIGTERM)  # srun then kills its tasks, which SIGKILL would leave running
+            processes.send(pid, signal.SIGTERM)  # srun then kills its tasks, which SIGKILL would leave running
             time.sleep(0.2 / len(self._tasks))
-        system.end_descendants()
+        processes.end_descendants()
         self._listener.close()
         return self.judge(self.order.stop)
 
@@ -149,10 +148,10 @@ class _Attempt:
 
     def _issue(self, **changes: Any) -> None:
         self.order = replace(self.order, **changes)
-        written = records.try_write(self._folder.order, self.order)
+        written = files.try_write(self._folder.order, self.order)
         if self._job.backend == "local":
             for pid in self._tasks:
-                system.send(pid, system.NUDGE if written or not self.order.stop else signal.SIGTERM)
+                processes.send(pid, processes.NUDGE if written or not self.order.stop else signal.SIGTERM)
 
     def _stop(self, reason: Stop) -> None:
         if self.order.stop is None and not self.order.abort:
@@ -170,13 +169,13 @@ class _Attempt:
             time.sleep(1)  # a record from another host may show late
             present = self._folder.rank_records()
         for rank in present["stop"] if self.order.stop is None else ():
-            order = records.read(Order, self._folder.of_rank(rank, "stop"))
+            order = files.read(Order, self._folder.of_rank(rank, "stop"))
             self._stop(order.stop if order and order.stop else Stop.TERMINATE)
         for rank, end in enumerate(self._ends):
             news: dict[str, Any] = {}
             for name, kind in (("placement", Placement), ("outcome", Outcome), ("exit", Exit)):
                 if rank in present[name] and getattr(end, name) is None:
-                    news[name] = records.read(kind, self._folder.of_rank(rank, name))
+                    news[name] = files.read(kind, self._folder.of_rank(rank, name))
             if rank in present["joining"] and not end.joining:
                 news["joining"] = True
             if rank in gone and rank not in present["exit"]:
@@ -209,7 +208,7 @@ class _Attempt:
         if self._folder.report_request.exists():
             text = "\n".join(self._diagnose().lines)
             with contextlib.suppress(OSError):
-                records.write_bytes(self._folder.report, text.encode(errors="backslashreplace"))
+                files.write_bytes(self._folder.report, text.encode(errors="backslashreplace"))
                 self._folder.report_request.unlink()
         self._clock.tick(self._live())
         idle, settings = self._clock.idle, self._job.settings
@@ -222,7 +221,7 @@ class _Attempt:
         if report:
             self._reported = True
             headline = f"job {self._job.number} has made no progress for {settings['stall_report_s']:g} s"
-            records.append(self._folder.notes, "\n  ".join([headline, *diagnosis.lines]))
+            files.append(self._folder.notes, "\n  ".join([headline, *diagnosis.lines]))
         if kill:
             self._next_look = time.monotonic() + settings["stall_kill_s"]
             if diagnosis.deadlocked:

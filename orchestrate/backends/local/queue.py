@@ -12,11 +12,11 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from orchestrate import system
+from orchestrate import processes, system
 from orchestrate.backends import cancel, status
 from orchestrate.backends.local import leases
 from orchestrate.backends.local.site import LocalRun
-from orchestrate.runs import records
+from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, State, Verdict
 from orchestrate.task import environment, supervisor, torch_hooks
@@ -80,7 +80,7 @@ class _Queue:
         self._cores = system.cores()
 
     def serve(self) -> None:
-        signals, reviver = system.Signals(*_STOPS), system.Reviver()
+        signals, reviver = processes.Signals(*_STOPS), processes.Reviver()
         system.adopt_orphans()
         while self._running or any(self._pending.values()) or not (self._launcher.closed or self._stopping):
             received, _ = signals.wait(0.5, *([] if self._launcher.closed else [self._launcher.fileno()]))
@@ -116,19 +116,19 @@ class _Queue:
     def _stop(self, signum: int) -> None:
         self._stopping = True
         for pid in self._running:
-            system.send(pid, signum)
-            system.send(pid, signal.SIGCONT)
+            processes.send(pid, signum)
+            processes.send(pid, signal.SIGCONT)
         for waiting in self._pending.values():
             while waiting:
                 entry = waiting.popleft()
                 self._bury(entry, Verdict(State.CANCELLED, note="the run ended before it started"))
 
     def _reap(self) -> None:
-        for pid, code in system.reap().items():
+        for pid, code in processes.reap().items():
             self._held.pop(pid, None)
             if entry := self._running.pop(pid, None):
                 if code:
-                    system.end_descendants(spare=self._running)
+                    processes.end_descendants(spare=self._running)
                 how = f"was killed by {system.signal_name(-code)}" if code < 0 else "could not write its records"
                 self._bury(entry, status.lost(entry.run, f"its supervisor {how}"))
 
@@ -160,7 +160,7 @@ class _Queue:
             self._explain_wait(entry, lease)
             return False
         ids = [gpu.id for gpu in lease.gpus]
-        pid = system.fork(lambda: self._supervise(entry, ids), on_parent_death=signal.SIGTERM)
+        pid = processes.fork(lambda: self._supervise(entry, ids), on_parent_death=signal.SIGTERM)
         lease.close()
         self._running[pid], self._held[pid] = entry, ids
         return True
@@ -192,4 +192,4 @@ class _Queue:
         if reasons and text != self._waiting_for:
             self._waiting_for = text
             with contextlib.suppress(OSError):
-                records.write_bytes(entry.run.waiting, text.encode())
+                files.write_bytes(entry.run.waiting, text.encode())

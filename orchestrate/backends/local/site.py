@@ -4,7 +4,7 @@ import os
 import socket
 from dataclasses import dataclass
 
-from orchestrate import system
+from orchestrate import processes
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Stop
 from orchestrate.task import guard, supervisor
@@ -35,11 +35,11 @@ class _LocalSite:
             os.setsid()  # a program that signals its process group reaches only itself and its guard
             arguments = (str(self._run.path), self._job.number, folder.number, rank)
             if not self._fork:
-                system.become(system.engine_command("guard", *arguments), {**os.environ, **self._job.env})
+                processes.become(processes.engine_command("guard", *arguments), {**os.environ, **self._job.env})
             return guard.main(*arguments)
 
         ranks = range(self._job.size.ranks)
-        return {system.fork(lambda r=rank: start_guard(r), guard.ORPHANED): [rank] for rank in ranks}  # type: ignore[misc]
+        return {processes.fork(lambda r=rank: start_guard(r), guard.ORPHANED): [rank] for rank in ranks}  # type: ignore[misc]
 
     def settle(self, stop: Stop) -> tuple[Stop, bool]:
         return stop, False

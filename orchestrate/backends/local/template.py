@@ -9,7 +9,7 @@ import weakref
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from orchestrate import system
+from orchestrate import processes, system
 from orchestrate.task import environment
 
 
@@ -19,7 +19,7 @@ class Template:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - until there is a run folder
         reader, writer = os.pipe()
         self.process = subprocess.Popen(
-            system.engine_command("queue", "warm" if warm else "cold", package=package),
+            processes.engine_command("queue", "warm" if warm else "cold", package=package),
             stdin=reader,
             stdout=self._log,
             stderr=self._log,

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from orchestrate import system
+from orchestrate import processes
 from orchestrate.backends.slurm import scheduler
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, State, Stop
@@ -62,7 +62,7 @@ class _SlurmSite:
 
     def start(self, folder: AttemptFolder, listener: socket.socket) -> dict[int, list[int]]:
         settings, size = self._job.settings, self._job.size
-        command = system.engine_command("guard", self._run.path, self._job.number, folder.number)
+        command = processes.engine_command("guard", self._run.path, self._job.number, folder.number)
         if settings["python"]:
             command = ["bash", "-c", f"exec {settings['python']} {shlex.join(command[1:])}"]
         options = [f"--ntasks={size.ranks}", f"--ntasks-per-node={size.tasks_per_node}", "--distribution=block"]
@@ -70,7 +70,7 @@ class _SlurmSite:
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # which srun does not inherit in 22.05 to 23.02
             options.append(f"--cpus-per-task={cpus}")
         srun = ["srun", *options, *(settings["srun_args"] or []), *command]
-        return {system.fork(lambda: system.become(srun)): list(range(size.ranks))}
+        return {processes.fork(lambda: processes.become(srun)): list(range(size.ranks))}
 
     def settle(self, stop: Stop) -> tuple[Stop, bool]:
         fields, left = {}, 0.0

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrate.runs import records
+from orchestrate.runs import files
 from orchestrate.task import environment
 
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
@@ -133,5 +133,5 @@ def batch_log(submitit_folder: Path, id: str) -> str:
     from submitit.core.utils import JobPaths
 
     paths = JobPaths(submitit_folder, id)
-    lines = records.tail(paths.stderr if paths.stderr.exists() else paths.stdout).splitlines()
+    lines = files.tail(paths.stderr if paths.stderr.exists() else paths.stdout).splitlines()
     return "\n".join(line for line in lines if not line.startswith("submitit INFO"))

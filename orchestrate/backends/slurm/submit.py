@@ -16,11 +16,11 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
-from orchestrate import system
+from orchestrate import processes, system
 from orchestrate.backends.slurm import scheduler
 from orchestrate.backends.slurm.batch import BatchRun
 from orchestrate.errors import Refusal
-from orchestrate.runs import records
+from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 
@@ -110,7 +110,7 @@ def _can_run_later(job: Job, complaint: str) -> bool:
 def submit(run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
     """All or nothing. The records come first, so that a job is never lost track of."""
     for job in jobs:
-        records.write(run.job_record(job.number), replace(job, owner=system.ProcessId.of(os.getpid())))
+        files.write(run.job_record(job.number), replace(job, owner=system.ProcessId.own()))
     limit = scheduler.max_array_size() if len(jobs) > 1 else 1
     arrays = [group[i : i + limit] for group in _by_resources(jobs) for i in range(0, len(group), limit)]
     # Slurm throttles each array by itself. So arrays share the allowance, in lanes, and queue in their lane.
@@ -128,7 +128,7 @@ def submit(run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
             array_ids.append(handles[0].job_id.partition("_")[0])
             for job, handle in zip(array, handles, strict=True):
                 submitted.append(replace(job, slurm_id=handle.job_id))
-                records.write(run.job_record(job.number), submitted[-1])
+                files.write(run.job_record(job.number), submitted[-1])
     except BaseException as error:
         scheduler.cancel(array_ids)
         if isinstance(error, FailedJobError):
@@ -139,7 +139,7 @@ def submit(run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
 
 class _Executor(submitit.SlurmExecutor):
     def __init__(self, run: RunFolder, job: Job, package: Path) -> None:
-        python = "exec " + shlex.join(system.engine_command("batch", package=package))
+        python = "exec " + shlex.join(processes.engine_command("batch", package=package))
         super().__init__(run.path / job.settings["submitit_folder"], python=python)
         self.update_parameters(**parameters(job))
 

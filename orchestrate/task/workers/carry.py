@@ -10,14 +10,15 @@ import threading
 import types
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import Any, NoReturn
+from typing import Any
 
 import cloudpickle
 
 from orchestrate.pickling import importable
 from orchestrate.task import stacks
-from orchestrate.task.workers import parcel, server, variables
+from orchestrate.task.workers import client, parcel, variables
 from orchestrate.task.workers.parcel import Parcel, Unsendable
+from orchestrate.task.workers.placeholders import FreshLock, NotSent
 from orchestrate.task.workers.variables import DEFINITIONS, Variable
 
 _LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
@@ -28,18 +29,18 @@ class Packer:
     def __init__(self) -> None:
         self.names: set[str] = set()  # that the worker's code mentions
         self.modules: set[str] = set()  # that the worker must import
-        self._scanned: dict[int, Any] = {}
+        self._scanned: dict[int, Any] = {}  # definitions, by their address
         self._own = {module.__name__ for module in stacks.users_modules()}
-        self._unnamed = variables.find()
-        self._changed: set[tuple[int, str | int]] = set()
-        self._definitions: dict[tuple[int, str | int], list[Any]] = {}
-        self._unchanged: dict[int, tuple[int, str | int]] = {}  # by the value's address
+        self._unnamed = variables.find()  # that no code scanned so far mentions
+        self._changed: set[variables.Key] = set()
+        self._definitions: dict[variables.Key, list[Any]] = {}  # within each unchanged value
+        self._unchanged: dict[int, variables.Key] = {}  # by the value's address
         for key, variable in self._unnamed.items():
             self._compare(key, variable)
         self.parcel = Parcel(self._by_name)
 
-    def _compare(self, key: tuple[int, str | int], variable: Variable) -> None:
-        before = server.baseline().get(key)
+    def _compare(self, key: variables.Key, variable: Variable) -> None:
+        before = client.baseline().get(key)
         if before is None or before.value is not variable.value:
             self._changed.add(key)
         elif variables.is_atom(variable.value):
@@ -47,7 +48,7 @@ class Packer:
             self._unchanged[id(variable.value)] = key
         else:
             now = variables.Fingerprint(variable.value)
-            if now.checksum is None or now.checksum != server.baseline_checksums()[key]:
+            if now.checksum is None or now.checksum != client.baseline_checksums()[key]:
                 self._changed.add(key)
             else:
                 self._definitions[key] = now.definitions
@@ -68,34 +69,35 @@ class Packer:
                     self._scan(definition)
                 if variable.key in self._changed:
                     lock = _LOCKS.get(type(variable.value))
-                    yield variable, _FreshLock(lock) if lock else variable.value
+                    yield variable, FreshLock(lock) if lock else variable.value
         for key, variable in self._unnamed.items():
-            if key in self._changed and server.has_loaded(variable.owner, self.modules):
+            if key in self._changed and client.has_loaded(variable.owner, self.modules):
                 if _is_plain(variable.value, [1000]):
                     yield variable, variable.value
                 elif isinstance(variable.name, str) and not self._comes_with_import(variable):
-                    yield variable, _NotSent(str(variable))
+                    yield variable, NotSent(str(variable))
 
     def _comes_with_import(self, variable: Variable) -> bool:
         """True of a definition or a lock in a module that the worker imports for itself."""
-        imported = variable.owner is not sys.modules["__main__"] and variable.key not in server.baseline()
+        imported = variable.owner is not sys.modules["__main__"] and variable.key not in client.baseline()
         return variable.name in variables.DEFAULTS or (
             imported and issubclass(type(variable.value), (*DEFINITIONS, *_LOCKS))
         )
 
     def _is_named(self, variable: Variable) -> bool:
-        if not server.has_loaded(variable.owner, self.modules):
+        if not client.has_loaded(variable.owner, self.modules):
             return False
         if isinstance(variable.owner, types.FunctionType):
             return id(variable.owner) in self._scanned
         return variable.name in self.names or bool(self.names & _NAMES_ANYTHING)
 
     def _by_name(self, obj: Any) -> Any:
+        """A reduction for what the worker has already, or can import. None leaves `obj` to the parcel."""
         is_definition = isinstance(obj, DEFINITIONS)
         if is_definition:
             self._scan(obj)
         if key := self._unchanged.get(id(obj)):
-            return server.baseline_value, key
+            return client.baseline_value, key
         if not is_definition:
             return None
         if isinstance(obj, types.ModuleType):
@@ -177,38 +179,3 @@ def _is_plain(value: Any, budget: list[int]) -> bool:
     if type(value) in (str, bytes):
         return len(value) < 100_000
     return type(value) in (type(None), bool, int, float) or isinstance(value, PurePath)
-
-
-class _FreshLock:
-    """Arrives as an open lock: the thread that may hold this one is not in the worker."""
-
-    def __init__(self, kind: str) -> None:
-        self._kind = kind
-
-    def __reduce__(self) -> Any:
-        return _new_lock, (self._kind,)
-
-
-def _new_lock(kind: str) -> Any:
-    return getattr(threading, kind)()
-
-
-class _NotSent:
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __reduce__(self) -> Any:
-        return _NotSent, (self._name,)
-
-    def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise RuntimeError(
-            f"{self._name} was not sent to this loader worker, whose code does not name it. "
-            "Make it an attribute of the dataset, or set hydra.launcher.start_method=fork."
-        )
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        self._refuse()
-
-    __call__ = __getitem__ = __iter__ = __len__ = __bool__ = __eq__ = __str__ = __contains__ = _refuse

@@ -8,7 +8,7 @@ import multiprocessing.process
 import sys
 from typing import Any
 
-from orchestrate.task.workers import channels, server, startup
+from orchestrate.task.workers import channels, client, startup
 from orchestrate.task.workers.parcel import Parcel, Unsendable
 
 _warned: set[str] = set()
@@ -42,7 +42,7 @@ class _Context(multiprocessing.context.BaseContext):
             try:
                 if self._shared is None:
                     self._shared = startup.pack(target, [None if i in own else arg for i, arg in enumerate(args)])
-                return server.start_worker(startup.load, self._shared, Parcel.of(own), confirm=first)
+                return client.start_worker(startup.load, self._shared, Parcel.of(own), confirm=first)
             except Unsendable as reason:
                 self._fork = True
                 _warn_once(str(reason))

@@ -12,7 +12,7 @@ from typing import Any
 
 from orchestrate import system
 from orchestrate.task import environment, torch_hooks
-from orchestrate.task.workers import carry, server, variables
+from orchestrate.task.workers import carry, client, variables
 from orchestrate.task.workers.parcel import Parcel, unpack
 
 _NEEDS_HYDRA = {"HydraConfig", "get_original_cwd", "to_absolute_path"}
@@ -33,7 +33,7 @@ def pack(target: Any, args: list[Any]) -> Parcel:
 
         packer.add(HydraConfig.instance().cfg, "Hydra's config")
         packer.add(_set_hydra_config, "Hydra's config")
-    server.preload(packer.modules, restore)
+    client.preload(packer.modules, restore)
     return packer.parcel.seal()
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from orchestrate.task import stacks
 from orchestrate.task.workers import parcel
 
+Key = tuple[int, str | int]  # the address of a variable's owner, and its name
 DEFINITIONS = (type, types.FunctionType, types.ModuleType)
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, *DEFINITIONS, staticmethod, classmethod, property)
 DEFAULTS = ("__defaults__", "__kwdefaults__")
@@ -25,7 +26,7 @@ class Variable(NamedTuple):
     value: Any
 
     @property
-    def key(self) -> tuple[int, str | int]:
+    def key(self) -> Key:
         """Holds in the server too: a fork keeps addresses."""
         return id(self.owner), self.name
 
@@ -41,7 +42,7 @@ def assign(owner: Any, name: str | int, value: Any) -> None:
         setattr(owner, name, value)
 
 
-def find() -> dict[tuple[int, str | int], Variable]:
+def find() -> dict[Key, Variable]:
     modules = stacks.users_modules()
     names = {module.__name__ for module in modules}
     found, owners, seen = {}, list[Any](modules), set(map(id, modules))
@@ -116,5 +117,5 @@ def _loosely(reduction: tuple[Any, ...]) -> tuple[Any, ...]:
     return int, (getattr(constructor, "__name__", ""), arguments), *rest[:3]
 
 
-def checksums(variables: dict[tuple[int, str | int], Variable]) -> dict[tuple[int, str | int], int | None]:
+def checksums(variables: dict[Key, Variable]) -> dict[Key, int | None]:
     return {key: Fingerprint(v.value).checksum for key, v in variables.items() if not is_atom(v.value)}

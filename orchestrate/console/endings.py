@@ -1,15 +1,13 @@
 """The words for how jobs ended."""
 
-import json
 import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from orchestrate.console.lines import plain
 from orchestrate.runs.folder import AttemptFolder, RunFolder, shown
 from orchestrate.runs.records import Job, State, Stop, Verdict
-from orchestrate.runs.stall import spans
+from orchestrate.words import numbered, plain, short
 
 
 def title(job: Job, is_sweep: bool) -> str:
@@ -21,18 +19,6 @@ def headline(job: Job, verdict: Verdict) -> str:
     if verdict.state is State.COMPLETED:
         return text if verdict.result is None else f"{text}: {short(verdict.result, 200)}"
     return f"{text}: {verdict.failure.message if verdict.failure else verdict.note}"
-
-
-def short(value: object, width: int) -> str:
-    """A result or a metric, for a person."""
-    rounded = json.loads(json.dumps(value), parse_float=_round)
-    text = "" if value is None else json.dumps(rounded, ensure_ascii=False)
-    return text if len(text) <= width else text[: width - 3] + "..."
-
-
-def _round(text: str) -> float:
-    number = float(text)
-    return round(number) if 1e5 <= abs(number) < 1e15 else float(f"{number:.5g}")
 
 
 def interim(job: Job, verdict: Verdict | None, folder: AttemptFolder) -> str:
@@ -47,7 +33,7 @@ def interim(job: Job, verdict: Verdict | None, folder: AttemptFolder) -> str:
     return _in_full(job, verdict, shown(folder.path)) + restart
 
 
-def endings(
+def summary(
     run: RunFolder, jobs: Sequence[Job], found: Mapping[int, Verdict], is_sweep: bool
 ) -> list[tuple[str, bool]]:
     """What to say last, and whether it is a failure: each distinct one once, or a lone job's end."""
@@ -63,7 +49,7 @@ def endings(
         verdict, ran = found[first.number], [a for a in run.attempts_of(first.number) if a.record.exists()]
         text = _in_full(first, verdict, shown(ran[-1].path) if ran and verdict.failure else str(run))
         if others:
-            text += f"\njob{'s' if len(others) > 1 else ''} {spans(j.number for j in others)} failed in the same way."
+            text += f"\n{numbered('job', (job.number for job in others))} failed in the same way."
         texts.append((text, verdict.failure is not None))
     return texts
 

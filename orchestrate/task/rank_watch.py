@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from orchestrate import system
+from orchestrate import processes, system
 from orchestrate.runs.records import Collective, Sample
 from orchestrate.task import probe, stacks
 from orchestrate.task.stacks import Frame
@@ -104,7 +104,7 @@ class RankWatch:
         if not system.catches(pid, system.DUMP_STACK):  # the signal would kill it
             return []
         _read(self._dumps, 0)
-        system.send(pid, system.DUMP_STACK)
+        processes.send(pid, system.DUMP_STACK)
         text = _read(self._dumps, 1.0)
         while more := _read(self._dumps, 0.1):
             text += more

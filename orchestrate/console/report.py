@@ -1,0 +1,97 @@
+"""`status` as data: a row for each job, sorted or grouped."""
+
+import math
+import os
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from orchestrate.backends.status import survey
+from orchestrate.errors import Refusal
+from orchestrate.runs import metrics
+from orchestrate.runs.folder import RunFolder
+from orchestrate.words import did_you_mean
+
+Row = dict[str, Any]
+
+
+def rows(run: RunFolder) -> list[Row]:
+    """The jobs of `status --json`. These names are public: add to them, but change none."""
+    found = []
+    for status in survey(run):
+        job, verdict = status.job, status.verdict
+        ran = [folder for folder in status.attempts if folder.record.exists()]
+        attempt = status.attempt or (ran[-1].read() if ran else None)
+        timed = attempt and (verdict or status.attempt)
+        latest = metrics.latest(run.metrics(job.number))
+        found.append(
+            {
+                "number": job.number,
+                "state": status.state.value,
+                "overrides": job.overrides,
+                "dir": os.path.normpath(run.path / (attempt.dir if attempt else job.dir)),
+                "result": verdict.result if verdict else None,
+                "metrics": {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in latest.items()},
+                "failure": asdict(verdict.failure) if verdict and verdict.failure else None,
+                "attempts": len(ran),
+                "seconds": round((verdict.time if verdict else time.time()) - attempt.started, 1)
+                if attempt and timed
+                else None,
+                "logs": str(ran[-1].path) if ran else None,
+                "slurm_id": status.slurm_id,
+                "note": status.reason or (verdict.note if verdict and not verdict.failure else ""),
+            }
+        )
+    return found
+
+
+def _value_of(row: Row, name: str) -> Any:
+    result = row["result"]
+    return row["metrics"].get(
+        name, result.get(name) if isinstance(result, dict) else result if name == "result" else None
+    )
+
+
+def sort(jobs: list[Row], name: str, descending: bool) -> list[Row]:
+    """Jobs without that metric come last."""
+    have = [row for row in jobs if isinstance(_value_of(row, name), int | float)]
+    if not have:
+        names = sorted({"result", *(metric for row in jobs for metric in row["metrics"])})
+        raise Refusal(f"no job has a number for '{name}'.{did_you_mean(name, names)} Choose from: {', '.join(names)}.")
+    rest = [row for row in jobs if not isinstance(_value_of(row, name), int | float)]
+    return sorted(have, key=lambda row: _value_of(row, name), reverse=descending) + rest
+
+
+def differing(jobs: Sequence[Row]) -> list[str]:
+    """For each job, those of its overrides that not all share."""
+    shared = set.intersection(*(set(row["overrides"]) for row in jobs)) if len(jobs) > 1 else set()
+    return [" ".join(o for o in row["overrides"] if o not in shared) for row in jobs]
+
+
+def group(jobs: list[Row], over: str) -> list[Row]:
+    """One row for all the completed jobs that differ only in the key `over`, with means and deviations."""
+    keys = {override.partition("=")[0].lstrip("+") for row in jobs for override in row["overrides"]}
+    if over not in keys:
+        raise Refusal(f"no job overrides '{over}'.{did_you_mean(over, keys)} Name the key of the seed.")
+    groups = defaultdict(list)
+    for row in jobs:
+        groups[tuple(o for o in row["overrides"] if o.partition("=")[0].lstrip("+") != over)].append(row)
+    found = []
+    for overrides, members in groups.items():
+        done = [row for row in members if row["state"] == "completed"]
+        names = dict.fromkeys(["result", *(name for row in done for name in row["metrics"])])
+        values = {n: v for n in names if (v := [x for r in done if isinstance(x := _value_of(r, n), int | float)])}
+        found.append(
+            {
+                "overrides": list(overrides),
+                "jobs": [row["number"] for row in members],
+                "completed": len(done),
+                "result": None,
+                "metrics": {name: statistics.fmean(each) for name, each in values.items()},
+                "deviations": {name: statistics.stdev(each) for name, each in values.items() if len(each) > 1},
+            }
+        )
+    return found
