@@ -32,6 +32,12 @@ class Driver:
         self._interrupts = 0
         self._remembered = False
 
+    def check(self, jobs: list[Job]) -> None:
+        if jobs[0].backend == "slurm":
+            from orchestrate.backends.slurm import submit
+
+            submit.check(self.run, jobs)
+
     def submit(self, jobs: list[Job], own_code: bool = True) -> list[Job]:
         """Without `own_code`, the helpers run the snapshot's copy of this package, if it has one."""
         if not self._remembered:
@@ -84,12 +90,12 @@ class Driver:
         if self._template and (self._template.process.poll() or 0) > 0:
             words = self._template.early_output() or files.tail(self.run.queue_log)
             self.screen.say(f"the queue process failed:\n{words}", alarm=True)
-        self.conclude(jobs, follower.verdicts, is_sweep, table)
+        self._conclude(jobs, follower.verdicts, is_sweep, table)
         if self._interrupts:
             raise SystemExit(INTERRUPTED)
         return follower.verdicts
 
-    def conclude(self, jobs: list[Job], found: dict[int, Verdict], is_sweep: bool, table: bool) -> None:
+    def _conclude(self, jobs: list[Job], found: dict[int, Verdict], is_sweep: bool, table: bool) -> None:
         if is_sweep and table:
             rows = report.rows(self.run)
             self.screen.table(tables.render([row[:-1] for row in tables.job_table(rows)], sys.stderr))

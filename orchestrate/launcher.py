@@ -1,39 +1,31 @@
 """The Hydra launcher: plan, submit, follow. hydra_plugins/ holds only a shim around it."""
 
 import contextlib
-import copy
 import dataclasses
-import functools
 import gc
 import os
-import pickle
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from hydra.core.utils import JobReturn, JobStatus
-from hydra.errors import CompactHydraException
 from hydra.types import HydraContext, TaskFunction
-from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from omegaconf import DictConfig, OmegaConf, read_write
 
-from orchestrate import hydra_hooks, pickling
+from orchestrate import hydra_hooks, job_returns
 from orchestrate.backends.local.template import Template
-from orchestrate.console import endings, tables
+from orchestrate.backends.slurm import scheduler
+from orchestrate.console import dry_run
 from orchestrate.driver import INTERRUPTED, Driver
 from orchestrate.errors import Refusal, exit_on_refusal
-from orchestrate.plan import claim, machine, program, resources, snapshot, sweep
-from orchestrate.plan.invocation import Invocation
-from orchestrate.plan.jobs import Planned, Planner, escaped
+from orchestrate.plan import claim, machine, program, snapshot, sweep
+from orchestrate.plan.invocation import Invocation, literal
+from orchestrate.plan.jobs import Planned, Planner
 from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
-from orchestrate.runs.records import Job, State, Verdict
+from orchestrate.runs.records import Job, State
 from orchestrate.settings import AUTO, SETTINGS
 from orchestrate.task.program import task_name
-
-
-class JobFailed(CompactHydraException):
-    """What a sweeper gets for a job that did not complete. Hydra prints it without a traceback."""
 
 
 class Launch:
@@ -62,9 +54,7 @@ class Launch:
             if self._backend == "local" and not self._setting("dry_run"):
                 template = template or Template(self._setting("warm_start"))
             elif not self._setting("dry_run"):
-                from orchestrate.backends.slurm import submit
-
-                submit.require_slurm()
+                scheduler.require()
             points = sweep.points(config, hydra_context.config_loader, self._setting("max_jobs")) if basic else None
             run = self._claim()
             self._driver = Driver(run, template)
@@ -87,7 +77,8 @@ class Launch:
             else:
                 planned = self._planned[initial_job_idx : initial_job_idx + len(job_overrides)]
             found = self._driver.attend(self._submit(planned), self._is_sweep, table=self._planned is not None)
-            return [self._job_return(each, found[each.job.number]) for each in planned]
+            run, is_library = self._driver.run, not self._is_command
+            return [job_returns.of(run, each, found[each.job.number], own_exception=is_library) for each in planned]
 
     def _run_whole_sweep(self, planned: list[Planned]) -> None:
         """`@hydra.main` discards the results, and the basic sweeper would stop at a batch with a failure."""
@@ -119,7 +110,7 @@ class Launch:
             run.path.chmod(int(str(hydra.sweep.mode), 8))
         if run.path != path:
             with read_write(hydra):
-                hydra.sweep.dir = escaped(run.path)
+                hydra.sweep.dir = literal(run.path)
         return run
 
     def _prepare(self, points: Sequence[Sequence[str]], first_number: int) -> list[Planned]:
@@ -131,13 +122,10 @@ class Launch:
             notes.append("warning: GPUs are assigned, but this torch is a CPU-only build and cannot use them")
         if self._setting("dry_run"):
             self._say(notes)
-            _print_plan(run, jobs)
+            dry_run.show(run, jobs)
             raise SystemExit(0)
         jobs = claim.continue_earlier(run, jobs)
-        if self._backend == "slurm":
-            from orchestrate.backends.slurm import submit
-
-            submit.check(run, jobs)
+        self._driver.check(jobs)
         if self._launch_number is None:
             self._launch_number = self._record_launch(jobs[0], notes)
         self._say(notes)
@@ -153,68 +141,21 @@ class Launch:
     def _record_launch(self, job: Job, notes: list[str]) -> int:
         wanted = job.settings["snapshot"]
         if wanted == AUTO:
-            wanted = self._backend == "slurm" or self._is_sweep or self._setting("detach")
-            wanted = wanted or job.settings["max_restarts"] or not _starts_at_once(job)
+            wanted = self._is_sweep or self._setting("detach") or _may_start_later(job)
         code = snapshot.survey(self._program, job.settings["snapshot_max_mb"]) if wanted else None
-        run = self._driver.run
-        launch = run.launch(number := run.new_launch())
         notes += code.notes if code else []
-        files.write(launch.record, dataclasses.replace(self._program, snapshot=code.write(launch.code) if code else {}))
-        if self._program.kind != "script":
-            files.write_bytes(launch.state, self._hydra_state())
-        return number
-
-    def _hydra_state(self) -> bytes:
-        by_value = self._program.kind == "function"
-        dumps = functools.partial(pickling.dumps, same_program=not by_value)
-        context = dataclasses.replace(self._context, config_loader=None)  # type: ignore[arg-type]
-        try:  # a program that is run again registers its own resolvers
-            state = hydra_hooks.capture_state(dumps, with_resolvers=by_value)
-            return dumps((state, context, self._task_function if by_value else None))
-        except Exception as error:  # whatever a __reduce__ raises
-            raise Refusal(
-                f"the task or a Hydra callback cannot be sent to the ranks ({error}). "
-                "Create such objects inside the task."
-            ) from None
+        return program.record(self._driver.run, self._program, code, self._context, self._task_function)
 
     def _submit(self, planned: list[Planned]) -> list[Job]:
         for each in planned:
             files.write_bytes(self._driver.run.job_config(each.job.number), each.config)
         return self._driver.submit([each.job for each in planned])
 
-    def _job_return(self, planned: Planned, verdict: Verdict) -> JobReturn:
-        run, job = self._driver.run, planned.job
-        folder = run.attempts_of(job.number)[-1]
-        attempt, config = folder.read(), pickle.loads(planned.config)[0]
-        dir = os.path.normpath(run.path / (attempt.dir if attempt else job.dir))
-        with open_dict(config):
-            config.hydra.job.id, config.hydra.runtime.output_dir = attempt.id if attempt else None, dir
-            hydra_cfg = OmegaConf.create({"hydra": copy.deepcopy(config.hydra)})
-            hydra_cfg.hydra._set_parent(copy.deepcopy(config))
-            del config["hydra"]
-        returned = JobReturn(working_dir=dir, task_name=hydra_cfg.hydra.job.name, status=JobStatus.COMPLETED)
-        with contextlib.suppress(Exception):  # none was saved, or an exception's constructor takes other arguments
-            returned = pickle.loads(folder.result.read_bytes())
-        own_error = returned.status is JobStatus.FAILED and verdict.failure and verdict.failure.rank == 0
-        if verdict.state is not State.COMPLETED and (self._is_command or not own_error):
-            returned = JobReturn(None, None, None, returned.working_dir, returned.task_name, JobStatus.FAILED)
-            returned.return_value = JobFailed(endings.headline(job, verdict))
-        return dataclasses.replace(returned, overrides=job.overrides, cfg=config, hydra_cfg=hydra_cfg)
 
-
-def _starts_at_once(job: Job) -> bool:
-    return not job.size.gpus_per_node or machine.has_free_gpus(job.size.gpus_per_node)
-
-
-def _print_plan(run: RunFolder, jobs: list[Job]) -> None:
-    rows = [[str(j.number), " ".join(j.overrides), resources.describe(j.size), j.dir] for j in jobs]
-    print(f"{len(jobs)} job(s) in {run}; nothing was started")
-    print(tables.render([["job", "overrides", "size", "folder"], *rows], sys.stdout))
-    if jobs[0].backend == "slurm":
-        from orchestrate.backends.slurm import submit
-
-        for group, script in submit.scripts(run, jobs):
-            print(f"\nThe batch script for {len(group)} job(s), from job {group[0].number} on:\n{script}")
+def _may_start_later(job: Job) -> bool:
+    if job.backend == "slurm" or job.settings["max_restarts"]:
+        return True
+    return bool(job.size.gpus_per_node) and not machine.has_free_gpus(job.size.gpus_per_node)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, open_dict
 from orchestrate import gpus, hydra_hooks, system
 from orchestrate.errors import Refusal, exit_on_refusal
 from orchestrate.plan import explain, sweep
-from orchestrate.plan.invocation import Invocation
+from orchestrate.plan.invocation import Invocation, literal
 from orchestrate.runs.folder import shown
 from orchestrate.runs.records import Attempt, Job, Size
 from orchestrate.settings import LocalSettings
@@ -51,7 +51,7 @@ class DebugLaunch:
         os.environ[environment.JOB_DIR] = os.environ["SUBMITIT_FOLDER"] = folder
         with open_dict(config.hydra):
             config.hydra.job.num, config.hydra.job.id = self._number, "debug"
-            config.hydra.sweep.dir = config.hydra.runtime.output_dir = folder.replace("${", r"\${")
+            config.hydra.sweep.dir = config.hydra.runtime.output_dir = literal(folder)
             config.hydra.sweep.subdir = "."
             config.hydra.launcher.nodes = config.hydra.launcher.tasks_per_node = 1
         print(f"debugging job {self._number} on one rank, in {shown(Path(folder))}", file=sys.stderr)

@@ -68,7 +68,9 @@ def quoted(value: str | int) -> str:
         return str(value)
     from hydra.core.override_parser.types import Quote, QuotedString
 
-    return QuotedString(value.replace("${", r"\${"), Quote.single).with_quotes()
+    from orchestrate.plan.invocation import literal
+
+    return QuotedString(literal(value), Quote.single).with_quotes()
 
 
 def launch_parser() -> argparse.ArgumentParser:

@@ -42,7 +42,7 @@ def launch(options: argparse.Namespace) -> int:
     if program.kind != "script":
         program = dataclasses.replace(program, argv=[*hydra_flags, *overrides])
     invocation = Invocation(name, program, not (options.app or options.script), origins, template)
-    reached = takeover.install(options, invocation)
+    (hooks := takeover.Takeover(options, invocation)).install()
 
     sys.path[:] = program.sys_path
     sys.argv = [program.target, *hydra_flags, *overrides]
@@ -55,7 +55,7 @@ def launch(options: argparse.Namespace) -> int:
         apps.run_empty()
     else:
         apps.run_built_in()
-    if not reached:
+    if not hooks.hydra_was_called:
         raise Refusal(f"{options.app} ended without calling a @hydra.main function. Use --script for other programs.")
     return 0
 

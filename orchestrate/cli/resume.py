@@ -44,11 +44,7 @@ def resume(options: argparse.Namespace) -> int:
             raise Refusal(f"the run was launched from {program.cwd}, which is gone. Put it back, or link to it.")
         if not (program.snapshot or options.current_code):
             driver.screen.say("this run has no snapshot, so it resumes with today's code")
-    if backend == "slurm":
-        from orchestrate.backends.slurm import submit
-
-        submit.require_slurm()
-        submit.check(run, jobs)
+    driver.check(jobs)
     jobs = driver.submit(jobs, own_code=False)
     if options.detach:
         driver.detach()

@@ -18,54 +18,60 @@ _REPLACED = ("submitit_local", "submitit_slurm", "orchestrate_local", "orchestra
 _HYDRAS_SWEEP_DIR = "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 
 
-def install(options: argparse.Namespace, invocation: Invocation) -> list[str]:
-    """Returns a list that is no longer empty once the program has called Hydra."""
-    backend, reached = options.backend or "local", []
+class Takeover:
+    """Its hooks run in this order, from within the program's call of its `@hydra.main` function."""
 
-    def on_main(proceed: Callable[..., None], arguments: dict[str, Any]) -> None:
-        reached.append("main")
+    def __init__(self, options: argparse.Namespace, invocation: Invocation) -> None:
+        self._options, self._invocation = options, invocation
+        self._backend = options.backend or "local"
+        self.hydra_was_called = self._composed = False
+
+    def install(self) -> None:
+        if self._options.debug:
+            from orchestrate.cli import debug
+
+            debug.set_environment()
+        hydra_hooks.intercept_main(self._on_main)
+        hydra_hooks.intercept_multirun(self._on_multirun)
+        hydra_hooks.use_launcher(self._make_launcher)
+
+    def _on_main(self, proceed: Callable[..., None], arguments: dict[str, Any]) -> None:
+        self.hydra_was_called = True
         hydra_hooks.read_config_files_once()
         for name in _REPLACED:  # a config that builds on any of them keeps its keys
-            hydra_hooks.replace_launcher_config(name, SETTINGS[backend])
-        if options.shows and any(key_of(o).startswith("hydra.launcher.") for o in arguments["args"].overrides):
-            arguments["args"].overrides.insert(0, f"hydra/launcher=orchestrate_{backend}")
+            hydra_hooks.replace_launcher_config(name, SETTINGS[self._backend])
+        overrides = arguments["args"].overrides
+        if self._options.shows and any(key_of(override).startswith("hydra.launcher.") for override in overrides):
+            overrides.insert(0, f"hydra/launcher=orchestrate_{self._backend}")
         proceed(**arguments)
 
-    def on_multirun(loader: Any, config_name: str | None, overrides: list[str], proceed: Callable[..., Any]) -> Any:
+    def _on_multirun(self, loader: Any, config_name: str | None, given: list[str], proceed: Callable[..., Any]) -> Any:
         def compose(overrides: list[str]) -> Any:
             return loader.load_configuration(config_name, overrides, RunMode.MULTIRUN)
 
-        ours = [] if options.app else [f"hydra.job.name={flags.quoted(str(invocation.name))}"]
+        options, name = self._options, str(self._invocation.name)
+        ours = [] if options.app else [f"hydra.job.name={flags.quoted(name)}"]
         if options.app or options.config_name or options.config_path:
-            ours += _our_overrides(compose, overrides, backend, str(invocation.name))
+            ours += _our_overrides(compose, given, self._backend, name)
         elif options.script:  # no config to look at; conf/ needs neither of these
-            ours += [f"hydra/launcher=orchestrate_{backend}", _run_folder(str(invocation.name))]
+            ours += [f"hydra/launcher=orchestrate_{self._backend}", _run_folder(name)]
         with exit_on_refusal():
             try:
-                return proceed([*ours, *overrides])
+                return proceed([*ours, *given])
             except explain.CONFIG_ERRORS as error:
-                if len(reached) > 1:  # it was composed, so this is the sweeper's error
+                if self._composed:  # so this is the sweeper's error
                     raise
-                raise explain.refusal(error, overrides, lambda o: compose([*ours, *o]), invocation.origins) from None
+                raise explain.refusal(error, given, lambda o: compose([*ours, *o]), self._invocation.origins) from None
 
-    def make_launcher() -> Any:
-        reached.append("launcher")
-        if options.debug:
+    def _make_launcher(self) -> Any:
+        self._composed = True
+        if self._options.debug:
             from orchestrate.cli.debug import DebugLaunch
 
-            return DebugLaunch(invocation, options.job or 0)
+            return DebugLaunch(self._invocation, self._options.job or 0)
         from orchestrate.launcher import Launch
 
-        return Launch(backend, invocation)
-
-    if options.debug:
-        from orchestrate.cli import debug
-
-        debug.set_environment()
-    hydra_hooks.intercept_main(on_main)
-    hydra_hooks.intercept_multirun(on_multirun)
-    hydra_hooks.use_launcher(make_launcher)
-    return reached
+        return Launch(self._backend, self._invocation)
 
 
 def _our_overrides(compose: Callable[[list[str]], Any], overrides: list[str], backend: str, name: str) -> list[str]:
@@ -88,4 +94,5 @@ def _our_overrides(compose: Callable[[list[str]], Any], overrides: list[str], ba
 
 
 def _run_folder(name: str) -> str:
+    """The same pattern as in conf/config.yaml."""
     return "hydra.sweep.dir=" + flags.quoted(f"outputs/{name}/")[:-1] + "${now:%Y-%m-%d_%H-%M-%S}'"

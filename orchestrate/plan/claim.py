@@ -80,17 +80,8 @@ def continue_earlier(run: RunFolder, jobs: Sequence[Job]) -> list[Job]:
 
 
 def _git_state() -> tuple[str | None, bool | None]:
-    command = [
-        "git",
-        "--no-optional-locks",
-        "status",
-        "--porcelain=v2",
-        "--branch",
-        "--",
-        ":/",
-        ":!outputs",
-        ":!multirun",
-    ]
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch"]
+    command += ["--", ":/", ":!outputs", ":!multirun"]
     try:
         lines = subprocess.run(command, capture_output=True, check=True, timeout=5).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):  # no git, or no repository

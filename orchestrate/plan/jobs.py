@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from orchestrate import hydra_hooks, pickling
 from orchestrate.errors import Refusal
 from orchestrate.plan import built_in, explain, machine, resources
-from orchestrate.plan.invocation import Invocation, key_of
+from orchestrate.plan.invocation import Invocation, key_of, literal
 from orchestrate.runs.folder import JOB_ID, RunFolder
 from orchestrate.runs.records import Job, Program
 from orchestrate.task import hydra_job
@@ -59,8 +59,8 @@ class Planner:
             raise explain.refusal(error, overrides, self._compose, origins) from None
         with open_dict(config.hydra):
             config.hydra.job.num, config.hydra.job.id = number, JOB_ID
-            if _raw(self._master.hydra.sweep)["dir"] == escaped(self._run.path):  # not the name first thought of
-                config.hydra.sweep.dir = escaped(self._run.path)
+            if _raw(self._master.hydra.sweep)["dir"] == literal(self._run.path):  # not the name first thought of
+                config.hydra.sweep.dir = literal(self._run.path)
             for name in config.hydra.job.env_copy:  # may be secrets; the rank has them in its environment
                 del config.hydra.job.env_set[name]
         try:
@@ -131,11 +131,6 @@ _SEES_ALL = (
     "with gpus_per_task each rank sees all its job's GPUs on the node, and LOCAL_RANK names its own. "
     "If the program says cuda:0, set hydra.launcher.gpu_visibility=own"
 )
-
-
-def escaped(path: Path) -> str:
-    """A path as a config value in which `${` stays text."""
-    return str(path).replace("${", r"\${")
 
 
 def _raw(node: DictConfig) -> Any:

@@ -1,16 +1,24 @@
-"""Works out how a rank can get at the program that is launching."""
+"""Works out how a rank can get at the program that is launching, and records that in the run folder."""
 
+import dataclasses
+import functools
 import inspect
 import os
 import sys
 from typing import Any
 
-from orchestrate import hydra_hooks
+from hydra.types import HydraContext
+
+from orchestrate import hydra_hooks, pickling
+from orchestrate.errors import Refusal
+from orchestrate.plan.snapshot import Snapshot
+from orchestrate.runs import files
+from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Program
 from orchestrate.task.program import task_name
 
 
-def search_path() -> list[str]:
+def _search_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
 
 
@@ -25,9 +33,30 @@ def detect(task_function: Any) -> Program:
         if package == "__main__" or modules <= plain:
             target = spec.name if spec else os.path.abspath(file)
             kind = "module" if spec else "file"
-            return Program(kind, target, _arguments(file, spec), os.getcwd(), search_path(), task_name(task_function))
+            return Program(kind, target, _arguments(file, spec), os.getcwd(), _search_path(), task_name(task_function))
     source = getattr(inspect.getmodule(inspect.unwrap(task_function)), "__file__", None)
-    return Program("function", os.path.abspath(source or "."), sys.argv[1:], os.getcwd(), search_path())
+    return Program("function", os.path.abspath(source or "."), sys.argv[1:], os.getcwd(), _search_path())
+
+
+def record(run: RunFolder, program: Program, code: Snapshot | None, context: HydraContext, task_function: Any) -> int:
+    """Returns the number of this launch."""
+    launch = run.launch(number := run.new_launch())
+    files.write(launch.record, dataclasses.replace(program, snapshot=code.write(launch.code) if code else {}))
+    if program.kind != "script":
+        files.write_bytes(launch.state, _hydra_state(context, task_function if program.kind == "function" else None))
+    return number
+
+
+def _hydra_state(context: HydraContext, task_function: Any) -> bytes:
+    """Without a task function the program is run again, and registers its own resolvers."""
+    dumps = functools.partial(pickling.dumps, same_program=task_function is None)
+    context = dataclasses.replace(context, config_loader=None)  # type: ignore[arg-type]
+    try:
+        return dumps((hydra_hooks.capture_state(dumps, task_function is not None), context, task_function))
+    except Exception as error:  # whatever a __reduce__ raises
+        raise Refusal(
+            f"the task or a Hydra callback cannot be sent to the ranks ({error}). Create such objects inside the task."
+        ) from None
 
 
 def _arguments(file: str, spec: Any) -> list[str]:

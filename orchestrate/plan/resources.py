@@ -82,27 +82,44 @@ def local_size(
     """The size on this machine, and a note if that is less than was asked. `typed` keys are never changed."""
     if settings["nodes"] > 1 and "nodes" in typed:
         raise Refusal(f"-l runs on one node, but hydra.launcher.nodes is {settings['nodes']}. Set it to 1, or use -g.")
-    asked = _as_asked(settings)
-    settings = dict(settings)
-    too_big = asked.gpus_per_node > machine.gpus and isinstance(_gpus_asked(settings) or settings["gpus_per_task"], int)
-    too_big |= asked.tasks_per_node > machine.gpus > 0 and _gpus_asked(settings) != 0
-    too_big |= asked.nodes > 1 and asked.tasks_per_node > (machine.gpus or _CPU_RANKS)
-    changed = [key for key in SIZE_KEYS[1:] if too_big and key in from_file and settings[key] != 0]
-    if "tasks_per_node" in typed and "gpus_per_node" in from_file and settings["gpus_per_node"] != 0:
-        changed.append("gpus_per_node")  # it was meant for the file's rank count
-    settings |= {key: AUTO if key == "tasks_per_node" else None for key in changed}
-    if "gpus_per_node" in changed and settings["tasks_per_node"] == 1 and "tasks_per_node" not in typed:
-        settings["gpus_per_node"] = machine.gpus  # one task that starts its own ranks
+    asked, changes = _as_asked(settings), _fitting(settings, machine, typed, from_file)
+    tasks, gpus = _local_counts({**settings, **changes}, machine)
+    size = Size(1, tasks, gpus, _cores_per_task(settings, machine, tasks, gpus, jobs))
+    if not changes and asked.nodes == 1:
+        return size, None
+    return size, f"the config asks for {asked}; on this machine it runs as {size}"
 
-    tasks, gpus, per_task = settings["tasks_per_node"], _gpus_asked(settings), settings["gpus_per_task"]
-    if per_task is None:
-        per_task = int(machine.gpus > 0)
-    if tasks == AUTO:
-        usable = gpus if isinstance(gpus, int) else machine.idle_gpus or machine.gpus
-        tasks = max(1, usable // (per_task or 1)) if usable and (per_task or (gpus != AUTO and gpus)) else _CPU_RANKS
-    key = (
-        "gpus_per_node" if isinstance(gpus, int) else "gpus_per_task" if settings["gpus_per_task"] else "tasks_per_node"
+
+def _fitting(
+    settings: Mapping[str, Any], machine: Machine, typed: Collection[str], from_file: Collection[str]
+) -> dict[str, Any]:
+    """New values for those of an experiment file's keys that were meant for a larger machine."""
+    asked, gpus = _as_asked(settings), _gpus_asked(settings)
+    too_big = (
+        (asked.gpus_per_node > machine.gpus and isinstance(gpus or settings["gpus_per_task"], int))
+        or (asked.tasks_per_node > machine.gpus > 0 and gpus != 0)
+        or (asked.nodes > 1 and asked.tasks_per_node > (machine.gpus or _CPU_RANKS))
     )
+    keys = set(from_file) - {"nodes"} if too_big else set()
+    if "tasks_per_node" in typed:  # the file's GPUs were for the file's rank count
+        keys |= {"gpus_per_node"}.intersection(from_file)
+    changes: dict[str, Any] = {key: AUTO if key == "tasks_per_node" else None for key in keys if settings[key] != 0}
+    if "gpus_per_node" in changes and settings["tasks_per_node"] == 1 and "tasks_per_node" not in {*typed, *changes}:
+        changes["gpus_per_node"] = machine.gpus  # one task that starts its own ranks
+    return changes
+
+
+def _local_counts(settings: Mapping[str, Any], machine: Machine) -> tuple[int, int]:
+    """Ranks and GPUs. Unless told otherwise, a rank has a GPU if there are any."""
+    tasks, gpus, per_task = settings["tasks_per_node"], _gpus_asked(settings), settings["gpus_per_task"]
+    key = "gpus_per_task" if per_task else "tasks_per_node"
+    per_task = int(machine.gpus > 0) if per_task is None else per_task
+    if isinstance(gpus, int):
+        usable, key = gpus, "gpus_per_node"
+    else:
+        usable = (machine.idle_gpus or machine.gpus) if per_task else 0
+    if tasks == AUTO:
+        tasks = max(1, usable // (per_task or 1)) if usable else _CPU_RANKS
     gpus = gpus if isinstance(gpus, int) else tasks * per_task
     if gpus > machine.gpus:
         raise Refusal(
@@ -112,22 +129,15 @@ def local_size(
     if tasks > MAX_LOCAL_RANKS:
         raise Refusal(f"hydra.launcher.tasks_per_node is {tasks}. One machine takes at most {MAX_LOCAL_RANKS}.")
     _check_division(tasks, gpus)
-
-    if gpus:
-        at_once = machine.gpus // gpus * settings["jobs_per_gpu"]
-    else:
-        at_once = max(1, machine.cores // (tasks * (settings["cpus_per_task"] or 1)))
-    share = max(1, machine.cores // (tasks * min(jobs, at_once, settings["array_parallelism"])))
-    size = Size(1, tasks, gpus, min(settings["cpus_per_task"] or share, machine.cores if gpus == 0 else share))
-    if not changed and asked.nodes == 1:
-        return size, None
-    return size, f"the config asks for {describe(asked)}; on this machine it runs as {describe(size)}"
+    return tasks, gpus
 
 
-def describe(size: Size) -> str:
-    nodes = f"{size.nodes} nodes x " if size.nodes > 1 else ""
-    devices = f"{size.gpus_per_node} GPU(s){' each' if nodes else ''}" if size.gpus_per_node else "the CPU"
-    return f"{nodes}{size.tasks_per_node} rank(s) on {devices}"
+def _cores_per_task(settings: Mapping[str, Any], machine: Machine, tasks: int, gpus: int, jobs: int) -> int:
+    """An even share among the ranks that will run at once. On the CPU, the queue finds the cores asked for."""
+    wanted: int | None = settings["cpus_per_task"]
+    at_once = machine.gpus // gpus * settings["jobs_per_gpu"] if gpus else machine.cores // (tasks * (wanted or 1))
+    share: int = max(1, machine.cores // (tasks * min(jobs, max(1, at_once), settings["array_parallelism"])))
+    return min(wanted or share, share if gpus else machine.cores)
 
 
 def _gpus_asked(settings: Mapping[str, Any]) -> Any:

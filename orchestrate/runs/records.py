@@ -69,6 +69,11 @@ class Size:
     def ranks(self) -> int:
         return self.nodes * self.tasks_per_node
 
+    def __str__(self) -> str:
+        nodes = f"{self.nodes} nodes x " if self.nodes > 1 else ""
+        devices = f"{self.gpus_per_node} GPU(s){' each' if nodes else ''}" if self.gpus_per_node else "the CPU"
+        return f"{nodes}{self.tasks_per_node} rank(s) on {devices}"
+
 
 @dataclass(frozen=True)
 class Job:

@@ -3,18 +3,19 @@
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from orchestrate import system
 from orchestrate.task import environment
 from orchestrate.training import group, randomness, sharding
+from orchestrate.training.order import Order
 
-_CHUNK = 1 << 16  # of a sampler without a length, which may be endless
 _MOST_AUTO_WORKERS = 8
+_END = object()
 
 
 def loader(
@@ -49,9 +50,10 @@ def auto_workers() -> int:
 class Loader:
     """Not a DataLoader, so that no framework shards it a second time. `epoch` counts its passes."""
 
-    def __init__(self, dataset: Any, train: bool, args: dict[str, Any]) -> None:
+    def __init__(self, dataset: Any, train: bool, args: dict[str, Any], one_seed: bool) -> None:
+        """With `one_seed`, all ranks take rank 0's."""
         self.dataset, self.epoch = dataset, 0
-        self._train = train
+        self._train, self._one_seed = train, one_seed
         self._own_seed = int(torch.randint(2**62, (), generator=args.pop("generator", None), device="cpu"))
         self._seed: int | None = None
         self._position = 0
@@ -62,7 +64,7 @@ class Loader:
         if self._in_pass:  # the last one was left early
             self._end_pass()
         if self._seed is None:
-            self._seed = group.from_rank_zero(self._own_seed) if self._train else self._own_seed
+            self._seed = group.from_rank_zero(self._own_seed) if self._one_seed else self._own_seed
         self._in_pass = True
         self._generator.manual_seed(randomness.derive(self._seed, self.epoch, group.position()[0]))
         yield from self._batches()
@@ -86,14 +88,14 @@ class _IterableLoader(Loader):
     """The dataset yields this rank's part. In training, all ranks end when the first runs out."""
 
     def __init__(self, dataset: Any, train: bool, args: dict[str, Any]) -> None:
-        super().__init__(dataset, train, args)
+        super().__init__(dataset, train, args, one_seed=train)
         self._loader = DataLoader(dataset, generator=self._generator, **args)
 
     def _batches(self) -> Iterator[Any]:
-        batches, end = itertools.islice(self._loader, self._position, None), object()
+        batches = itertools.islice(self._loader, self._position, None)
         while True:
-            batch = next(batches, end)
-            if not (group.true_everywhere(batch is not end) if self._train else batch is not end):
+            batch = next(batches, _END)
+            if not (group.true_everywhere(batch is not _END) if self._train else batch is not _END):
                 return
             self._position += 1
             yield batch
@@ -102,23 +104,16 @@ class _IterableLoader(Loader):
 class _MapLoader(Loader):
     def __init__(self, dataset: Any, train: bool, args: dict[str, Any], sampler: Any, batch_size: int | None) -> None:
         """Without a `batch_size`, the sampler yields whole batches."""
-        super().__init__(dataset, train, args)
-        self._sampler, self._batch_size = sampler, batch_size
-        self._shuffle, self._drop_last = args.pop("shuffle", train), args.pop("drop_last", False)
-        self._order: list[Any] | None = None  # the user's sampler's draw for this pass
-        self._draws = 0
+        shuffle = args.pop("shuffle", train)
+        super().__init__(dataset, train, args, one_seed=train or (shuffle and sampler is None))
+        self._order, self._batch_size = Order(dataset, sampler, shuffle), batch_size
+        self._drop_last = args.pop("drop_last", False)
         self._sizes: deque[int] = deque()  # of the steps that the DataLoader has taken ahead of us
         self._loader = DataLoader(dataset, batch_sampler=_Each(self._plan), generator=self._generator, **args)
 
     def __len__(self) -> int:
-        items = len(self.dataset if self._sampler is None else self._sampler)
-        return sharding.count_steps(items, self._batch_size or 1, *self._shard(), self._train, self._drop_last)
-
-    def _shard(self) -> tuple[int, int]:
-        return (0, 1) if any(map(_is_distributed, self._samplers())) else group.position()
-
-    def _samplers(self) -> list[Any]:
-        return [self._sampler, getattr(self._sampler, "sampler", None)]
+        size = self._batch_size or 1
+        return sharding.count_steps(len(self._order), size, *self._order.shard(), self._train, self._drop_last)
 
     def _batch_seed(self, position: int) -> int:
         return randomness.derive(self._seed, self.epoch if self._train else 0, position, group.position()[0])
@@ -127,95 +122,36 @@ class _MapLoader(Loader):
         batches = iter(self._loader)
         while True:
             if self._loader.num_workers:
-                batch = next(batches, self)
+                batch = next(batches, _END)
             else:
                 with randomness.seeded(self._batch_seed(self._position)):
-                    batch = next(batches, self)
-            if batch is self:
+                    batch = next(batches, _END)
+            if batch is _END:
                 return
             self._position += self._sizes.popleft()
             yield batch
 
     def _plan(self) -> Iterator[list[Any]]:
-        rank, world_size = self._shard()
+        rank, world_size = self._order.shard()
         position = self._position
         self._sizes.clear()
-        order = itertools.islice(self._draw(), position, None)
+        order = itertools.islice(self._order.of_pass(self._seed, self.epoch), position, None)
         for step in sharding.steps(order, self._batch_size or 1, world_size, self._train, self._drop_last):
             if mine := step[rank::world_size]:
                 self._sizes.append(len(step))
                 yield _SeededBatch(mine if self._batch_size else mine[0], self._batch_seed(position))
             position += len(step)
 
-    def _draw(self) -> Iterator[Any]:
-        """This pass's order, the same on every rank."""
-        if self._sampler is None:
-            generator = torch.Generator().manual_seed(randomness.derive(self._agreed_seed(), self.epoch))
-            count = len(self.dataset)
-            yield from (
-                torch.randperm(count, generator=generator, device="cpu").tolist() if self._shuffle else range(count)
-            )
-            return
-        shared = self._shard()[1] > 1
-        draws = not shared or group.position()[0] == 0
-        if not isinstance(self._sampler, Sized):
-            chunks = self._chunks(self.epoch, _CHUNK)
-            while chunk := group.from_rank_zero(next(chunks) if draws else []) if shared else next(chunks):
-                yield from chunk
-            return
-        order: list[Any] = []
-        while draws and self._draws <= self.epoch:  # after a resume, a sampler with its own generator catches up
-            if self._draws == self.epoch or not _is_stateless(self._sampler):
-                order = next(self._chunks(self._draws, None))
-            self._draws += 1
-        order = order or (next(self._chunks(self.epoch, None)) if draws else [])
-        if self._order is None:  # else it is the checkpoint's
-            self._order = group.from_rank_zero(order) if shared else order
-        yield from self._order
-
-    def _agreed_seed(self) -> int | None:
-        return self._seed if self._train or not self._shuffle else group.from_rank_zero(self._seed)
-
-    def _chunks(self, epoch: int, size: int | None) -> Iterator[list[Any]]:
-        for sampler in self._samplers():
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
-        items = None
-        for index in itertools.count():
-            with randomness.seeded(randomness.derive(self._seed, epoch, "draw", index)):
-                items = items or iter(self._sampler)
-                chunk = [_plain(item) for item in itertools.islice(items, size)]
-            yield chunk
-
     def _end_pass(self) -> None:
         super()._end_pass()
-        self._order = None
+        self._order.drawn = None
 
     def state_dict(self) -> dict[str, Any]:
-        repeatable = _is_stateless(self._sampler) or any(map(_is_distributed, self._samplers()))
-        return super().state_dict() | {"order": None if repeatable else self._order}
+        return super().state_dict() | {"order": self._order.to_save()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._order = state["order"]
-
-
-def _is_distributed(sampler: Any) -> bool:
-    return isinstance(sampler, DistributedSampler) or (hasattr(sampler, "num_replicas") and hasattr(sampler, "rank"))
-
-
-def _is_stateless(sampler: Any) -> bool:
-    """One of torch's own that draws from the global generator, which we seed."""
-    if type(sampler) is torch.utils.data.BatchSampler:
-        return _is_stateless(sampler.sampler)
-    return type(sampler).__module__.startswith("torch.utils.data") and getattr(sampler, "generator", None) is None
-
-
-def _plain(index: Any) -> Any:
-    """numpy's and torch's integers and arrays as Python's, which a checkpoint can hold."""
-    if type(index) is list:
-        return [_plain(item) for item in index]
-    return index.tolist() if hasattr(index, "tolist") else index
+        self._order.drawn = state["order"]
 
 
 class _Each:

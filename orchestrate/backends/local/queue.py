@@ -19,7 +19,8 @@ from orchestrate.backends.local.site import LocalRun
 from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, State, Verdict
-from orchestrate.task import environment, supervisor, torch_hooks
+from orchestrate.task import environment, torch_hooks
+from orchestrate.task.attempt import KILL_NOW
 
 # Nothing else: other packages may read their rank when they are imported.
 _PRELOADED = (
@@ -31,7 +32,7 @@ _PRELOADED = (
     "orchestrate.task.hydra_job",
     "orchestrate.task.workers.context",
 )
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, supervisor.KILL_NOW)
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, KILL_NOW)
 
 
 def main(warm: bool) -> int:

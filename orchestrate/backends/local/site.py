@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from orchestrate import processes
 from orchestrate.runs.folder import AttemptFolder, RunFolder
-from orchestrate.runs.records import Job, Stop
+from orchestrate.runs.records import Job
 from orchestrate.task import guard, supervisor
+from orchestrate.task.attempt import Site
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class LocalRun:
         supervisor.supervise(run, job, _LocalSite(run, job, fork))
 
 
-class _LocalSite:
+class _LocalSite(Site):
     def __init__(self, run: RunFolder, job: Job, fork: bool) -> None:
         self._run, self._job, self._fork = run, job, fork
         self.job_id = str(os.getpid())
@@ -40,9 +41,3 @@ class _LocalSite:
 
         ranks = range(self._job.size.ranks)
         return {processes.fork(lambda r=rank: start_guard(r), guard.ORPHANED): [rank] for rank in ranks}  # type: ignore[misc]
-
-    def settle(self, stop: Stop) -> tuple[Stop, bool]:
-        return stop, False
-
-    def requeue(self) -> None:
-        raise AssertionError("a local job is never requeued")

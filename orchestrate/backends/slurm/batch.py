@@ -14,6 +14,7 @@ from orchestrate.backends.slurm import scheduler
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, State, Stop
 from orchestrate.task import supervisor
+from orchestrate.task.attempt import Site
 
 _EARLY_WARNING_S = 90  # Slurm sends the time-limit warning up to a minute early
 
@@ -50,9 +51,7 @@ def settle(stop: Stop, fields: dict[str, str], seconds_left: float, warning_s: f
     return Stop.TIMEOUT if fields.get("Reason") == "TimeLimit" or (warned and not preempted) else Stop.PREEMPT
 
 
-class _SlurmSite:
-    time_limit_s: float | None = None
-
+class _SlurmSite(Site):
     def __init__(self, run: RunFolder, job: Job) -> None:
         import submitit
 

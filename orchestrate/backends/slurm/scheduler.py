@@ -2,11 +2,13 @@
 
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrate.errors import Refusal
 from orchestrate.runs import files
 from orchestrate.task import environment
 
@@ -34,6 +36,11 @@ class Node:
     cpus: int
     gpus: int
     in_service: bool
+
+
+def require() -> None:
+    if not (shutil.which("sbatch") and shutil.which("srun")):
+        raise Refusal("this machine has no sbatch. Launch from a cluster's login node, or use -l to run here.")
 
 
 def clean_environment() -> dict[str, str]:

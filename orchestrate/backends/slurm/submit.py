@@ -6,7 +6,6 @@ import math
 import os
 import re
 import shlex
-import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -39,11 +38,6 @@ _KEYS_BY_COMPLAINT = {
     "node count": "nodes",
     "node configuration|processors|cpu": "nodes, .tasks_per_node, .gpus_per_node, .cpus_per_task or .mem_gb",
 }
-
-
-def require_slurm() -> None:
-    if not (shutil.which("sbatch") and shutil.which("srun")):
-        raise Refusal("this machine has no sbatch. Launch from a cluster's login node, or use -l to run here.")
 
 
 def parameters(job: Job) -> dict[str, Any]:
@@ -88,6 +82,7 @@ def scripts(run: RunFolder, jobs: list[Job]) -> list[tuple[list[Job], str]]:
 
 def check(run: RunFolder, jobs: list[Job]) -> None:
     """Slurm accepts some requests that can never run. `--test-only` refuses them."""
+    scheduler.require()
     for group, script in scripts(run, jobs):
         try:
             scheduler.ask("sbatch", "--test-only", stdin=script, timeout=90)

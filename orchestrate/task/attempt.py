@@ -1,0 +1,229 @@
+"""Runs in the supervisor: one attempt, from the start of its guards to its verdict.
+
+It alone reads every rank's records, and it speaks to the guards through one more.
+"""
+
+import contextlib
+import signal
+import socket
+import time
+from dataclasses import replace
+from typing import Any
+
+from orchestrate import processes, system
+from orchestrate.runs import files, metrics, stall, verdict
+from orchestrate.runs.folder import JOB_ID, AttemptFolder, RunFolder
+from orchestrate.runs.records import Attempt, Exit, Job, Order, Outcome, Placement, Stop, Verdict
+from orchestrate.task import store
+from orchestrate.task.stall_watch import StallClock, read_samples, save_stacks
+
+KILL_NOW = signal.SIGQUIT
+_HEARTBEAT_S = 10
+
+
+STOP_SIGNALS = {
+    signal.SIGINT: Stop.INTERRUPT,
+    signal.SIGTERM: Stop.TERMINATE,
+    signal.SIGHUP: Stop.TERMINATE,
+    signal.SIGUSR2: Stop.TIMEOUT,
+}
+
+
+_POLL_S = 0.25
+_CAUSE_S = 0.8  # how long peers' connection errors wait for their cause to show
+_LOOK_S = 4
+_ABORT_S = 3
+
+
+class Site:
+    """What a backend decides."""
+
+    job_id: str
+    time_limit_s: float | None = None  # one that we must enforce
+
+    def start(self, folder: AttemptFolder, listener: socket.socket) -> dict[int, list[int]]:
+        """Start the guards. Returns each child process with the ranks that end with it."""
+        raise NotImplementedError
+
+    def settle(self, stop: Stop) -> tuple[Stop, bool]:
+        """The true reason for a stop, and whether the job will be started again."""
+        return stop, False
+
+    def requeue(self) -> None:
+        """Called, once the verdict is on record, if `settle` said so."""
+
+
+class RunningAttempt:
+    def __init__(
+        self,
+        run: RunFolder,
+        job: Job,
+        folder: AttemptFolder,
+        site: Site,
+        signals: processes.Signals,
+        earlier: list[AttemptFolder],
+    ) -> None:
+        self._run, self._job, self._folder, self._site, self._signals = run, job, folder, site, signals
+        self._ends = [verdict.RankEnd(rank) for rank in range(job.size.ranks)]
+        self._clock = StallClock(job, folder)
+        self._hang: stall.Diagnosis | None = None
+        self._reported = False
+        self._next_look = self._victim_since = 0.0
+        self._give_up_at = float("inf")
+        self._tasks: dict[int, list[int]] = {}
+        self.order = Order()
+
+        self._listener = store.reserve_port(job.size.nodes, job.size.ranks)
+        address = "127.0.0.1" if job.size.nodes == 1 else socket.gethostname()
+        dirs = (record.dir for attempt in earlier if (record := attempt.read()))
+        dir = next(dirs, job.dir.replace(JOB_ID, site.job_id))
+        me, port = system.ProcessId.own(), self._listener.getsockname()[1]
+        folder.ranks.mkdir(parents=True)
+        files.write(folder.record, Attempt(time.time(), site.job_id, dir, me, job.size.ranks, address, port))
+
+    def run(self) -> Verdict:
+        self._tasks = self._site.start(self._folder, self._listener)
+        # Locally the store starts when a rank first calls. On Slurm it imports torch while the ranks do.
+        calls = [self._listener.fileno()] if self._job.size.ranks > 1 else []
+        helpers = [store.start(self._listener)] if calls and self._job.backend == "slurm" else []
+        reviver = processes.Reviver()
+        deadline = time.monotonic() + (self._site.time_limit_s or float("inf"))
+        next_beat = time.monotonic() + _HEARTBEAT_S
+        while self._tasks and time.monotonic() < self._give_up_at:
+            received, called = self._signals.wait(_POLL_S, *([] if helpers else calls))
+            if called:
+                helpers.append(store.start(self._listener))
+            self._heed(received)
+            if self._run.cancel_request(self._job).exists():
+                self._stop(Stop.CANCEL)
+            elif time.monotonic() >= deadline:
+                self._stop(Stop.TIMEOUT)
+            gone = [rank for pid in processes.reap() for rank in self._tasks.pop(pid, [])]
+            self._read_ends(gone)
+            if not self.order.abort:
+                self._check_failure()
+            if not self.order.abort:
+                self._check_stall()
+            reviver.check([*self._tasks, *helpers])
+            if time.monotonic() >= next_beat:
+                next_beat += _HEARTBEAT_S
+                metrics.save_summary(self._run.metrics(self._job.number))
+                with contextlib.suppress(OSError):
+                    self._folder.record.touch()
+        self._read_ends([rank for ranks in self._tasks.values() for rank in ranks])
+        for pid in self._tasks:
+            processes.send(pid, signal.SIGTERM)  # srun then kills its tasks, which SIGKILL would leave running
+            time.sleep(0.2 / len(self._tasks))
+        processes.end_descendants()
+        self._listener.close()
+        return self.judge(self.order.stop)
+
+    def judge(self, stop: Stop | None) -> Verdict:
+        return verdict.judge(self._ends, stop, self._hang, self._job.settings["gpu_visibility"])
+
+    def _heed(self, received: set[int]) -> None:
+        for signum, reason in STOP_SIGNALS.items():
+            if signum in received:
+                self._stop(reason)
+        if KILL_NOW in received:
+            self._stop(Stop.INTERRUPT)
+            self._abort()
+
+    def _issue(self, **changes: Any) -> None:
+        self.order = replace(self.order, **changes)
+        written = files.try_write(self._folder.order, self.order)
+        if self._job.backend == "local":
+            for pid in self._tasks:
+                processes.send(pid, processes.NUDGE if written or not self.order.stop else signal.SIGTERM)
+
+    def _stop(self, reason: Stop) -> None:
+        if self.order.stop is None and not self.order.abort:
+            self._give_up_at = time.monotonic() + self._job.settings["stop_grace_s"] + _ABORT_S
+            self._issue(stop=reason)
+
+    def _abort(self) -> None:
+        self._give_up_at = min(self._give_up_at, time.monotonic() + _ABORT_S)
+        self._issue(abort=True)
+
+    def _read_ends(self, gone: list[int]) -> None:
+        """Bring `_ends` up to date. `gone` are ranks whose guards have ended."""
+        present = self._folder.rank_records()
+        if any(rank not in present["exit"] for rank in gone) and self._job.size.nodes > 1:
+            time.sleep(1)  # a record from another host may show late
+            present = self._folder.rank_records()
+        for rank in present["stop"] if self.order.stop is None else ():
+            order = files.read(Order, self._folder.of_rank(rank, "stop"))
+            self._stop(order.stop if order and order.stop else Stop.TERMINATE)
+        for rank, end in enumerate(self._ends):
+            news: dict[str, Any] = {}
+            for name, kind in (("placement", Placement), ("outcome", Outcome), ("exit", Exit)):
+                if rank in present[name] and getattr(end, name) is None:
+                    news[name] = files.read(kind, self._folder.of_rank(rank, name))
+            if rank in present["joining"] and not end.joining:
+                news["joining"] = True
+            if rank in gone and rank not in present["exit"]:
+                news["lost"] = True
+            if news:
+                self._ends[rank] = replace(end, **news)
+
+    def _live(self) -> set[int]:
+        return {end.rank for end in self._ends if end.exit is None and not end.failed}
+
+    def _check_failure(self) -> None:
+        stop = self.order.stop
+        if verdict.causes(self._ends, stop):
+            self._abort()
+        elif stop:
+            return  # those that are saving keep their grace
+        elif any(end.timed_out for end in self._ends):
+            diagnosis = self._diagnose()
+            if diagnosis.culprit is not None:
+                self._hang = diagnosis
+            self._abort()
+        elif any(end.is_victim for end in self._ends):
+            self._victim_since = self._victim_since or time.monotonic()
+            if verdict.deserter(self._ends) or time.monotonic() > self._victim_since + _CAUSE_S:
+                self._abort()
+        elif verdict.deserter(self._ends):
+            self._abort()
+
+    def _check_stall(self) -> None:
+        if self._folder.report_request.exists():
+            text = "\n".join(self._diagnose().lines)
+            with contextlib.suppress(OSError):
+                files.write_bytes(self._folder.report, text.encode(errors="backslashreplace"))
+                self._folder.report_request.unlink()
+        self._clock.tick(self._live())
+        idle, settings = self._clock.idle, self._job.settings
+        self._reported &= idle > 0
+        report = 0 < settings["stall_report_s"] <= idle and not self._reported
+        kill = 0 < settings["stall_kill_s"] <= idle and time.monotonic() >= self._next_look
+        if self.order.stop or not (report or kill) or not self._live():
+            return
+        diagnosis = self._diagnose()
+        if report:
+            self._reported = True
+            headline = f"job {self._job.number} has made no progress for {settings['stall_report_s']:g} s"
+            files.append(self._folder.notes, "\n  ".join([headline, *diagnosis.lines]))
+        if kill:
+            self._next_look = time.monotonic() + settings["stall_kill_s"]
+            if diagnosis.deadlocked:
+                self._hang = diagnosis
+                self._abort()
+
+    def _diagnose(self) -> stall.Diagnosis:
+        self._issue(look=self.order.look + 1)
+        deadline = time.monotonic() + _LOOK_S
+        while True:
+            self._heed(self._signals.wait(0.1)[0])
+            self._read_ends([])
+            samples = read_samples(self._folder, self._live(), self.order.look)
+            if all(samples.values()) or time.monotonic() > deadline:
+                break
+        save_stacks(self._folder, samples)
+        return stall.diagnose(
+            samples,
+            hosts={end.rank: end.placement.host for end in self._ends if end.placement},
+            finished=[end.rank for end in self._ends if end.finished],
+            timed_out=[end.rank for end in self._ends if end.is_victim],
+        )
