@@ -29,8 +29,8 @@ test-hydra-1.4:
 		"hydra-submitit-launcher>=1.4.0rc3" "hydra-optuna-sweeper>=1.4.0rc3" "hydra-colorlog>=1.4.0rc3" -e ".[test]"
 	.venv-hydra-1.4/bin/python -m pytest -q -n 2 --dist loadfile -m "not cluster" -k "not slow or compat"
 
-test-wheel: $(VENV)/.run
-	tests/check-wheel $(BIN)/python
+test-wheel:
+	tests/check-wheel $(PYTHON)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrate import processes, system
+from orchestrate import interrupts, processes, system
 from orchestrate.backends.local.template import Template
 from orchestrate.console import endings, report, tables
 from orchestrate.console.follow import Follower
@@ -40,6 +40,7 @@ class Driver:
 
     def submit(self, jobs: list[Job], own_code: bool = True) -> list[Job]:
         """Without `own_code`, the helpers run the snapshot's copy of this package, if it has one."""
+        interrupts.raise_if_noted()
         if not self._remembered:
             self._remembered = True
             find.remember(self.run)
@@ -82,6 +83,7 @@ class Driver:
 
         try:
             with self._passing_signals_on():
+                interrupts.raise_if_noted()
                 follower.follow(each_round)
         except KeyboardInterrupt:
             if not self._template:

@@ -68,6 +68,8 @@ def reap() -> dict[int, int]:
     with contextlib.suppress(ChildProcessError):
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
             ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+            if ended[child[0]] < 0:
+                system.remove_leftovers(child[0])
     return ended
 
 
@@ -85,7 +87,7 @@ def end_descendants(spare: Collection[int] = ()) -> None:
             with contextlib.suppress(ChildProcessError):
                 while not os.waitpid(child.pid, os.WNOHANG)[0] and time.monotonic() < deadline:
                     time.sleep(0.002)
-            system.remove_shared_memory(child.pid)
+            system.remove_leftovers(child.pid)
 
 
 def _has_children() -> bool:

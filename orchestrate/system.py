@@ -3,12 +3,13 @@
 import contextlib
 import ctypes
 import functools
-import glob
 import math
 import os
+import shutil
 import signal
 import socket
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,6 +86,13 @@ def is_traced(pid: int) -> bool:
     return _status(pid, "TracerPid") != "0"
 
 
+def seconds_awake(pid: int) -> float:
+    """How long its main thread has run, or waited for a core. 0 where the kernel does not count."""
+    with contextlib.suppress(OSError):
+        return sum(map(int, Path(f"/proc/{pid}/schedstat").read_text().split()[:2])) / 1e9
+    return 0.0
+
+
 def native_threads() -> set[int]:
     return {int(name) for name in os.listdir("/proc/self/task")}
 
@@ -138,15 +146,26 @@ def die_with_parent(signum: int = signal.SIGKILL) -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, int(signum), 0, 0, 0)
 
 
-def remove_shared_memory(pid: int) -> None:
-    """torch names each segment for an instant; a kill in that instant would leave it for ever."""
-    for path in glob.glob(f"{SHARED_MEMORY}/torch_{pid}_*"):
+def private_folder() -> str:
+    """A temporary folder that `remove_leftovers` finds if this process is killed."""
+    return tempfile.mkdtemp(prefix=_folder_prefix(os.getpid()))
+
+
+def _folder_prefix(pid: int) -> str:
+    return f"orchestrate-{os.stat('/proc/self/ns/pid').st_ino}-{pid}-"  # containers may share /tmp
+
+
+def remove_leftovers(pid: int) -> None:
+    """Of a killed process. torch names each shared segment for an instant, and a kill may come in that instant."""
+    for path in Path(SHARED_MEMORY).glob(f"torch_{pid}_*"):
         with contextlib.suppress(OSError):
-            os.unlink(path)
+            path.unlink()
+    for path in Path(tempfile.gettempdir()).glob(f"{_folder_prefix(pid)}*"):
+        shutil.rmtree(path, ignore_errors=True)
 
 
-def signal_name(signum: int) -> str:
-    try:
-        return signal.Signals(signum).name
-    except ValueError:
-        return f"signal {signum}"
+def how_ended(code: int) -> str:
+    """`code` is negative for a signal."""
+    if code >= 0:
+        return f"exited with status {code}"
+    return f"was killed by {signal.Signals(-code).name if -code in list(signal.Signals) else f'signal {-code}'}"

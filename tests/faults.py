@@ -62,6 +62,8 @@ class Hit:
             return True
         if self.job not in (None, job["number"]) or (failure and self.rank not in (None, failure["rank"])):
             return False
+        if failure and failure["kind"] == "exception" and self.fault != "full disk":
+            return "DataLoader worker" in failure["message"] and "exception" in _LOCAL.get(self.fault, ())
         return (failure["kind"] if failure else job["state"]) in (_LOCAL | ON_THE_CLUSTER)[self.fault]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -47,9 +48,11 @@ class Running(subprocess.Popen):
         return self._files[1].read_bytes().decode()
 
     def shows(self, text, count=1, timeout=90):
+        pattern = r"\b" * text.isalpha() + re.escape(text)  # "up" is not in "group"
+
         def shown():
             ended = self.poll() is not None
-            found = (self.out + self.err).count(text) >= count
+            found = len(re.findall(pattern, self.out + self.err)) >= count
             assert found or not ended, f"it ended without showing {text!r}:\n{self.out}\n{self.err}"
             return found
 

@@ -1,5 +1,6 @@
 """Ordinary users beside each other. They exist only as ids, which root can take on."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -33,9 +34,10 @@ def users():
         os.chmod(shared, 0o1777)
         made = [User(Path(shared), 3_000_000 + 2 * os.getpid() + n) for n in range(2)]
         yield *made, Path(shared)
-        for user in made:
-            user.close()
-            shutil.rmtree(user.leases, ignore_errors=True)
+        with contextlib.ExitStack() as stack:
+            for user in made:
+                stack.callback(shutil.rmtree, user.leases, ignore_errors=True)
+                stack.callback(user.close)
 
 
 def test_two_users_run_at_once_and_cannot_steer_each_others_runs(users):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from orchestrate.backends.slurm import scheduler
-from orchestrate.runs import files
+from orchestrate.runs import files, verdicts
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Attempt, Failure, Job, State, Verdict
 
@@ -62,7 +62,7 @@ def bury(run: RunFolder, job: Job, verdict: Verdict) -> JobStatus:
 
 
 def lost(run: RunFolder, what: str) -> Verdict:
-    return Verdict(State.FAILED, failure=Failure(None, "lost", what + _full(run)), detail="`resume` starts it again.")
+    return verdicts.lost(what + _full(run))
 
 
 def _full(run: RunFolder) -> str:

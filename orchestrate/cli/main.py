@@ -1,16 +1,16 @@
 """`orchestrate` and `python launch.py`: a verb, or a launch."""
 
 import os
-import signal
 import sys
 
+from orchestrate import interrupts
 from orchestrate.cli import flags
 from orchestrate.errors import exit_on_refusal
 
 
 def main() -> None:
     options = flags.parse(sys.argv[1:])
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background commands without it
+    interrupts.note_them()
     try:
         with exit_on_refusal():
             if options.verb is None:

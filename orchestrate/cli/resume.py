@@ -24,6 +24,7 @@ def resume(options: argparse.Namespace) -> int:
     if options.run and "=" in options.run and not os.path.exists(options.run):
         options.run, options.overrides = None, [options.run, *options.overrides]
     run = find.find(options.run)
+    run.require_jobs()
     changes = _changes([*options.overrides, *flags.launcher_overrides(options)])
     try:
         claim.take(run, run.read().name)

@@ -56,9 +56,10 @@ def _tally(jobs: list[report.Row]) -> str:
 
 
 def _logs(run: RunFolder, options: argparse.Namespace) -> int:
+    run.require_jobs()
     statuses = status.survey(run, options.job)
     jobs, screen, is_sweep = [each.job for each in statuses], Screen(), len(run.job_numbers()) > 1
-    most = max((job.size.ranks for job in jobs), default=0)
+    most = max(job.size.ranks for job in jobs)
     if options.rank and max(options.rank) >= most:
         raise Refusal(f"there is no rank {max(options.rank)}. Give a --rank from 0 to {most - 1}.")
     follower = Follower(run, jobs, screen, is_sweep, options.rank, history=True)

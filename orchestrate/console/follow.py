@@ -71,15 +71,16 @@ class Follower:
             if isinstance(news, Exception):
                 raise Refusal(f"cannot follow {self._run}: {news}")
             self._screen.say(news) if isinstance(news, str) else ended.append(news)
-        if len(self._streams) < len(self._unfinished) and (text := files.tail(self._run.waiting)) != self._waiting:
-            self._waiting = text
-            self._screen.say(text)
         self._discover()
         more = [self._advance(number) for number in sorted(self._backlog)]
         for number, verdict in ended:  # an obituary that could not be written
             if number in self._unfinished:
                 self._close(number)
                 self._conclude(number, verdict, None)
+        waiting = files.tail(self._run.waiting) if len(self._streams) < len(self._unfinished) else ""
+        if waiting not in ("", self._waiting):
+            self._screen.say(waiting)
+        self._waiting = waiting
         return any(more)
 
     def _discover(self) -> None:

@@ -8,8 +8,8 @@ import fcntl
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrate.errors import Refusal
@@ -80,7 +80,20 @@ class RunFolder:
         return LaunchFolder(self.meta / "launches" / str(number))
 
     def job_numbers(self) -> list[int]:
-        return sorted(int(name[:-5]) for name in _listing(self._jobs) if name.endswith(".json"))
+        count = run.jobs if (run := files.read(Run, self.record)) else 0
+        numbers = (int(name[:-5]) for name in _listing(self._jobs) if name.endswith(".json"))
+        return sorted(number for number in numbers if number < count)
+
+    def require_jobs(self) -> None:
+        if not self.job_numbers():
+            raise Refusal(f"{self} has no jobs: its launch has not submitted them. If it has ended, launch again.")
+
+    def write_jobs(self, jobs: Sequence[Job]) -> None:
+        """New ones count all at once, so that a part of a sweep can never pass for the whole."""
+        for job in jobs:
+            files.write(self.job_record(job.number), job)
+        if (count := max(job.number for job in jobs) + 1) > (run := self.read()).jobs:
+            files.write(self.record, replace(run, jobs=count))
 
     def job_record(self, number: int) -> Path:
         return self._jobs / f"{number}.json"

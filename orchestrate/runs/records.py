@@ -43,6 +43,7 @@ class Run:
     launcher: ProcessId | None = None  # while it may still submit jobs
     git_commit: str | None = None
     git_dirty: bool | None = None
+    jobs: int = 0  # a record with a higher number is of a submission that was cut short
 
 
 @dataclass(frozen=True)

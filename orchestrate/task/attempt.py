@@ -11,9 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrate import processes, system
-from orchestrate.runs import files, metrics, stall, verdict
+from orchestrate.runs import files, metrics, stall, verdicts
 from orchestrate.runs.folder import JOB_ID, AttemptFolder, RunFolder
-from orchestrate.runs.records import Attempt, Exit, Job, Order, Outcome, Placement, Stop, Verdict
+from orchestrate.runs.records import Attempt, Exit, Job, Order, Outcome, Placement, State, Stop, Verdict
 from orchestrate.task import store
 from orchestrate.task.stall_watch import StallClock, read_samples, save_stacks
 
@@ -64,9 +64,10 @@ class RunningAttempt:
         earlier: list[AttemptFolder],
     ) -> None:
         self._run, self._job, self._folder, self._site, self._signals = run, job, folder, site, signals
-        self._ends = [verdict.RankEnd(rank) for rank in range(job.size.ranks)]
+        self._ends = [verdicts.RankEnd(rank) for rank in range(job.size.ranks)]
         self._clock = StallClock(job, folder)
         self._hang: stall.Diagnosis | None = None
+        self._store_end: int | None = None  # its exit code, if it died while the job needed it
         self._reported = False
         self._next_look = self._victim_since = 0.0
         self._give_up_at = float("inf")
@@ -85,26 +86,29 @@ class RunningAttempt:
         self._tasks = self._site.start(self._folder, self._listener)
         # Locally the store starts when a rank first calls. On Slurm it imports torch while the ranks do.
         calls = [self._listener.fileno()] if self._job.size.ranks > 1 else []
-        helpers = [store.start(self._listener)] if calls and self._job.backend == "slurm" else []
+        store_pid = store.start(self._listener) if calls and self._job.backend == "slurm" else 0
         reviver = processes.Reviver()
         deadline = time.monotonic() + (self._site.time_limit_s or float("inf"))
         next_beat = time.monotonic() + _HEARTBEAT_S
         while self._tasks and time.monotonic() < self._give_up_at:
-            received, called = self._signals.wait(_POLL_S, *([] if helpers else calls))
+            received, called = self._signals.wait(_POLL_S, *([] if store_pid else calls))
             if called:
-                helpers.append(store.start(self._listener))
+                store_pid = store.start(self._listener)
             self._heed(received)
             if self._run.cancel_request(self._job).exists():
                 self._stop(Stop.CANCEL)
             elif time.monotonic() >= deadline:
                 self._stop(Stop.TIMEOUT)
-            gone = [rank for pid in processes.reap() for rank in self._tasks.pop(pid, [])]
-            self._read_ends(gone)
+            ended = processes.reap()
+            self._read_ends([rank for pid in ended for rank in self._tasks.pop(pid, [])])
+            if store_pid in ended and not (self.order.abort or self.order.stop):
+                self._store_end = ended[store_pid]
+                self._abort()
             if not self.order.abort:
                 self._check_failure()
             if not self.order.abort:
                 self._check_stall()
-            reviver.check([*self._tasks, *helpers])
+            reviver.check(filter(None, [*self._tasks, store_pid]))
             if time.monotonic() >= next_beat:
                 next_beat += _HEARTBEAT_S
                 metrics.save_summary(self._run.metrics(self._job.number))
@@ -119,7 +123,10 @@ class RunningAttempt:
         return self.judge(self.order.stop)
 
     def judge(self, stop: Stop | None) -> Verdict:
-        return verdict.judge(self._ends, stop, self._hang, self._job.settings["gpu_visibility"])
+        found = verdicts.judge(self._ends, stop, self._hang, self._job.settings["gpu_visibility"])
+        if self._store_end is None or found.state is State.COMPLETED:
+            return found
+        return verdicts.lost(f"the store through which its ranks meet {system.how_ended(self._store_end)}")
 
     def _heed(self, received: set[int]) -> None:
         for signum, reason in STOP_SIGNALS.items():
@@ -171,7 +178,7 @@ class RunningAttempt:
 
     def _check_failure(self) -> None:
         stop = self.order.stop
-        if verdict.causes(self._ends, stop):
+        if verdicts.causes(self._ends, stop):
             self._abort()
         elif stop:
             return  # those that are saving keep their grace
@@ -182,9 +189,9 @@ class RunningAttempt:
             self._abort()
         elif any(end.is_victim for end in self._ends):
             self._victim_since = self._victim_since or time.monotonic()
-            if verdict.deserter(self._ends) or time.monotonic() > self._victim_since + _CAUSE_S:
+            if verdicts.deserter(self._ends) or time.monotonic() > self._victim_since + _CAUSE_S:
                 self._abort()
-        elif verdict.deserter(self._ends):
+        elif verdicts.deserter(self._ends):
             self._abort()
 
     def _check_stall(self) -> None:

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import socket
-import tempfile
 import time
 
 from orchestrate import gpus, processes, system
@@ -52,7 +51,7 @@ class _Guard:
         env[environment.JOB_DIR] = os.path.normpath(run.path / attempt.dir)
         env[environment.METRICS] = str(run.metrics(job.number))
         env["SUBMITIT_FOLDER"] = str(run.path / job.settings["submitit_folder"])
-        env[environment.SOCKETS] = self._sockets = tempfile.mkdtemp(prefix="orchestrate-")
+        env[environment.SOCKETS] = self._sockets = system.private_folder()
         own = gpus.parse_visible(env[environment.OWN_GPUS])
         self._others_gpus = [id for id in gpus.parse_visible(env.get(environment.VISIBLE, "")) if id not in own]
 
@@ -139,7 +138,6 @@ class _Guard:
         if self._on_slurm and -code in _STOP_SIGNALS and self._stop is None:
             time.sleep(_SIGNAL_SPREAD_S)
         self._heed(self._signals.wait(0)[0] if self._stop is None and self._on_slurm else set())
-        system.remove_shared_memory(self._pid)
         processes.end_descendants()
         shutil.rmtree(self._sockets, ignore_errors=True)
         record = Exit(

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import operator
 import os
 import select
 import time
@@ -16,6 +17,7 @@ from orchestrate.task import probe, stacks
 from orchestrate.task.stacks import Frame
 
 _BUSY_CPU_SHARE = 0.1  # idle ranks and workers poll, at a few percent at most
+_BUSY_AWAKE_SHARE = 0.8  # on a crowded machine, work mostly waits for a core
 _BUSY_BYTES = 32_768
 
 
@@ -24,7 +26,7 @@ class RankWatch:
         """`connection` leads to the probe; the rank and its workers write faulthandler's dumps to `dumps`."""
         self._pid, self._connection, self._dumps, self._outputs = pid, connection, dumps, outputs
         self._seen: dict[str, Any] = {}
-        self._usage: dict[int, tuple[float, int]] = {}
+        self._usage: dict[int, tuple[float, float, int]] = {}
         self._checked = time.monotonic()
         self._probe_cpu = 0.0
 
@@ -118,19 +120,15 @@ class RankWatch:
         """Whether the rank, and whether anything it started, has computed or moved data."""
         before, self._usage = self._usage, {}
         elapsed, self._checked = time.monotonic() - self._checked, time.monotonic()
-        busy = set()
+        busy, enough = set(), (_BUSY_CPU_SHARE * elapsed, _BUSY_AWAKE_SHARE * elapsed, _BUSY_BYTES)
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 io = process.io_counters()
                 cpu = sum(process.cpu_times()[:4]) - (self._probe_cpu if process.pid == self._pid else 0)
-                moved = io.read_chars + io.write_chars
-                self._usage[process.pid] = cpu, moved
-                cpu_before, moved_before = before.get(process.pid, (0.0, 0))
-                if (
-                    cpu - cpu_before > _BUSY_CPU_SHARE * elapsed
-                    or moved - moved_before > _BUSY_BYTES
-                    or process.status() == psutil.STATUS_DISK_SLEEP
-                ):
+                now = cpu, system.seconds_awake(process.pid), io.read_chars + io.write_chars
+                self._usage[process.pid] = now
+                changes = map(operator.sub, now, before.get(process.pid, (0, 0, 0)))
+                if any(map(operator.gt, changes, enough)) or process.status() == psutil.STATUS_DISK_SLEEP:
                     busy.add(process.pid)
         return self._pid in busy, bool(busy - {self._pid})
 

@@ -58,6 +58,7 @@ def test_a_lease_ends_with_its_holder_however_it_dies(project):
             process.kill()
     first.wait()
     second.shows("holding")
+    assert "waits for" not in project.run("logs").err
     project.write("go", "")
     second.ends()
 

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from orchestrate import words
 from orchestrate.console import lines
 from orchestrate.console.lines import LineSplitter
 
@@ -40,4 +41,4 @@ def test_a_line_without_end_is_shown_in_pieces(monkeypatch):
 
 
 def test_plain_text_cannot_steer_a_terminal():
-    assert lines.plain("a\x1b[2J\nb") == "a\\x1b[2J\\nb"
+    assert words.plain("a\x1b[2J\nb") == "a\\x1b[2J\\nb"

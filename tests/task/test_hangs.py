@@ -74,6 +74,19 @@ def test_stacks_reports_on_a_live_run_and_a_suspension_is_no_stall(project):
     launch.ends(0)
 
 
+def test_work_that_is_starved_of_the_cpu_is_progress(project):
+    body = """
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        spin = "import time\\nend = time.time() + 6\\nwhile time.time() < end: pass"
+        for child in [subprocess.Popen([sys.executable, "-Sc", spin]) for _ in range(30)]:
+            child.wait()
+    """
+    said = project.run(
+        "-l", "--app", project.app(body, "import subprocess"), COLD, "hydra.launcher.stall_report_s=3"
+    ).err
+    assert "no progress" not in said
+
+
 def test_a_lone_rank_that_sleeps_is_reported_but_left_alone(project):
     app = project.app("while not os.path.exists('go'):\n    time.sleep(0.05)")
     launch = project.start(

@@ -2,6 +2,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from harness import COLD, ROOT, wait_for
 
@@ -49,15 +50,38 @@ def test_the_launchers_end_ends_everything(project, signum):
 
 @pytest.mark.parametrize("depth", ["queue", "supervisor", "guard"])
 def test_a_helpers_death_ends_the_job_and_all_below_it(project, depth):
-    launch = start(project)
+    (temporary := project.path / "tmp").mkdir()
+    launch = start(project, env={"TMPDIR": str(temporary)})
     (helper,) = (p for p in project.processes() if p.ppid() == launch.pid)
     for _ in range(["queue", "supervisor", "guard"].index(depth)):
         helper = helper.children()[0]
     helper.kill()
     launch.ends(1)
     project.is_left_clean()
+    assert not list(temporary.iterdir())
     (job,) = project.jobs()
     assert job["state"] == "cancelled" if depth == "queue" else job["failure"]["kind"] == "lost"
+
+
+def test_the_stores_death_is_named(project):
+    app = project.app(
+        "dist.init_process_group('gloo')\nprint('joined')\ntime.sleep(600)", "import torch.distributed as dist"
+    )
+    launch = project.start("-l", "-n2", "--app", app)
+    launch.shows("joined", 2)
+    (supervisor,) = psutil.Process(launch.pid).children()[0].children()
+    (store,) = (child for child in supervisor.children() if not child.children())
+    store.kill()
+    assert "job 0 failed: the store through which its ranks meet was killed by SIGKILL" in launch.ends(1).err
+
+
+def test_a_ctrl_c_that_is_swallowed_during_start_up_still_starts_nothing(project):
+    top = "try:\n    print('importing', flush=True)\n    time.sleep(600)\nexcept BaseException:\n    pass"
+    launch = project.start("-l", "--app", project.app("pass", top), COLD, "hydra.sweep.dir=run")
+    launch.shows("importing")
+    launch.send_signal(signal.SIGINT)
+    launch.ends(130, timeout=60)
+    assert project.jobs("run") == []
 
 
 def test_under_nohup_a_hang_up_changes_nothing(project):

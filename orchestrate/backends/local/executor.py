@@ -10,7 +10,6 @@ from submitit.core.utils import DelayedSubmission
 from orchestrate.backends import cancel, status
 from orchestrate.backends.local.site import LocalRun
 from orchestrate.backends.local.template import Template
-from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 
@@ -45,7 +44,6 @@ class QueueExecutor(submitit.Executor):
 
 def submit(run: RunFolder, jobs: list[Job], template: Template) -> list[Job]:
     jobs = [replace(job, owner=template.id) for job in jobs]
-    for job in jobs:
-        files.write(run.job_record(job.number), job)
+    run.write_jobs(jobs)
     QueueExecutor(run, template).submit_array([LocalRun(str(run.path), job.number) for job in jobs])
     return jobs

@@ -130,7 +130,7 @@ class _Queue:
             if entry := self._running.pop(pid, None):
                 if code:
                     processes.end_descendants(spare=self._running)
-                how = f"was killed by {system.signal_name(-code)}" if code < 0 else "could not write its records"
+                how = system.how_ended(code) if code < 0 else "could not write its records"
                 self._bury(entry, status.lost(entry.run, f"its supervisor {how}"))
 
     def _bury(self, entry: _Entry, verdict: Verdict) -> None:
@@ -160,6 +160,9 @@ class _Queue:
         if len(lease.gpus) < count:
             self._explain_wait(entry, lease)
             return False
+        if self._waiting_for.startswith(f"job {entry.job.number} "):
+            self._waiting_for = ""
+            entry.run.waiting.unlink(missing_ok=True)
         ids = [gpu.id for gpu in lease.gpus]
         pid = processes.fork(lambda: self._supervise(entry, ids), on_parent_death=signal.SIGTERM)
         lease.close()

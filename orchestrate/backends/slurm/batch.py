@@ -29,7 +29,10 @@ class BatchRun:
 
     def __call__(self) -> None:
         run = RunFolder(self.run)
-        job = replace(run.job(self.number), first_attempt=self.first_attempt)
+        job = run.job(self.number)
+        if job.first_attempt > self.first_attempt:  # its submitter was killed before noting our id, and it was resumed
+            return
+        job = replace(job, first_attempt=self.first_attempt)  # this node may still see an earlier record
         earlier = run.attempts_of(self.number)[self.first_attempt :]
         verdict = earlier[-1].verdict() if earlier else None
         if verdict is None or verdict.again:  # else Slurm requeued a job that had just ended

@@ -104,8 +104,8 @@ def _can_run_later(job: Job, complaint: str) -> bool:
 
 def submit(run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
     """All or nothing. The records come first, so that a job is never lost track of."""
-    for job in jobs:
-        files.write(run.job_record(job.number), replace(job, owner=system.ProcessId.own()))
+    me = system.ProcessId.own()
+    run.write_jobs([replace(job, owner=me) for job in jobs])
     limit = scheduler.max_array_size() if len(jobs) > 1 else 1
     arrays = [group[i : i + limit] for group in _by_resources(jobs) for i in range(0, len(group), limit)]
     # Slurm throttles each array by itself. So arrays share the allowance, in lanes, and queue in their lane.

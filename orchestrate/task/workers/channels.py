@@ -7,6 +7,7 @@ import multiprocessing.connection
 import multiprocessing.queues
 import multiprocessing.util
 import os
+import time
 from typing import Any
 
 
@@ -44,6 +45,13 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
         state: Any = (False, 0, reader, writer, _NoLimit(), _PipeLock(), _NoLimit(), os.getpid())
         self.__setstate__(state)
         multiprocessing.util.register_after_fork(self, Queue._after_fork)  # type: ignore[attr-defined]
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        try:
+            return super().get(block, timeout)
+        except (OSError, EOFError):  # a tensor is fetched from its worker
+            time.sleep(0.5)  # torch now asks whether one has died, which the server reports a moment later
+            raise
 
 
 class Event:

@@ -138,6 +138,5 @@ class _Handle(multiprocessing.popen_fork.Popen):
             except EOFError:
                 self.returncode = -signal.SIGKILL
             if self.returncode < 0 and not self._killed:  # torch can tell this only of its own children
-                name = system.signal_name(-self.returncode)
-                print(f"loader worker {self.pid} was killed by {name}", file=sys.stderr)
+                print(f"loader worker {self.pid} {system.how_ended(self.returncode)}", file=sys.stderr)
         return self.returncode

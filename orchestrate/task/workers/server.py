@@ -99,7 +99,8 @@ def _fork_worker(connection: Connection, load: Load, shared: int, confirm: bool)
 
 def _report(worker: Any, status: Connection) -> None:
     worker.join()
-    system.remove_shared_memory(worker.pid)
+    if worker.exitcode:
+        system.remove_leftovers(worker.pid)
     with status, contextlib.suppress(OSError):
         status.send(worker.exitcode)
     worker.close()

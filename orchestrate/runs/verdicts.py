@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from orchestrate.runs import hints
 from orchestrate.runs.records import Exit, Failure, Outcome, Placement, State, Stop, Verdict
 from orchestrate.runs.stall import Diagnosis
-from orchestrate.system import signal_name
+from orchestrate.system import how_ended
 from orchestrate.words import numbered
 
 _LOST_PEER = re.compile(
@@ -123,6 +123,11 @@ def judge(
     return _stopped(ends, stop or Stop.TERMINATE)
 
 
+def lost(what: str) -> Verdict:
+    """For a job that one of the launcher's own processes has let down."""
+    return Verdict(State.FAILED, failure=Failure(None, "lost", what), detail="`resume` starts it again.")
+
+
 def _ended_by_stop(end: RankEnd) -> bool:
     if end.error:
         return bool(_HIT_BY_STOP.search(end.error))
@@ -152,14 +157,14 @@ def _blame(end: RankEnd, ends: Sequence[RankEnd], gpu_visibility: str) -> Verdic
     if end.outcome and end.error:
         kind, what, detail = "exception", f"raised {end.error.splitlines()[0][:500]}", end.outcome.traceback
     elif end.outcome and end.outcome.exit_code:
-        kind, what = "exit", f"exited with status {end.outcome.exit_code}"
+        kind, what = "exit", how_ended(end.outcome.exit_code)
         detail = f"{end.outcome.traceback}\n{_quote(last_words)}"
     elif end.exit is None:
         kind, what, detail = "lost", "was lost: its guard or its node died, and left no record", ""
     elif end.exit.code > 0:
-        kind, what, detail = "exit", f"exited with status {end.exit.code}", _quote(last_words)
+        kind, what, detail = "exit", how_ended(end.exit.code), _quote(last_words)
     else:
-        kind, what = "signal", f"was killed by {signal_name(-end.exit.code)}"
+        kind, what = "signal", how_ended(end.exit.code)
         detail = f"{end.exit.traceback}\n{_quote(last_words) if end.exit.code == -signal.SIGABRT else ''}"
     # A worker's death reaches the rank as a bare "exited unexpectedly"; the reason is on stderr.
     evidence = f"{what}\n{end.error or ''}\n{last_words if 'DataLoader worker' in what or not end.error else ''}"

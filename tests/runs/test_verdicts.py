@@ -4,7 +4,7 @@ import pytest
 
 from orchestrate.runs import hints, stall
 from orchestrate.runs.records import Collective, Exit, Outcome, Sample, State, Stop
-from orchestrate.runs.verdict import RankEnd, judge
+from orchestrate.runs.verdicts import RankEnd, judge
 
 LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:1"
 
