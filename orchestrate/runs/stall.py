@@ -12,7 +12,8 @@ from orchestrate.words import numbered
 class Diagnosis:
     lines: list[str]  # the odd one out comes first
     culprit: int | None
-    deadlocked: bool  # some rank waits for a peer or a worker, and nobody is debugging
+    hopeless: bool  # some rank is gone, or waits for a peer or a worker, and nobody is debugging
+    kind: str = "hang"  # of the failure, if the job is ended for this
 
 
 def diagnose(
@@ -42,7 +43,9 @@ def diagnose(
     if culprit is None and answered and all(_in_first_collective(sample) for sample in answered.values()):
         lines.append("Every rank is in its first collective, so the transport is at fault: run `doctor`.")
     waiting = bool(waits or timed_out) or any(sample.worker is not None for sample in answered.values())
-    return Diagnosis(lines, culprit, waiting and not any(sample.debugged for sample in answered.values()))
+    gone = len(answered) < len(samples)  # Slurm misses a node that restarts quickly
+    hopeless = (waiting or gone) and not any(sample.debugged for sample in answered.values())
+    return Diagnosis(lines, culprit, hopeless, "lost" if gone else "hang")
 
 
 def _wait(sample: Sample) -> Collective | None:

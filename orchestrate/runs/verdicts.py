@@ -109,7 +109,7 @@ def judge(
         first, *rest = hang.lines
         if rest and rest[0].startswith(" "):  # the line at which the culprit stands
             first = f"{first} {rest.pop(0).strip()}"
-        return Verdict(State.FAILED, 0, Failure(hang.culprit, "hang", first), "\n".join(rest), "The job hung.")
+        return Verdict(State.FAILED, 0, Failure(hang.culprit, hang.kind, first), "\n".join(rest), "The job hung.")
     if not stop and (left := deserter(ends)):
         how = "returned" if left.outcome and left.outcome.exit_code is None else "exited with status 0"
         needed = "others still needed it" if victims else "others waited for it in init_process_group"

@@ -214,7 +214,7 @@ class RunningAttempt:
             files.append(self._folder.notes, "\n  ".join([headline, *diagnosis.lines]))
         if kill:
             self._next_look = time.monotonic() + settings["stall_kill_s"]
-            if diagnosis.deadlocked:
+            if diagnosis.hopeless:
                 self._hang = diagnosis
                 self._abort()
 

@@ -90,9 +90,16 @@ def test_the_report_puts_the_odd_one_out_first():
 def test_all_ranks_in_their_first_collective_point_to_doctor(finished, transport):
     sample = Sample(collective=Collective("all_reduce", finished + 1), finished_collectives=finished)
     found = stall.diagnose({0: sample, 1: sample}, {})
-    assert (found.culprit, found.deadlocked, "doctor" in found.lines[-1]) == (None, True, transport)
+    assert (found.culprit, found.hopeless, "doctor" in found.lines[-1]) == (None, True, transport)
 
 
 def test_a_rank_that_has_finished_is_the_culprit_of_those_that_wait():
     found = stall.diagnose({0: Sample(collective=Collective("all_reduce", 3))}, {}, finished=[1])
     assert (found.culprit, found.lines[0]) == (1, "rank 1 has already finished")
+
+
+def test_a_rank_that_no_longer_answers_is_lost_even_if_nobody_waits_for_it():
+    found = stall.diagnose({1: None}, {1: "node2"}, finished=[0])
+    assert found.hopeless
+    failure = judge([RankEnd(0), RankEnd(1)], None, found).failure
+    assert (failure.rank, failure.kind) == (1, "lost") and "(node2) does not answer" in failure.message
