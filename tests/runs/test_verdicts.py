@@ -82,7 +82,7 @@ def test_the_report_puts_the_odd_one_out_first():
             "ranks 0, 2-7 wait in all_reduce #42 at train.py:88 in step: loss.backward()",
         ],
         culprit=1,
-        deadlocked=True,
+        hopeless=True,
     )
 
 
