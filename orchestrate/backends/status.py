@@ -96,7 +96,7 @@ def _checked(run: RunFolder, status: JobStatus, queue: dict[str, scheduler.Entry
         supervisor = time.time() - status.attempts[-1].record.stat().st_mtime < _SILENT_S
     if supervisor or owner:  # a live queue clears up after a dead supervisor, and then says so
         return status
-    return bury(run, status.job, lost(run, "its processes were killed, or its machine went down"))
+    return bury(run, status.job, lost(run, "it left no record: it was killed, or its machine or disk failed"))
 
 
 def _slurm_obituary(run: RunFolder, status: JobStatus, entry: scheduler.Entry) -> Verdict:
