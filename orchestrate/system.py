@@ -19,7 +19,8 @@ SHARED_MEMORY = "/dev/shm"
 PACKAGE = Path(__file__).resolve().parent
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_libc = ctypes.CDLL(None)
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,10 @@ def cores() -> int:
 
 def memory_file() -> int:
     """A nameless file in memory, which the size of /dev/shm does not limit."""
-    return os.memfd_create("orchestrate")
+    fd: int = _libc.memfd_create(b"orchestrate", _MFD_CLOEXEC)  # conda's Python is built without os.memfd_create
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def short_path(folder: str) -> str:
