@@ -17,6 +17,7 @@ import psutil
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
 _NOT_INHERITED = ("OMP_NUM_THREADS", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE")
+_GLOOS_GREETING = re.compile(r"(?m)^(\[[^]\n]+\] )?\[Gloo\] Rank .*\n")  # of some versions of torch
 COLD = "hydra.launcher.warm_start=false"  # for programs without torch, which then start in a second
 
 
@@ -41,7 +42,7 @@ class Running(subprocess.Popen):
 
     @property
     def out(self):
-        return self._files[0].read_bytes().decode()
+        return _GLOOS_GREETING.sub("", self._files[0].read_bytes().decode())
 
     @property
     def err(self):

@@ -76,6 +76,8 @@ def for_rank(inherited: Mapping[str, str], job: Job, attempt: Attempt, rank: int
         env["SUBMITIT_EXECUTOR"] = "local"
         env |= {f"SUBMITIT_LOCAL_{name}": value for name, value in submitit.items()}
     defaults: dict[str, object] = {"PYTHONUNBUFFERED": 1, "OMP_NUM_THREADS": cores}
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in inherited:  # its older name
+        defaults["TORCH_FR_BUFFER_SIZE"] = 2000  # stall reports read the flight recorder, which 2.8 has off for gloo
     if size.nodes == 1:
         defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), system.LOOPBACK_INTERFACE)
     env |= {name: value for name, value in defaults.items() if name not in inherited}
