@@ -5,7 +5,7 @@ defaults:
   - scheduler: cosine
   - task: train
   - _self_
-  - optional site: null
+  - site: null
   - override hydra/launcher: orchestrate_local
 
 seed: 0

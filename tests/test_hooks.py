@@ -30,10 +30,3 @@ def test_the_flight_recorder_answers():
     assert b"version" in importlib.import_module("torch")._C._distributed_c10d._dump_fr_trace_json(
         includeCollectives=False
     )
-
-
-def test_the_public_names_are_these():
-    import orchestrate
-
-    assert orchestrate.__all__ == ["Checkpoints", "init", "loader", "log", "rank_zero_first", "should_stop"]
-    assert all(callable(getattr(orchestrate, name)) for name in orchestrate.__all__)

@@ -3,8 +3,8 @@ train:
   _target_: ???
 val:
   _target_: ???
-shape: null # the built-in models need these two
-classes: null
+shape: ??? # of one input, such as [3, 32, 32]; only the built-in models need these two
+classes: ???
 batch_size: 64
 workers: auto
 balanced: false

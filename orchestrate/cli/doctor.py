@@ -15,6 +15,7 @@ from orchestrate.console.screen import Screen
 from orchestrate.doctor import facts
 from orchestrate.doctor.facts import OK, PROBLEM, Finding
 from orchestrate.errors import Refusal
+from orchestrate.runs import find
 from orchestrate.runs.folder import RunFolder
 
 _NVML_S, _LAUNCH_S = 5, 52
@@ -59,7 +60,7 @@ def _launch(options: argparse.Namespace) -> list[Finding]:
     except OSError as error:
         return [Finding(PROBLEM, f"cannot write to outputs/ ({error.strerror}): launch from another directory")]
     enter = f"import sys; sys.path.append({str(system.PACKAGE.parent)!r}); import orchestrate.__main__"
-    command = [sys.executable, "-c", enter, "-l" if options.backend == "local" else "-g", "--name=doctor"]
+    command = [sys.executable, "-c", enter, "-l" if options.backend == "local" else "-g", f"--name={find.DOCTOR}"]
     command += [f"--config-dir={options.config_dir}"] if options.config_dir else []
     command += ["task._target_=orchestrate.doctor.checkup.check", f"hydra.sweep.dir={flags.quoted(str(run.path))}"]
     command += ["hydra.launcher.snapshot=false", "hydra.launcher.timeout_min=5"]

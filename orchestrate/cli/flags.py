@@ -26,7 +26,15 @@ def parse(argv: list[str]) -> argparse.Namespace:
         return _verb_parser(argv[0]).parse_intermixed_args(argv[1:])
     parser = launch_parser()
     split = argv.index("--") if "--" in argv else len(argv)
-    options = parser.parse_intermixed_args(argv[:split])
+    options, unknown = parser.parse_known_intermixed_args(argv[:split])
+    if unknown:
+        hint = " A script's own arguments follow --." if options.script else ""
+        parser.error(f"there is no option {unknown[0]}.{hint}")
+    if options.version:
+        from importlib.metadata import version
+
+        print(version("hydra-orchestrate"))
+        parser.exit()
     options.script_args = argv[split + 1 :]
     if options.help and not options.app:
         parser.print_help()
@@ -35,6 +43,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     for word in options.overrides:
         if "=" not in word and not word.startswith("~"):
             hint = did_you_mean(word, VERBS) if word not in VERBS else " A verb comes first."
+            hint = f" To run it, write --app {word} or --script {word}." if word.endswith(".py") else hint
             parser.error(f"'{word}' is neither a verb nor an override (key=value).{hint}")
     if not (options.backend or options.debug or options.shows):
         parser.error("say where to run: -l (this machine), -g (Slurm) or --debug")
@@ -87,6 +96,7 @@ def launch_parser() -> argparse.ArgumentParser:
     parser.set_defaults(verb=None)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides; a,b makes a sweep")
     parser.add_argument("-h", "--help", action="store_true", help="show this help, or that of the --app")
+    parser.add_argument("--version", action="store_true", help="print the installed version")
     _add_where(parser)
     parser.add_argument("--debug", action="store_true", help="one rank on this terminal, with pdb")
     parser.add_argument("--job", type=int, metavar="N", help="the job of a sweep to debug (default 0)")
@@ -137,7 +147,7 @@ def _verb_parser(verb: str) -> argparse.ArgumentParser:
         parser.add_argument("--json", action="store_true")
         parser.add_argument("--sort", metavar="METRIC", help="smallest first; `result` is one too")
         parser.add_argument("--descending", action="store_true")
-        parser.add_argument("--group", nargs="?", const="seed", metavar="KEY", help="average over this key (seed)")
+        parser.add_argument("--group", nargs="?", const="seed", metavar="KEY", help="average over KEY (seed)")
     elif verb == "logs":
         parser.add_argument("-f", "--follow", action="store_true")
         parser.add_argument("-r", "--rank", type=_numbers, action="extend", metavar="N")

@@ -50,7 +50,11 @@ def launch(options: argparse.Namespace) -> int:
         from orchestrate.task.program import execute
 
         sys.modules["__main__"] = types.ModuleType("__main__")
-        execute(program, program.target)
+        try:
+            execute(program, program.target)
+        except SystemExit as ended:
+            if hooks.hydra_was_called or ended.code != 2:  # else its own parser has refused Hydra's flags
+                raise
     elif options.script:
         apps.run_empty()
     else:

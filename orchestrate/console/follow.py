@@ -15,6 +15,7 @@ from orchestrate.runs.records import Job, State, Verdict
 from orchestrate.words import duration
 
 _PAUSE_S = 0.1
+_LOOK_S = 3e-5  # for each rank; a round that takes longer had something to show
 _IDLE_SHARE = 0.01  # of a core, spent looking when nothing is new
 
 
@@ -51,8 +52,8 @@ class Follower:
                     live = [line for stream in self._streams.values() for line in stream.live_lines()]
                     self._screen.show_live([*live, *self._summary()])
                 if self._unfinished and not more:
-                    slow = min(time.thread_time() - began, 3e-5 * sum(self._jobs[n].size.ranks for n in self._streams))
-                    time.sleep(max(_PAUSE_S, slow / _IDLE_SHARE))
+                    ranks = sum(self._jobs[number].size.ranks for number in self._streams)
+                    time.sleep(max(_PAUSE_S, min(time.thread_time() - began, _LOOK_S * ranks) / _IDLE_SHARE))
         finally:
             self._monitor.close()
             self._screen.show_live([])

@@ -42,14 +42,14 @@ def rows(run: RunFolder) -> list[Row]:
                 else None,
                 "logs": str(ran[-1].path) if ran else None,
                 "slurm_id": status.slurm_id,
-                "note": status.reason or (verdict.note if verdict and not verdict.failure else ""),
+                "note": status.reason or (verdict and not verdict.failure and verdict.note) or None,
             }
         )
     return found
 
 
 def _value_of(row: Row, name: str) -> Any:
-    result = row["result"]
+    result = row.get("result")
     return row["metrics"].get(
         name, result.get(name) if isinstance(result, dict) else result if name == "result" else None
     )
@@ -89,7 +89,6 @@ def group(jobs: list[Row], over: str) -> list[Row]:
                 "overrides": list(overrides),
                 "jobs": [row["number"] for row in members],
                 "completed": len(done),
-                "result": None,
                 "metrics": {name: statistics.fmean(each) for name, each in values.items()},
                 "deviations": {name: statistics.stdev(each) for name, each in values.items() if len(each) > 1},
             }

@@ -73,4 +73,4 @@ def of_cores(cores: int, ranks: int, workers: int) -> Finding:
     text = f"{cores} core(s) for {ranks} rank(s) with {workers} loader worker(s) each"
     if cores >= ranks * (1 + workers):
         return Finding(OK, text)
-    return Finding(WARNING, f"{text}: they will compete. Lower data.workers, or raise hydra.launcher.cpus_per_task")
+    return Finding(WARNING, f"{text}: they will compete. Use fewer of either, or on Slurm more cpus_per_task")

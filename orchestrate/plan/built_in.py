@@ -1,15 +1,13 @@
 """Checks of a config composed from conf/. Those of other programs are theirs to judge."""
 
-import sys
 from collections.abc import Iterator, Mapping
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import InterpolationKeyError
 
 from orchestrate.errors import Refusal
+from orchestrate.plan import lookup
 from orchestrate.plan.explain import located
 from orchestrate.plan.invocation import key_of
 
@@ -38,13 +36,21 @@ def check(config: DictConfig, defaults: DictConfig, overrides: list[str], origin
         if key in _AT_LEAST and isinstance(value, int) and value < _AT_LEAST[key]:
             raise Refusal(f"{where}{key} is {value}. Set it to {_AT_LEAST[key]} or more.")
     for key, target in targets(config):
-        if not _may_exist(target):
-            raise Refusal(
-                f"{located(key, origins)}{key} is '{target}', but there is no such module here. "
-                "Write module.function, with the module in this directory or installed."
-            )
+        if target == MISSING:
+            raise Refusal(f"{key} has no value in the job [{' '.join(overrides)}]. Set it, as module.name.")
+        if problem := lookup.problem_with(target):
+            raise Refusal(f"{located(key, origins)}{key} is '{target}', but {problem}")
+    for key in ("shape", "classes"):
+        needed = _unresolved(config, "model").get(key) == f"${{data.{key}}}"
+        if needed and _unresolved(config, "data").get(key) == MISSING:
+            raise Refusal("this model needs data.shape and data.classes. Set them, as in data.shape=[3,32,32].")
     if OmegaConf.select(config, "task._target_") is None:
         raise Refusal("the config has no task._target_. Set it to the function to run, as module.function.")
+
+
+def _unresolved(config: DictConfig, group: str) -> Any:
+    node = config.get(group)
+    return OmegaConf.to_container(node) if isinstance(node, DictConfig) else {}
 
 
 def targets(config: DictConfig) -> Iterator[tuple[str, str]]:
@@ -56,17 +62,3 @@ def targets(config: DictConfig) -> Iterator[tuple[str, str]]:
                 yield from walk(value, f"{path}{key}.")
 
     return walk(OmegaConf.to_container(config), "")
-
-
-def _may_exist(target: str) -> bool:
-    """Looks without importing: nothing of the user's runs before a rank has its GPU."""
-    top, *rest = target.split(".")
-    if not (top and rest):
-        return False
-    if top in sys.modules:
-        return True
-    if (spec := find_spec(top)) is None:
-        return False
-    if spec.origin is None and spec.submodule_search_locations:  # a bare folder has nothing but its files
-        return PathFinder.find_spec(rest[0], list(spec.submodule_search_locations)) is not None
-    return True

@@ -48,6 +48,8 @@ def _advice(override: str, error: Exception, config: Any) -> str:
     if options := getattr(error, "options", None):
         return f"'{value}' is not an option of {key}.{did_you_mean(value, options)} Choose from: {', '.join(options)}."
     if re.match(r"Could not override '[^']*'\.\s+To append to your config use", message):
+        if key == "site":
+            return "site= is a group of conf/. With --app or --script, put its hydra.launcher keys in a file for -c."
         keys = [*_keys(OmegaConf.to_container(config)), *config.hydra.runtime.choices] if config else []
         same_end = [known for known in keys if known.endswith(f".{key}")]
         nearest = f" Did you mean '{same_end[0]}'?" if same_end else did_you_mean(key, keys)

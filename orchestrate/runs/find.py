@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from orchestrate.errors import Refusal
 from orchestrate.runs import files, records
 from orchestrate.runs.folder import MARKER, RunFolder
 from orchestrate.words import did_you_mean
+
+DOCTOR = "doctor"  # the name of its test launches, which are never taken for the latest run
 
 
 def _index() -> Path:
@@ -47,7 +50,7 @@ def find(word: str | None) -> RunFolder:
         if not runs:
             nearest = did_you_mean(word, names.values())
             raise Refusal(f"no run has the folder or the name '{word}'.{nearest} `list` shows the runs.")
-    elif not (runs := recent()):
+    elif not (runs := list(itertools.islice((run for run in recent() if _name(run) != DOCTOR), 1))):
         raise Refusal("no run was launched from this directory. Give a run's folder.")
     runs[0].read()
     return runs[0]

@@ -22,12 +22,18 @@ from harness import COLD, ROOT, stand_in_gpus
         (["-l", "-n0"], "hydra.launcher.tasks_per_node is 0"),
         (["-l", "-n3"], "Lower hydra.launcher.tasks_per_node"),
         (["-l", "task._target_=nowhere.run"], "no such module"),
+        (["-l", "model=glob(*)"], "model._target_ has no value in the job [model=custom]"),
+        (["-l", "data=custom", "data.train._target_=os.x", "data.val._target_=os.x"], "needs data.shape"),
+        (["-g", "--dry-run", "site=exmaple"], "Did you mean 'example'"),
+        (["-l", "--script", __file__, "site=example"], "in a file for -c"),
+        (["-l", "--script", __file__, "--lr", "1"], "own arguments follow --"),
+        (["-l", "train.py"], "--script train.py"),
         (["-l", "hydra.sweep.dir=/proc/nowhere"], "cannot write to the run folder"),
         (["-l", "seed=range(10000000000)"], "hydra.launcher.max_jobs"),
         (["-l", "--app", "missing.py"], "there is no file missing.py"),
         (["status", "nothing"], "`list` shows the runs"),
     ],
-    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+    ids=lambda value: " ".join(value).replace(__file__, "FILE") if isinstance(value, list) else "",
 )
 def test_bad_input_names_the_cause_and_starts_nothing(project, args, words):
     assert words in project.refused(*args, env=stand_in_gpus(2))
@@ -43,8 +49,9 @@ def test_a_plain_hydra_program_exits_2_as_well(project):
     assert "this machine offers 0" in project.python(project.app("pass"), "-m", *launcher, code=2).err
 
 
-def test_a_script_given_as_an_app_is_pointed_to_the_right_flag(project):
-    assert "--script" in project.refused("-l", "--app", project.write("plain.py", "pass"))
+@pytest.mark.parametrize("script", ["pass", "import argparse; argparse.ArgumentParser().parse_args()"])
+def test_a_script_given_as_an_app_is_pointed_to_the_right_flag(project, script):
+    assert "Use --script" in project.refused("-l", "--app", project.write("plain.py", script), COLD)
 
 
 def test_the_command_never_imports_torch(project):

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import shutil
 import subprocess
@@ -42,6 +43,15 @@ def test_status_groups_over_seeds(shared_project, sweep):
     assert [(g["metrics"].get("loss"), g["completed"]) for g in groups] == [(1.5, 2), (2.5, 2), (None, 0)]
     assert groups[0]["deviations"]["loss"] == pytest.approx(0.5**0.5)
     assert "1.5 ± 0.71" in shared_project.run("status", "--group").out
+
+
+def test_the_public_fields_are_these(shared_project, sweep):
+    status = shared_project.status("--group")
+    assert status.keys() >= {"name", "dir", "format", "created", "git_commit", "git_dirty", "jobs", "groups"}
+    fields = {"number", "state", "overrides", "dir", "result", "metrics", "failure", "attempts", "seconds", "logs"}
+    assert status["jobs"][0].keys() >= fields and status["jobs"][0]["note"] is status["jobs"][0]["slurm_id"] is None
+    assert status["groups"][0].keys() >= {"overrides", "jobs", "completed", "metrics", "deviations"}
+    assert shared_project.run("--version").out.strip() == importlib.metadata.version("hydra-orchestrate")
 
 
 def test_list_logs_and_plot(shared_project, sweep):

@@ -54,10 +54,13 @@ class Packer:
                 self._definitions[key] = now.definitions
                 self._unchanged[id(variable.value)] = key
 
-    def add(self, obj: object, label: str) -> None:
+    def add(self, obj: Any, label: str | None = None) -> None:
         try:
             self.parcel.add(obj)
         except Exception as error:  # whatever a __reduce__ raises
+            if label is None:
+                obj = obj[0] if type(obj) is list and len(obj) == 1 else obj  # torch 2.14 wraps the dataset
+                label = getattr(obj, "__qualname__", type(obj).__name__)
             raise Unsendable(f"{self._culprit(obj, label, set())} cannot be sent to them ({error})") from None
 
     def assignments(self) -> Iterator[tuple[Variable, Any]]:

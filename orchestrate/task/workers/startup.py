@@ -23,7 +23,7 @@ def pack(target: Any, args: list[Any]) -> Parcel:
     packer = carry.Packer()
     packer.add(restore := _restore_process(), "the state of this process")
     for arg in args:
-        packer.add(arg, f"{getattr(arg, '__qualname__', type(arg).__name__)}")
+        packer.add(arg)
     packer.add(_End(target), "the worker's loop")
     for variable, value in packer.assignments():
         packer.add(value, str(variable))

@@ -1,0 +1,43 @@
+"""Looks for a `_target_` without importing it: nothing of the user's runs before a rank has its GPU."""
+
+import functools
+import re
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from orchestrate.words import did_you_mean
+
+_NO_MODULE = "there is no such module here. Write module.function, with the module in this directory or installed."
+_MAKES_NAMES = re.compile(r"import\s*\*|\b(__getattr__|globals|vars|locals|setattr|exec|modules|__path__)\b")
+
+
+@functools.cache
+def problem_with(target: str) -> str | None:
+    """None unless it is certain that there is no such thing."""
+    top, *rest = target.split(".")
+    if not (top and rest):
+        return _NO_MODULE
+    if top in sys.modules:
+        return None
+    if (spec := find_spec(top)) is None:
+        return _NO_MODULE
+    for name in rest:
+        folders = list(spec.submodule_search_locations or ())
+        if inner := PathFinder.find_spec(name, folders):
+            spec = inner
+        else:  # a bare folder has nothing but its files
+            return _lacks(Path(spec.origin), name) if spec.origin else _NO_MODULE
+    return None
+
+
+def _lacks(file: Path, name: str) -> str | None:
+    """Only the user's own plain modules are judged."""
+    if file.suffix != ".py" or not file.is_file() or {"site-packages", "dist-packages"} & set(file.parts):
+        return None
+    source = file.read_text(encoding="utf-8", errors="replace")
+    if re.search(rf"\b{re.escape(name)}\b", source) or _MAKES_NAMES.search(source):
+        return None
+    nearest = did_you_mean(name, re.findall(r"(?m)^(?:def|class) (\w+)", source))
+    return f"{file.name} has no '{name}'.{nearest or ' Name one of its functions or classes.'}"
