@@ -70,10 +70,29 @@ def read_config_files_once() -> None:
 
         return load_config
 
+    _wrap_loading(cached)
+
+
+def default_package(group: str, package: str) -> None:
+    """Hydra misses a `# @package` line behind a comment, `---` or a byte-order mark, and says nothing."""
+
+    def placed(load: Callable[..., Any]) -> Callable[..., Any]:
+        def load_config(source: Any, config_path: str) -> Any:
+            result = load(source, config_path)
+            if config_path.startswith(f"{group}/"):
+                result.header["package"] = result.header["package"] or package
+            return result
+
+        return load_config
+
+    _wrap_loading(placed)
+
+
+def _wrap_loading(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     Plugins.instance()  # its scan defines these classes anew
     for scheme in ("file", "pkg"):
         kind: Any = SourcesRegistry.instance().resolve(scheme)
-        kind.load_config = cached(kind.load_config)
+        kind.load_config = wrap(kind.load_config)
 
 
 def replace_launcher_config(name: str, node: type) -> None:

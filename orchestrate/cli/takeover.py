@@ -38,6 +38,8 @@ class Takeover:
     def _on_main(self, proceed: Callable[..., None], arguments: dict[str, Any]) -> None:
         self.hydra_was_called = True
         hydra_hooks.read_config_files_once()
+        if self._invocation.built_in:
+            hydra_hooks.default_package("site", "hydra.launcher")
         for name in _REPLACED:  # a config that builds on any of them keeps its keys
             hydra_hooks.replace_launcher_config(name, SETTINGS[self._backend])
         overrides = arguments["args"].overrides

@@ -75,3 +75,9 @@ c1|old|alloc|8|gpu:2080:2
     assert scheduler.parse_nodes(reply, None) == [a1, a2]
     assert scheduler.parse_nodes(reply, "gpu,long") == [a1, a2, b1]
     assert scheduler.parse_nodes(reply, "old") == [scheduler.Node(8, 2, True)]
+
+
+@pytest.mark.parametrize("head", ["\ufeff# @package hydra.launcher", "# Ours\r\n# @package hydra.launcher", "---"])
+def test_a_site_file_is_read_however_it_begins(project, head):
+    project.write("myconf/site/mine.yaml", f"{head}\npartition: ours\n")
+    assert "--partition=ours" in project.run("-g", "--dry-run", "-cd", "myconf", "site=mine").out
