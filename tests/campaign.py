@@ -128,7 +128,8 @@ class Trial:
 
 
 def outcome(job):
-    return f"{job['state']} ({job['failure']['message'][:110]})" if job["failure"] else job["state"]
+    why = f" ({job['failure']['message'][:110]})" if job["failure"] else ""
+    return f"{job['state']} in attempt {job['attempts']}{why}"
 
 
 def campaign(folder, count, seed, cluster=False, only=(), say=print):
