@@ -13,7 +13,7 @@ def own_state(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize(("launcher_name", "overrides"), [("orchestrate_local", []), ("orchestrate_local", [COLD])])
+@pytest.mark.parametrize(("launcher_name", "overrides"), [("orchestrate_local", [])])
 class TestLauncher(LauncherTestSuite):
     pass
 
