@@ -1,10 +1,13 @@
 import os
+import signal
 
 import pytest
 from harness import Project
 from hydra.core.plugins import Plugins
 
 Plugins.instance()  # Hydra's own fixtures save and restore its singletons, so these must exist first
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # under nohup, which each launch would inherit and respect
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture

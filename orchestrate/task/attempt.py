@@ -18,17 +18,13 @@ from orchestrate.task import store
 from orchestrate.task.stall_watch import StallClock, read_samples, save_stacks
 
 KILL_NOW = signal.SIGQUIT
-_HEARTBEAT_S = 10
-
-
 STOP_SIGNALS = {
     signal.SIGINT: Stop.INTERRUPT,
     signal.SIGTERM: Stop.TERMINATE,
     signal.SIGHUP: Stop.TERMINATE,
     signal.SIGUSR2: Stop.TIMEOUT,
 }
-
-
+_HEARTBEAT_S = 10
 _POLL_S = 0.25
 _CAUSE_S = 0.8  # how long peers' connection errors wait for their cause to show
 _LOOK_S = 4
