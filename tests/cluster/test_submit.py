@@ -167,7 +167,8 @@ def test_ctrl_c_leaves_the_job_running_and_a_silent_controller_is_outlived(proje
     assert "launch.py logs -f outputs/app/" in launch.ends(130).err
     follower = project.start("logs", "-f")
     follower.shows("up")
-    lab("crash", "head")
+    # Not killed: if it had not yet saved that the job runs, it would launch it again, and drain the node over that.
+    slurm("scontrol", "shutdown", "slurmctld")
     try:
         follower.shows("job 0 running: ")
     finally:
