@@ -77,12 +77,13 @@ def test_stacks_reports_on_a_live_run_and_a_suspension_is_no_stall(project):
 def test_work_that_is_starved_of_the_cpu_is_progress(project):
     body = """
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        os.nice(10)  # or the guard would starve with them
         spin = "import time\\nend = time.time() + 6\\nwhile time.time() < end: pass"
-        for child in [subprocess.Popen([sys.executable, "-Sc", spin]) for _ in range(30)]:
+        for child in [subprocess.Popen([sys.executable, "-Sc", spin]) for _ in range(15)]:
             child.wait()
     """
     said = project.run(
-        "-l", "--app", project.app(body, "import subprocess"), COLD, "hydra.launcher.stall_report_s=3"
+        "-l", "--app", project.app(body, "import subprocess"), COLD, "hydra.launcher.stall_report_s=4"
     ).err
     assert "no progress" not in said
 

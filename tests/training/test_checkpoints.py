@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch
-from harness import ROOT
+from harness import ROOT, wait_for
 
 import orchestrate
 
@@ -90,10 +90,11 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
     for _ in range(25):
         saver = multiprocessing.get_context("fork").Process(target=save_for_ever, args=(tmp_path,))
         saver.start()
-        time.sleep(rng.uniform(0.02, 0.2))
+        wait_for(lambda: max(tmp_path.glob("step-*.pt")).name > f"step-{steps[-1]:09}.pt", "a save")
+        time.sleep(rng.uniform(0, 0.1))
         saver.kill(), saver.join()
         steps.append(loaded(tmp_path, width=500))
-    assert steps == sorted(steps) and steps[-1] > 1
+    assert steps == sorted(set(steps))
 
 
 def test_f3_a_checkpoint_of_format_1_written_on_cuda_0_loads_through_the_cpu():
