@@ -19,13 +19,14 @@ from orchestrate.console import dry_run
 from orchestrate.driver import INTERRUPTED, Driver
 from orchestrate.errors import Refusal, exit_on_refusal
 from orchestrate.plan import claim, machine, program, snapshot, sweep
-from orchestrate.plan.invocation import Invocation, literal
+from orchestrate.plan.invocation import Invocation
 from orchestrate.plan.jobs import Planned, Planner
 from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, State
 from orchestrate.settings import AUTO, SETTINGS
 from orchestrate.task.program import task_name
+from orchestrate.words import literal
 
 
 class Launch:

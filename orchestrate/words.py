@@ -44,6 +44,11 @@ def plain(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)
 
 
+def literal(text: object) -> str:
+    """As a config value in which `${` stays text."""
+    return str(text).replace("${", r"\${")
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)

@@ -16,11 +16,12 @@ from omegaconf import DictConfig, open_dict
 from orchestrate import gpus, hydra_hooks, system
 from orchestrate.errors import Refusal, exit_on_refusal
 from orchestrate.plan import explain, sweep
-from orchestrate.plan.invocation import Invocation, literal
+from orchestrate.plan.invocation import Invocation
 from orchestrate.runs.folder import shown
 from orchestrate.runs.records import Attempt, Job, Size
 from orchestrate.settings import LocalSettings
 from orchestrate.task import environment, hydra_job, import_hooks, program, stacks, store, submitit_hooks, torch_hooks
+from orchestrate.words import literal
 
 _port: list[object] = []  # keeps it reserved
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from orchestrate.words import command_name, did_you_mean
+from orchestrate.words import command_name, did_you_mean, literal
 
 VERBS = {
     "status": "show a run's jobs, results and metrics",
@@ -76,8 +76,6 @@ def quoted(value: str | int) -> str:
     if isinstance(value, int):
         return str(value)
     from hydra.core.override_parser.types import Quote, QuotedString
-
-    from orchestrate.plan.invocation import literal
 
     return QuotedString(literal(value), Quote.single).with_quotes()
 

@@ -15,10 +15,5 @@ class Invocation:
     template: Template | None = None  # started early, to import torch while Hydra composes
 
 
-def literal(text: object) -> str:
-    """As a config value in which `${` stays text."""
-    return str(text).replace("${", r"\${")
-
-
 def key_of(override: str) -> str:
     return override.partition("=")[0].strip().lstrip("+~")

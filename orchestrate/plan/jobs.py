@@ -16,10 +16,11 @@ from omegaconf.errors import OmegaConfBaseException
 from orchestrate import hydra_hooks, pickling
 from orchestrate.errors import Refusal
 from orchestrate.plan import built_in, explain, machine, resources
-from orchestrate.plan.invocation import Invocation, key_of, literal
+from orchestrate.plan.invocation import Invocation, key_of
 from orchestrate.runs.folder import JOB_ID, RunFolder
 from orchestrate.runs.records import Job, Program
 from orchestrate.task import hydra_job
+from orchestrate.words import literal
 
 
 @dataclass(frozen=True)

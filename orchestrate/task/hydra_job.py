@@ -19,6 +19,7 @@ from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.task import environment
+from orchestrate.words import literal
 
 
 def warm_up() -> None:
@@ -36,7 +37,7 @@ def load_config(run: RunFolder, job: Job) -> tuple[DictConfig, list[str]]:
         config.hydra.job.id = os.environ["TORCHELASTIC_RUN_ID"]
         config.hydra.runtime.output_dir = os.environ[environment.JOB_DIR]
         for name in config.hydra.job.env_copy:  # left out of the pickle, which is no place for secrets
-            config.hydra.job.env_set[name] = os.environ.get(name, "").replace("${", r"\${")
+            config.hydra.job.env_set[name] = literal(os.environ.get(name, ""))
         for key in ("nodes", "tasks_per_node", "gpus_per_node"):
             config.hydra.launcher[key] = getattr(job.size, key)
     return config, targets
