@@ -19,7 +19,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 OURS = [sys.executable, str(ROOT / "launch.py")]
-FORK = "hydra.launcher.start_method=fork"
+FORK, SERVER = "hydra.launcher.start_method=fork", "hydra.launcher.start_method=forkserver"
 BENCHMARKS = {}
 
 
@@ -96,9 +96,12 @@ def sweep():
 @benchmark
 def first_batch():
     rows, command = {}, [*OURS, "-l", "--app", "first_batch.py"]
-    for label, slow in (("", ""), (", 3 s of imports", "1")):
-        pairs = zip(figures(command, SLOW_IMPORT=slow), figures([*command, FORK], SLOW_IMPORT=slow), strict=True)
-        rows |= dict(zip((f"first batch, {e} epoch{label} (s) / fork" for e in ("first", "later")), pairs, strict=True))
+    forked = figures([*command, FORK], SLOW_IMPORT="1")
+    for method, more in (("auto", []), ("forkserver", [SERVER])):
+        pairs = zip(figures([*command, *more], SLOW_IMPORT="1"), forked, strict=True)
+        rows |= dict(
+            zip((f"first batch, {e} epoch, {method} (s) / fork" for e in ("first", "later")), pairs, strict=True)
+        )
     return rows
 
 
@@ -107,11 +110,10 @@ def memory():
     arrays = [*OURS, "-l", "--app", "idle.py", "+arrays=true"]
     if os.geteuid() == 0:  # with Docker's /dev/shm
         arrays = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "-", *arrays]
+    forked = megabytes_when_ready([*arrays, FORK])
     return {
-        "4 workers on 1 GB of arrays (MB) / fork": (
-            megabytes_when_ready(arrays),
-            megabytes_when_ready([*arrays, FORK]),
-        ),
+        "4 workers on 1 GB of arrays, auto (MB) / fork": (megabytes_when_ready(arrays), forked),
+        "4 workers on 1 GB of arrays, forkserver (MB) / fork": (megabytes_when_ready([*arrays, SERVER]), forked),
         "8 idle ranks (MB) / torchrun": (
             megabytes_when_ready([*OURS, "-l", "-n8", "--app", "idle.py"]),
             megabytes_when_ready(torchrun(8, "idle.py")),

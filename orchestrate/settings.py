@@ -24,7 +24,7 @@ class SlurmSettings(SlurmQueueConf):  # type: ignore[misc]
     use_srun: bool = True
 
     gpu_visibility: str = "all"
-    start_method: str = "forkserver"
+    start_method: str = AUTO
     stall_report_s: float = 60
     stall_kill_s: float = 0
     stop_grace_s: float = 60

@@ -5,21 +5,28 @@ import ctypes
 import functools
 import math
 import os
+import re
 import shutil
 import signal
 import socket
+import stat
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 DUMP_STACK = signal.SIGRTMIN + 7  # faulthandler answers it, even while C code holds the GIL
+DUMP_WORKER_STACK = signal.SIGRTMIN + 8  # The same, from a rank to a worker that has deadlocked.
 LOOPBACK_INTERFACE = "lo"
 SHARED_MEMORY = "/dev/shm"
 PACKAGE = Path(__file__).resolve().parent
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _MFD_CLOEXEC = 1
+_HELPER_THREAD = "orchestrate"
+_SYSTEM_CALLS = {"x86_64": ("202", "288"), "aarch64": ("98", "242"), "ppc64le": ("221", "344")}
+_FUTEX, _ACCEPT = _SYSTEM_CALLS.get(os.uname().machine, ("", ""))
+_PRIVATE_WAITS = (0x80, 0x89, 0x189)  # FUTEX_WAIT, and FUTEX_WAIT_BITSET on either clock, with FUTEX_PRIVATE_FLAG.
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -48,10 +55,10 @@ class ProcessId:
         if self.namespace != os.readlink("/proc/self/ns/pid"):
             return None
         try:
-            stat = _stat(self.pid)
+            fields = _stat(self.pid)
         except OSError:
             return False
-        return stat[0] != b"Z" and int(stat[19]) == self.started
+        return fields[0] != b"Z" and int(fields[19]) == self.started
 
 
 @functools.cache
@@ -96,6 +103,79 @@ def seconds_awake(pid: int) -> float:
 
 def native_threads() -> set[int]:
     return {int(name) for name in os.listdir("/proc/self/task")}
+
+
+def mark_as_helper(thread: int) -> None:
+    """Name a thread of this process as one that only carries messages, and wakes no thread of the program."""
+    with contextlib.suppress(OSError):
+        Path(f"/proc/self/task/{thread}/comm").write_text(_HELPER_THREAD)
+
+
+def can_see_deadlocks() -> bool:
+    """Some sandboxes do not show which system call a thread is in."""
+    return bool(_FUTEX) and os.access("/proc/self/syscall", os.R_OK)
+
+
+def deadlocked_threads(pid: int) -> dict[int, int]:
+    """Return how often each of a child's threads has been scheduled, if nothing can wake any of them. Else nothing."""
+    found = {}
+    try:
+        if not _waits_for_ever(_system_call(pid, pid)):  # This is all that a healthy process costs.
+            return {}
+        for thread in map(int, os.listdir(f"/proc/{pid}/task")):
+            status = Path(f"/proc/{pid}/task/{thread}/status").read_text(errors="replace")
+            call = _system_call(pid, thread)
+            if status.startswith(f"Name:\t{_HELPER_THREAD}\n") and thread != pid and call[0] in (_FUTEX, _ACCEPT):
+                continue  # It is idle, or it waits for the GIL, which has a timeout.
+            if not (_waits_for_ever(call) and "State:\tS" in status):
+                return {}
+            found[thread] = sum(map(int, re.findall(r"ctxt_switches:\s*(\d+)", status)))
+    except OSError:  # It has ended, or we may not look.
+        return {}
+    return found
+
+
+def _system_call(pid: int, thread: int) -> list[str]:
+    """Return the call's number and its arguments, or ["running"]."""
+    with open(f"/proc/{pid}/task/{thread}/syscall") as file:
+        return file.read().split()
+
+
+def _waits_for_ever(call: list[str]) -> bool:
+    """Return whether this is a wait without a timeout, which only a thread of the same process can end."""
+    return len(call) > 4 and call[0] == _FUTEX and int(call[2], 16) in _PRIVATE_WAITS and int(call[4], 16) == 0
+
+
+@dataclass(frozen=True)
+class SharedMapping:
+    """A range of this process's memory in which it sees the writes of other processes."""
+
+    start: int
+    end: int
+    is_writable: bool
+    file: str | None  # None if no path leads to it any more, or ever did.
+    offset: int
+
+
+def shared_mappings() -> list[SharedMapping]:
+    found = []
+    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    for start, end, write, offset, path in re.findall(r"(?m)^(\w+)-(\w+) .(.).s (\w+) \S+ \d+ *(.*)", maps):
+        file = path if os.path.isfile(path) else None  # The kernel adds " (deleted)" to the path of a replaced file.
+        found.append(SharedMapping(int(start, 16), int(end, 16), write == "w", file, int(offset, 16)))
+    return found
+
+
+def duplicate_open_files() -> dict[int, int]:
+    """Return a duplicate of each descriptor that is a file, a folder or a pipe, other than torch's shared memory."""
+    found: dict[int, int] = {}
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # It has been closed meanwhile.
+            is_wanted = stat.S_IFMT(os.fstat(fd).st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFIFO)
+            is_torchs = os.readlink(f"/proc/self/fd/{fd}").startswith(f"{SHARED_MEMORY}/torch_")
+            if is_wanted and not is_torchs and fd not in found.values():
+                found[fd] = os.dup(fd)
+    return found
 
 
 def cores() -> int:

@@ -25,8 +25,18 @@ def test_a_warm_rank_starts_cuda_and_then_safe_workers(project):
         loader = torch.utils.data.DataLoader([0], num_workers=1, pin_memory=True, collate_fn=forked_badly)
         return ["torch._dynamo" in sys.modules, int(total), *loader]
     """
-    project.run("-l", "--app", project.app(body, "import torch"))
+    project.run("-l", "--app", project.app(body, "import torch"), "hydra.launcher.start_method=forkserver")
     assert project.jobs()[0]["result"] == [True, 2, False]
+
+
+def test_a_forked_worker_that_needs_cuda_is_replaced_from_the_server(project):
+    body = """
+        torch.ones(1, device="cuda")
+        on_gpu = lambda batch: int(torch.tensor(batch, device="cuda").sum())
+        return list(torch.utils.data.DataLoader(range(4), num_workers=2, pin_memory=True, collate_fn=on_gpu))
+    """
+    assert "forked subprocess" in project.run("-l", "--app", project.app(body, "import torch")).err
+    assert project.jobs()[0]["result"] == [0, 1, 2, 3]
 
 
 def test_doctor_passes(project):

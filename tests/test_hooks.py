@@ -18,6 +18,7 @@ HOOKS = {
     "torch.distributed.distributed_c10d:_get_default_store": [],
     "torch.cuda:_lazy_call": ["callable"],
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._get_data": [],
+    "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._try_get_data": ["timeout"],
 }
 
 

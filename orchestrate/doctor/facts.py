@@ -66,7 +66,14 @@ def limits() -> list[Finding]:
         Finding(OK, opened)
         if files >= _LEAST_OPEN_FILES
         else Finding(WARNING, f"{opened}, which loader workers can exhaust: ulimit -n 65536"),
+        of_sandbox(),
     ]
+
+
+def of_sandbox() -> Finding:
+    if system.can_see_deadlocks():
+        return Finding(OK, "a forked loader worker that deadlocks can be seen and replaced")
+    return Finding(WARNING, "this system hides a loader worker's deadlock: set hydra.launcher.start_method=forkserver")
 
 
 def of_cores(cores: int, ranks: int, workers: int) -> Finding:

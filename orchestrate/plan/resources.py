@@ -16,7 +16,7 @@ MAX_LOCAL_RANKS = 1024
 _CPU_RANKS = 2
 _CHOICES = {
     "gpu_visibility": ("own", "all"),
-    "start_method": ("forkserver", "spawn", "fork"),
+    "start_method": (AUTO, "forkserver", "spawn", "fork"),
     "snapshot": (AUTO, True, False),
 }
 _AT_LEAST = {

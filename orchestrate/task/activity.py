@@ -10,6 +10,7 @@ class Activity:
     fetching: Any = None  # the loader's iterator, while the program waits for a batch
     passes: int = 0
     batches: int = 0
+    replaced_workers: int = 0
     asks_to_stop: bool = False
     told_to_stop: bool = False
 

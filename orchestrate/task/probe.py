@@ -53,7 +53,7 @@ def _observe(main_thread: int, full: bool) -> dict[str, Any]:
     own = [frame for frame in stacks.walk(main) if stacks.is_users(frame.f_code.co_filename)]
     answer = {
         "stack": stacks.frames_of(main),
-        "position": [(frame.f_code.co_name, frame.f_lasti) for frame in own],
+        "position": [activity.replaced_workers, *((frame.f_code.co_name, frame.f_lasti) for frame in own)],
         "collectives": torch_hooks.collective_counts(),
         "handles": [int(signum) for signum in (signal.SIGINT, signal.SIGUSR2) if _has_own_handler(signum)],
     }

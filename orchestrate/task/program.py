@@ -45,7 +45,7 @@ def run(run: RunFolder, job: Job, env: dict[str, str], record: Record, leave: Ca
     vars(sys.modules["__main__"])["__builtins__"] = builtins
     target = program.target if program.kind == "module" else relocate(program.target, copies)
     sys.argv = [target, *program.argv]
-    serve = client.start_if_clean if job.settings["start_method"] == "forkserver" else lambda: None
+    serve = client.start_if_clean if job.settings["start_method"] in ("auto", "forkserver") else lambda: None
 
     if program.kind == "script":
         os.makedirs(os.environ[environment.JOB_DIR], exist_ok=True)

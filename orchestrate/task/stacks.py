@@ -73,6 +73,11 @@ def parse_dump(text: str) -> list[list[Frame]]:
     return [thread for thread in threads if thread]
 
 
+def parse_traceback(text: str) -> list[Frame]:
+    frames = re.findall(r'(?m)^  File "(.*)", line (\d+), in (.*)', text)
+    return [Frame(file, int(line), function) for file, line, function in frames]
+
+
 def where(stack: Sequence[Frame]) -> str:
     """The innermost line that is nearest to being the user's own."""
     return str(min(reversed(stack), key=lambda frame: _distance(frame.file))) if stack else ""

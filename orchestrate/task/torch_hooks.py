@@ -6,6 +6,8 @@ import json
 import os
 import signal
 import sys
+import threading
+import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,6 +17,9 @@ from orchestrate.task import environment
 from orchestrate.task.activity import activity
 
 _kept_groups: list[object] = []
+_WORKER_CHECK_S = 0.1
+# Whoever holds this may kill and reap a loader worker without torch taking that for a crash.
+hiding_worker_deaths = threading.RLock()
 _RECORDERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 
 
@@ -25,6 +30,7 @@ def install(start_method: str | None, on_join: Callable[[], None]) -> None:
     _meet_at_our_store(on_join)
     _keep_groups_alive()
     _start_workers_safely(start_method)
+    _replace_workers_while_waiting()
     _count_batches()
 
     def use_own_gpu() -> None:
@@ -127,7 +133,7 @@ def _start_workers_safely(start_method: str | None) -> None:
             self.num_workers, self.timeout = 0, 0
         if not self.num_workers or self.multiprocessing_context or program_chose or os.getpid() != rank_pid:
             return iterate(self)
-        self.multiprocessing_context = context.for_loader(str(start_method))
+        self.multiprocessing_context = context.for_loader(self, str(start_method))
         try:
             return iterate(self)
         finally:
@@ -135,6 +141,42 @@ def _start_workers_safely(start_method: str | None) -> None:
 
     multiprocessing.set_start_method = torch.multiprocessing.set_start_method = note_choice
     DataLoader.__iter__ = __iter__  # type: ignore[method-assign]
+
+
+def _replace_workers_while_waiting() -> None:
+    """torch waits for a batch five seconds at a time, and raises when any worker is killed."""
+    from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL, signal_handling
+    from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+    from orchestrate.task.workers.context import Worker
+
+    wait: Any = _MultiProcessingDataLoaderIter._try_get_data
+    raise_if_one_died = signal_handling._error_if_any_worker_fails
+
+    def _try_get_data(self: Any, timeout: float = MP_STATUS_CHECK_INTERVAL) -> Any:
+        if not isinstance(self._workers[0], Worker):
+            return wait(self, timeout)
+        deadline = time.monotonic() + timeout
+        while True:
+            for number, worker in enumerate(self._workers):
+                worker.replace_if_in_trouble(number)
+            has_data, data = wait(self, min(timeout, _WORKER_CHECK_S))
+            if has_data or time.monotonic() >= deadline:
+                return has_data, data
+
+    def raise_unless_hidden() -> None:
+        with hiding_worker_deaths:
+            raise_if_one_died()
+
+    _MultiProcessingDataLoaderIter._try_get_data = _try_get_data  # type: ignore[method-assign]
+    signal_handling._error_if_any_worker_fails = raise_unless_hidden
+
+
+def text_of_worker_error(data: Any) -> str | None:
+    """Return the traceback, if `data` is an exception that a worker sends in place of a batch."""
+    from torch._utils import ExceptionWrapper
+
+    return data.exc_msg if isinstance(data, ExceptionWrapper) else None
 
 
 def _count_batches() -> None:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from orchestrate.training import group, randomness
+from orchestrate import randomness
+from orchestrate.training import group
 
 FORMAT = 1
 

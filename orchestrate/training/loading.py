@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from orchestrate import system
+from orchestrate import randomness, system
 from orchestrate.task import environment
-from orchestrate.training import group, randomness, sharding
+from orchestrate.training import group, sharding
 from orchestrate.training.order import Order
 
 _MOST_AUTO_WORKERS = 8

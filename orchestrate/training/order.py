@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
-from orchestrate.training import group, randomness
+from orchestrate import randomness
+from orchestrate.training import group
 
 _CHUNK = 1 << 16  # of a sampler without a length, which may be endless
 

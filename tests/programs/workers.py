@@ -122,10 +122,7 @@ def unnamed_global():
     helper.SETTINGS, helper.PLAIN = argparse.Namespace(value=1), 3
     names = {"plain": "PLAIN", "object": "SETTINGS"}
     plain = load(lambda _: getattr(helper, names["plain"]))
-    try:
-        return plain + load(lambda _: getattr(helper, names["object"]).value)
-    except RuntimeError as error:
-        return [*plain, "helper.SETTINGS was not sent" in str(error)]
+    return plain + load(lambda _: getattr(helper, names["object"]).value)
 
 
 def holds_lock():

@@ -129,7 +129,14 @@ def test_ranks_with_four_threads_are_forked_warm_and_have_clean_workers(project)
         print(torch.get_num_threads(), "torch._dynamo" in sys.modules, os.getpid() in parents)
     """
     app = project.app(body, top="import numpy, torch\nnumpy.ones((300, 300)) @ numpy.ones((300, 300))")
-    done = project.run("-l", "-n2", "--app", app, env={"OMP_NUM_THREADS": "4", "MKL_DYNAMIC": "false"})
+    done = project.run(
+        "-l",
+        "-n2",
+        "--app",
+        app,
+        "hydra.launcher.start_method=forkserver",
+        env={"OMP_NUM_THREADS": "4", "MKL_DYNAMIC": "false"},
+    )
     assert sorted(done.out.splitlines()) == ["[rank 0] 4 True False", "[rank 1] 4 True False"]
 
 

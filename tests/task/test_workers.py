@@ -1,6 +1,7 @@
 import pytest
 from harness import log_of, stand_in_gpus
 
+SERVER = "hydra.launcher.start_method=forkserver"
 EXPECTED = {
     "lambdas": [[10, "0"], [11, "1"]],
     "local_class": [0, 2],
@@ -11,7 +12,7 @@ EXPECTED = {
     "late_module": [7, 8],
     "closure_state": [5, 5],
     "sentinel": [True, True],
-    "unnamed_global": [3, 3, True],
+    "unnamed_global": [3, 3, 1, 1],
     "holds_lock": [0, 1, 0, 1],
     "global_database": [6, 6],
     "arrays": [[6, 2, 2, "memmap"], [10, 4, 3, "memmap"], [0, 1, 2, 3, 4, 5], [9, 9], 0, False],
@@ -40,7 +41,7 @@ def launch(project, cases, *more, code=0):
 
 @pytest.fixture(scope="module")
 def jobs(shared_project):
-    return launch(shared_project, EXPECTED, "hydra.launcher.stall_kill_s=20", code=None)
+    return launch(shared_project, EXPECTED, SERVER, "hydra.launcher.stall_kill_s=20", code=None)
 
 
 @pytest.mark.parametrize("case", EXPECTED)
@@ -63,8 +64,8 @@ def test_the_deadlocks_are_real_under_fork(project):
     assert jobs["openmp"]["failure"]["kind"] == "hang"
 
 
-@pytest.mark.parametrize("way", ["--script", "--app"])
-def test_a_program_whose_import_starts_a_thread_still_gets_safe_workers(project, way):
+@pytest.mark.parametrize(("way", "method"), [("--script", "auto"), ("--app", "forkserver")])
+def test_a_program_whose_import_starts_a_thread_still_gets_safe_workers(project, way, method):
     program = """
         import threading, hydra, torch
         LOCK = threading.Lock()
@@ -85,8 +86,13 @@ def test_a_program_whose_import_starts_a_thread_still_gets_safe_workers(project,
             print([int(item) for item in torch.utils.data.DataLoader(Items(), num_workers=2)])
     """
     last = "main()" if way == "--script" else "hydra.main(version_base=None)(main)()"
-    done = project.run("-l", way, project.write("unguarded.py", f"{program}\n        {last}\n"))
-    assert "[rank 0] [5, 6]" in done.out and "fork" not in done.err
+    done = project.run(
+        "-l",
+        way,
+        project.write("unguarded.py", f"{program}\n        {last}\n"),
+        f"hydra.launcher.start_method={method}",
+    )
+    assert "[rank 0] [5, 6]" in done.out and ("deadlocked" in done.err) == ("fork" in done.err) == (method == "auto")
 
 
 @pytest.mark.slow

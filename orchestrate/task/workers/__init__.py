@@ -1,1 +1,1 @@
-"""DataLoader workers that start from a clean process, yet see what a forked worker would."""
+"""A DataLoader's workers: forked and watched for deadlocks, or started from the worker server."""

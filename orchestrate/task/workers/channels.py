@@ -1,64 +1,69 @@
-"""The queue and the event that a DataLoader needs, on pipes alone.
+"""What travels between a rank and one of its loader workers, and the pipes that carry it.
 
-multiprocessing's own would need named semaphores, which stay in /dev/shm when a job is killed.
+multiprocessing's own queues would not do. They share a lock among all workers, so that none can be killed
+safely, and their named semaphores stay in /dev/shm when a job is killed.
 """
 
-import multiprocessing.connection
-import multiprocessing.queues
-import multiprocessing.util
+import multiprocessing
 import os
-import time
+import queue
+import signal
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import Any
 
-
-class _PipeLock:
-    """Whoever has taken the one byte out of the pipe holds the lock."""
-
-    def __init__(self) -> None:
-        self._reader, self._writer = multiprocessing.connection.Pipe(duplex=False)
-        self.release()
-
-    def acquire(self) -> None:
-        os.read(self._reader.fileno(), 1)
-
-    def release(self) -> None:
-        os.write(self._writer.fileno(), b".")
+_CLOSE = object()
 
 
-class _NoLimit:
-    """Stands in for the bound on the queue's length, and for the lock on its only reader."""
+@dataclass(frozen=True)
+class RestartPoint:
+    """A moment in a worker's life from which a replacement can repeat its work."""
 
-    def acquire(self, *_: object) -> bool:
-        return True
-
-    def release(self, *_: object) -> None:
-        pass
-
-    __enter__, __exit__ = acquire, release
+    tasks: int = 0  # How many tasks the worker had taken.
+    answers: int = 0  # How many answers it had given.
+    random_state: bytes | None = None  # The global generators, pickled. None stands for the worker's start.
 
 
-class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
-    """Many writers, one reader."""
+@dataclass(frozen=True)
+class Trouble:
+    """Why a forked worker cannot go on."""
 
-    def __init__(self) -> None:
-        reader, writer = multiprocessing.connection.Pipe(duplex=False)
-        state: Any = (False, 0, reader, writer, _NoLimit(), _PipeLock(), _NoLimit(), os.getpid())
-        self.__setstate__(state)
-        multiprocessing.util.register_after_fork(self, Queue._after_fork)  # type: ignore[attr-defined]
+    description: str  # It completes "loader worker 0 ...".
+    needs_server: bool = False  # Another fork would fail in the same way.
 
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        try:
-            return super().get(block, timeout)
-        except (OSError, EOFError):  # a tensor is fetched from its worker
-            time.sleep(0.5)  # torch now asks whether one has died, which the server reports a moment later
-            raise
+
+class Sender:
+    """Writes to a pipe from a thread, so that a full pipe never holds the caller up."""
+
+    def __init__(self, connection: Connection, serialise: Callable[[Any], Any]) -> None:
+        self._waiting: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        threading.Thread(target=self._send_all, args=(connection, serialise), daemon=True).start()
+
+    def put(self, message: Any) -> None:
+        self._waiting.put(message)
+
+    def close(self) -> None:
+        self._waiting.put(_CLOSE)
+
+    def _send_all(self, connection: Connection, serialise: Callable[[Any], Any]) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        with connection:
+            while (message := self._waiting.get()) is not _CLOSE:
+                data = serialise(message)
+                try:
+                    connection.send_bytes(data)
+                except BrokenPipeError:  # The other side has ended.
+                    return
+                del message, data  # A batch must not stay in memory until the next one comes.
 
 
 class Event:
-    """Can be set, never cleared."""
+    """A flag that the rank sets for all its workers. It cannot be cleared."""
 
     def __init__(self) -> None:
-        self._reader, self._writer = multiprocessing.connection.Pipe(duplex=False)
+        self._reader, self._writer = multiprocessing.Pipe(duplex=False)
 
     def set(self) -> None:
         os.write(self._writer.fileno(), b".")

@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
@@ -26,7 +26,7 @@ from orchestrate.task.workers.parcel import Parcel, Unsendable
 class _Server:
     connection: Connection
     baseline: dict[variables.Key, variables.Variable]
-    modules: set[str]
+    modules: dict[str, types.ModuleType]
     pid: int = 0
     tried: set[str] = field(default_factory=set)
 
@@ -45,7 +45,7 @@ def start_if_clean() -> None:
             earlier.connection.close()
             processes.send(earlier.pid, signal.SIGKILL)
         ours, theirs = multiprocessing.Pipe()
-        _server = _Server(ours, variables.find(), set(sys.modules))
+        _server = _Server(ours, variables.find(), dict(sys.modules))
 
         def serve() -> None:
             ours.close()
@@ -71,6 +71,11 @@ def baseline_checksums() -> Any:
     return _ask(("checksums",))
 
 
+def module_in_server(name: str) -> types.ModuleType | None:
+    """Return the module that had this name when the server was forked."""
+    return _server.modules.get(name) if _server else None
+
+
 def has_loaded(owner: Any, imports: set[str]) -> bool:
     """Whether a worker will have this module, class or function, once it has made those imports."""
     assert _server
@@ -82,37 +87,47 @@ def has_loaded(owner: Any, imports: set[str]) -> bool:
 
 def preload(modules: set[str], restore: Callable[[], None]) -> None:
     """Have the server import what each worker would have to, unless that leaves it unclean."""
-    if _server and (new := {name for name in modules if name in sys.modules} - _server.modules - _server.tried):
+    if _server and (new := {name for name in modules if name in sys.modules} - _server.modules.keys() - _server.tried):
         _server.tried |= new
         _ask(("preload", [name for name in sys.modules if name in new], pickle.dumps(restore)))
 
 
-def start_worker(load: server.Load, shared: Parcel, own: Parcel, confirm: bool) -> "_Handle":
-    """With `confirm`, wait until the worker has loaded its parcels."""
+def start_worker(load: server.Load, shared: Parcel, make_own: Callable[[], Any], confirm: bool) -> "_Handle":
+    """Start a worker with this rank's open files, the parcel that all workers share, and what `make_own` returns.
+
+    With `confirm`, wait until the worker has loaded all that.
+    """
+    files = system.duplicate_open_files()  # This comes first, so that the worker's own pipes are not among them.
     status, status_in = multiprocessing.Pipe(duplex=False)
     loaded, loaded_in = multiprocessing.Pipe(duplex=False)
-    with status_in, loaded_in:
-        fds = [status_in.fileno(), loaded_in.fileno(), *shared.fds, *own.fds]
-        handle = _Handle(_ask(("start", load, len(shared.fds), confirm), fds), status)
+    try:
+        own = Parcel.of(make_own())
+        request = server.Start(load, list(files), len(shared.fds), len(own.fds), confirm)
+        fds = [status_in.fileno(), loaded_in.fileno(), *files.values(), *shared.fds, *own.fds]
+        handle = _Handle(_ask(("start", request), fds), status)
+    finally:
+        status_in.close()
+        loaded_in.close()
+        for duplicate in files.values():
+            os.close(duplicate)
     with loaded:
         try:
             problem = loaded.recv() if confirm else None
         except EOFError:
-            problem = "the worker died"
+            problem = "a worker died while it unpickled the dataset"
     if problem:
-        raise Unsendable(f"the dataset could not be unpickled in a worker ({problem})")
+        raise Unsendable(problem)
     return handle
 
 
-def _ask(request: tuple[Any, ...], fds: list[int] | None = None) -> Any:
+def _ask(request: tuple[Any, ...], fds: Sequence[int] = ()) -> Any:
     if _server is None:
         raise Unsendable("this process was not clean enough for a worker server")
     try:
-        with _asking:
+        with _asking, server.as_socket(_server.connection) as channel:
             _server.connection.send(request)
-            if fds:
-                with server.as_socket(_server.connection) as channel:
-                    socket.send_fds(channel, [b"."], fds)
+            for start in range(0, len(fds), server.FDS_IN_A_MESSAGE):
+                socket.send_fds(channel, [b"."], fds[start : start + server.FDS_IN_A_MESSAGE])
             return _server.connection.recv()
     except (EOFError, ConnectionError):
         raise Unsendable("the worker server has died") from None

@@ -1,21 +1,31 @@
 """What a worker gets in place of a variable that is not sent to it."""
 
+import multiprocessing.pool
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
-
-class FreshLock:
-    """Arrives as an open lock: the thread that may hold this one is not in the worker."""
-
-    def __init__(self, kind: str) -> None:
-        self._kind = kind
-
-    def __reduce__(self) -> Any:
-        return _new_lock, (self._kind,)
+from orchestrate.task.workers.variables import LOCKS
 
 
-def _new_lock(kind: str) -> Any:
-    return getattr(threading, kind)()
+def reduce_as_new(obj: Any) -> Any:
+    """Return a reduction to an open lock or a new thread pool, or None if `obj` is neither.
+
+    The threads that hold the rank's locks and serve its pools do not exist in a worker.
+    """
+    if isinstance(obj, LOCKS):
+        return _new_lock, (isinstance(obj, LOCKS[1]),)
+    if type(obj) is ThreadPoolExecutor:
+        return ThreadPoolExecutor, (obj._max_workers, obj._thread_name_prefix, obj._initializer, obj._initargs)
+    if type(obj) is multiprocessing.pool.ThreadPool:
+        return type(obj), (obj._processes, obj._initializer, obj._initargs)  # type: ignore[attr-defined]
+    if isinstance(obj, threading.Thread):
+        return NotSent, (f"the thread {obj.name}",)
+    return None
+
+
+def _new_lock(is_reentrant: bool) -> Any:
+    return threading.RLock() if is_reentrant else threading.Lock()
 
 
 class NotSent:

@@ -10,13 +10,27 @@ import pickle
 import signal
 import socket
 from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
 from orchestrate import processes, system
 from orchestrate.task.workers import clean, variables
+from orchestrate.task.workers.parcel import Unsendable
 
 Load = Callable[[list[int], list[int]], Callable[[], None]]
+FDS_IN_A_MESSAGE = 250  # The kernel passes at most 253.
+
+
+@dataclass(frozen=True)
+class Start:
+    """A request for a worker. Two pipes for replies follow it, then the open files, then each parcel's descriptors."""
+
+    load: Load
+    open_files: list[int]  # The numbers that they have in the rank.
+    shared_fds: int
+    own_fds: int
+    confirm: bool
 
 
 def serve(connection: Connection, baseline: dict[variables.Key, variables.Variable]) -> None:
@@ -71,30 +85,52 @@ def _hand_over(
             return False
 
 
-def _fork_worker(connection: Connection, load: Load, shared: int, confirm: bool) -> tuple[Any, Connection]:
+def _fork_worker(connection: Connection, start: Start) -> tuple[Any, Connection]:
+    # The rank's files keep their numbers in the worker. Until it has them, nothing else may take those numbers.
+    reserved = [os.open(os.devnull, os.O_RDONLY)]
+    while reserved[-1] < max(start.open_files, default=0):
+        reserved.append(os.dup(reserved[0]))
+    received: list[int] = []
     with as_socket(connection) as channel:
-        status, loaded, *fds = socket.recv_fds(channel, 1, 253)[1]
+        while len(received) < 2 + len(start.open_files) + start.shared_fds + start.own_fds:
+            more = socket.recv_fds(channel, 1, FDS_IN_A_MESSAGE)[1]
+            if not more:
+                raise OSError("the worker server got no descriptors: Too many open files, or the rank has ended")
+            received += more
+    status, loaded, *fds = received
+    files, parcels = fds[: len(start.open_files)], fds[len(start.open_files) :]
 
     def main() -> None:
         connection.close()
         system.die_with_parent()
+        for fd in reserved:
+            os.close(fd)
+        for fd, number in zip(files, start.open_files, strict=True):
+            os.dup2(fd, number, inheritable=number <= 2)
+            os.close(fd)
         with Connection(loaded, readable=False) as answer:
             try:
-                work = load(fds[:shared], fds[shared:])
+                work = start.load(parcels[: start.shared_fds], parcels[start.shared_fds :])
             except Exception as error:
-                if not confirm:
+                if not start.confirm:
                     raise
-                answer.send(f"{type(error).__name__}: {error}")
+                answer.send(_reason(error))
                 return
-            if confirm:
+            if start.confirm:
                 answer.send(None)
         work()
 
     worker = multiprocessing.get_context("fork").Process(target=main, daemon=True)
     worker.start()
-    for fd in (loaded, *fds):
+    for fd in (loaded, *fds, *reserved):
         os.close(fd)
     return worker, Connection(status, readable=False)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Unsendable):
+        return str(error)
+    return f"the dataset could not be unpickled in a worker ({type(error).__name__}: {error})"
 
 
 def _report(worker: Any, status: Connection) -> None:

@@ -1,8 +1,7 @@
-"""What a worker is sent beside its dataset, and how it starts."""
+"""What a worker from the server is sent beside its dataset, and how it loads that."""
 
 import functools
 import logging
-import multiprocessing
 import os
 import pickle
 import sys
@@ -10,61 +9,62 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from orchestrate import system
-from orchestrate.task import environment, torch_hooks
-from orchestrate.task.workers import carry, client, variables
+from orchestrate.task import torch_hooks
+from orchestrate.task.workers import body, carry, client, installed, variables
 from orchestrate.task.workers.parcel import Parcel, unpack
 
 _NEEDS_HYDRA = {"HydraConfig", "get_original_cwd", "to_absolute_path"}
 
 
-def pack(target: Any, args: list[Any]) -> Parcel:
-    """The first pickle restores the process's state; then come the arguments, then the assignments."""
-    packer = carry.Packer()
+def pack(loop: Any, arguments: list[Any], must_be_exact: bool) -> tuple[Parcel, str | None]:
+    """Return what all of a loader's workers are sent, and a reason why they may differ from forked ones, if any.
+
+    The first pickle restores the process's state. Then come the arguments, and then pairs of a value and a function
+    to call with it.
+    """
+    packer = carry.Packer(must_be_exact)
     packer.add(restore := _restore_process(), "the state of this process")
-    for arg in args:
-        packer.add(arg)
-    packer.add(_End(target), "the worker's loop")
+    for argument in arguments:
+        packer.add(argument)
+    packer.add(_End(loop), "the worker's loop")
+
+    def add_call(function: Callable[[Any], object], value: Any, label: str) -> None:
+        packer.add(value, label)
+        packer.add(function, label)
+
     for variable, value in packer.assignments():
-        packer.add(value, str(variable))
-        packer.add(functools.partial(variables.assign, variable.owner, variable.name), str(variable))
+        add_call(functools.partial(variables.assign, variable.owner, variable.name), value, str(variable))
+    add_call(list, packer.late_modules(), "a module")  # Loading a module checks that it comes from the same file.
     if "hydra" in sys.modules and (packer.names & _NEEDS_HYDRA or "omegaconf.dictconfig" in packer.modules):
         from hydra.core.hydra_config import HydraConfig
 
-        packer.add(HydraConfig.instance().cfg, "Hydra's config")
-        packer.add(_set_hydra_config, "Hydra's config")
+        add_call(_set_hydra_config, HydraConfig.instance().cfg, "Hydra's config")
+    if must_be_exact:
+        add_call(installed.require_state, installed.describe_state(packer.variables.values()), "a package's state")
     client.preload(packer.modules, restore)
-    return packer.parcel.seal()
+    return packer.parcel.seal(), packer.doubt
 
 
 class _End:
     """Marks the end of the arguments."""
 
-    def __init__(self, target: Callable[..., None]) -> None:
-        self.target = target
+    def __init__(self, loop: Callable[..., None]) -> None:
+        self.loop = loop
 
 
 def load(shared: list[int], own: list[int]) -> Callable[[], None]:
-    """Runs in the worker: the reverse of `pack`."""
+    """Runs in the worker, as the reverse of `pack`."""
     objects = unpack(shared)
     next(objects)()
-    args = []
+    arguments = []
     while not isinstance(obj := next(objects), _End):
-        args.append(obj)
+        arguments.append(obj)
     for value in objects:
         next(objects)(value)
-    for index, arg in next(unpack(own)).items():
-        args[index] = arg
-    return functools.partial(work, obj.target, tuple(args))
-
-
-def work(target: Any, args: tuple[Any, ...]) -> None:
-    """The body of every worker, from the server or forked."""
-    torch_hooks.outlast_stop_signals_in_worker()
-    # Tensors travel through a socket, whose path has at most 107 bytes. The guard removes this folder.
-    sockets = system.short_path(os.environ[environment.SOCKETS])
-    multiprocessing.current_process()._config["tempdir"] = sockets  # type: ignore[attr-defined]
-    target(*args)
+    own_arguments, assignment = next(unpack(own))
+    for index, argument in own_arguments.items():
+        arguments[index] = argument
+    return functools.partial(body.work, obj.loop, arguments, assignment)
 
 
 def _set_hydra_config(config: Any) -> None:

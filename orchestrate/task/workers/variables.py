@@ -1,12 +1,18 @@
 """The variables of the user's modules, and which have changed since the worker server was forked."""
 
 import contextlib
+import copyreg
 import enum
+import functools
+import mmap
 import pickle
+import struct
 import sys
+import threading
 import types
 import zlib
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from orchestrate.task import stacks
@@ -16,6 +22,11 @@ Key = tuple[int, str | int]  # the address of a variable's owner, and its name
 DEFINITIONS = (type, types.FunctionType, types.ModuleType)
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, *DEFINITIONS, staticmethod, classmethod, property)
 DEFAULTS = ("__defaults__", "__kwdefaults__")
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
+CACHED_FUNCTION = type(functools.cache(int))
+METHODS = (staticmethod, classmethod, property, CACHED_FUNCTION)
+# These cannot be pickled, yet hold nothing that a worker could miss.
+_STATELESS = (*LOCKS, types.CodeType, types.MemberDescriptorType, types.GetSetDescriptorType, struct.Struct)
 
 
 class Variable(NamedTuple):
@@ -70,11 +81,65 @@ def _variables_of(owner: Any) -> Iterator[Variable]:
 
 
 def _is_descriptor(owner: Any, value: Any) -> bool:
-    return isinstance(owner, type) and hasattr(type(value), "__get__")
+    return isinstance(owner, type) and hasattr(type(value), "__get__") and not issubclass(type(value), METHODS)
 
 
 def is_atom(value: Any) -> bool:
     return issubclass(type(value), _ATOMS)
+
+
+def is_plain(value: Any, most_items: int = 1000) -> bool:
+    """Return whether a value is small, and sure to load without side effects."""
+    values = [value]
+    for each in values:
+        if type(each) in (list, tuple, dict):
+            if len(values) + len(each) > most_items:
+                return False
+            values.extend(each.items() if type(each) is dict else each)
+        elif type(each) in (str, bytes):
+            if len(each) >= 100_000:
+                return False
+        elif type(each) not in (type(None), bool, int, float) and not issubclass(type(each), PurePath):
+            return False
+    return True
+
+
+def nested_code(code: types.CodeType) -> list[types.CodeType]:
+    """Return a function's code, and that of the functions and classes that it defines."""
+    codes = [code]
+    for each in codes:
+        codes.extend(constant for constant in each.co_consts if isinstance(constant, types.CodeType))
+    return codes
+
+
+def pickling_flaw(obj: Any) -> str | None:
+    """Return why a pickled copy of this object may differ from it, if it is of one of the user's classes."""
+    kind: Any = type(obj)
+    if hook := _own_pickling_hook(kind):
+        return f"{kind.__qualname__} has its own {hook}, which a copy goes through and a forked worker does not"
+    if _inherits_a_reducer(kind) and getattr(obj, "__dict__", None):
+        return f"a copy of a {kind.__qualname__} may lose its attributes"
+    return None
+
+
+def _is_users_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return stacks.is_users(file) if file else kind.__module__ == "__main__"
+
+
+@functools.cache
+def _own_pickling_hook(kind: type) -> str | None:
+    hooks = ["__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"]
+    if issubclass(kind, dict | list):
+        hooks += ["__setitem__", "__iter__", "items", "append", "extend"]
+    classes = [each for each in kind.__mro__ if _is_users_class(each) and not issubclass(each, enum.Enum)]
+    return next((hook for each in classes for hook in hooks if hook in vars(each)), None)
+
+
+@functools.cache
+def _inherits_a_reducer(kind: Any) -> bool:
+    is_default = (kind.__reduce__, kind.__reduce_ex__) == (object.__reduce__, object.__reduce_ex__)
+    return _is_users_class(kind) and not is_default and not issubclass(kind, enum.Enum)
 
 
 class Fingerprint(pickle.Pickler):
@@ -83,6 +148,7 @@ class Fingerprint(pickle.Pickler):
     def __init__(self, value: Any) -> None:
         self.checksum: int | None = 0
         self.definitions: list[Any] = []  # the classes and functions met on the way
+        self.is_opaque = False  # A part of it may have changed without a change in the checksum.
         super().__init__(self, protocol=5, buffer_callback=lambda buffer: self.write(buffer.raw()))
         try:
             self.dump(value)
@@ -99,20 +165,43 @@ class Fingerprint(pickle.Pickler):
         if isinstance(obj, DEFINITIONS):
             self.definitions.append(obj)
             return int, (id(obj),)
+        if isinstance(obj, CACHED_FUNCTION):
+            self.definitions.append(obj.__wrapped__)
+            return int, (id(obj), obj.cache_info().misses)
         if isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
             storage = getattr(obj, "_untyped_storage", obj)
-            private = storage.device.type == "cpu" and storage.nbytes() and not storage.is_shared()
-            return int, (zlib.crc32(parcel.storage_bytes(storage)) if private else storage.data_ptr(),)
-        if not (isinstance(obj, numpy.ndarray) and isinstance(parcel.memory_owner(obj), numpy.memmap)):
-            with contextlib.suppress(Exception):  # whatever a __reduce__ raises
-                if isinstance(reduction := obj.__reduce_ex__(5), tuple):
-                    return _loosely(reduction)
+            if storage.device.type != "cpu" or not storage.nbytes() or storage.is_shared():
+                return int, (storage.data_ptr(),)
+            return int, (zlib.crc32(parcel.memory_at(storage.data_ptr(), storage.nbytes())),)
+        if isinstance(obj, numpy.ndarray) and _is_on_shared_file(obj, numpy):
+            return int, (id(obj),)
+        try:
+            reduce = copyreg.dispatch_table.get(type(obj))
+            reduction = reduce(obj) if reduce else obj.__reduce_ex__(5)
+        except Exception:  # A __reduce__ may raise anything.
+            reduction = None
+            self.is_opaque |= not _is_the_same_in_any_fork(obj)
+        if isinstance(reduction, tuple):
+            self.is_opaque |= bool(pickling_flaw(obj))
+            return _loosely(reduction)
         self.definitions.append(type(obj))
         return int, (id(obj),)
 
 
+def _is_on_shared_file(array: Any, numpy: Any) -> bool:
+    """Such an array is the same in the server, and may be far too large to read."""
+    while isinstance(array.base, numpy.ndarray):
+        array = array.base
+    return isinstance(array.base, mmap.mmap) and getattr(array, "mode", None) != "c"
+
+
+def _is_the_same_in_any_fork(obj: Any) -> bool:
+    is_shared = type(obj).__module__.startswith("multiprocessing.")
+    return is_shared or isinstance(obj, _STATELESS) or obj is sys.stdout or obj is sys.stderr
+
+
 def _loosely(reduction: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The same content, without the checks that matter only for loading."""
+    """Return the same content, without the checks that matter only for loading."""
     constructor, arguments, *rest = reduction
     return int, (getattr(constructor, "__name__", ""), arguments), *rest[:3]
 

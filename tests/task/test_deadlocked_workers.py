@@ -1,0 +1,45 @@
+import pytest
+from harness import log_of, stand_in_gpus
+
+THE_GLOBAL_LOCK = "in take_lock: with LOCK:  # the global lock"
+LINES = {
+    "first_batch": THE_GLOBAL_LOCK,
+    "later_batch": THE_GLOBAL_LOCK,
+    "iterable": THE_GLOBAL_LOCK,
+    "persistent_iterable": THE_GLOBAL_LOCK,
+    "past_a_restart_point": THE_GLOBAL_LOCK,
+    "race": THE_GLOBAL_LOCK,
+    "lock_in_dataset": "in take_own_lock",
+    "with_the_gil": "in take_mutex_with_the_gil",
+    "openmp": "in use_openmp",
+    "executor": "EXECUTOR.submit",
+    "thread_pool": "dataset.pool.apply",
+    "cuda": "in use_cuda",
+}
+
+
+@pytest.fixture(scope="module")
+def jobs(shared_project):
+    cases = f"+case={','.join([*LINES, 'slow'])}"
+    app = shared_project.copy("deadlocks.py")
+    shared_project.run("-l", "--app", app, cases, "hydra.launcher.stall_kill_s=30", env=stand_in_gpus(7), code=None)
+    return shared_project.cases()
+
+
+@pytest.mark.parametrize("case", LINES)
+def test_a_stuck_worker_is_replaced_with_no_batch_changed_and_one_warning(jobs, case):
+    assert jobs[case]["failure"] is None
+    troubled, untroubled = jobs[case]["result"]
+    assert troubled == untroubled and len(troubled[0]) >= 6
+    assert log_of(jobs[case], "rank0.err").count(LINES[case]) == 1
+
+
+def test_a_slow_worker_is_left_alone(jobs):
+    troubled, untroubled = jobs["slow"]["result"]
+    assert troubled == untroubled and "warning: loader" not in log_of(jobs["slow"], "rank0.err")
+
+
+def test_a_batch_that_cannot_be_pickled_fails_the_job_instead_of_hanging_it(project):
+    body = "list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: lambda: 0))"
+    said = project.run("-l", "--app", project.app(body, "import torch"), code=1).err
+    assert "pickle" in said and "DataLoader worker" in said
