@@ -1,13 +1,14 @@
 """The global random generators: torch's, numpy's and Python's."""
 
-import contextlib
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
 import torch
+
+GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, torch.Generator)
 
 
 def derive(*parts: object) -> int:
@@ -15,23 +16,54 @@ def derive(*parts: object) -> int:
 
 
 def seed(value: int) -> None:
-    """Those of the CPU only."""
-    torch.default_generator.manual_seed(value)
-    numpy.random.seed(value % 2**32)
-    random.seed(value)
+    """Seed the three generators of the CPU."""
+    seed_each([value] * 3)
 
 
-@contextlib.contextmanager
-def seeded(value: int) -> Iterator[None]:
-    """The program's own streams go on afterwards as if the block had not run."""
-    before = torch.get_rng_state(), numpy.random.get_state(), random.getstate()
-    seed(value)
-    try:
-        yield
-    finally:
-        torch.set_rng_state(before[0])
-        numpy.random.set_state(before[1])
-        random.setstate(before[2])
+def seed_each(values: Sequence[int]) -> None:
+    torch.default_generator.manual_seed(values[0])
+    numpy.random.seed(values[1] % 2**32)
+    random.seed(values[2])
+
+
+def fingerprints() -> list[int]:
+    """Return a number for each generator's state, without drawing. Ranks whose states agree get the same."""
+    torchs, numpys, pythons = _cpu_states()
+    return [derive(torchs.numpy().tobytes()), derive(numpys[1].tobytes(), numpys[2]), derive(pythons)]
+
+
+class Private:
+    """Generators that stand in for the global ones within each `with` block, and go on from block to block."""
+
+    def __init__(self, seeds: Sequence[int]) -> None:
+        self._seeds = seeds
+        self._own: tuple[Any, ...] | None = None
+
+    def __enter__(self) -> None:
+        self._programs = _cpu_states()
+        if self._own is None:
+            seed_each(self._seeds)
+        else:
+            _set_cpu_states(self._own)
+
+    def __exit__(self, *_: object) -> None:
+        self._own = _cpu_states()
+        _set_cpu_states(self._programs)
+
+
+def seeded(value: int) -> Private:
+    """The program's own streams go on after the `with` block as if it had not run."""
+    return Private([value] * 3)
+
+
+def _cpu_states() -> tuple[Any, ...]:
+    return torch.get_rng_state(), numpy.random.get_state(), random.getstate()
+
+
+def _set_cpu_states(states: tuple[Any, ...]) -> None:
+    torch.set_rng_state(states[0])
+    numpy.random.set_state(states[1])
+    random.setstate(states[2])
 
 
 def get_state() -> dict[str, Any]:

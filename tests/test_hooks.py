@@ -16,6 +16,7 @@ HOOKS = {
     "torch.distributed.rendezvous:_create_c10d_store": ["hostname", "port", "rank", "world_size", "timeout"],
     "torch.distributed.distributed_c10d:_new_process_group_helper": [],
     "torch.distributed.distributed_c10d:_get_default_store": [],
+    "torch.utils.data.dataloader:_DatasetKind.create_fetcher": ["dataset"],
     "torch.cuda:_lazy_call": ["callable"],
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._get_data": [],
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._try_get_data": ["timeout"],

@@ -223,6 +223,19 @@ def outlast_stop_signals_in_worker() -> None:
     signal_handling._set_worker_signal_handlers = set_handlers
 
 
+def before_each_pass_in_worker(action: Callable[[], None]) -> None:
+    """`worker_init_fn` runs only once, and a wrapper around the dataset would show in `get_worker_info()`."""
+    from torch.utils.data.dataloader import _DatasetKind
+
+    original: Any = _DatasetKind.create_fetcher
+
+    def create_fetcher(*arguments: Any) -> Any:
+        action()
+        return original(*arguments)
+
+    _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
+
+
 def pretend_group_in_worker(rank: int, world_size: int) -> None:
     """As under fork, a dataset can ask torch.distributed for its rank. Collectives raise."""
     import torch.distributed as dist

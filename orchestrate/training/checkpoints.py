@@ -15,6 +15,7 @@ from orchestrate import randomness
 from orchestrate.training import group
 
 FORMAT = 1
+_SHARDED = {"DTensor", "ShardedTensor", "FlatParameter", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"}
 
 
 class Checkpoints:
@@ -33,9 +34,11 @@ class Checkpoints:
 
     def save(self, step: int, score: float | None = None) -> None:
         """The checkpoint with the highest `score` is also kept, as best.pt."""
+        self._refuse_sharded_parts()
         states = group.from_all_ranks(randomness.get_state())
         is_best = score is not None and float(score) > (-float("inf") if self._best is None else self._best)
-        self._best = float(score or 0) if is_best else self._best
+        if is_best and score is not None:
+            self._best = float(score)
         if group.position()[0] == 0:
             parts = {name: part.state_dict() for name, part in self._parts.items()}
             content = {"format": FORMAT, "step": int(step), "best": self._best, "random": states, "parts": parts}
@@ -44,13 +47,12 @@ class Checkpoints:
             if is_best:  # first, or a kill in between would leave a best score without its weights
                 _write(self._folder / "best.pt", content)
             _write(path, content)
-            others = [other for other in self._saved() if other != path]
-            for old in others[self._keep - 1 :]:
-                old.unlink()
+            self._prune(path)
         group.true_everywhere(True)  # no rank leaves before the file is safe
 
     def load(self, path: str | os.PathLike[str] | None = None) -> int:
         """Restore the latest checkpoint, or the one given. Returns its step, or 0 if there is none yet."""
+        self._refuse_sharded_parts()
         first = group.position()[0] == 0
         chosen = group.from_rank_zero((Path(path) if path else self._latest_readable()) if first else None)
         if chosen is None:
@@ -68,13 +70,36 @@ class Checkpoints:
             )
         for name, part in self._parts.items():
             part.load_state_dict(content["parts"][name])
-        self._best = content["best"]
+        self._best = self._best_in_folder() if path else content["best"]
         rank, world_size = group.position()
         if len(content["random"]) == world_size:
             randomness.set_state(content["random"][rank])
         else:
             randomness.seed(randomness.derive(torch.initial_seed(), content["step"], rank))
         return int(content["step"])
+
+    def _prune(self, latest: Path) -> None:
+        """Checkpoints of later steps are from a past that the program has left, so no resume may find them."""
+        saved = self._saved()
+        for later in reversed(saved[: saved.index(latest)]):  # The highest goes last, in case we are killed meanwhile.
+            later.replace(later.with_suffix(".abandoned"))
+        for old in [*self._saved(), *sorted(self._folder.glob("step-*.abandoned"), reverse=True)][self._keep :]:
+            old.unlink()
+
+    def _best_in_folder(self) -> float | None:
+        best = self._folder / "best.pt"
+        if not (best.exists() and zipfile.is_zipfile(best)):
+            return None
+        score: float | None = torch.load(best, map_location="meta", weights_only=True).get("best")
+        return score
+
+    def _refuse_sharded_parts(self) -> None:
+        for name, part in self._parts.items():
+            if _is_sharded(part):
+                raise ValueError(
+                    f"{name} is sharded among the ranks, and Checkpoints would save only rank 0's shard. "
+                    "Save it with torch.distributed.checkpoint."
+                )
 
     def _saved(self) -> list[Path]:
         """Newest first."""
@@ -125,6 +150,22 @@ def _write(path: Path, content: dict[str, Any]) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def _is_sharded(part: Any) -> bool:
+    """The classes are known by name, as importing them all takes a second."""
+    if isinstance(part, torch.nn.Module):
+        pieces = [*part.modules(), *part.parameters(), *part.buffers()]
+    elif isinstance(part, torch.optim.Optimizer):
+        pieces = [part, *(parameter for each in part.param_groups for parameter in each["params"])]
+    else:
+        pieces = [part.state_dict()]
+        for piece in pieces:
+            if isinstance(piece, Mapping):
+                pieces.extend(piece.values())
+            elif isinstance(piece, list | tuple) and piece and not isinstance(piece[0], int | float):
+                pieces.extend(piece)
+    return any(kind.__name__ in _SHARDED for each in set(map(type, pieces)) for kind in each.__mro__)
 
 
 def _unwrapped(part: Any) -> Any:

@@ -1,9 +1,9 @@
 """`orchestrate.loader`: this rank's shard of any dataset under any sampler, resumable in mid-epoch."""
 
-import itertools
 import os
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from orchestrate import randomness, system
 from orchestrate.task import environment
 from orchestrate.training import group, sharding
 from orchestrate.training.order import Order
+from orchestrate.training.passes import Loader
+from orchestrate.training.streams import IterableLoader
 
 _MOST_AUTO_WORKERS = 8
 _END = object()
@@ -20,7 +22,7 @@ _END = object()
 
 def loader(
     dataset: Any, batch_size: int | None = None, sampler: Any = None, train: bool = True, **dataloader_args: Any
-) -> "Loader":
+) -> Loader:
     """`batch_size` is this rank's. Every rank must make the same loaders, and take the same passes."""
     iterable = isinstance(dataset, IterableDataset)
     batch_sampler = dataloader_args.pop("batch_sampler", None)
@@ -36,7 +38,7 @@ def loader(
     dataloader_args.setdefault("persistent_workers", workers > 0)
     dataloader_args.setdefault("pin_memory", torch.cuda.is_available())
     if iterable:
-        return _IterableLoader(dataset, train, dict(dataloader_args, batch_size=batch_size))
+        return IterableLoader(dataset, train, dict(dataloader_args, batch_size=batch_size))
     if batch_sampler is not None:
         return _MapLoader(dataset, train, dataloader_args, batch_sampler, None)
     return _MapLoader(dataset, train, dataloader_args, sampler, batch_size)
@@ -47,69 +49,15 @@ def auto_workers() -> int:
     return max(1, min(_MOST_AUTO_WORKERS, cores - 1))
 
 
-class Loader:
-    """Not a DataLoader, so that no framework shards it a second time. `epoch` counts its passes."""
-
-    def __init__(self, dataset: Any, train: bool, args: dict[str, Any], one_seed: bool) -> None:
-        """With `one_seed`, all ranks take rank 0's."""
-        self.dataset, self.epoch = dataset, 0
-        self._train, self._one_seed = train, one_seed
-        self._own_seed = int(torch.randint(2**62, (), generator=args.pop("generator", None), device="cpu"))
-        self._seed: int | None = None
-        self._position = 0
-        self._in_pass = False
-        self._generator = torch.Generator()  # else DataLoader would draw from the program's stream
-
-    def __iter__(self) -> Iterator[Any]:
-        if self._in_pass:  # the last one was left early
-            self._end_pass()
-        if self._seed is None:
-            self._seed = group.from_rank_zero(self._own_seed) if self._one_seed else self._own_seed
-        self._in_pass = True
-        self._generator.manual_seed(randomness.derive(self._seed, self.epoch, group.position()[0]))
-        yield from self._batches()
-        self._end_pass()
-
-    def _batches(self) -> Iterator[Any]:
-        raise NotImplementedError
-
-    def _end_pass(self) -> None:
-        self.epoch, self._position, self._in_pass = self.epoch + 1, 0, False
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"seed": self._seed, "epoch": self.epoch, "position": self._position}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._seed, self.epoch, self._position = state["seed"], state["epoch"], state["position"]
-        self._in_pass = False
-
-
-class _IterableLoader(Loader):
-    """The dataset yields this rank's part. In training, all ranks end when the first runs out."""
-
-    def __init__(self, dataset: Any, train: bool, args: dict[str, Any]) -> None:
-        super().__init__(dataset, train, args, one_seed=train)
-        self._loader = DataLoader(dataset, generator=self._generator, **args)
-
-    def _batches(self) -> Iterator[Any]:
-        batches = itertools.islice(self._loader, self._position, None)
-        while True:
-            batch = next(batches, _END)
-            if not (group.true_everywhere(batch is not _END) if self._train else batch is not _END):
-                return
-            self._position += 1
-            yield batch
-
-
 class _MapLoader(Loader):
     def __init__(self, dataset: Any, train: bool, args: dict[str, Any], sampler: Any, batch_size: int | None) -> None:
         """Without a `batch_size`, the sampler yields whole batches."""
         shuffle = args.pop("shuffle", train)
         super().__init__(dataset, train, args, one_seed=train or (shuffle and sampler is None))
-        self._order, self._batch_size = Order(dataset, sampler, shuffle), batch_size
+        self._order, self._batch_size = Order(dataset, sampler, shuffle, yields_batches=batch_size is None), batch_size
         self._drop_last = args.pop("drop_last", False)
         self._sizes: deque[int] = deque()  # of the steps that the DataLoader has taken ahead of us
-        self._loader = DataLoader(dataset, batch_sampler=_Each(self._plan), generator=self._generator, **args)
+        self._loader = DataLoader(dataset, batch_sampler=_Plan(self), generator=self._generator, **args)
 
     def __len__(self) -> int:
         size = self._batch_size or 1
@@ -119,6 +67,7 @@ class _MapLoader(Loader):
         return randomness.derive(self._seed, self.epoch if self._train else 0, position, group.position()[0])
 
     def _batches(self) -> Iterator[Any]:
+        self._seed_workers(self.epoch)
         batches = iter(self._loader)
         while True:
             if self._loader.num_workers:
@@ -135,31 +84,29 @@ class _MapLoader(Loader):
         rank, world_size = self._order.shard()
         position = self._position
         self._sizes.clear()
-        order = itertools.islice(self._order.of_pass(self._seed, self.epoch), position, None)
+        order = self._order.of_pass(self._seed, self.epoch, position)
         for step in sharding.steps(order, self._batch_size or 1, world_size, self._train, self._drop_last):
             if mine := step[rank::world_size]:
                 self._sizes.append(len(step))
                 yield _SeededBatch(mine if self._batch_size else mine[0], self._batch_seed(position))
             position += len(step)
 
-    def _end_pass(self) -> None:
-        super()._end_pass()
-        self._order.drawn = None
-
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"order": self._order.to_save()}
+        return super().state_dict() | self._order.state(self.epoch)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._order.drawn = state["order"]
+        self._order.restore(self.epoch, state)
 
 
-class _Each:
-    def __init__(self, plan: Callable[[], Iterator[list[Any]]]) -> None:
-        self._plan = plan
+class _Plan:
+    """The DataLoader's batch sampler. A strong reference would keep the workers of a dropped loader alive."""
+
+    def __init__(self, loader: _MapLoader) -> None:
+        self._loader = weakref.proxy(loader)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        return self._plan()
+        return _MapLoader._plan(self._loader)
 
 
 class _SeededBatch(list[Any]):

@@ -1,7 +1,8 @@
 """The order of a loader's items in each pass, which is the same on every rank."""
 
+import copy
 import itertools
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,65 +11,123 @@ from torch.utils.data import DistributedSampler
 from orchestrate import randomness
 from orchestrate.training import group
 
-_CHUNK = 1 << 16  # of a sampler without a length, which may be endless
+# Any sampler may be endless, so each is drawn in chunks. One with a believable length is drawn whole in the first.
+_CHUNK_OF_INDICES, _CHUNK_OF_BATCHES = 1 << 16, 1 << 10
+_LONGEST_BELIEVED = {False: 2**31 - 2, True: 10**7}  # By whether the sampler yields batches.
 
 
 class Order:
-    def __init__(self, dataset: Any, sampler: Any, shuffle: bool) -> None:
-        self._dataset, self._sampler, self._shuffle = dataset, sampler, shuffle
-        self._samplers: list[Any] = [sampler, getattr(sampler, "sampler", None)]  # a batch sampler has one inside
+    def __init__(self, dataset: Any, sampler: Any, shuffle: bool, yields_batches: bool) -> None:
+        self._dataset, self._sampler, self._shuffle, self._yields_batches = dataset, sampler, shuffle, yields_batches
+        self._samplers: list[Any] = [sampler, getattr(sampler, "sampler", None)]  # A batch sampler has one inside.
         self._is_sharded = any(map(_is_distributed, self._samplers))
-        self._draws = 0
-        self.drawn: list[Any] | None = None  # by the user's sampler for this pass, or taken from a checkpoint
+        savable = [each for each in self._samplers if hasattr(each, "load_state_dict")]
+        self._initial_states = [(each, copy.deepcopy(each.state_dict())) for each in savable]
+        self._draws: dict[int, _Draw] = {}  # Those of the latest two passes.
+        self._next_epoch = 0  # The sampler has gone through all passes before this one.
+        self._long_passes: dict[int, int] = {}  # The chunks of each pass that took more than one.
+        self._saved_first_chunk: dict[int, list[Any]] = {}
 
     def __len__(self) -> int:
         return len(self._dataset if self._sampler is None else self._sampler)
 
     def shard(self) -> tuple[int, int]:
-        """Which part of the order is this rank's, and of how many."""
+        """Return which part of the order is this rank's, and of how many."""
         return (0, 1) if self._is_sharded else group.position()
 
-    def to_save(self) -> list[Any] | None:
-        """This pass's order, unless the seed gives it again."""
-        return None if self._is_sharded or _is_stateless(self._sampler) else self.drawn
+    def state(self, epoch: int) -> dict[str, Any]:
+        """Save the beginning of this pass's order too, unless the seed gives it again."""
+        order = self._draws[epoch].chunks[0] if epoch in self._draws else self._saved_first_chunk.get(epoch)
+        is_repeatable = self._is_sharded or _is_stateless(self._sampler)
+        return {"order": None if is_repeatable else order, "long_passes": dict(self._long_passes)}
 
-    def of_pass(self, seed: int | None, epoch: int) -> Iterator[Any]:
+    def restore(self, epoch: int, state: dict[str, Any]) -> None:
+        self._draws, self._long_passes = {}, dict(state.get("long_passes", {}))
+        self._saved_first_chunk = {} if state["order"] is None else {epoch: state["order"]}
+
+    def of_pass(self, seed: int | None, epoch: int, position: int) -> Iterator[Any]:
+        """Yield the items of a pass, from that position on."""
         if self._sampler is None:
             generator = torch.Generator().manual_seed(randomness.derive(seed, epoch))
             count = len(self._dataset)
-            yield from (
-                torch.randperm(count, generator=generator, device="cpu").tolist() if self._shuffle else range(count)
-            )
+            order = torch.randperm(count, generator=generator, device="cpu").tolist() if self._shuffle else range(count)
+            yield from itertools.islice(order, position, None)
             return
-        shared = self.shard()[1] > 1
-        draws = not shared or group.position()[0] == 0
-        if not isinstance(self._sampler, Sized):
-            chunks = self._chunks(seed, epoch, _CHUNK)
-            while chunk := group.from_rank_zero(next(chunks) if draws else []) if shared else next(chunks):
-                yield from chunk
-            return
-        order = self._whole(seed, epoch) if draws else []
-        if self.drawn is None:
-            self.drawn = group.from_rank_zero(order) if shared else order
-        yield from self.drawn
+        if epoch not in self._draws:
+            self._draws = {e: draw for e, draw in self._draws.items() if e == epoch - 1}
+            self._draws[epoch] = _Draw(self._shared_chunks(seed, epoch))
+        yield from self._draws[epoch].items(position)
 
-    def _whole(self, seed: int | None, epoch: int) -> list[Any]:
-        """After a resume, a sampler with a generator of its own first catches up."""
-        for missed in () if _is_stateless(self._sampler) else range(self._draws, epoch):
-            next(self._chunks(seed, missed, None))
-        self._draws = epoch + 1
-        return next(self._chunks(seed, epoch, None))
+    def _shared_chunks(self, seed: int | None, epoch: int) -> Iterator[list[Any]]:
+        """Rank 0 draws for all, unless the sampler shards itself."""
+        is_shared = self.shard()[1] > 1
+        chunks: Iterator[list[Any]] = iter(())
+        if not is_shared or group.position()[0] == 0:
+            self._catch_up(seed, epoch)
+            chunks = self._chunks(seed, epoch)
+        for index in itertools.count():
+            chunk = next(chunks, [])
+            if index == 0 and epoch in self._saved_first_chunk:
+                chunk = self._saved_first_chunk.pop(epoch)
+            elif is_shared:
+                chunk = group.from_rank_zero(chunk)
+            if not chunk:
+                return
+            if index:
+                self._long_passes[epoch] = index + 1
+            yield chunk
 
-    def _chunks(self, seed: int | None, epoch: int, size: int | None) -> Iterator[list[Any]]:
+    def _catch_up(self, seed: int | None, epoch: int) -> None:
+        """After a resume, a sampler with a state of its own goes through the passes that it has missed."""
+        if self._next_epoch == 0 and (epoch or self._saved_first_chunk):
+            for sampler, state in self._initial_states:  # If it was restored as a part, it would advance twice.
+                sampler.load_state_dict(copy.deepcopy(state))
+        for missed in () if _is_stateless(self._sampler) else range(self._next_epoch, epoch):
+            for _ in itertools.islice(self._chunks(seed, missed), self._long_passes.get(missed, 1)):
+                pass
+        self._next_epoch = epoch + 1
+
+    def _chunks(self, seed: int | None, epoch: int) -> Iterator[list[Any]]:
         for sampler in self._samplers:
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
-        items = None
+        size, items = self._chunk_size(), None
         for index in itertools.count():
             with randomness.seeded(randomness.derive(seed, epoch, "draw", index)):
                 items = items or iter(self._sampler)
                 chunk = [_plain(item) for item in itertools.islice(items, size)]
             yield chunk
+            if len(chunk) < size:
+                return
+
+    def _chunk_size(self) -> int:
+        usual = _CHUNK_OF_BATCHES if self._yields_batches else _CHUNK_OF_INDICES
+        try:
+            length = len(self._sampler)
+        except (TypeError, NotImplementedError, OverflowError):  # A BatchSampler asks the sampler inside it.
+            return usual
+        return max(usual, length + 1) if length <= _LONGEST_BELIEVED[self._yields_batches] else usual
+
+
+class _Draw:
+    """One pass's order. It keeps enough to be read again from where the loader stands, as after a look."""
+
+    def __init__(self, source: Iterator[list[Any]]) -> None:
+        self._source = source
+        self.chunks = {0: next(source, [])}  # By the position at which each begins.
+        self._end = len(self.chunks[0])
+
+    def items(self, position: int) -> Iterator[Any]:
+        while True:
+            while position >= self._end:
+                if not (chunk := next(self._source, [])):
+                    return
+                self.chunks = {start: self.chunks[start] for start in (0, max(self.chunks))} | {self._end: chunk}
+                self._end += len(chunk)
+            start = max(start for start in self.chunks if start <= position)
+            rest = self.chunks[start][position - start :]
+            position += len(rest)
+            yield from rest
 
 
 def _is_distributed(sampler: Any) -> bool:

@@ -62,7 +62,8 @@ def main(_):
     seen["endless"] = [[next(batches).tolist() for _ in range(5)]]
 
     first = orchestrate.loader(items, 4, OwnGenerator(), num_workers=1)
-    begun = [batch.tolist() for _, batch in zip(range(2), first, strict=False)]
+    interrupted = iter(first)
+    begun = [next(interrupted).tolist() for _ in range(2)]
     orchestrate.Checkpoints(batches=first).save(2)
     second = orchestrate.loader(items, 4, OwnGenerator(), num_workers=0)
     orchestrate.Checkpoints(batches=second).load()

@@ -102,3 +102,42 @@ def test_f3_a_checkpoint_of_format_1_written_on_cuda_0_loads_through_the_cpu():
     path, places = ROOT / "tests/fixtures/checkpoint-format-1.pt", set()
     torch.load(path, map_location=lambda storage, place: places.add(place) or storage)
     assert "cuda:0" in places and loaded(None, path) == 7
+
+
+def test_the_latest_save_wins_after_going_back_to_the_best(tmp_path):
+    saved(tmp_path, [1, 7, 8, 9], {1: 0.9, 7: 0.1, 8: 0.1, 9: 0.1})
+    model = torch.nn.Linear(4, 4)
+    checkpoints = orchestrate.Checkpoints(tmp_path, keep=2, model=model)
+    assert checkpoints.load(tmp_path / "best.pt") == 1
+    for step in (2, 3):
+        torch.nn.init.constant_(model.weight, step)
+        checkpoints.save(step, score=0.5)
+        assert loaded(tmp_path) == step
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["best.pt", "step-000000002.pt", "step-000000003.pt"]
+
+
+def test_going_back_to_an_earlier_step_keeps_a_better_best(tmp_path):
+    checkpoints = saved(tmp_path, [1, 2], {1: 0.1, 2: 0.9})
+    checkpoints.load(tmp_path / "step-000000001.pt")
+    checkpoints.save(2, score=0.5)
+    assert loaded(tmp_path, tmp_path / "best.pt") == 2
+
+
+def test_sharded_parts_are_refused_on_every_rank(project):
+    body = """
+        orchestrate.init()
+        model = fully_shard(torch.nn.Linear(4, 4))
+        zero = ZeroRedundancyOptimizer(torch.nn.Linear(4, 4).parameters(), torch.optim.SGD)
+        average = types.SimpleNamespace(state_dict=lambda: {"weights": [model.weight.detach()]})
+        for part in (model, torch.optim.SGD(model.parameters()), zero, average):
+            try:
+                orchestrate.Checkpoints(part=part).save(1)
+            except ValueError as error:
+                print(error)
+    """
+    top = """
+        import types, torch, orchestrate
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+    """
+    assert project.run("-l", "-n2", "--app", project.app(body, top)).out.count("part is sharded") == 8

@@ -15,11 +15,11 @@ from typing import Any
 import numpy
 import torch
 
+from orchestrate.randomness import GENERATORS
 from orchestrate.task import stacks
 from orchestrate.task.workers import client, variables
 from orchestrate.task.workers.parcel import Unsendable
 
-_GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, torch.Generator)
 # A worker sets these for itself before it runs any of the program's code.
 _SET_IN_WORKER = (random.seed.__self__, numpy.random.rand.__self__, torch.default_generator, os.environ)  # type: ignore[attr-defined]
 _SETTINGS: dict[str, Callable[[], object]] = {
@@ -49,7 +49,7 @@ def reduce_by_reference(obj: Any, must_be_exact: bool) -> Any:
     """
     if isinstance(obj, numpy.ndarray | torch.Tensor) or callable(obj):
         return None
-    for name in list(sys.modules) if isinstance(obj, _GENERATORS) else [type(obj).__module__]:
+    for name in list(sys.modules) if isinstance(obj, GENERATORS) else [type(obj).__module__]:
         module = client.module_in_server(name)
         if not isinstance(module, types.ModuleType) or _is_users(module):
             continue
