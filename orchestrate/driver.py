@@ -13,7 +13,7 @@ from orchestrate.backends.local.template import Template
 from orchestrate.console import endings, report, tables
 from orchestrate.console.follow import Follower
 from orchestrate.console.screen import Screen
-from orchestrate.runs import files, find
+from orchestrate.runs import files, find, links
 from orchestrate.runs.folder import RunFolder, relocate
 from orchestrate.runs.records import Job, State, Verdict
 from orchestrate.words import command_name, numbered
@@ -92,6 +92,7 @@ class Driver:
         if self._template and (self._template.process.poll() or 0) > 0:
             words = self._template.early_output() or files.tail(self.run.queue_log)
             self.screen.say(f"the queue process failed:\n{words}", alarm=True)
+        links.remove_if_finished(self.run)
         self._conclude(jobs, follower.verdicts, is_sweep, table)
         if self._interrupts:
             raise SystemExit(INTERRUPTED)

@@ -7,6 +7,7 @@ import importlib
 import inspect
 import pickle
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -20,6 +21,10 @@ from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
 from omegaconf import OmegaConf
 from omegaconf.basecontainer import BaseContainer
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from orchestrate.errors import Refusal, exit_on_refusal
 
 
 def intercept_main(handler: Callable[[Callable[..., None], dict[str, Any]], None]) -> None:
@@ -65,7 +70,7 @@ def read_config_files_once() -> None:
 
         def load_config(source: Any, config_path: str) -> Any:
             if (key := (source.provider, source.path, config_path)) not in loaded:
-                loaded[key] = pickle.dumps(load(source, config_path))
+                loaded[key] = pickle.dumps(_load_or_refuse(load, source, config_path))
             return pickle.loads(loaded[key])
 
         return load_config
@@ -73,8 +78,23 @@ def read_config_files_once() -> None:
     _wrap_loading(cached)
 
 
+def _load_or_refuse(load: Callable[..., Any], source: Any, config_path: str) -> Any:
+    """Hydra misses a `# @package` line behind a byte-order mark, and names no file that it cannot read."""
+    path = Path(source.path, config_path.removesuffix(".yaml") + ".yaml")
+    with exit_on_refusal():
+        try:
+            result = load(source, config_path)
+        except UnicodeDecodeError:
+            raise Refusal(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        except (YAMLError, OmegaConfBaseException) as error:
+            raise Refusal(f"{path} is not a valid config: {' '.join(str(error).split())[:400]}") from None
+    if source.scheme() == "file":
+        result.header.update(source._get_header_dict(path.read_text(encoding="utf-8-sig")))
+    return result
+
+
 def default_package(group: str, package: str) -> None:
-    """Hydra misses a `# @package` line behind a comment, `---` or a byte-order mark, and says nothing."""
+    """Hydra misses a `# @package` line behind a comment or `---`, and says nothing."""
 
     def placed(load: Callable[..., Any]) -> Callable[..., Any]:
         def load_config(source: Any, config_path: str) -> Any:

@@ -1,6 +1,5 @@
 """From a job's records to the JobReturn that a sweeper expects."""
 
-import contextlib
 import copy
 import dataclasses
 import os
@@ -23,7 +22,7 @@ class JobFailed(CompactHydraException):
 def of(run: RunFolder, planned: Planned, verdict: Verdict, own_exception: bool) -> JobReturn:
     """With `own_exception`, a failure of rank 0 holds what it raised, for a caller that will catch it."""
     job = planned.job
-    folder = run.attempts_of(job.number)[-1]
+    folder = run.attempts_of(job)[-1]
     attempt, config = folder.read(), pickle.loads(planned.config)[0]
     dir = os.path.normpath(run.path / (attempt.dir if attempt else job.dir))
     with open_dict(config):
@@ -32,8 +31,13 @@ def of(run: RunFolder, planned: Planned, verdict: Verdict, own_exception: bool) 
         hydra_cfg.hydra._set_parent(copy.deepcopy(config))
         del config["hydra"]
     returned = JobReturn(working_dir=dir, task_name=hydra_cfg.hydra.job.name, status=JobStatus.COMPLETED)
-    with contextlib.suppress(Exception):  # none was saved, or an exception's constructor takes other arguments
+    try:
         returned = pickle.loads(folder.result.read_bytes())
+    except Exception as error:  # A script saves none, or a class cannot be rebuilt here.
+        returned.return_value = verdict.result
+        if verdict.state is State.COMPLETED and folder.result.exists():
+            returned.status = JobStatus.FAILED
+            returned.return_value = JobFailed(f"the result of job {job.number} cannot be had: {error}")
     own_error = returned.status is JobStatus.FAILED and verdict.failure and verdict.failure.rank == 0
     if verdict.state is not State.COMPLETED and not (own_exception and own_error):
         returned = JobReturn(None, None, None, returned.working_dir, returned.task_name, JobStatus.FAILED)

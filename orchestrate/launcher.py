@@ -17,9 +17,9 @@ from orchestrate.backends.local.template import Template
 from orchestrate.backends.slurm import scheduler
 from orchestrate.console import dry_run
 from orchestrate.driver import INTERRUPTED, Driver
-from orchestrate.errors import Refusal, exit_on_refusal
+from orchestrate.errors import Refusal, exit_on_refusal, refusal_of
 from orchestrate.plan import claim, machine, program, snapshot, sweep
-from orchestrate.plan.invocation import Invocation
+from orchestrate.plan.invocation import Invocation, key_of
 from orchestrate.plan.jobs import Planned, Planner
 from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
@@ -57,16 +57,31 @@ class Launch:
             elif not self._setting("dry_run"):
                 scheduler.require()
             points = sweep.points(config, hydra_context.config_loader, self._setting("max_jobs")) if basic else None
-            run = self._claim()
-            self._driver = Driver(run, template)
             self._is_sweep = points is None or len(points) > 1
-            with claim.given_up_on_error(run):
-                self._planner = Planner(
-                    config, hydra_context.config_loader, run, self._backend, self._invocation, self._program
+            try:
+                self._open(template, points)
+            except claim.Taken:
+                typed: Any = OmegaConf.to_container(config.hydra.overrides.hydra)
+                if not self._invocation.is_named or "hydra.sweep.dir" in map(key_of, typed):
+                    raise
+                taken = self._driver.run
+                with read_write(config.hydra):
+                    config.hydra.sweep.dir = f"outputs/{self._invocation.name}/${{now:%Y-%m-%d_%H-%M-%S}}"
+                self._say(
+                    [f"another run holds {taken}, so this one gets a new folder in outputs/{self._invocation.name}"]
                 )
-                if points is not None:  # all of it, before the sweeper writes to the folder
-                    self._planned = self._prepare(points, 0)
-                    hydra_hooks.skip_sweeper_check()
+                self._open(template, points)
+
+    def _open(self, template: Template | None, points: list[list[str]] | None) -> None:
+        """Check all of a basic sweep before the sweeper writes to the folder."""
+        self._driver = Driver(RunFolder(self._folder()), template)
+        self._driver.run = run = self._claim(self._driver.run.path)
+        with claim.given_up_on_error(run):
+            loader = self._context.config_loader
+            self._planner = Planner(self._config, loader, run, self._backend, self._invocation, self._program)
+            if points is not None:
+                self._planned = self._prepare(points, 0)
+                hydra_hooks.skip_sweeper_check()
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         with _exits():
@@ -96,20 +111,29 @@ class Launch:
         """One that holds for the whole run."""
         return self._config.hydra.launcher.get(key, getattr(SETTINGS[self._backend], key))
 
-    def _claim(self) -> RunFolder:
-        hydra = self._config.hydra
-        raw: Any = OmegaConf.to_container(hydra.sweep, resolve=False)
+    def _folder(self) -> Path:
         try:
             with hydra_hooks.current_config(self._config):
-                path = Path(os.path.abspath(str(hydra.sweep.dir)))
+                return Path(os.path.abspath(str(self._config.hydra.sweep.dir)))
         except ValueError as error:
             raise Refusal(f"hydra.sweep.dir: {str(error).splitlines()[0]}. It cannot depend on a swept key.") from None
+
+    def _claim(self, path: Path) -> RunFolder:
+        hydra = self._config.hydra
+        raw: Any = OmegaConf.to_container(hydra.sweep, resolve=False)
+        run, timestamped = RunFolder(path), "${now:" in str(raw["dir"])
+        typed: Any = OmegaConf.to_container(hydra.overrides.hydra)
+        may_move = self._invocation.is_named and "hydra.sweep.dir" not in map(key_of, typed)
+        if may_move and not timestamped and run.job_numbers() and run.read().name != self._invocation.name:
+            raise claim.Taken
         if self._setting("dry_run"):
-            return RunFolder(path)
-        run = claim.claim(path, self._invocation.name or hydra.job.name, timestamped="${now:" in str(raw["dir"]))
+            if run.record.exists() and not timestamped:
+                claim.require_not_live(run)
+            return run if not (timestamped and run.meta.exists()) else RunFolder(f"{path}-2")
+        run = claim.claim(path, self._invocation.name or hydra.job.name, timestamped)
         if "mode" in hydra.sweep:
             run.path.chmod(int(str(hydra.sweep.mode), 8))
-        if run.path != path:
+        if run.path != path or may_move:
             with read_write(hydra):
                 hydra.sweep.dir = literal(run.path)
         return run
@@ -118,20 +142,21 @@ class Launch:
         run = self._driver.run
         planned = self._planner.plan(points, first_number)
         jobs = [each.job for each in planned]
+        claim.require_same_jobs(run, {each.job.number: each.identity for each in planned})
         notes = list(self._planner.notes)
         if any(job.size.gpus_per_node for job in jobs) and machine.torch_is_cpu_only():
             notes.append("warning: GPUs are assigned, but this torch is a CPU-only build and cannot use them")
         if self._setting("dry_run"):
             self._say(notes)
-            dry_run.show(run, jobs)
+            dry_run.show(run, jobs, [each.arguments for each in planned])
             raise SystemExit(0)
-        jobs = claim.continue_earlier(run, jobs)
+        jobs = claim.number_attempts(run, jobs)
         self._driver.check(jobs)
         if self._launch_number is None:
             self._launch_number = self._record_launch(jobs[0], notes)
         self._say(notes)
         jobs = [dataclasses.replace(job, launch=self._launch_number) for job in jobs]
-        return [Planned(job, each.config) for job, each in zip(jobs, planned, strict=True)]
+        return [dataclasses.replace(each, job=job) for job, each in zip(jobs, planned, strict=True)]
 
     def _say(self, notes: list[str]) -> None:
         for note in notes:
@@ -150,6 +175,7 @@ class Launch:
     def _submit(self, planned: list[Planned]) -> list[Job]:
         for each in planned:
             files.write_bytes(self._driver.run.job_config(each.job.number), each.config)
+            files.write(self._driver.run.job_identity(each.job.number), each.identity)
         return self._driver.submit([each.job for each in planned])
 
 
@@ -167,6 +193,6 @@ def _exits() -> Iterator[None]:
             try:
                 yield
             except OSError as error:
-                raise Refusal(f"{error}. Free some space, or set hydra.sweep.dir to another folder.") from None
+                raise refusal_of(error) from None
     except KeyboardInterrupt:
         raise SystemExit(INTERRUPTED) from None

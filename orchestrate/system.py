@@ -200,6 +200,11 @@ def short_path(folder: str) -> str:
     return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_RDONLY)}"
 
 
+def path_of(fd: int) -> str:
+    """Return where an open file or folder is now."""
+    return os.readlink(f"/proc/self/fd/{fd}")
+
+
 def line_buffer_c_stdout() -> None:
     buffer = ctypes.c_void_p(None)
     _libc.malloc.restype = ctypes.c_void_p

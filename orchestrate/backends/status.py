@@ -1,15 +1,14 @@
 """The true state of each job: its records, checked against the processes or the scheduler behind them."""
 
 import contextlib
-import shutil
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from orchestrate.backends.slurm import scheduler
-from orchestrate.runs import files, verdicts
+from orchestrate.runs import files, links, verdicts
 from orchestrate.runs.folder import AttemptFolder, RunFolder
-from orchestrate.runs.records import Attempt, Failure, Job, State, Verdict
+from orchestrate.runs.records import Attempt, Failure, Job, Size, State, Verdict
 
 _SILENT_S = 300  # after which a supervisor on another host, with no heartbeat, counts as dead
 _LATE_RECORD_S = 2  # for a verdict written on another host
@@ -23,6 +22,7 @@ class JobStatus:
     attempt: Attempt | None = None  # the latest, if it belongs to the latest submission
     verdict: Verdict | None = None  # once the job is over
     reason: str = ""  # why it is pending, or why its state is in doubt
+    is_damaged: bool = False  # Its record cannot be read, and `job` only stands in for that.
 
     @property
     def slurm_id(self) -> str | None:
@@ -32,7 +32,7 @@ class JobStatus:
 def survey(run: RunFolder, numbers: Iterable[int] | None = None) -> list[JobStatus]:
     """Asks Slurm once for all jobs. A job found dead gets an obituary, as Slurm soon forgets."""
     attempts = run.attempts()
-    statuses = [_recorded(run.job(n), attempts[n]) for n in (run.job_numbers() if numbers is None else numbers)]
+    statuses = [_read(run, n, attempts[n]) for n in (run.job_numbers() if numbers is None else numbers)]
     ids = [status.slurm_id for status in statuses if status.state.live and status.slurm_id]
     try:
         queue = scheduler.states(ids) if ids else {}
@@ -40,7 +40,10 @@ def survey(run: RunFolder, numbers: Iterable[int] | None = None) -> list[JobStat
         return [replace(s, reason=str(problem)) if s.state.live else s for s in statuses]
     if any(entry.ended for entry in queue.values()):
         time.sleep(_LATE_RECORD_S)
-    return [_checked(run, status, queue) if status.state.live else status for status in statuses]
+    statuses = [_checked(run, status, queue) if status.state.live else status for status in statuses]
+    if not any(status.state.live for status in statuses):
+        links.remove_if_finished(run)
+    return statuses
 
 
 def is_live(run: RunFolder) -> bool:
@@ -49,11 +52,11 @@ def is_live(run: RunFolder) -> bool:
 
 def bury(run: RunFolder, job: Job, verdict: Verdict) -> JobStatus:
     """End a job that cannot say so itself, unless it just has."""
-    attempts = run.attempts_of(job.number)
+    attempts = run.attempts_of(job)
     if not (status := _recorded(job, attempts)).state.live:
         return status
-    if len(attempts) <= job.first_attempt or attempts[-1].verdict():  # it was waiting to start, or to start again
-        attempts.append(run.attempt(job.number, len(attempts)))
+    if not attempts or attempts[-1].number < job.first_attempt or attempts[-1].verdict():  # It was waiting to start.
+        attempts.append(run.next_attempt(job, attempts))
     verdict = replace(verdict, time=time.time())
     with contextlib.suppress(OSError):  # another user's run, or a full disk
         attempts[-1].path.mkdir(exist_ok=True)
@@ -66,7 +69,18 @@ def lost(run: RunFolder, what: str) -> Verdict:
 
 
 def _full(run: RunFolder) -> str:
-    return "; the disk is full, so free some space" if shutil.disk_usage(run.path).free < 1 << 20 else ""
+    return "; the disk is full, so free some space" if files.is_disk_full(run.path, margin=1 << 20) else ""
+
+
+def _read(run: RunFolder, number: int, attempts: list[AttemptFolder]) -> JobStatus:
+    try:
+        return _recorded(run.job(number), attempts)
+    except files.Damaged as damage:
+        ranks = max((attempt.ranks for folder in attempts if (attempt := folder.read())), default=1)
+        found = _recorded(Job(number, [], str(number), "", Size(1, ranks, 0), {}), attempts)
+        if found.verdict is None:
+            found = replace(found, state=State.UNKNOWN, verdict=Verdict(State.UNKNOWN, note=str(damage)))
+        return replace(found, reason=str(damage), is_damaged=True)
 
 
 def _recorded(job: Job, attempts: list[AttemptFolder]) -> JobStatus:

@@ -62,7 +62,7 @@ class DebugLaunch:
             try:
                 if script and script.kind == "script":
                     sys.modules["__main__"] = types.ModuleType("__main__")
-                    sys.argv = [script.target, *hydra_job.fill(script.argv, config)]
+                    sys.argv = [script.target, *hydra_job.fill(script.argv, config, folder)]
                     program.execute(script, script.target)
                 elif (result := task_function(cfg)) is not None:
                     print(f"job {self._number} returned {result!r}", file=sys.stderr)

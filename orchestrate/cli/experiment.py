@@ -1,6 +1,7 @@
 """Experiment files: one Hydra override a line, `#` comments."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from orchestrate.plan.invocation import key_of
 from orchestrate.words import did_you_mean
 
 MAX_BYTES = 1 << 20
-_BEFORE_COMMENT = re.compile(r"""(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^#])*""")
+_BEFORE_COMMENT = re.compile(r"""(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^#]|(?<=\S)#)*""")
+_SECOND_OVERRIDE = re.compile(r"\s+([+~]*[A-Za-z_][\w./@-]*=|~[A-Za-z_])")
+_QUOTED_OR_NESTED = re.compile(r"""^[\[{]|^\w+\(|['"]""")
 
 
 @dataclass(frozen=True)
@@ -38,26 +41,38 @@ def read(path: Path) -> list[Line]:
 def parse(text: str, name: str) -> list[Line]:
     lines = []
     for number, line in enumerate(text.split("\n"), 1):
-        code = _BEFORE_COMMENT.match(line)[0].strip()  # type: ignore[index]
+        match, origin = _BEFORE_COMMENT.match(line), f"{name}:{number}"
+        assert match
+        code = re.sub(r"(^|\s)\\$", "", match[0].strip()).strip()  # A line from a shell script ends with a backslash.
+        if code.endswith("=") and re.match(r"#\S", line[match.end() :]):
+            raise Refusal(f"{origin}: a # after a space begins a comment. Leave out the space, or quote the value.")
         if code:
-            origin = f"{name}:{number}"
             lines.append(Line(checked(re.sub(r"\s*=\s*", "=", code, count=1), f"{origin}: "), origin))
     return lines
 
 
 def checked(override: str, origin: str = "") -> str:
-    """The override, with quotes added where Hydra's grammar needs them for `=` or `$(...)` in plain text."""
+    """Return the override, with quotes added where Hydra's grammar needs them for `=`, `#` or `$(...)` in text."""
     key, _, value = override.partition("=")
-    is_text = ("=" in value or "$(" in value) and not re.search(r"""^[\[{]|^\w+\(|['",]""", value)
+    is_bare = not _QUOTED_OR_NESTED.search(value)
+    if is_bare and (second := _SECOND_OVERRIDE.search(value)):
+        raise Refusal(
+            f"{origin}{override[:200]!r} looks like two overrides. Give {value[second.start(1) :][:100]!r} by itself, "
+            "or put the whole value in quotes."
+        )
     try:
         OverridesParser.create().parse_overrides([override])
     except HydraException as error:
-        if is_text:
+        if strange := next((character for character in override if not character.isascii()), None):
+            problem = f"it has {strange!r} (U+{ord(strange):04X}, {unicodedata.name(strange, 'unnamed').lower()})"
+            fix = "Use plain ASCII for quotes, signs and spaces, and put other such text in straight quotes."
+        else:
+            problem = str(error).splitlines()[0][:200]
+            fix = "Write key=value, and put a value with special characters in quotes."
+        is_pasted = strange and unicodedata.category(strange)[0] != "L"
+        if is_bare and not is_pasted and "," not in value and re.search(r"[=#]|\$\(", value):
             return checked(f"{key}='{value}'", origin)
-        raise Refusal(
-            f"{origin}cannot read the override {override[:200]!r}: {str(error).splitlines()[0][:200]}. "
-            "Write key=value, and put a value with special characters in quotes."
-        ) from None
+        raise Refusal(f"{origin}cannot read the override {override[:200]!r}: {problem}. {fix}") from None
     return override
 
 

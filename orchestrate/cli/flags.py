@@ -17,13 +17,16 @@ VERBS = {
 _EXAMPLES = """examples:
   %(prog)s -l model=cnn optimizer.lr=1e-3,1e-2
   %(prog)s -g --nodes 2 -n 8 --app train.py lr=0.1
-  %(prog)s -l -n 2 --script train.py +lr=0.1,0.2 -- --lr '${lr}'
+  %(prog)s -l -n 2 --script train.py +lr=0.1,0.2 -- --lr '${lr}' --out '${job_dir}'
 """
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
     if argv and argv[0] in VERBS:
-        return _verb_parser(argv[0]).parse_intermixed_args(argv[1:])
+        options = _verb_parser(argv[0]).parse_intermixed_args(argv[1:])
+        if getattr(options, "job", None):
+            options.job = sorted(set(options.job))
+        return options
     parser = launch_parser()
     split = argv.index("--") if "--" in argv else len(argv)
     options, unknown = parser.parse_known_intermixed_args(argv[:split])

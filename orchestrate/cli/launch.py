@@ -41,7 +41,9 @@ def launch(options: argparse.Namespace) -> int:
     hydra_flags = _hydra_flags(options)
     if program.kind != "script":
         program = dataclasses.replace(program, argv=[*hydra_flags, *overrides])
-    invocation = Invocation(name, program, not (options.app or options.script), origins, template)
+    invocation = Invocation(
+        name, program, not (options.app or options.script), origins, bool(options.name or options.experiment), template
+    )
     (hooks := takeover.Takeover(options, invocation)).install()
 
     sys.path[:] = program.sys_path

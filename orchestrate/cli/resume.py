@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from orchestrate.backends import status
 from orchestrate.cli import experiment, flags
 from orchestrate.driver import Driver
-from orchestrate.errors import Refusal
+from orchestrate.errors import Refusal, refusal_of
 from orchestrate.plan import claim, machine, resources
 from orchestrate.runs import find
 from orchestrate.runs.records import Job, State
@@ -29,15 +29,20 @@ def resume(options: argparse.Namespace) -> int:
     try:
         claim.take(run, run.read().name)
     except OSError as error:
-        raise Refusal(f"cannot write to {run} ({error.strerror}). Is it another user's, or the disk full?") from None
-    jobs = [each.job for each in status.survey(run, options.job) if each.state is not State.COMPLETED]
-    driver = Driver(run)
+        raise refusal_of(error) from None
+    unfinished = [each for each in status.survey(run, options.job) if each.state is not State.COMPLETED]
+    jobs, driver = [each.job for each in unfinished if not each.is_damaged], Driver(run)
+    for each in unfinished:
+        if each.is_damaged:
+            driver.screen.say(f"job {each.job.number} cannot be resumed: {each.reason} Or launch it anew.", alarm=True)
+    if unfinished and not jobs:
+        return 1
     if not jobs:
         driver.screen.say(f"nothing to resume: the jobs of {run} have completed")
         return 0
     backend = options.backend or jobs[0].backend
     here = machine.look() if backend == "local" else None
-    jobs = claim.continue_earlier(run, [_changed(job, changes, backend, here, len(jobs)) for job in jobs])
+    jobs = claim.number_attempts(run, [_changed(job, changes, backend, here, len(jobs)) for job in jobs])
     jobs = [replace(job, owner=None, slurm_id=None, use_snapshot=not options.current_code) for job in jobs]
     for launch in {job.launch for job in jobs}:
         program = run.launch(launch).program()
@@ -49,9 +54,9 @@ def resume(options: argparse.Namespace) -> int:
     jobs = driver.submit(jobs, own_code=False)
     if options.detach:
         driver.detach()
-        return 0
+        return int(len(jobs) < len(unfinished))
     found = driver.attend(jobs, is_sweep=len(run.job_numbers()) > 1, table=True)
-    return int(any(verdict.state is not State.COMPLETED for verdict in found.values()))
+    return int(len(jobs) < len(unfinished) or any(verdict.state is not State.COMPLETED for verdict in found.values()))
 
 
 def _changes(overrides: list[str]) -> dict[str, Any]:

@@ -48,6 +48,9 @@ def _status(run: RunFolder, options: argparse.Namespace) -> int:
         return 0
     table = tables.group_table(groups, options.sort) if groups else tables.job_table(jobs, options.sort)
     _print(f"{plain(str(run))}: {_tally(jobs)}\n{tables.render(table, sys.stdout)}".strip())
+    for row in jobs:  # The table has no room for the whole path.
+        if row["note"] and "Restore it" in row["note"]:
+            _print(plain(f"job {row['number']}: {row['note']}"))
     return 0
 
 
@@ -62,6 +65,9 @@ def _logs(run: RunFolder, options: argparse.Namespace) -> int:
     most = max(job.size.ranks for job in jobs)
     if options.rank and max(options.rank) >= most:
         raise Refusal(f"there is no rank {max(options.rank)}. Give a --rank from 0 to {most - 1}.")
+    for each in statuses:
+        if each.is_damaged:
+            screen.say(f"job {each.job.number}: {each.reason}", alarm=True)
     follower = Follower(run, jobs, screen, is_sweep, options.rank, history=True)
     follower.follow() if options.follow else follower.catch_up()
     ended = [job for job in jobs if job.number in follower.verdicts]
@@ -109,7 +115,7 @@ def _cancel(run: RunFolder, options: argparse.Namespace) -> int:
 
 def _plot(run: RunFolder, options: argparse.Namespace) -> int:
     output = Path(options.output) if options.output else None
-    _print(shown(plot.draw(run, report.rows(run), options.metric, output)))
+    _print(plain(shown(plot.draw(run, report.rows(run), options.metric, output))))
     return 0
 
 

@@ -44,9 +44,13 @@ def summary(
             alike[re.sub(r"^ranks? [\d, -]+(\([^)]*\))?|Slurm job \S+", "", verdict.failure.message)].append(job)
         elif not is_sweep:
             alike[""].append(job)
-    texts = []
+    warned = defaultdict(list)
+    for job in jobs:
+        for warning in found[job.number].warnings:
+            warned[warning].append(job.number)
+    texts = [(f"warning: {numbered('job', numbers)}: {warning}", True) for warning, numbers in warned.items()]
     for first, *others in alike.values():
-        verdict, ran = found[first.number], [a for a in run.attempts_of(first.number) if a.record.exists()]
+        verdict, ran = found[first.number], [a for a in run.attempts_of(first) if a.record.exists()]
         text = _in_full(first, verdict, shown(ran[-1].path) if ran and verdict.failure else str(run))
         if others:
             text += f"\n{numbered('job', (job.number for job in others))} failed in the same way."

@@ -66,6 +66,13 @@ class Follower:
             stream.close()
 
     def _round(self) -> bool:
+        if self._run.is_gone():
+            self._screen.say(
+                f"the run folder {self._run} was moved or deleted, so its jobs are stopped. "
+                "If it was moved, give its new path to `resume`.",
+                alarm=True,
+            )
+            raise SystemExit(1)
         ended = []
         while not self._monitor.news.empty():
             news = self._monitor.news.get()

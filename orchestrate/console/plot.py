@@ -1,5 +1,6 @@
 """Draws one metric's curve for every job."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ from orchestrate.console import report
 from orchestrate.errors import Refusal
 from orchestrate.runs import metrics
 from orchestrate.runs.folder import RunFolder
-from orchestrate.words import did_you_mean
+from orchestrate.words import did_you_mean, plain
 
 _MOST_IN_LEGEND = 20
 
@@ -22,7 +23,7 @@ def draw(run: RunFolder, jobs: list[report.Row], name: str | None, output: Path 
         raise Refusal(f"no job of {run} has logged a metric. Call orchestrate.log(step=..., loss=...).")
     name = name or names[0]
     if name not in names:
-        raise Refusal(f"no job has logged '{name}'.{did_you_mean(name, names)} Choose from: {', '.join(names)}.")
+        raise Refusal(f"no job has logged '{name}'.{did_you_mean(name, names)} Choose from: {plain(', '.join(names))}.")
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     for index, (row, overrides) in enumerate(zip(jobs, report.differing(jobs), strict=True)):
@@ -36,7 +37,7 @@ def draw(run: RunFolder, jobs: list[report.Row], name: str | None, output: Path 
     axes.grid(alpha=0.3)
     if 0 < len(axes.lines) <= _MOST_IN_LEGEND:
         figure.legend(loc="outside right upper", fontsize="small")
-    output = output or run.path / f"{name.replace('/', '_')}.png"
+    output = output or run.path / (re.sub(r"[/\\]", "_", plain(name))[:200] + ".png")
     try:
         figure.savefig(output, dpi=120)
     except (OSError, ValueError) as error:
@@ -46,4 +47,4 @@ def draw(run: RunFolder, jobs: list[report.Row], name: str | None, output: Path 
 
 def _text(label: str) -> str:
     """matplotlib would read `$...$` as a formula."""
-    return label.replace("$", r"\$")
+    return plain(label).replace("$", r"\$")

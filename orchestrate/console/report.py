@@ -13,7 +13,8 @@ from orchestrate.backends.status import survey
 from orchestrate.errors import Refusal
 from orchestrate.runs import metrics
 from orchestrate.runs.folder import RunFolder
-from orchestrate.words import did_you_mean
+from orchestrate.runs.records import State
+from orchestrate.words import did_you_mean, plain
 
 Row = dict[str, Any]
 
@@ -25,7 +26,7 @@ def rows(run: RunFolder) -> list[Row]:
         job, verdict = status.job, status.verdict
         ran = [folder for folder in status.attempts if folder.record.exists()]
         attempt = status.attempt or (ran[-1].read() if ran else None)
-        timed = attempt and (verdict or status.attempt)
+        timed = attempt and (verdict or status.attempt) and status.state is not State.UNKNOWN
         latest = metrics.latest(run.metrics(job.number))
         found.append(
             {
@@ -43,6 +44,7 @@ def rows(run: RunFolder) -> list[Row]:
                 "logs": str(ran[-1].path) if ran else None,
                 "slurm_id": status.slurm_id,
                 "note": status.reason or (verdict and not verdict.failure and verdict.note) or None,
+                "warnings": verdict.warnings if verdict else [],
             }
         )
     return found
@@ -60,7 +62,9 @@ def sort(jobs: list[Row], name: str, descending: bool) -> list[Row]:
     have = [row for row in jobs if isinstance(_value_of(row, name), int | float)]
     if not have:
         names = sorted({"result", *(metric for row in jobs for metric in row["metrics"])})
-        raise Refusal(f"no job has a number for '{name}'.{did_you_mean(name, names)} Choose from: {', '.join(names)}.")
+        raise Refusal(
+            f"no job has a number for '{name}'.{did_you_mean(name, names)} Choose from: {plain(', '.join(names))}."
+        )
     rest = [row for row in jobs if not isinstance(_value_of(row, name), int | float)]
     return sorted(have, key=lambda row: _value_of(row, name), reverse=descending) + rest
 

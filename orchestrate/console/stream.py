@@ -106,7 +106,7 @@ class AttemptStream:
         self._map_since = None
         places = defaultdict(list)
         for rank in range(self._ranks):
-            place = files.read(Placement, self._folder.of_rank(rank, "placement"))
+            place = files.read_if_whole(Placement, self._folder.of_rank(rank, "placement"))
             if place and self._ranks > 8:  # a line for each host, not for each GPU
                 places[f"{place.host}, {'their GPUs' if place.gpus else 'CPU'}"].append(rank)
             else:

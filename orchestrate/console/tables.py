@@ -15,7 +15,7 @@ def job_table(jobs: list[Row], first_metric: str | None = None) -> list[list[str
     names = _metric_names(jobs, first_metric)
     table = [["job", "overrides", "state", "attempts", "time", "result", *names, "note"]]
     for row, overrides in zip(jobs, differing(jobs), strict=True):
-        note = row["failure"]["message"] if row["failure"] else row["note"] or ""
+        note = row["failure"]["message"] if row["failure"] else row["note"] or "; ".join(row["warnings"])
         table.append(
             [
                 *(str(row["number"]), overrides, row["state"], str(row["attempts"]), duration(row["seconds"])),

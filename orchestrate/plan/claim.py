@@ -5,16 +5,21 @@ import itertools
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from orchestrate.backends import status
 from orchestrate.errors import Refusal
+from orchestrate.plan import identity
 from orchestrate.runs import files, records
 from orchestrate.runs.folder import RunFolder
-from orchestrate.runs.records import Job, Run
+from orchestrate.runs.records import Identity, Job, Run
 from orchestrate.system import ProcessId
+
+
+class Taken(Refusal):
+    """Another run holds the folder."""
 
 
 def claim(path: Path, name: str, timestamped: bool) -> RunFolder:
@@ -45,9 +50,11 @@ def take(run: RunFolder, name: str) -> None:
     run.require_ours()
     me = ProcessId.own()
     with run.locked():
-        record = run.read() if run.record.exists() else Run(records.FORMAT, name, time.time(), None, *_git_state())
-        if (record.launcher not in (None, me) and record.launcher and record.launcher.alive()) or status.is_live(run):
-            raise Refusal(f"the run in {run} is live. Wait for it or `cancel` it, or use another hydra.sweep.dir.")
+        if run.record.exists():
+            require_not_live(run)
+            record = run.read()
+        else:
+            record = Run(records.FORMAT, name, time.time(), None, *_git_state())
         run.create()
         run.waiting.unlink(missing_ok=True)
         files.write(run.record, replace(record, launcher=me))
@@ -67,16 +74,26 @@ def given_up_on_error(run: RunFolder) -> Iterator[None]:
         raise
 
 
-def continue_earlier(run: RunFolder, jobs: Sequence[Job]) -> list[Job]:
-    """Jobs for a folder that may hold earlier ones: the same overrides make new attempts."""
-    earlier, attempts = set(run.job_numbers()), run.attempts()
-    for job in jobs:
-        if job.number in earlier and sorted(before := run.job(job.number).overrides) != sorted(job.overrides):
-            raise Refusal(
-                f"{run} holds the results of job {job.number} with [{' '.join(before)}], not "
-                f"[{' '.join(job.overrides)}]. Use another hydra.sweep.dir, or `resume` to continue that run."
+def require_same_jobs(run: RunFolder, identities: Mapping[int, Identity]) -> None:
+    """A job would resume from the files of the earlier one with its number, so it must be that job."""
+    for number in sorted(identities.keys() & run.job_numbers()):
+        if lines := identity.differences(identity.recorded(run, number), identities[number]):
+            raise Taken(
+                "\n  ".join([f"{run} holds the results of job {number} with another config:", *lines])
+                + "\nUse another hydra.sweep.dir, or `resume` to continue that run as it was."
             )
-    return [replace(job, first_attempt=len(attempts[job.number])) for job in jobs]
+
+
+def require_not_live(run: RunFolder) -> None:
+    launcher = run.read().launcher
+    if (launcher and launcher != ProcessId.own() and launcher.alive()) or status.is_live(run):
+        raise Taken(f"the run in {run} is live. Wait for it or `cancel` it, or use another hydra.sweep.dir.")
+
+
+def number_attempts(run: RunFolder, jobs: Sequence[Job]) -> list[Job]:
+    """Let each job's attempts follow those that the folder holds."""
+    attempts = run.attempts()
+    return [replace(job, first_attempt=run.next_attempt(job, attempts[job.number]).number) for job in jobs]
 
 
 def _git_state() -> tuple[str | None, bool | None]:

@@ -12,6 +12,7 @@ class Invocation:
     program: Program | None = None
     built_in: bool = False  # the config is conf/
     origins: dict[str, str] = field(default_factory=dict)  # FILE:LINE of each key from an experiment file
+    is_named: bool = False  # The user gave -c or --name.
     template: Template | None = None  # started early, to import torch while Hydra composes
 
 

@@ -15,10 +15,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from orchestrate import hydra_hooks, pickling
 from orchestrate.errors import Refusal
-from orchestrate.plan import built_in, explain, machine, resources
+from orchestrate.plan import built_in, explain, identity, machine, resources, scripts
 from orchestrate.plan.invocation import Invocation, key_of
 from orchestrate.runs.folder import JOB_ID, RunFolder
-from orchestrate.runs.records import Job, Program
+from orchestrate.runs.records import Identity, Job, Program
 from orchestrate.task import hydra_job
 from orchestrate.words import literal
 
@@ -27,6 +27,8 @@ from orchestrate.words import literal
 class Planned:
     job: Job
     config: bytes  # pickled, as the rank will load it
+    identity: Identity
+    arguments: list[str]  # Those that a script will get.
 
 
 class Planner:
@@ -53,7 +55,7 @@ class Planner:
         return self._loader.load_sweep_config(self._master, overrides)  # type: ignore[no-any-return]
 
     def _plan(self, overrides: list[str], number: int, count: int) -> Planned:
-        origins = self._invocation.origins
+        origins, arguments = self._invocation.origins, []
         try:
             config = self._compose(overrides)
         except explain.CONFIG_ERRORS as error:
@@ -72,7 +74,9 @@ class Planner:
                     defaults = config if len(groups) == len(overrides) else self._defaults(groups)
                     built_in.check(config, defaults, overrides, origins)
             if self._program.kind == "script":
-                hydra_job.fill(self._program.argv, config)
+                config.hydra.runtime.output_dir = literal(job_dir := os.path.normpath(self._run.path / job.dir))
+                arguments = hydra_job.fill(self._program.argv, config, job_dir)
+                self.notes |= dict.fromkeys(scripts.warnings(self._program.argv, config, overrides, count > 1))
         except OmegaConfBaseException as error:
             what = "an argument of the script" if "_arguments" in str(error.full_key) else error.full_key
             problem = str(error).splitlines()[0]
@@ -81,7 +85,8 @@ class Planner:
             ) from None
         found = dict(built_in.targets(config)) if self._invocation.built_in else {}
         targets = [found[key] for key in sorted(found, key=lambda key: key != "task._target_")]  # the user's first
-        return Planned(job, pickling.dumps((config, targets), same_program=self._program.kind != "function"))
+        pickled = pickling.dumps((config, targets), same_program=self._program.kind != "function")
+        return Planned(job, pickled, identity.of(config, self._program), arguments)
 
     def _job(self, config: DictConfig, overrides: list[str], number: int, count: int) -> Job:
         hydra = config.hydra

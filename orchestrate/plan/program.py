@@ -41,7 +41,7 @@ def detect(task_function: Any) -> Program:
 def record(run: RunFolder, program: Program, code: Snapshot | None, context: HydraContext, task_function: Any) -> int:
     """Returns the number of this launch."""
     launch = run.launch(number := run.new_launch())
-    files.write(launch.record, dataclasses.replace(program, snapshot=code.write(launch.code) if code else {}))
+    files.write(launch.record, dataclasses.replace(program, snapshot=code.write(launch) if code else {}))
     if program.kind != "script":
         files.write_bytes(launch.state, _hydra_state(context, task_function if program.kind == "function" else None))
     return number

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrate.errors import Refusal
-from orchestrate.runs.folder import MARKER
+from orchestrate.runs import links
+from orchestrate.runs.folder import MARKER, LaunchFolder
 from orchestrate.runs.records import Program
 
 MAX_ENTRIES = 20_000
@@ -33,17 +34,19 @@ class Snapshot:
     files: dict[Path, list[tuple[Path, bool]]]  # for each folder, its entries and whether to copy them
     notes: list[str]
 
-    def write(self, destination: Path) -> dict[str, str]:
-        """Returns the name of each folder's copy."""
+    def write(self, launch: LaunchFolder) -> dict[str, str]:
+        """Copy the files and record the links. Return the name of each folder's copy."""
         names = {str(root): f"{index}-{root.name}" for index, root in enumerate(self.files)}
+        linked = {}
         for root, entries in self.files.items():
             for path, copy in entries:
-                target = destination / names[str(root)] / path.relative_to(root)
-                target.parent.mkdir(parents=True, exist_ok=True)
+                inside = names[str(root)] / path.relative_to(root)
+                (launch.code / inside).parent.mkdir(parents=True, exist_ok=True)
                 if copy:
-                    shutil.copy2(path, target)
+                    shutil.copy2(path, launch.code / inside)
                 else:
-                    target.symlink_to(path)
+                    linked[str(inside)] = str(path)
+        links.record(launch, linked)
         return names
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import os
+import shutil
 import types
 import typing
 import uuid
@@ -17,14 +18,26 @@ from orchestrate.errors import Refusal
 R = TypeVar("R")
 
 
+class Damaged(Refusal):
+    """A record is there, and cannot be understood."""
+
+
 def read(kind: type[R], path: Path) -> R | None:
-    """None if there is no such record. Fields that a later release added are passed over."""
+    """Return None if there is no such record. Fields that a later release added are passed over."""
     try:
         return _build(kind, json.loads(path.read_bytes()))  # type: ignore[no-any-return]
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return None
-    except (ValueError, TypeError, AttributeError) as error:
-        raise Refusal(f"{path} is damaged ({error}). Restore it, or delete it to go on without it.") from None
+    except (ValueError, TypeError, AttributeError, IsADirectoryError) as error:
+        raise Damaged(f"{path} is damaged ({error}). Restore it from a copy.") from None
+
+
+def read_if_whole(kind: type[R], path: Path) -> R | None:
+    """Read a record that we can do without."""
+    try:
+        return read(kind, path)
+    except Damaged:
+        return None
 
 
 def write(path: Path, record: Any) -> None:
@@ -50,6 +63,14 @@ def try_write(path: Path, record: Any) -> bool:
     except OSError:
         return False
     return True
+
+
+def is_disk_full(path: Path, margin: int) -> bool:
+    try:
+        usage = shutil.disk_usage(path)
+    except OSError:
+        return False
+    return usage.total > 0 and usage.free < margin
 
 
 def append(path: Path, text: str) -> None:

@@ -57,7 +57,7 @@ def find(word: str | None) -> RunFolder:
 
 
 def _name(run: RunFolder) -> str:
-    with contextlib.suppress(Refusal):  # one damaged run must not hide the others
+    with contextlib.suppress(Refusal, OSError):  # one damaged run must not hide the others
         if record := files.read(records.Run, run.record):
             return record.name
     return ""

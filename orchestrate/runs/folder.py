@@ -5,7 +5,9 @@ Changes are noticed by listing folders and opening files, which NFS revalidates;
 
 import contextlib
 import fcntl
+import itertools
 import os
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,16 +16,18 @@ from pathlib import Path
 
 from orchestrate.errors import Refusal
 from orchestrate.runs import files, records
-from orchestrate.runs.records import Attempt, Job, Program, Run, Verdict
+from orchestrate.runs.records import Attempt, Job, Program, Run, State, Verdict
 
 MARKER = ".orchestrate"
 JOB_ID = "{job-id}"  # stands in a job's folder name until the job has an id
+_NUMBER = "(0|[1-9][0-9]*)"
 
 
-def _listing(folder: Path) -> list[str]:
+def _listing(folder: Path, pattern: str = r"[^.].*") -> list[str]:
+    """Return the names that match. Anything else is a stray file, such as a user's backup."""
     try:
-        return [name for name in os.listdir(folder) if not name.startswith(".")]
-    except FileNotFoundError:
+        return list(filter(re.compile(pattern).fullmatch, os.listdir(folder)))
+    except (FileNotFoundError, NotADirectoryError):
         return []
 
 
@@ -45,9 +49,9 @@ class RunFolder:
             folder.mkdir(parents=True, exist_ok=True)
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps two commands on one host from taking the run at the same moment."""
-        with (self.meta / "lock").open("w") as file:
+    def locked(self, name: str = "lock") -> Iterator[None]:
+        """Keep two processes on one host from doing the same thing to the run at the same moment."""
+        with (self.meta / name).open("w") as file:
             with contextlib.suppress(OSError):  # Lustre may be mounted without flock
                 fcntl.flock(file, fcntl.LOCK_EX)
             yield
@@ -71,8 +75,19 @@ class RunFolder:
             if os.path.lexists(path) and {path.lstat().st_uid, path.stat().st_uid} - trusted:
                 raise Refusal(f"{path} belongs to another user. Use a folder of your own (hydra.sweep.dir).")
 
+    def is_gone(self) -> bool:
+        """Return whether the folder has been moved or deleted. A file system that fails proves nothing."""
+        try:
+            self.record.stat()
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return False
+
+    def launch_numbers(self) -> list[int]:
+        return sorted(map(int, _listing(self.meta / "launches", _NUMBER)))
+
     def new_launch(self) -> int:
-        number = len(_listing(self.meta / "launches"))
+        number = max(self.launch_numbers(), default=-1) + 1
         self.launch(number).path.mkdir()
         return number
 
@@ -80,9 +95,9 @@ class RunFolder:
         return LaunchFolder(self.meta / "launches" / str(number))
 
     def job_numbers(self) -> list[int]:
-        count = run.jobs if (run := files.read(Run, self.record)) else 0
-        numbers = (int(name[:-5]) for name in _listing(self._jobs) if name.endswith(".json"))
-        return sorted(number for number in numbers if number < count)
+        """A job counts even if its record has been lost."""
+        run = files.read(Run, self.record)
+        return list(range(run.jobs if run else 0))
 
     def require_jobs(self) -> None:
         if not self.job_numbers():
@@ -100,11 +115,16 @@ class RunFolder:
 
     def job(self, number: int) -> Job:
         if (job := files.read(Job, self.job_record(number))) is None:
+            if number in self.job_numbers():
+                raise files.Damaged(f"{self.job_record(number)} is missing. Restore it from a copy.")
             raise Refusal(f"{self} has no job {number}. `status` shows its jobs.")
         return job
 
     def job_config(self, number: int) -> Path:
         return self._jobs / f"{number}.pkl"
+
+    def job_identity(self, number: int) -> Path:
+        return self._jobs / f"{number}.identity"
 
     def cancel_request(self, job: Job) -> Path:
         return self._jobs / f"{job.number}.cancel-{job.first_attempt}"
@@ -113,7 +133,7 @@ class RunFolder:
         return self.meta / "metrics" / str(number)
 
     def attempt_names(self) -> list[str]:
-        return _listing(self._attempts)
+        return _listing(self._attempts, rf"{_NUMBER}\.{_NUMBER}")
 
     def attempt_named(self, name: str) -> "AttemptFolder":
         job, _, attempt = name.partition(".")
@@ -129,11 +149,17 @@ class RunFolder:
             found[attempt.job].append(attempt)
         return found
 
-    def attempts_of(self, job: int) -> list["AttemptFolder"]:
-        found: list[AttemptFolder] = []
-        while (attempt := self.attempt(job, len(found))).path.exists():
-            found.append(attempt)
+    def attempts_of(self, job: Job) -> list["AttemptFolder"]:
+        """Return one job's attempts, without listing all. Those of earlier submissions may have been removed."""
+        found = [each for n in range(job.first_attempt) if (each := self.attempt(job.number, n)).path.exists()]
+        for number in itertools.count(job.first_attempt):
+            if not self.attempt(job.number, number).path.exists():
+                break
+            found.append(self.attempt(job.number, number))
         return found
+
+    def next_attempt(self, job: Job, earlier: Sequence["AttemptFolder"]) -> "AttemptFolder":
+        return self.attempt(job.number, max([job.first_attempt, *(each.number + 1 for each in earlier)]))
 
 
 @dataclass(frozen=True)
@@ -153,6 +179,16 @@ class LaunchFolder:
     @property
     def code(self) -> Path:
         return self.path / "code"
+
+    @property
+    def links(self) -> Path:
+        """It lists what the snapshot links to."""
+        return self.path / "links.json"
+
+    @property
+    def linked(self) -> Path:
+        """It exists while the links do."""
+        return self.path / "linked"
 
     def program(self) -> Program:
         if (program := files.read(Program, self.record)) is None:
@@ -222,7 +258,7 @@ class AttemptFolder:
     def rank_records(self) -> dict[str, set[int]]:
         """For each kind of record, the ranks that have one."""
         found = defaultdict(set)
-        for name in _listing(self.ranks):
+        for name in _listing(self.ranks, rf"{_NUMBER}\..+"):
             rank, _, record = name.partition(".")
             found[record].add(int(rank))
         return found
@@ -231,11 +267,16 @@ class AttemptFolder:
         return _listing(self.path)
 
     def read(self) -> Attempt | None:
-        return files.read(Attempt, self.record)
+        return files.read_if_whole(Attempt, self.record)
 
     def verdict(self) -> Verdict | None:
-        own = files.read(Verdict, self.verdict_record)
-        return own if own and not own.again else files.read(Verdict, self.obituary) or own
+        try:
+            own = files.read(Verdict, self.verdict_record)
+            if own and not own.again:
+                return own
+            return files.read(Verdict, self.obituary) or own
+        except files.Damaged as damage:
+            return Verdict(State.UNKNOWN, note=f"{damage} Or `resume` runs the job again.")
 
 
 def shown(path: Path) -> str:

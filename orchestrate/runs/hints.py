@@ -2,6 +2,11 @@
 
 import re
 
+NEVER_JOINED = (
+    "no rank has joined a process group, so the ranks are separate copies of the program that share one folder. "
+    "Use -n 1, or call torch.distributed.init_process_group"
+)
+OUTPUT_GAP = "the disk was full or failed for a while, so the logs and metrics may have gaps"
 _HINTS = {
     r"CUDA out of memory|CUDA error: out of memory|OutOfMemoryError": (
         "The GPU's memory ran out. Lower the batch size (accumulate gradients to keep its effect), use "
@@ -20,6 +25,11 @@ _HINTS = {
     ),
     r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing": (
         "The disk is full. Free some space, then `resume`; or launch with hydra.sweep.dir on another disk."
+    ),
+    r"(?i)(match|equal|divisible|bigger|larger|must|should|expect|assert|require|!=).{0,80}world[ _]?size"
+    r"|world[ _]?size.{0,80}(match|equal|divisible|must|should|expect|!=)": (
+        "The program cannot work with this number of ranks. Change -n (ranks on each node) or --nodes, or the "
+        "program's own count of devices."
     ),
     r"BdbQuit": "A debugger needs the terminal. Run the same command with --debug.",
     r"killed by (signal: Killed|SIGKILL)": (

@@ -1,6 +1,5 @@
 """Reads what `orchestrate.log` wrote: a file of JSON lines for each rank that logs."""
 
-import contextlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -50,11 +49,11 @@ def curve(folder: Path, name: str) -> list[tuple[float, float]]:
 
 
 def _ranks(folder: Path) -> list[int]:
-    return sorted(int(path.stem) for path in folder.glob("*.jsonl"))
+    return sorted(int(path.stem) for path in folder.glob("*.jsonl") if path.stem.isdecimal())
 
 
 def _summarise(folder: Path) -> Summary:
-    summary = files.read(Summary, folder / "summary.json") or Summary()
+    summary = files.read_if_whole(Summary, folder / "summary.json") or Summary()
     for rank in _ranks(folder):
         for row, end in _rows(file_of(folder, rank), summary.offsets.get(str(rank), 0)):
             summary.values.setdefault(str(rank), {}).update(row["metrics"])
@@ -67,5 +66,9 @@ def _rows(path: Path, offset: int) -> Iterator[tuple[dict[str, Any], int]]:
         file.seek(offset)
         for line in file:
             offset += len(line)
-            with contextlib.suppress(ValueError):  # a line still being written, or cut by a full disk
-                yield json.loads(line), offset
+            try:
+                row = json.loads(line)
+            except ValueError:  # The line is still being written, or was cut by a full disk.
+                continue
+            if isinstance(row, dict) and isinstance(row.get("metrics"), dict):
+                yield row, offset

@@ -19,6 +19,7 @@ class State(str, Enum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     STOPPED = "stopped"
+    UNKNOWN = "unknown"  # A record is damaged. This state is never written.
 
     @property
     def live(self) -> bool:
@@ -93,6 +94,16 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Identity:
+    """Two jobs that agree in all this are the same job."""
+
+    config: dict[str, Any]  # It is unresolved, and lacks Hydra's own keys.
+    env: dict[str, Any]
+    program: str
+    arguments: list[str]  # Only a script has them.
+
+
+@dataclass(frozen=True)
 class Attempt:
     started: float
     id: str
@@ -134,6 +145,7 @@ class Outcome:
     result: Any = None
     asks_to_stop: bool = False  # it calls should_stop()
     told_to_stop: bool = False  # which returned true
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -192,3 +204,4 @@ class Verdict:
     result: Any = None
     stop: Stop | None = None
     again: bool = False  # another attempt is expected
+    warnings: list[str] = field(default_factory=list)  # Reasons not to trust the job's result or its logs.

@@ -123,6 +123,16 @@ def judge(
     return _stopped(ends, stop or Stop.TERMINATE)
 
 
+def warnings(verdict: Verdict, ends: Sequence[RankEnd], disk_was_full: bool) -> list[str]:
+    """Return the reasons not to trust a job's result or its logs."""
+    found = {warning for end in ends if end.outcome for warning in end.outcome.warnings}
+    if disk_was_full:
+        found.add(hints.OUTPUT_GAP)
+    if verdict.state is State.COMPLETED and len(ends) > 1 and not any(end.joining for end in ends):
+        found.add(hints.NEVER_JOINED)
+    return sorted(found)
+
+
 def lost(what: str) -> Verdict:
     """For a job that one of the launcher's own processes has let down."""
     return Verdict(State.FAILED, failure=Failure(None, "lost", what), detail="`resume` starts it again.")
@@ -168,6 +178,8 @@ def _blame(end: RankEnd, ends: Sequence[RankEnd], gpu_visibility: str) -> Verdic
         detail = f"{end.exit.traceback}\n{_quote(last_words) if end.exit.code == -signal.SIGABRT else ''}"
     # A worker's death reaches the rank as a bare "exited unexpectedly"; the reason is on stderr.
     evidence = f"{what}\n{end.error or ''}\n{last_words if 'DataLoader worker' in what or not end.error else ''}"
+    if end.outcome and end.error == "AssertionError":  # A bare assertion speaks through its source line.
+        evidence += end.outcome.traceback.rpartition('  File "')[2]
     fixes = [hints.fix_for(evidence, gpu_visibility)]
     fixes += [hints.stray_context(e.rank, e.exit.stray_gpus) for e in ends if e.exit and e.exit.stray_gpus]
     detail = "\n".join(filter(None, [detail.strip("\n"), *fixes]))

@@ -1,6 +1,6 @@
 """What this rank has done so far: noted by the hooks and the training kit, read by the probe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -13,6 +13,7 @@ class Activity:
     replaced_workers: int = 0
     asks_to_stop: bool = False
     told_to_stop: bool = False
+    warnings: set[str] = field(default_factory=set)  # They go into the verdict.
 
 
 activity = Activity()

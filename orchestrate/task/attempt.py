@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrate import processes, system
-from orchestrate.runs import files, metrics, stall, verdicts
+from orchestrate.runs import files, hints, metrics, stall, verdicts
 from orchestrate.runs.folder import JOB_ID, AttemptFolder, RunFolder
 from orchestrate.runs.records import Attempt, Exit, Job, Order, Outcome, Placement, State, Stop, Verdict
 from orchestrate.task import store
@@ -29,6 +29,7 @@ _POLL_S = 0.25
 _CAUSE_S = 0.8  # how long peers' connection errors wait for their cause to show
 _LOOK_S = 4
 _ABORT_S = 3
+_UNJOINED_S = 180
 
 
 class Site:
@@ -64,7 +65,7 @@ class RunningAttempt:
         self._clock = StallClock(job, folder)
         self._hang: stall.Diagnosis | None = None
         self._store_end: int | None = None  # its exit code, if it died while the job needed it
-        self._reported = False
+        self._reported = self._disk_was_full = False
         self._next_look = self._victim_since = 0.0
         self._give_up_at = float("inf")
         self._tasks: dict[int, list[int]] = {}
@@ -86,6 +87,7 @@ class RunningAttempt:
         reviver = processes.Reviver()
         deadline = time.monotonic() + (self._site.time_limit_s or float("inf"))
         next_beat = time.monotonic() + _HEARTBEAT_S
+        warn_at = time.monotonic() + (_UNJOINED_S if self._job.size.ranks > 1 else float("inf"))
         while self._tasks and time.monotonic() < self._give_up_at:
             received, called = self._signals.wait(_POLL_S, *([] if store_pid else calls))
             if called:
@@ -95,6 +97,12 @@ class RunningAttempt:
                 self._stop(Stop.CANCEL)
             elif time.monotonic() >= deadline:
                 self._stop(Stop.TIMEOUT)
+            elif self._run.is_gone():
+                self._stop(Stop.TERMINATE)
+            self._disk_was_full |= files.is_disk_full(self._folder.path, margin=4096)
+            if time.monotonic() >= warn_at and not any(end.joining for end in self._ends):
+                warn_at = float("inf")
+                files.append(self._folder.notes, f"warning: job {self._job.number}: so far {hints.NEVER_JOINED}")
             ended = processes.reap()
             self._read_ends([rank for pid in ended for rank in self._tasks.pop(pid, [])])
             if store_pid in ended and not (self.order.abort or self.order.stop):
@@ -120,6 +128,7 @@ class RunningAttempt:
 
     def judge(self, stop: Stop | None) -> Verdict:
         found = verdicts.judge(self._ends, stop, self._hang, self._job.settings["gpu_visibility"])
+        found = replace(found, warnings=verdicts.warnings(found, self._ends, self._disk_was_full))
         if self._store_end is None or found.state is State.COMPLETED:
             return found
         return verdicts.lost(f"the store through which its ranks meet {system.how_ended(self._store_end)}")
@@ -135,7 +144,7 @@ class RunningAttempt:
     def _issue(self, **changes: Any) -> None:
         self.order = replace(self.order, **changes)
         written = files.try_write(self._folder.order, self.order)
-        if self._job.backend == "local":
+        if self._job.backend == "local" or (self.order.stop and self._run.is_gone()):
             for pid in self._tasks:
                 processes.send(pid, processes.NUDGE if written or not self.order.stop else signal.SIGTERM)
 

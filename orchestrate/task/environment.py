@@ -16,17 +16,26 @@ AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 _OF_A_RANK = re.compile(
-    r"(LOCAL_|GROUP_|ROLE_|NODE_|GLOBAL_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_\w+|TORCHELASTIC_\w+"
-    rf"|SUBMITIT_(?!PREEMPT)\w+|PMIX?_\w+|(OMPI|MV2)_COMM_\w+|{JOB_DIR}|{METRICS}|{LOCAL_RANK}|{OWN_GPUS}|{CORES}"
+    r"(LOCAL_|GROUP_|ROLE_|NODE_|GLOBAL_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)"
+    r"|TORCHELASTIC_(RUN_ID|RESTART_COUNT|MAX_RESTARTS|USE_AGENT_STORE|ERROR_FILE|SIGNALS_TO_HANDLE)"
+    r"|SUBMITIT_(EXECUTOR|FOLDER|DEBUG_JOB_ID|LOCAL_(JOB_ID|NTASKS|JOB_NUM_NODES|NODEID|GLOBALID|LOCALID|COMMAND))"
+    r"|PMI_(RANK|SIZE|FD|JOBID|PORT|ID)|PMIX_(RANK|NAMESPACE|SERVER_URI\d*|SERVER_TMPDIR|HOSTNAME)"
+    r"|(OMPI|MV2)_COMM_WORLD_(LOCAL_|NODE_)?(RANK|SIZE)"
+    r"|SLURM_(PROCID|LOCALID|NODEID|NTASKS|NPROCS|NTASKS_PER_NODE|NNODES|NODELIST|JOB_(NAME|NODELIST|NUM_NODES))"
+    rf"|{JOB_DIR}|{METRICS}|{LOCAL_RANK}|{OWN_GPUS}|{CORES}"
 )
+# Within an allocation, Slurm has set a hundred of these. Outside one, they are the user's own.
 _OF_AN_ALLOCATION = re.compile(r"SLURM_(?!(CONF|CONF_SERVER|CLUSTERS|JWT)$)\w+|SLURMD_\w+|SRUN_\w+")
 _READ_AT_IMPORT = re.compile(r"(TORCH|PYTORCH|ATEN|OMP|GOMP|KMP|MKL|OPENBLAS|NPY|NUMPY|MALLOC|LD_|PYTHON)\w*")
 _SET_BY_IMPORTS = {"KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR"}
 
 
 def without_stale(env: Mapping[str, str]) -> dict[str, str]:
-    """Less all that would make a process take itself for a task of some other job."""
-    return {k: v for k, v in env.items() if not (_OF_A_RANK.fullmatch(k) or _OF_AN_ALLOCATION.fullmatch(k))}
+    """Return `env` without the rank and Slurm variables of an enclosing job."""
+    kept = {name: value for name, value in env.items() if not _OF_A_RANK.fullmatch(name)}
+    if "SLURM_JOB_ID" in env or "SLURM_JOBID" in env:
+        return {name: value for name, value in kept.items() if not _OF_AN_ALLOCATION.fullmatch(name)}
+    return kept
 
 
 def read_at_import(env: Mapping[str, str]) -> dict[str, str]:
@@ -49,10 +58,11 @@ def for_rank(inherited: Mapping[str, str], job: Job, attempt: Attempt, rank: int
     own = own_gpus(node_gpus, size, local_rank)
     alone = bool(own) and (job.settings["gpu_visibility"] == "own" or own == node_gpus)
     cores = size.cores_per_task or max(1, int(inherited.get("SLURM_CPUS_ON_NODE", 1)) // size.tasks_per_node)
+    visible = own if alone else node_gpus
     env: dict[str, object] = {
         "RANK": rank,
         "WORLD_SIZE": size.ranks,
-        "LOCAL_RANK": 0 if alone else local_rank,
+        "LOCAL_RANK": visible.index(own[0]) if own else local_rank,
         "LOCAL_WORLD_SIZE": size.tasks_per_node,
         "GROUP_RANK": node,
         "GROUP_WORLD_SIZE": size.nodes,
@@ -69,7 +79,7 @@ def for_rank(inherited: Mapping[str, str], job: Job, attempt: Attempt, rank: int
         CORES: cores,
     }
     if node_gpus:
-        env[VISIBLE] = ",".join(own if alone else node_gpus)
+        env[VISIBLE] = ",".join(visible)
     if job.backend == "local":
         submitit = {"JOB_ID": attempt.id, "NTASKS": size.ranks, "JOB_NUM_NODES": 1, "NODEID": 0}
         submitit |= {"GLOBALID": rank, "LOCALID": local_rank}

@@ -6,8 +6,8 @@ import gc
 import importlib
 import os
 import pickle
-import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import hydra.utils
@@ -19,6 +19,7 @@ from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.task import environment
+from orchestrate.task.activity import activity
 from orchestrate.words import literal
 
 
@@ -31,7 +32,7 @@ def warm_up() -> None:
 
 def load_config(run: RunFolder, job: Job) -> tuple[DictConfig, list[str]]:
     """The job's config, and the `_target_`s to import before the worker server is forked."""
-    config, targets = pickle.loads(run.job_config(job.number).read_bytes())
+    config, targets = _unpickle(run.job_config(job.number))
     setup_globals()
     with open_dict(config.hydra):
         config.hydra.job.id = os.environ["TORCHELASTIC_RUN_ID"]
@@ -43,12 +44,22 @@ def load_config(run: RunFolder, job: Job) -> tuple[DictConfig, list[str]]:
     return config, targets
 
 
-def fill(arguments: list[str], config: DictConfig) -> list[str]:
-    """A script's arguments with each `${key}` replaced by its value."""
+def _unpickle(path: Path) -> Any:
+    try:
+        return pickle.loads(path.read_bytes())
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise files.Damaged(f"{path} is damaged ({error}). Restore it, or launch the job anew.") from None
+
+
+def fill(arguments: list[str], config: DictConfig, job_dir: str) -> list[str]:
+    """Return a script's arguments with each `${key}` replaced by its value."""
+    added = {"_arguments": [text if "${" in text else "" for text in arguments]}
     with hydra_hooks.current_config(config), open_dict(config):
-        config._arguments = [text if "${" in text else "" for text in arguments]
+        own = {} if "job_dir" in config.keys() else {"job_dir": literal(job_dir)}  # noqa: SIM118
+        config.update(added | own)
         filled = [str(new) if "${" in old else old for old, new in zip(arguments, config._arguments, strict=True)]
-        del config["_arguments"]
+        for key in added | own:
+            del config[key]
     return filled
 
 
@@ -61,7 +72,7 @@ def run(
 ) -> None:
     """`task_function` is None where the program could not be run again, and the task comes pickled."""
     same_program = task_function is not None
-    state, context, pickled_task = pickle.loads(run.launch(job.launch).state.read_bytes())
+    state, context, pickled_task = _unpickle(run.launch(job.launch).state)
     hydra_hooks.restore_state(state)
     config, targets = load_config(run, job)
     for target in targets:
@@ -111,7 +122,9 @@ def _save(run: RunFolder, job: Job, returned: JobReturn, same_program: bool) -> 
     try:
         data = pickling.dumps(dataclasses.replace(returned, cfg=None, hydra_cfg=None), same_program)
     except Exception as error:  # whatever a __reduce__ raises
-        if returned.status is JobStatus.COMPLETED:
-            print(f"warning: the task's return value cannot be pickled, and is dropped: {error}", file=sys.stderr)
-        return
-    files.write_bytes(run.attempts_of(job.number)[-1].result, data)
+        if returned.status is not JobStatus.COMPLETED:
+            return
+        problem = f"its result cannot be pickled, and is lost ({error}). Return plain data"
+        activity.warnings.add(problem)
+        data = pickle.dumps(JobReturn(status=JobStatus.FAILED, _return_value=TypeError(f"job {job.number}: {problem}")))
+    files.write_bytes(run.attempts_of(job)[-1].result, data)

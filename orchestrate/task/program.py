@@ -8,17 +8,19 @@ import __future__
 
 import ast
 import builtins
+import contextlib
 import importlib.util
 import os
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 from orchestrate.runs.folder import RunFolder, relocate
 from orchestrate.runs.records import Job, Program
 from orchestrate.task import environment
+from orchestrate.task.activity import activity
 from orchestrate.task.import_hooks import SnapshotFinder
 from orchestrate.task.workers import client
 
@@ -52,9 +54,12 @@ def run(run: RunFolder, job: Job, env: dict[str, str], record: Record, leave: Ca
         if any("${" in argument for argument in program.argv):
             from orchestrate.task import hydra_job
 
-            sys.argv[1:] = hydra_job.fill(program.argv, hydra_job.load_config(run, job)[0])
+            sys.argv[1:] = hydra_job.fill(
+                program.argv, hydra_job.load_config(run, job)[0], os.environ[environment.JOB_DIR]
+            )
         serve()
-        execute(program, target, after_imports=serve)
+        with _arguments_in_snapshot(copies):
+            execute(program, target, after_imports=serve)
         return
 
     from orchestrate import hydra_hooks
@@ -76,6 +81,25 @@ def run(run: RunFolder, job: Job, env: dict[str, str], record: Record, leave: Ca
         f"{program.target} ended without calling {program.task}. Each rank runs the program again "
         "up to that call, so it must not depend on being the first run."
     )
+
+
+@contextlib.contextmanager
+def _arguments_in_snapshot(copies: dict[str, str]) -> Iterator[None]:
+    """Point each argument that names a copied file, as `FILE`, `--key=FILE` or `@FILE`, to the copy."""
+    changed_at = {}
+    for index, argument in enumerate(sys.argv[1:], 1):
+        for path in (argument, argument.partition("=")[2], argument.removeprefix("@")):
+            copy = relocate(os.path.abspath(path), copies)
+            if copy != os.path.abspath(path) and os.path.isfile(copy):
+                sys.argv[index] = argument.removesuffix(path) + copy
+                changed_at[path, copy] = os.path.getmtime(copy)
+                break
+    try:
+        yield
+    finally:
+        for (path, copy), before in changed_at.items():
+            if os.path.exists(copy) and os.path.getmtime(copy) != before:
+                activity.warnings.add(f"it wrote to the snapshot's copy of {path}, {copy}. Put outputs in ${{job_dir}}")
 
 
 def execute(program: Program, target: str, after_imports: Callable[[], None] = lambda: None) -> None:

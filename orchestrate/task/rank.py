@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import json
 import os
+import reprlib
 import signal
 import sys
 import tempfile
@@ -12,7 +13,7 @@ import traceback
 from typing import Any, NoReturn
 
 from orchestrate import processes, system
-from orchestrate.runs import files
+from orchestrate.runs import files, hints
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Outcome
 from orchestrate.task import import_hooks, probe, program, shutdown, stacks, submitit_hooks, torch_hooks
@@ -28,6 +29,7 @@ def main(
     system.redirect(2, folder.log(number, "out" if job.settings["stderr_to_stdout"] else "err"))
     for stream in (sys.stdout, sys.stderr):  # a line is one write, so workers' lines cannot tear it
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+        _notice_failed_writes(stream.buffer)
     system.line_buffer_c_stdout()
     os.environ.update(env)
     tempfile.tempdir = None
@@ -59,6 +61,23 @@ def main(
     except BaseException as error:
         recorder.record(None, error)
     recorder.leave()
+
+
+def _notice_failed_writes(file: Any) -> None:
+    """Loggers and progress bars swallow the error, and Python ignores a write that was cut short."""
+    write = file.write
+
+    def checked(data: bytes) -> int:
+        try:
+            written: int = write(data)
+        except OSError:
+            activity.warnings.add(hints.OUTPUT_GAP)
+            raise
+        if written < len(data):
+            activity.warnings.add(hints.OUTPUT_GAP)
+        return written
+
+    file.write = checked
 
 
 def _as_sigterm(*_: object) -> None:
@@ -97,8 +116,11 @@ class _Recorder:
         try:
             result = json.loads(json.dumps(result, allow_nan=False, default=lambda value: value.item()))
         except (TypeError, ValueError, AttributeError, RuntimeError):
+            if self._number == 0:
+                activity.warnings.add(f"its result, {reprlib.repr(result)}, cannot be held as JSON, and shows as null")
             result = None
-        outcome = Outcome(when, message, text, exit_code, result, activity.asks_to_stop, activity.told_to_stop)
+        stopping = activity.asks_to_stop, activity.told_to_stop
+        outcome = Outcome(when, message, text, exit_code, result, *stopping, sorted(activity.warnings))
         files.try_write(self._folder.of_rank(self._number, "outcome"), outcome)
         if self._code:
             files.append(self._folder.log(self._number, "traceback"), text)

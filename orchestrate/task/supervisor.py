@@ -1,12 +1,14 @@
 """The supervisor: one process for each job. It runs attempts, and decides on restarts and requeues."""
 
+import os
 import time
 from dataclasses import replace
 
 from orchestrate import processes, system
-from orchestrate.runs import files, metrics
-from orchestrate.runs.folder import RunFolder
+from orchestrate.runs import files, links, metrics
+from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, State, Stop, Verdict
+from orchestrate.runs.verdicts import lost
 from orchestrate.task.attempt import KILL_NOW, STOP_SIGNALS, RunningAttempt, Site
 
 
@@ -14,16 +16,20 @@ def supervise(run: RunFolder, job: Job, site: Site) -> Verdict:
     """Run attempts until one needs no restart."""
     signals = processes.Signals(KILL_NOW, *STOP_SIGNALS)
     system.adopt_orphans()
+    anchor = os.open(run.path, os.O_RDONLY)
     while True:
-        earlier = run.attempts_of(job.number)
-        folder = run.attempt(job.number, len(earlier))
+        earlier = run.attempts_of(job)
+        folder = run.next_attempt(job, earlier)
         attempt = RunningAttempt(run, job, folder, site, signals, earlier)
         found, stop = attempt.run(), attempt.order.stop
+        if run.is_gone():
+            return _conclude_elsewhere(anchor, run, folder)
         requeue = False
         if stop and found.stop:
             stop, requeue = (Stop.CANCEL, False) if run.cancel_request(job).exists() else site.settle(stop)
             found = attempt.judge(stop)
-        crashes = sum(1 for a in earlier[job.first_attempt :] if (v := a.verdict()) and v.failure and not v.stop)
+        verdicts = [each.verdict() for each in earlier if each.number >= job.first_attempt]
+        crashes = sum(1 for verdict in verdicts if verdict and verdict.failure and not verdict.stop)
         restart = found.state is State.FAILED and not stop and crashes < job.settings["max_restarts"]
         found = replace(found, time=time.time(), again=restart or requeue)
         metrics.save_summary(run.metrics(job.number))
@@ -31,4 +37,13 @@ def supervise(run: RunFolder, job: Job, site: Site) -> Verdict:
         if requeue:
             site.requeue()
         if not restart:
+            links.remove_if_finished(run)
             return found
+
+
+def _conclude_elsewhere(anchor: int, run: RunFolder, folder: AttemptFolder) -> Verdict:
+    """Leave the verdict in a run folder that has been moved, if it is still on this disk."""
+    verdict = lost(f"the run folder was moved away from {run.path}; what the job has saved since is still there")
+    moved = RunFolder(system.path_of(anchor)).attempt(folder.job, folder.number)
+    files.try_write(moved.verdict_record, replace(verdict, time=time.time()))
+    return verdict

@@ -28,7 +28,7 @@ def install(start_method: str | None, on_join: Callable[[], None]) -> None:
     import torch
 
     _meet_at_our_store(on_join)
-    _keep_groups_alive()
+    _keep_groups_alive(on_join)
     _start_workers_safely(start_method)
     _replace_workers_while_waiting()
     _count_batches()
@@ -93,21 +93,39 @@ def _meet_at_our_store(on_join: Callable[[], None]) -> None:
     rendezvous._create_c10d_store = create
 
 
-def _keep_groups_alive() -> None:
-    """A gloo group's destructor joins its threads while it holds the GIL, which one of them may need.
+def _keep_groups_alive(on_join: Callable[[], None]) -> None:
+    """A gloo group's destructor joins its threads, one of which may need the GIL. DDP would run it with the GIL held.
 
-    That hangs one job in five that calls destroy_process_group() and then drops its DDP model, once
-    torch._dynamo was imported first. So no group is ever destructed.
+    That hangs one job in five that calls destroy_process_group() and then drops its DDP model, once torch._dynamo was
+    imported first. So the last reference to a group is always ours, and Python drops that without the GIL.
     """
+    import torch.distributed as dist
     from torch.distributed import distributed_c10d as c10d
 
-    original = c10d._new_process_group_helper
+    make, destroy, ranks = c10d._new_process_group_helper, c10d.destroy_process_group, os.environ["WORLD_SIZE"]
 
-    def create(*args: Any, **kwargs: Any) -> Any:
-        _kept_groups.append(made := original(*args, **kwargs))
+    def create(size: int, *args: Any, **kwargs: Any) -> Any:
+        _release_unused_groups()
+        if str(size) == ranks:  # The ranks may have met through a file, and not at a store.
+            on_join()
+        made = make(size, *args, **kwargs)
+        if isinstance(made[0], dist.ProcessGroup):
+            _kept_groups.append(made[0])
         return made
 
-    c10d._new_process_group_helper = create
+    @functools.wraps(destroy)
+    def destroy_process_group(*args: Any, **kwargs: Any) -> None:
+        destroy(*args, **kwargs)
+        _release_unused_groups()
+
+    c10d._new_process_group_helper = create  # type: ignore[assignment]
+    c10d.destroy_process_group = dist.destroy_process_group = destroy_process_group
+
+
+def _release_unused_groups() -> None:
+    for index in reversed(range(len(_kept_groups))):
+        if sys.getrefcount(_kept_groups[index]) == 2:  # The list has one reference, and this call the other.
+            del _kept_groups[index]
 
 
 def _start_workers_safely(start_method: str | None) -> None:

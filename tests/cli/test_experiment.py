@@ -27,7 +27,12 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, seed):
     for line in lines:
         text += "".join(rng.choices([newline, f"  # don't {newline}", f"\t{newline}"], k=rng.randrange(3)))
         numbers.append(text.count(newline) + 1)
-        text += rng.choice(["", "  ", "\t"]) + line + rng.choice(["", " ", " # it's = so", "#x"]) + newline
+        text += (
+            rng.choice(["", "  ", "\t"])
+            + line
+            + rng.choice(["", " ", " # it's = so", "\t#x", " \\", " \\ # more"])
+            + newline
+        )
     (path := tmp_path / "file.txt").write_bytes((text.rstrip() if rng.random() < 0.5 else text).encode())
     assert [(each.override, each.origin) for each in experiment.read(path)] == [
         (line, f"{path}:{number}") for line, number in zip(lines, numbers, strict=True)
@@ -95,3 +100,48 @@ def test_a_clusters_size_is_fitted_unless_typed(project):
     assert "asks for 4 nodes x 8 rank(s)" in done.err and "3 rank(s) on 3 GPU(s)" in done.out
     assert "tasks_per_node" in project.refused(*launch, "-n4", env=stand_in_gpus(3))
     assert "-g" in project.refused(*launch, "--nodes=2")
+
+
+@pytest.mark.parametrize("value", ["run#3", "#ff0000", "http://x/a#b", "C#", "a=b#c"])
+def test_a_hash_without_a_space_before_it_is_text(value):
+    assert experiment.parse(f"+key={value} # a comment", "f")[0].override == f"+key='{value}'"
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("+a=3 b=5", "two overrides"),
+        ("a=1,2\t+b.c=x", "two overrides"),
+        ("a=x ~b", "two overrides"),
+        ("color = #ff0000", "begins a comment"),
+        ("note=\u201cfirst try\u201d", "left double quotation mark"),
+        ("note=\u2018a=b\u2019", "left single quotation mark"),
+        ("lr=1e\u22123", "U.2212, minus sign"),
+        ("sizes=[1,\u00a02]", "no-break space"),
+    ],
+)
+def test_a_line_that_would_be_misread_is_refused_with_its_cause(line, words):
+    with pytest.raises(Refusal, match=f"^f:1: .*{words}"):
+        experiment.parse(line, "f")
+
+
+@pytest.mark.parametrize("head", ["\ufeff", "\ufeff\r\n"])
+def test_a_config_with_a_byte_order_mark_keeps_its_package(project, head):
+    project.write("mine/extra/a.yaml", f"{head}# @package _global_\r\nseed: 7\r\n")
+    assert "\nseed: 7\n" in project.run("-cd", "mine", "+extra=a", "--cfg", "job").out
+
+
+@pytest.mark.parametrize(
+    ("content", "how"),
+    [
+        (b"# caf\xe9\na: 1", ["--cfg", "job"]),
+        ("a: 1".encode("utf-16"), ["-l", "--dry-run"]),
+        (b"a: [1\nb: 2", ["--cfg", "job"]),
+        (b"a: 1\na: 2", ["-l", "--dry-run"]),
+        (b"a: ${b", ["--cfg", "job"]),
+    ],
+)
+def test_a_config_that_cannot_be_read_is_named_in_one_line(project, content, how):
+    (project.path / project.write("mine/extra/a.yaml", "")).write_bytes(content)
+    (line,) = project.refused("-cd", "mine", "+extra=a", *how).splitlines()
+    assert "mine/extra/a.yaml" in line

@@ -75,7 +75,7 @@ def test_a_fixed_folder_is_reused_only_for_the_same_overrides_and_never_while_li
     project.write("go", "")
     first.ends()
     before = (project.path / "fixed/multirun.yaml").read_text()
-    assert "holds the results of job 0 with [+lr=1]" in project.refused(*launch, "+lr=2")
+    assert "lr: 1 there, 2 here" in project.refused(*launch, "+lr=2")
     assert (project.path / "fixed/multirun.yaml").read_text() == before
     project.run(*launch, "+lr=1")
     assert project.jobs()[0]["attempts"] == 2

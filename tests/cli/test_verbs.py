@@ -125,7 +125,7 @@ def test_a_run_of_format_1_resumes(project, old_run):
     ("file", "content", "words"),
     [
         ("run.json", '{"format": 2, "name": "", "created": 0}', "Upgrade"),
-        ("jobs/1.json", '{"number": 1, "ov', "1.json is damaged"),
+        ("run.json", '{"format": 1, "na', "run.json is damaged"),
     ],
 )
 def test_a_newer_or_truncated_run_gets_a_clear_message(project, old_run, file, content, words):

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sysconfig
 
@@ -51,7 +52,7 @@ def test_a_job_that_starts_later_runs_the_code_as_submitted(project, git):
     assert [job["result"] for job in status["jobs"]] == [[1, 1, 1, 1, "data 2", "data 2", "v: 1"]] * 2
     assert (len(status["git_commit"] or ""), status["git_dirty"]) == ((40, True) if git else (0, None))
     (copy,) = project.path.glob("outputs/*/*/.orchestrate/launches/0/code/0-*")
-    assert [(copy / name).is_symlink() for name in ("data", "env", "outputs", "lib")] == [True, True, True, False]
+    assert [(copy / name).exists() for name in ("data", "env", "outputs", "lib")] == [False, False, False, True]
     assert not list(copy.parent.glob("*-" + sysconfig.get_path("purelib").rpartition("/")[2]))
 
 
@@ -60,3 +61,16 @@ def test_an_oversized_snapshot_is_refused_naming_its_largest_part(project):
     launch = ["-l", "--app", project.app("pass"), "+n=0,1", "hydra.launcher.snapshot_max_mb=2", COLD]
     assert "the largest part is generated" in project.refused(*launch)
     project.run(*launch, "hydra.launcher.snapshot=false")
+
+
+@pytest.mark.parametrize("detach", [[], ["--detach"]])
+def test_a_finished_run_has_no_links_and_its_copy_resumes_with_its_data(project, detach):
+    project.write("data/x.bin", "data")
+    app = project.app("assert os.path.exists('fixed')\nreturn open(os.path.dirname(__file__) + '/data/x.bin').read()")
+    project.run("-l", "--app", app, "+n=0,1", "hydra.sweep.dir=outputs/run", COLD, *detach, code=None)
+    project.is_left_clean(60)
+    assert not [path for path in (project.path / "outputs").rglob("*") if path.is_symlink()]
+    shutil.copytree(project.path / "outputs/run", project.path / "copy")
+    project.write("fixed", "")
+    project.run("resume", "copy")
+    assert [job["result"] for job in project.jobs("copy")] == ["data"] * 2

@@ -211,3 +211,33 @@ def test_a_cuda_build_that_cannot_use_its_gpu_fails_rather_than_train_on_the_cpu
         "-l", "--app", project.app(body, "import torch, orchestrate"), env={"CUDA_VISIBLE_DEVICES": "99"}, code=1
     )
     assert "was given GPU 99, but CUDA cannot use it" in done.err
+
+
+def test_local_rank_names_the_ranks_first_gpu_and_the_users_variables_stay(project):
+    own = dict.fromkeys(["MASTER_KEY", "PMI_TOKEN", "SLURM_ACCOUNT", "SUBMITIT_NOTES"], "mine")
+    launch = ["-l", "-n2", "--app", project.app(SHOW, top=AT_IMPORT), "hydra.launcher.gpus_per_task=2", COLD]
+    found = environments(project.run(*launch, env=stand_in_gpus(4) | own))
+    assert [env["LOCAL_RANK"] for env in found] == ["0", "2"] and own.items() <= found[1].items()
+
+
+def test_destroyed_groups_leave_no_threads_or_descriptors(project):
+    body = """
+        dist.init_process_group("gloo")
+        counts = []
+        for _ in range(8):
+            group = dist.new_group()
+            torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
+            dist.destroy_process_group(group)
+            gc.collect()
+            counts.append([psutil.Process().num_threads(), psutil.Process().num_fds()])
+        return counts
+    """
+    project.run("-l", "-n2", "--app", project.app(body, "import gc, psutil, torch, torch.distributed as dist"))
+    counts = project.jobs()[0]["result"]
+    assert all(last <= early + 1 for early, last in zip(counts[2], counts[-1], strict=True))
+
+
+def test_a_result_that_cannot_be_kept_is_not_lost_in_silence(project):
+    app = project.app("return [(n for n in []), {1}][cfg.n]")
+    said = project.run("-l", "--app", app, "+n=0,1", COLD).err
+    assert "job 0: its result cannot be pickled" in said and "job 1: its result, {1}, cannot be held as JSON" in said

@@ -10,6 +10,7 @@ from submitit.core.utils import DelayedSubmission
 from orchestrate.backends import cancel, status
 from orchestrate.backends.local.site import LocalRun
 from orchestrate.backends.local.template import Template
+from orchestrate.runs import links
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 
@@ -45,5 +46,6 @@ class QueueExecutor(submitit.Executor):
 def submit(run: RunFolder, jobs: list[Job], template: Template) -> list[Job]:
     jobs = [replace(job, owner=template.id) for job in jobs]
     run.write_jobs(jobs)
+    links.make(run, jobs)
     QueueExecutor(run, template).submit_array([LocalRun(str(run.path), job.number) for job in jobs])
     return jobs

@@ -88,6 +88,8 @@ class _Queue:
             self._listen()
             for signum in received.intersection(_STOPS):
                 self._stop(signum)
+            if not self._stopping and any(entry.run.is_gone() for entry in list(self._running.values())[:1]):
+                self._stop(signal.SIGTERM)
             self._reap()
             self._start_what_fits()
             reviver.check(self._running)

@@ -33,7 +33,7 @@ class BatchRun:
         if job.first_attempt > self.first_attempt:  # its submitter was killed before noting our id, and it was resumed
             return
         job = replace(job, first_attempt=self.first_attempt)  # this node may still see an earlier record
-        earlier = run.attempts_of(self.number)[self.first_attempt :]
+        earlier = [each for each in run.attempts_of(job) if each.number >= self.first_attempt]
         verdict = earlier[-1].verdict() if earlier else None
         if verdict is None or verdict.again:  # else Slurm requeued a job that had just ended
             verdict = supervisor.supervise(run, job, _SlurmSite(run, job))
@@ -83,7 +83,7 @@ class _SlurmSite(Site):
         self._ours_to_requeue = fields.get("JobState", "RUNNING") == "RUNNING" or stop is Stop.TIMEOUT
         if stop is not Stop.TIMEOUT:
             return stop, stop is Stop.PREEMPT
-        earlier = self._run.attempts_of(self._job.number)[self._job.first_attempt :]
+        earlier = [each for each in self._run.attempts_of(self._job) if each.number >= self._job.first_attempt]
         timeouts = sum(1 for attempt in earlier if (verdict := attempt.verdict()) and verdict.stop is Stop.TIMEOUT)
         return stop, timeouts < self._job.settings["max_num_timeout"]
 

@@ -19,7 +19,7 @@ from orchestrate import processes, system
 from orchestrate.backends.slurm import scheduler
 from orchestrate.backends.slurm.batch import BatchRun
 from orchestrate.errors import Refusal
-from orchestrate.runs import files
+from orchestrate.runs import files, links
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 
@@ -106,6 +106,7 @@ def submit(run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
     """All or nothing. The records come first, so that a job is never lost track of."""
     me = system.ProcessId.own()
     run.write_jobs([replace(job, owner=me) for job in jobs])
+    links.make(run, jobs)
     limit = scheduler.max_array_size() if len(jobs) > 1 else 1
     arrays = [group[i : i + limit] for group in _by_resources(jobs) for i in range(0, len(group), limit)]
     # Slurm throttles each array by itself. So arrays share the allowance, in lanes, and queue in their lane.

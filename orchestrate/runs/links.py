@@ -1,0 +1,62 @@
+"""The snapshot's links to the project's data. They exist only while the run is live.
+
+A tool that follows links would otherwise copy the data with the run, and the run itself for ever.
+"""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from orchestrate.runs import files
+from orchestrate.runs.folder import LaunchFolder, RunFolder
+from orchestrate.runs.records import Job
+
+
+def record(launch: LaunchFolder, links: dict[str, str]) -> None:
+    """`links` leads from each path in the snapshot to its target."""
+    files.write_bytes(launch.links, json.dumps(links).encode())
+
+
+def make(run: RunFolder, jobs: Sequence[Job]) -> None:
+    """Call this once the jobs are on record, so that no one takes the run for finished and removes the links."""
+    for launch in map(run.launch, {job.launch for job in jobs if job.use_snapshot}):
+        if launch.links.exists():
+            with run.locked("links.lock"):
+                launch.linked.touch()
+                for path, target in _links(launch).items():
+                    path.parent.mkdir(parents=True, exist_ok=True)  # Some tools do not copy empty folders.
+                    with contextlib.suppress(FileExistsError):
+                        path.symlink_to(target)
+
+
+def remove_if_finished(run: RunFolder) -> None:
+    launches = [launch for launch in map(run.launch, run.launch_numbers()) if launch.linked.exists()]
+    if not launches:
+        return
+    with contextlib.suppress(OSError, files.Damaged), run.locked("links.lock"):  # It may be another user's run.
+        if all(_has_ended(run, number) for number in reversed(run.job_numbers())):
+            for launch in launches:
+                for path in filter(Path.is_symlink, _links(launch)):
+                    path.unlink()
+                launch.linked.unlink(missing_ok=True)
+
+
+def _has_ended(run: RunFolder, number: int) -> bool:
+    job = files.read_if_whole(Job, run.job_record(number))
+    if job is None:
+        return True
+    attempts = [each for each in run.attempts_of(job) if each.number >= job.first_attempt]
+    verdict = attempts[-1].verdict() if attempts else None
+    return verdict is not None and not verdict.again
+
+
+def _links(launch: LaunchFolder) -> dict[Path, str]:
+    try:
+        links = json.loads(launch.links.read_bytes())
+    except ValueError:
+        raise files.Damaged(f"{launch.links} is damaged. Restore it, or resume with --current-code.") from None
+    code = launch.code.resolve()
+    return {
+        code / path: target for path, target in links.items() if (code / path).parent.resolve().is_relative_to(code)
+    }
