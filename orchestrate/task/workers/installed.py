@@ -103,7 +103,10 @@ def require_state(expected: State) -> None:
         if attributes:
             value: Any = sys.modules[first]
             for attribute in attributes:
-                value = getattr(value, "__dict__", {}).get(attribute)
+                if isinstance(value, types.ModuleType):  # It may make its attributes on first use.
+                    value = getattr(value, attribute, None)
+                else:
+                    value = getattr(value, "__dict__", {}).get(attribute)
             found = _describe(value)
         else:
             found = repr(_SETTINGS[first]())
