@@ -5,29 +5,40 @@ so that importing this package does not import torch.
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from orchestrate import compat
+
 if TYPE_CHECKING:
+    from orchestrate.api import Job, Run, launch
     from orchestrate.training.checkpoints import Checkpoints
     from orchestrate.training.group import init, rank_zero_first
     from orchestrate.training.loading import loader
     from orchestrate.training.metrics import log
     from orchestrate.training.stopping import should_stop
+    from orchestrate.util.errors import Refused
 
-__all__ = ["Checkpoints", "init", "loader", "log", "rank_zero_first", "should_stop"]
+__all__ = ["Checkpoints", "Job", "Refused", "Run", "init", "launch", "loader", "log", "rank_zero_first", "should_stop"]
 
 _HOMES = {
-    "Checkpoints": "checkpoints",
-    "init": "group",
-    "loader": "loading",
-    "log": "metrics",
-    "rank_zero_first": "group",
-    "should_stop": "stopping",
+    "Checkpoints": "training.checkpoints",
+    "Job": "api",
+    "Refused": "util.errors",
+    "Run": "api",
+    "init": "training.group",
+    "launch": "api",
+    "loader": "training.loading",
+    "log": "training.metrics",
+    "rank_zero_first": "training.group",
+    "should_stop": "training.stopping",
 }
+
+sys.meta_path.append(compat.Finder())
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'orchestrate' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"orchestrate.training.{_HOMES[name]}"), name)
+    globals()[name] = getattr(importlib.import_module(f"orchestrate.{_HOMES[name]}"), name)
     return globals()[name]

@@ -17,11 +17,15 @@ def main(role: str, *args: str) -> int:
 
         process_job(args[-1])
         return 0
+    if role == "serve":
+        from orchestrate.study import entry
+
+        return entry.child_main()
     if role == "store":
-        from orchestrate.task import store
+        from orchestrate.supervisor import store
 
         return store.serve(int(args[0]))
-    from orchestrate.task import guard
+    from orchestrate.guard import guard
 
     return guard.main(*args)
 

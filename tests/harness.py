@@ -1,6 +1,7 @@
 """Runs the real command in a folder of its own, and finds the processes that it started."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -13,6 +14,9 @@ import uuid
 from pathlib import Path
 
 import psutil
+import pytest
+
+from orchestrate.cli import flags, verbs
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
@@ -114,7 +118,12 @@ class Project:
         return done.err
 
     def status(self, *args):
-        return json.loads(self.run("status", "--json", *args).out)
+        """`status --json`, run in this process: there are hundreds of these calls."""
+        with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as out:
+            patch.chdir(self.path)
+            patch.setenv("XDG_STATE_HOME", self.env["XDG_STATE_HOME"])
+            verbs.do_status(flags.parse(["status", "--json", *map(str, args)]))
+        return json.loads(out.getvalue())
 
     def jobs(self, *args):
         return self.status(*args)["jobs"]

@@ -46,9 +46,9 @@ def test_doctor_passes(project):
 
 STRAYS = """
     torch.ones(1, device="cuda")
-    thread = threading.Thread(target=lambda: torch.ones(1, device="cuda"))  # F2: a loader's own thread
+    thread = threading.Thread(target=lambda: torch.ones(1, device="cuda"))
     thread.start(), thread.join()
-    torch.save(torch.ones(1, device="cuda:0"), f"{rank}.pt"), torch.load(f"{rank}.pt")  # F3
+    torch.save(torch.ones(1, device="cuda:0"), f"{rank}.pt"), torch.load(f"{rank}.pt")
     contexts = sum(map(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
     print(torch.cuda.current_device(), contexts)
     time.sleep(8)  # long enough for the guard to look
@@ -57,7 +57,7 @@ STRAYS = """
 
 @pytest.mark.gpu(count=2)
 @pytest.mark.parametrize(("visibility", "seen"), [("own", "0 1\n"), ("all", "1 2\n")])
-def test_f2_f3_a_stray_context_is_impossible_or_named(project, visibility, seen):
+def test_a_stray_context_is_impossible_or_named(project, visibility, seen):
     app = project.app(STRAYS, "import threading, torch")
     done = project.run("-l", "-n2", "--app", app, f"hydra.launcher.gpu_visibility={visibility}")
     assert log_of(project.jobs()[0], "rank1.out") == seen

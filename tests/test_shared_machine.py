@@ -48,7 +48,7 @@ def test_two_users_run_at_once_and_cannot_steer_each_others_runs(users):
     sockets = Path(launches[0].out.split()[-1]).stat()
     assert (sockets.st_uid, sockets.st_mode & 0o777) == (first.id, 0o700)
     theirs = first.path / "run"
-    assert second.jobs(theirs)[0]["state"] == "running"
+    assert "1 running" in second.run("status", theirs).out
     for verb in ("cancel", "stacks", "resume"):
         assert "another user's" in second.refused(verb, theirs)
     for user, launch in zip((first, second), launches, strict=True):

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
-from orchestrate.training import data, models
+from orchestrate.reference import data, models
 
 dist.init_process_group("gloo")
 sets = [data.fashion_mnist("/usr/share/datasets/fashion-mnist", train) for train in (True, False)]

@@ -8,7 +8,8 @@ from orchestrate.console.follow import Follower
 from orchestrate.console.screen import Screen
 from orchestrate.runs import files, records
 from orchestrate.runs.folder import RunFolder
-from orchestrate.system import ProcessId
+from orchestrate.runs.settings import Settings
+from orchestrate.util.system import ProcessId
 
 RANKS, me = 1024, ProcessId.own()
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
@@ -31,5 +32,5 @@ def measure():
         raise SystemExit
 
 
-job = records.Job(0, [], "0", "local", records.Size(128, 8, 0), {}, owner=me)
+job = records.Job(0, [], "0", "local", records.Size(128, 8, 0), Settings(), owner=me)
 Follower(run, [job], Screen(), is_sweep=False).follow(measure)

@@ -1,9 +1,9 @@
 train:
-  _target_: orchestrate.training.data.digits
+  _target_: orchestrate.reference.data.digits
   train: true
   shift: 0 # random augmentation, in pixels
 val:
-  _target_: orchestrate.training.data.digits
+  _target_: orchestrate.reference.data.digits
   train: false
 shape: [1, 8, 8]
 classes: 10

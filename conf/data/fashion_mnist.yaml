@@ -1,11 +1,11 @@
 folder: /usr/share/datasets/fashion-mnist # Debian's dataset-fashion-mnist
 train:
-  _target_: orchestrate.training.data.fashion_mnist
+  _target_: orchestrate.reference.data.fashion_mnist
   folder: ${data.folder}
   train: true
   shift: 0 # random augmentation, in pixels
 val:
-  _target_: orchestrate.training.data.fashion_mnist
+  _target_: orchestrate.reference.data.fashion_mnist
   folder: ${data.folder}
   train: false
 shape: [1, 28, 28]

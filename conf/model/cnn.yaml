@@ -1,4 +1,4 @@
-_target_: orchestrate.training.models.cnn
+_target_: orchestrate.reference.models.cnn
 shape: ${data.shape}
 classes: ${data.classes}
 channels: [32, 64]

@@ -1,4 +1,4 @@
-_target_: orchestrate.training.models.mlp
+_target_: orchestrate.reference.models.mlp
 shape: ${data.shape}
 classes: ${data.classes}
 hidden: [256, 128, 100]

@@ -1,4 +1,4 @@
-_target_: orchestrate.training.models.resnet
+_target_: orchestrate.reference.models.resnet
 shape: ${data.shape}
 classes: ${data.classes}
 channels: [16, 32, 64]

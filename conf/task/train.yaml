@@ -1,4 +1,4 @@
-_target_: orchestrate.training.trainer.train
+_target_: orchestrate.reference.trainer.train
 epochs: 15
 accumulate: 1 # parts that each batch is split into, to save memory
 clip: 0.0 # the gradient's largest norm; 0 is no limit

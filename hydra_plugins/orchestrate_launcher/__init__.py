@@ -1,4 +1,4 @@
-"""Registers `orchestrate_local` and `orchestrate_slurm`. Every Hydra program imports this, so it is thin."""
+"""The Hydra plugin: `orchestrate_local` and `orchestrate_slurm`. Every Hydra program imports this, so it is thin."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +7,11 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 
-from orchestrate.settings import SETTINGS
+from orchestrate import backends
+from orchestrate.hydra import schema
 
-for _backend, _node in SETTINGS.items():
-    ConfigStore.instance().store(f"orchestrate_{_backend}", _node, group="hydra/launcher", provider="orchestrate")
+for _name in backends.KINDS:
+    ConfigStore.instance().store(f"orchestrate_{_name}", schema.of(_name), "hydra/launcher", provider="orchestrate")
 
 
 class LocalLauncher(Launcher):
@@ -20,13 +21,14 @@ class LocalLauncher(Launcher):
         """The keys are read from each job's own config, where a sweep may have changed them."""
 
     def setup(self, **arguments: Any) -> None:
-        from orchestrate.launcher import Launch
+        from orchestrate.plan.request import Request
+        from orchestrate.study.launcher import SweepLauncher
 
-        self._launch = Launch(self.backend)
-        self._launch.setup(**arguments)
+        self._launcher = SweepLauncher(Request(self.backend), backends.create(self.backend))
+        self._launcher.setup(**arguments)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        return self._launch.launch(job_overrides, initial_job_idx)
+        return self._launcher.launch(job_overrides, initial_job_idx)
 
 
 class SlurmLauncher(LocalLauncher):

@@ -2,18 +2,23 @@
 
 import argparse
 
-from orchestrate.words import command_name, did_you_mean, literal
+from orchestrate import backends
+from orchestrate.plan.request import Request
+from orchestrate.util.words import command_name, did_you_mean, quoted
 
+# Each verb is served by `do_VERB` in verbs.py, and has its options in `_verb_parser` below.
 VERBS = {
     "status": "show a run's jobs, results and metrics",
     "logs": "show or follow a run's output",
     "stacks": "show what each rank of a live run is doing",
     "cancel": "cancel a run, or some of its jobs",
     "resume": "run the jobs that did not complete",
+    "wait": "wait for a run to end, and exit as its launch would have",
     "plot": "draw a metric's curves",
     "list": "list recent runs",
     "doctor": "check this machine (-l) or an allocation (-g)",
 }
+_HYDRAS_FLAGS = ("config-name", "config-path", "config-dir", "cfg", "package", "info", "resolve", "help", "hydra-help")
 _EXAMPLES = """examples:
   %(prog)s -l model=cnn optimizer.lr=1e-3,1e-2
   %(prog)s -g --nodes 2 -n 8 --app train.py lr=0.1
@@ -42,13 +47,13 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if options.help and not options.app:
         parser.print_help()
         parser.exit()
-    options.shows = options.help or options.hydra_help or options.cfg or options.info
+    shows = options.help or options.hydra_help or options.cfg or options.info
     for word in options.overrides:
         if "=" not in word and not word.startswith("~"):
             hint = did_you_mean(word, VERBS) if word not in VERBS else " A verb comes first."
             hint = f" To run it, write --app {word} or --script {word}." if word.endswith(".py") else hint
             parser.error(f"'{word}' is neither a verb nor an override (key=value).{hint}")
-    if not (options.backend or options.debug or options.shows):
+    if not (options.backend or options.debug or shows):
         parser.error("say where to run: -l (this machine), -g (Slurm) or --debug")
     if options.script_args and not options.script:
         parser.error("arguments after -- are for --script; write overrides before it")
@@ -61,8 +66,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 def _add_where(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("-l", "--local", dest="backend", action="store_const", const="local", help="run on this machine")
-    where.add_argument("-g", "--grid", dest="backend", action="store_const", const="slurm", help="submit to Slurm")
+    for name, kind in backends.KINDS.items():
+        where.add_argument(*kind.flags, dest="backend", action="store_const", const=name, help=kind.help)
     parser.add_argument("-n", dest="tasks_per_node", type=int, metavar="N", help="ranks per node")
     parser.add_argument("--nodes", type=int, metavar="N", help="number of nodes")
     parser.add_argument("-p", dest="partition", metavar="NAME", help="Slurm partition")
@@ -74,13 +79,21 @@ def launcher_overrides(options: argparse.Namespace) -> list[str]:
     return [f"++hydra.launcher.{key}={quoted(value)}" for key, value in values.items() if value is not None]
 
 
-def quoted(value: str | int) -> str:
-    """In Hydra's override grammar, with `${` kept as text."""
-    if isinstance(value, int):
-        return str(value)
-    from hydra.core.override_parser.types import Quote, QuotedString
-
-    return QuotedString(literal(value), Quote.single).with_quotes()
+def request_of(options: argparse.Namespace) -> Request:
+    hydra_flags = {name: getattr(options, name.replace("-", "_")) for name in _HYDRAS_FLAGS}
+    return Request(
+        backend=options.backend or next(iter(backends.KINDS)),
+        overrides=[*options.overrides, *launcher_overrides(options)],
+        app=options.app,
+        script=options.script,
+        script_arguments=options.script_args,
+        experiment=options.experiment,
+        name=options.name,
+        detach=options.detach,
+        dry_run=options.dry_run,
+        debug_job=(options.job or 0) if options.debug else None,
+        hydra_flags={name: value for name, value in hydra_flags.items() if value},
+    )
 
 
 def launch_parser() -> argparse.ArgumentParser:
@@ -106,7 +119,7 @@ def launch_parser() -> argparse.ArgumentParser:
     program.add_argument("--app", metavar="FILE", help="a @hydra.main program, or its module, in place of conf/")
     program.add_argument("--script", metavar="FILE", help="any Python program; its arguments follow --")
     parser.add_argument("--name", help="name the run")
-    parser.add_argument("--detach", action="store_true", help="return once the run is submitted")
+    parser.add_argument("--detach", action="store_true", help="print the run's folder once it is submitted, and return")
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and start nothing")
     hydra = parser.add_argument_group("Hydra's own")
     hydra.add_argument("-cn", "--config-name", metavar="NAME")
@@ -160,4 +173,5 @@ def _verb_parser(verb: str) -> argparse.ArgumentParser:
         parser.add_argument("-o", "--output", metavar="FILE", help="by default METRIC.png in the run folder")
     elif verb == "list":
         parser.add_argument("--all", action="store_true", help="not only the latest 20")
+        parser.add_argument("--json", action="store_true")
     return parser

@@ -3,29 +3,28 @@
 import os
 import sys
 
-from orchestrate import interrupts
 from orchestrate.cli import flags
-from orchestrate.errors import exit_on_refusal
+from orchestrate.util import interrupts
+from orchestrate.util.errors import exit_on_refusal
 
 
 def main() -> None:
     options = flags.parse(sys.argv[1:])
     interrupts.note_them()
+    code = 0
     try:
-        with exit_on_refusal():
-            if options.verb is None:
-                from orchestrate.cli.launch import launch as command
-            elif options.verb == "doctor":
-                from orchestrate.cli.doctor import doctor as command
-            elif options.verb == "resume":
-                from orchestrate.cli.resume import resume as command
-            else:
-                from orchestrate.cli.verbs import run_verb as command
-            code = command(options)
-            sys.stdout.flush()
+        if options.verb is None:
+            from orchestrate.study import entry
+
+            entry.serve(flags.request_of(options))
+        else:
+            from orchestrate.cli import verbs
+
+            with exit_on_refusal():
+                code = getattr(verbs, f"do_{options.verb}")(options)
+        sys.stdout.flush()
     except KeyboardInterrupt:
         code = 130
-    except BrokenPipeError:  # `status | head`
+    except BrokenPipeError:  # The reader has gone, as in `status | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        code = 0
     sys.exit(code)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from orchestrate.runs.folder import AttemptFolder, RunFolder, shown
 from orchestrate.runs.records import Job, State, Stop, Verdict
-from orchestrate.words import numbered, plain, short
+from orchestrate.util.words import numbered, plain, short
 
 
 def title(job: Job, is_sweep: bool) -> str:

@@ -8,11 +8,11 @@ from orchestrate.console import endings
 from orchestrate.console.monitor import Monitor
 from orchestrate.console.screen import Screen
 from orchestrate.console.stream import AttemptStream
-from orchestrate.errors import Refusal
 from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, State, Verdict
-from orchestrate.words import duration
+from orchestrate.util.errors import Refused
+from orchestrate.util.words import duration
 
 _PAUSE_S = 0.1
 _LOOK_S = 3e-5  # for each rank; a round that takes longer had something to show
@@ -77,7 +77,7 @@ class Follower:
         while not self._monitor.news.empty():
             news = self._monitor.news.get()
             if isinstance(news, Exception):
-                raise Refusal(f"cannot follow {self._run}: {news}")
+                raise Refused(f"cannot follow {self._run}: {news}")
             self._screen.say(news) if isinstance(news, str) else ended.append(news)
         self._discover()
         more = [self._advance(number) for number in sorted(self._backlog)]

@@ -5,13 +5,13 @@ import threading
 import time
 from collections import defaultdict
 
-from orchestrate.backends import status
-from orchestrate.errors import Refusal
+from orchestrate import backends
+from orchestrate.backends import control
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, Verdict
-from orchestrate.words import numbered
-
-_LONGEST_PAUSE_S = 30
+from orchestrate.runs.status import JobStatus
+from orchestrate.util.errors import Refused
+from orchestrate.util.words import numbered
 
 
 class Monitor:
@@ -35,21 +35,22 @@ class Monitor:
         self._eager_since = time.monotonic()
 
     def _watch(self) -> None:
-        jobs = list(self._unfinished.values())
-        queues = {job.owner for job in jobs} if all(job.backend == "local" for job in jobs) else {None}
+        samples = {(job.backend, job.owner): job for job in list(self._unfinished.values()) if job.backend}
+        watched = [(backends.create(job.backend), job) for job in samples.values()]
+        longest_pause = max((backend.longest_pause_s for backend, _ in watched), default=0)
         asked = time.monotonic()
         while not self._closed.wait(0.5):
-            if all(owner and owner.alive() for owner in queues):
-                continue  # a live queue reports every end itself
-            pause = min(_LONGEST_PAUSE_S, (time.monotonic() - self._eager_since) / 3)
-            if time.monotonic() - asked >= (max(1.0, pause) if None in queues else 0):
+            if watched and all(backend.reports_own_end(job) for backend, job in watched):
+                continue
+            pause = max(1.0, (time.monotonic() - self._eager_since) / 3)
+            if time.monotonic() - asked >= min(pause, longest_pause):
                 try:
-                    self._report(status.survey(self._run, list(self._unfinished)))
-                except (Refusal, OSError) as problem:
+                    self._report(control.survey(self._run, list(self._unfinished)))
+                except (Refused, OSError) as problem:
                     self.news.put(problem)
                 asked = time.monotonic()
 
-    def _report(self, statuses: list[status.JobStatus]) -> None:
+    def _report(self, statuses: list[JobStatus]) -> None:
         changed = defaultdict(list)
         for each in statuses:
             if each.verdict:

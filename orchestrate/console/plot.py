@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from orchestrate.console import report
-from orchestrate.errors import Refusal
 from orchestrate.runs import metrics
 from orchestrate.runs.folder import RunFolder
-from orchestrate.words import did_you_mean, plain
+from orchestrate.util.errors import Refused
+from orchestrate.util.words import did_you_mean, plain
 
 _MOST_IN_LEGEND = 20
 
@@ -17,13 +17,13 @@ def draw(run: RunFolder, jobs: list[report.Row], name: str | None, output: Path 
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise Refusal("plots need matplotlib. Install it, or the extra: pip install '.[plot]'") from None
+        raise Refused("plots need matplotlib. Install it, or the extra: pip install '.[plot]'") from None
     names = list(dict.fromkeys(metric for row in jobs for metric in row["metrics"]))
     if not names:
-        raise Refusal(f"no job of {run} has logged a metric. Call orchestrate.log(step=..., loss=...).")
+        raise Refused(f"no job of {run} has logged a metric. Call orchestrate.log(step=..., loss=...).")
     name = name or names[0]
     if name not in names:
-        raise Refusal(f"no job has logged '{name}'.{did_you_mean(name, names)} Choose from: {plain(', '.join(names))}.")
+        raise Refused(f"no job has logged '{name}'.{did_you_mean(name, names)} Choose from: {plain(', '.join(names))}.")
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     for index, (row, overrides) in enumerate(zip(jobs, report.differing(jobs), strict=True)):
@@ -41,7 +41,7 @@ def draw(run: RunFolder, jobs: list[report.Row], name: str | None, output: Path 
     try:
         figure.savefig(output, dpi=120)
     except (OSError, ValueError) as error:
-        raise Refusal(f"cannot write {output} ({error}). Give another --output.") from None
+        raise Refused(f"cannot write {output} ({error}). Give another --output.") from None
     return output
 
 

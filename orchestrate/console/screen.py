@@ -5,7 +5,7 @@ import re
 import sys
 from typing import TextIO
 
-from orchestrate.words import plain
+from orchestrate.util.words import plain
 
 _COLOURS = (36, 35, 32, 33, 34)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")

@@ -12,7 +12,7 @@ from orchestrate.console.screen import Screen
 from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder
 from orchestrate.runs.records import Placement
-from orchestrate.words import numbered
+from orchestrate.util.words import numbered
 
 _CHUNK = 1 << 20
 _BAR_EVERY_S = 10  # in a pipe

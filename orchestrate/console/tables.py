@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from orchestrate.console.report import Row, differing
-from orchestrate.words import duration, plain, short
+from orchestrate.util.words import duration, plain, short
 
 _MOST_METRICS = 6
 _COLOURS = {"completed": 32, "failed": 31, "running": 36, "stopped": 33, "cancelled": 33}
@@ -45,11 +45,16 @@ def _metric_names(jobs: Sequence[Row], first: str | None) -> list[str]:
     return sorted(names, key=lambda name: name != first)[:_MOST_METRICS]
 
 
+def without_empty_columns(table: list[list[str]]) -> list[list[str]]:
+    kept = [index for index in range(len(table[0])) if any(row[index] for row in table[1:])]
+    return [[row[index] for index in kept] for row in table]
+
+
 def render(table: list[list[str]], stream: TextIO) -> str:
     """Aligned, without its empty columns. rich's own tables take a second for a thousand rows."""
     from rich.cells import cell_len
 
-    columns = [list(map(plain, column)) for column in zip(*table, strict=True) if any(column[1:])]
+    columns = [list(map(plain, column)) for column in zip(*without_empty_columns(table), strict=True)]
     colour = stream.isatty() and not os.environ.get("NO_COLOR")
     for column in columns:
         width = max(map(cell_len, column))

@@ -6,10 +6,10 @@ from typing import Any
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import InterpolationKeyError
 
-from orchestrate.errors import Refusal
 from orchestrate.plan import lookup
 from orchestrate.plan.explain import located
-from orchestrate.plan.invocation import key_of
+from orchestrate.util.errors import Refused
+from orchestrate.util.words import key_of
 
 _KINDS = {bool: ("true or false", (bool,)), int: ("a whole number", (int,)), float: ("a number", (int, float))}
 _AT_LEAST = {"data.workers": 0, "data.batch_size": 1, "task.epochs": 0, "task.accumulate": 1}
@@ -24,7 +24,7 @@ def check(config: DictConfig, defaults: DictConfig, overrides: list[str], origin
         try:
             value = OmegaConf.select(config, key)
         except InterpolationKeyError as error:
-            raise Refusal(f"{where}{override}: {str(error).splitlines()[0]}. Name a key that exists.") from None
+            raise Refused(f"{where}{override}: {str(error).splitlines()[0]}. Name a key that exists.") from None
         except Exception:  # a resolver that the user's module will register
             continue
         default = OmegaConf.select(defaults, key, throw_on_resolution_failure=False)
@@ -32,20 +32,20 @@ def check(config: DictConfig, defaults: DictConfig, overrides: list[str], origin
         if key == "data.workers":
             kind, allowed = "a whole number, or auto", (str,) if value == "auto" else (int,)
         if allowed and type(value) not in allowed and (value is not None or key in _AT_LEAST):
-            raise Refusal(f"{where}{key} is {value!r}. Set it to {kind}.")
+            raise Refused(f"{where}{key} is {value!r}. Set it to {kind}.")
         if key in _AT_LEAST and isinstance(value, int) and value < _AT_LEAST[key]:
-            raise Refusal(f"{where}{key} is {value}. Set it to {_AT_LEAST[key]} or more.")
+            raise Refused(f"{where}{key} is {value}. Set it to {_AT_LEAST[key]} or more.")
     for key, target in targets(config):
         if target == MISSING:
-            raise Refusal(f"{key} has no value in the job [{' '.join(overrides)}]. Set it, as module.name.")
+            raise Refused(f"{key} has no value in the job [{' '.join(overrides)}]. Set it, as module.name.")
         if problem := lookup.problem_with(target):
-            raise Refusal(f"{located(key, origins)}{key} is '{target}', but {problem}")
+            raise Refused(f"{located(key, origins)}{key} is '{target}', but {problem}")
     for key in ("shape", "classes"):
         needed = _unresolved(config, "model").get(key) == f"${{data.{key}}}"
         if needed and _unresolved(config, "data").get(key) == MISSING:
-            raise Refusal("this model needs data.shape and data.classes. Set them, as in data.shape=[3,32,32].")
+            raise Refused("this model needs data.shape and data.classes. Set them, as in data.shape=[3,32,32].")
     if OmegaConf.select(config, "task._target_") is None:
-        raise Refusal("the config has no task._target_. Set it to the function to run, as module.function.")
+        raise Refused("the config has no task._target_. Set it to the function to run, as module.function.")
 
 
 def _unresolved(config: DictConfig, group: str) -> Any:

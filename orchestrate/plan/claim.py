@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import shutil
 import subprocess
 import time
@@ -9,55 +10,56 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrate.backends import status
-from orchestrate.errors import Refusal
+from orchestrate.backends import control
 from orchestrate.plan import identity
 from orchestrate.runs import files, records
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Identity, Job, Run
-from orchestrate.system import ProcessId
+from orchestrate.util.errors import Refused
+from orchestrate.util.system import ProcessId
 
 
-class Taken(Refusal):
+class Taken(Refused):
     """Another run holds the folder."""
 
 
-def claim(path: Path, name: str, timestamped: bool) -> RunFolder:
-    """A timestamped folder that is taken gets a suffix. A fixed one is used again, unless it is live."""
+def candidates(path: Path, is_timestamped: bool) -> Iterator[RunFolder]:
+    """A timestamped folder that is taken gets a suffix. A fixed one is used again."""
+    for suffix in itertools.count(1):
+        run = RunFolder(path if suffix == 1 else f"{path}-{suffix}")
+        if not (is_timestamped and run.meta.exists()):
+            yield run
+
+
+def claim(path: Path, name: str, is_timestamped: bool, is_open_ended: bool) -> RunFolder:
     try:
-        for suffix in itertools.count(1):
-            run = RunFolder(path if suffix == 1 else f"{path}-{suffix}")
+        for run in candidates(path, is_timestamped):
             run.path.mkdir(parents=True, exist_ok=True)
-            if timestamped and run.meta.exists():
-                continue
             run.require_ours()
-            try:
-                run.meta.mkdir()
+            with contextlib.suppress(FileExistsError):  # Another launch has taken it this moment.
+                run.meta.mkdir(exist_ok=not is_timestamped)
                 break
-            except FileExistsError:
-                if not timestamped:
-                    break
-        take(run, name)
+        take(run, name, is_open_ended)
     except OSError as error:
-        raise Refusal(
+        raise Refused(
             f"cannot write to the run folder {path} ({error.strerror}). "
             "Set hydra.sweep.dir to a folder that you can write to."
         ) from None
     return run
 
 
-def take(run: RunFolder, name: str) -> None:
+def take(run: RunFolder, name: str, is_open_ended: bool = False) -> None:
     run.require_ours()
     me = ProcessId.own()
     with run.locked():
         if run.record.exists():
-            require_not_live(run)
+            require_free(run)
             record = run.read()
         else:
             record = Run(records.FORMAT, name, time.time(), None, *_git_state())
         run.create()
         run.waiting.unlink(missing_ok=True)
-        files.write(run.record, replace(record, launcher=me))
+        files.write(run.record, replace(record, launcher=me, is_open_ended=is_open_ended))
 
 
 @contextlib.contextmanager
@@ -66,11 +68,12 @@ def given_up_on_error(run: RunFolder) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        if run.meta.exists() and not run.job_numbers():
+        if os.path.exists(run.record) and run.read().launcher == ProcessId.own() and not run.job_numbers():
             shutil.rmtree(run.meta)
             with contextlib.suppress(OSError):
                 run.path.rmdir()
-                run.path.parent.rmdir() if run.path.parent.parent.name in ("outputs", "multirun") else None
+                if run.path.parent.parent.name in ("outputs", "multirun"):
+                    run.path.parent.rmdir()
         raise
 
 
@@ -84,9 +87,14 @@ def require_same_jobs(run: RunFolder, identities: Mapping[int, Identity]) -> Non
             )
 
 
-def require_not_live(run: RunFolder) -> None:
+def require_free(run: RunFolder, name: str | None = None) -> None:
+    """Refuse a folder whose run is live or, if a name is given, has another."""
+    if not os.path.exists(run.record):
+        return
+    if name and run.job_numbers() and run.read().name != name:
+        raise Taken(f"{run} holds another run.")
     launcher = run.read().launcher
-    if (launcher and launcher != ProcessId.own() and launcher.alive()) or status.is_live(run):
+    if (launcher and launcher != ProcessId.own() and launcher.alive()) or control.is_live(run):
         raise Taken(f"the run in {run} is live. Wait for it or `cancel` it, or use another hydra.sweep.dir.")
 
 

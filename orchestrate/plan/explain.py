@@ -9,16 +9,15 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from orchestrate.errors import Refusal
-from orchestrate.plan.invocation import key_of
-from orchestrate.words import did_you_mean
+from orchestrate.util.errors import Refused
+from orchestrate.util.words import did_you_mean, key_of
 
 CONFIG_ERRORS = (HydraException, OmegaConfBaseException, YAMLError)
 
 
 def refusal(
     error: Exception, overrides: Sequence[str], compose: Callable[[list[str]], Any], origins: Mapping[str, str]
-) -> Refusal:
+) -> Refused:
     """`compose` tries other overrides: the culprit is the one without which this error goes away."""
     message = _words(error)
     for culprit in sorted(overrides, key=lambda override: key_of(override) not in message):
@@ -28,8 +27,8 @@ def refusal(
         except CONFIG_ERRORS as other:
             if _words(other) == message:
                 continue
-        return Refusal(located(culprit, origins) + _advice(culprit, error, config))
-    return Refusal(message)
+        return Refused(located(culprit, origins) + _advice(culprit, error, config))
+    return Refused(message)
 
 
 def located(override: str, origins: Mapping[str, str]) -> str:

@@ -8,10 +8,11 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from orchestrate import compat
 from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Identity, Program
-from orchestrate.words import short
+from orchestrate.util.words import short
 
 _MOST_SHOWN = 8
 _UNSET = object()
@@ -54,6 +55,8 @@ def _flat(identity: Identity) -> Iterator[tuple[str, Any]]:
     for key, value in nodes:
         if isinstance(value, dict) and value:
             nodes += [(f"{key}.{name}", inner) for name, inner in value.items()]
+        elif key.endswith("._target_"):
+            yield key, compat.current_name(str(value))
         else:
             yield key, value
     yield from (("the program", identity.program), ("the script's arguments", identity.arguments))

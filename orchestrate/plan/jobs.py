@@ -5,22 +5,25 @@ import os
 import re
 import sys
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from orchestrate import hydra_hooks, pickling
-from orchestrate.errors import Refusal
-from orchestrate.plan import built_in, explain, identity, machine, resources, scripts
-from orchestrate.plan.invocation import Invocation, key_of
+from orchestrate.backends import sizes
+from orchestrate.backends.protocol import Backend, Sizing
+from orchestrate.hydra import hydra_hooks
+from orchestrate.plan import built_in, explain, identity, scripts
+from orchestrate.rank import hydra_job
 from orchestrate.runs.folder import JOB_ID, RunFolder
 from orchestrate.runs.records import Identity, Job, Program
-from orchestrate.task import hydra_job
-from orchestrate.words import literal
+from orchestrate.runs.settings import Settings
+from orchestrate.util import gpus, pickling
+from orchestrate.util.errors import Refused
+from orchestrate.util.words import key_of, literal
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,22 @@ class Planned:
     arguments: list[str]  # Those that a script will get.
 
 
+@dataclass(frozen=True)
+class Source:
+    """Where the configs come from."""
+
+    master: DictConfig  # This is the sweep's config, without the swept keys.
+    loader: Any
+    program: Program
+    is_built_in: bool = False  # The config is conf/.
+    origins: Mapping[str, str] = field(default_factory=dict)  # Each key from an experiment file has its FILE:LINE.
+
+
 class Planner:
-    def __init__(
-        self, master: DictConfig, loader: Any, run: RunFolder, backend: str, invocation: Invocation, program: Program
-    ) -> None:
-        self._master, self._loader, self._run, self._backend = master, loader, run, backend
-        self._invocation, self._program = invocation, program
-        self._machine = machine.look() if backend == "local" else None
-        self._hydra_overrides: Any = OmegaConf.to_container(master.hydra.overrides.hydra, resolve=False)
+    def __init__(self, source: Source, run: RunFolder, backend: Backend) -> None:
+        self._source, self._run, self._backend = source, run, backend
+        self._master, self._program = source.master, source.program
+        self._hydra_overrides: Any = OmegaConf.to_container(source.master.hydra.overrides.hydra, resolve=False)
         self._defaults = functools.cache(lambda groups: self._compose(list(groups)))
         self.notes: dict[str, None] = {}
 
@@ -52,10 +63,10 @@ class Planner:
         return planned
 
     def _compose(self, overrides: list[str]) -> DictConfig:
-        return self._loader.load_sweep_config(self._master, overrides)  # type: ignore[no-any-return]
+        return self._source.loader.load_sweep_config(self._master, overrides)  # type: ignore[no-any-return]
 
     def _plan(self, overrides: list[str], number: int, count: int) -> Planned:
-        origins, arguments = self._invocation.origins, []
+        origins, arguments = self._source.origins, []
         try:
             config = self._compose(overrides)
         except explain.CONFIG_ERRORS as error:
@@ -69,7 +80,7 @@ class Planner:
         try:
             with hydra_hooks.current_config(config):
                 job = self._job(config, overrides, number, count)
-                if self._invocation.built_in:
+                if self._source.is_built_in:
                     groups = tuple(o for o in overrides if key_of(o) in config.hydra.runtime.choices)
                     defaults = config if len(groups) == len(overrides) else self._defaults(groups)
                     built_in.check(config, defaults, overrides, origins)
@@ -80,10 +91,10 @@ class Planner:
         except OmegaConfBaseException as error:
             what = "an argument of the script" if "_arguments" in str(error.full_key) else error.full_key
             problem = str(error).splitlines()[0]
-            raise Refusal(
+            raise Refused(
                 f"{explain.located(str(what), origins)}{what}: {problem}. Add a key with +key=value."
             ) from None
-        found = dict(built_in.targets(config)) if self._invocation.built_in else {}
+        found = dict(built_in.targets(config)) if self._source.is_built_in else {}
         targets = [found[key] for key in sorted(found, key=lambda key: key != "task._target_")]  # the user's first
         pickled = pickling.dumps((config, targets), same_program=self._program.kind != "function")
         return Planned(job, pickled, identity.of(config, self._program), arguments)
@@ -91,30 +102,31 @@ class Planner:
     def _job(self, config: DictConfig, overrides: list[str], number: int, count: int) -> Job:
         hydra = config.hydra
         given: Any = OmegaConf.to_container(hydra.launcher, resolve=True, throw_on_missing=True)
+        given.setdefault("name", hydra.job.name)
+        given["submitit_folder"] = self._within_run(given.get("submitit_folder", self._run.path / ".submitit/%j"))
         try:
-            settings = resources.checked(given, self._backend)
-            if self._machine:
-                size, note = resources.local_size(settings, self._machine, count, *self._sources(hydra, overrides))
-            else:
-                size, note = resources.cluster_size(settings), None
-        except Refusal as refusal:
+            settings = Settings.checked(given)
+            size, note = self._backend.size(settings, Sizing(count, *self._sources(hydra, overrides)))
+        except Refused as refusal:
             keys = re.findall(r"hydra\.launcher\.\w+", str(refusal))
-            raise Refusal(explain.located(keys[0] if keys else "", self._invocation.origins) + str(refusal)) from None
+            raise Refused(explain.located(keys[0] if keys else "", self._source.origins) + str(refusal)) from None
         if note:
             self.notes[note] = None
-        if settings["gpus_per_task"] and size.tasks_per_node > 1 and settings["gpu_visibility"] == "all":
+        if size.gpus_per_node and self._torch_is_cpu_only:
+            self.notes["warning: GPUs are assigned, but this torch is a CPU-only build and cannot use them"] = None
+        if settings.gpus_per_task and size.tasks_per_node > 1 and settings.gpu_visibility == "all":
             self.notes[_SEES_ALL] = None
-        if "${" in settings["name"] + settings["submitit_folder"]:  # defaults that no config resolved
-            settings["name"] = hydra.job.name if "name" not in given else settings["name"]
-            settings["submitit_folder"] = given.get("submitit_folder", str(self._run.path / ".submitit/%j"))
-        settings["submitit_folder"] = self._within_run(settings["submitit_folder"])
         env = {
             name: str(hydra.job.env_set[name])
             for name, raw in _raw(hydra.job.env_set).items()
             if "env:" not in str(raw)
         }
         dir = self._within_run(os.path.join(str(hydra.sweep.dir), str(hydra.sweep.subdir)))
-        return Job(number, overrides, dir, self._backend, size, settings, env)
+        return Job(number, overrides, dir, self._backend.name, size, settings, env)
+
+    @functools.cached_property
+    def _torch_is_cpu_only(self) -> bool:
+        return gpus.torch_is_cpu_only()
 
     def _within_run(self, path: str) -> str:
         absolute = Path(os.path.abspath(path))
@@ -124,9 +136,9 @@ class Planner:
         """The size keys that were typed, and those from the experiment file, directly or by interpolation."""
         given = {key_of(override) for override in (*self._hydra_overrides, *overrides)}
         raw, typed, from_file = _raw(hydra.launcher), set(), set()
-        for key in resources.SIZE_KEYS:
+        for key in sizes.SIZE_KEYS:
             feeds = given & {f"hydra.launcher.{key}", *re.findall(r"\$\{([\w.]+)\}", str(raw.get(key)))}
-            if feeds - self._invocation.origins.keys():
+            if feeds - self._source.origins.keys():
                 typed.add(key)
             elif feeds:
                 from_file.add(key)

@@ -7,7 +7,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from orchestrate.words import did_you_mean
+from orchestrate.util.words import did_you_mean
 
 _NO_MODULE = "there is no such module here. Write module.function, with the module in this directory or installed."
 _MAKES_NAMES = re.compile(r"import\s*\*|\b(__getattr__|globals|vars|locals|setattr|exec|modules|__path__)\b")

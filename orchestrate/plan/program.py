@@ -9,13 +9,14 @@ from typing import Any
 
 from hydra.types import HydraContext
 
-from orchestrate import hydra_hooks, pickling
-from orchestrate.errors import Refusal
+from orchestrate.hydra import hydra_hooks
 from orchestrate.plan.snapshot import Snapshot
+from orchestrate.rank.program import task_name
 from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Program
-from orchestrate.task.program import task_name
+from orchestrate.util import pickling
+from orchestrate.util.errors import Refused
 
 
 def _search_path() -> list[str]:
@@ -54,7 +55,7 @@ def _hydra_state(context: HydraContext, task_function: Any) -> bytes:
     try:
         return dumps((hydra_hooks.capture_state(dumps, task_function is not None), context, task_function))
     except Exception as error:  # whatever a __reduce__ raises
-        raise Refusal(
+        raise Refused(
             f"the task or a Hydra callback cannot be sent to the ranks ({error}). Create such objects inside the task."
         ) from None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from orchestrate.plan.invocation import key_of
+from orchestrate.util.words import key_of
 
 _NAMES_THE_JOB = {"job_dir", "runtime.output_dir", "job.num", "job.id", "sweep.subdir", "job.override_dirname"}
 

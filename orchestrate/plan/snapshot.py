@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrate.errors import Refusal
 from orchestrate.runs import links
 from orchestrate.runs.folder import MARKER, LaunchFolder
 from orchestrate.runs.records import Program
+from orchestrate.util.errors import Refused
 
 MAX_ENTRIES = 20_000
 _SOURCE = (".py", ".yaml", ".yml")
@@ -61,7 +61,7 @@ def survey(program: Program, max_mb: float) -> Snapshot:
     for root in _outermost([project, *map(Path, extra), *_editable_installs(program.sys_path)], keep=project):
         try:
             files[root] = _within_limits(root, max_mb)
-        except Refusal:
+        except Refused:
             if root == project:
                 raise
             notes.append(f"{root} is too large for the snapshot, so jobs will import it as it then is")
@@ -97,7 +97,7 @@ def _within_limits(root: Path, max_mb: float) -> list[tuple[Path, bool]]:
         if total > max_mb * 1e6 or len(entries) > MAX_ENTRIES:
             too_many = len(entries) > MAX_ENTRIES
             parts = Counter(path.relative_to(root).parts[0] for path, _ in entries) if too_many else sizes
-            raise Refusal(
+            raise Refused(
                 f"the snapshot of {root} is over {f'{MAX_ENTRIES:,} files' if too_many else f'{max_mb:g} MB'}; "
                 f"the largest part is {parts.most_common(1)[0][0]}. Move that out (a link to it is fine), "
                 f"{'' if too_many else 'raise hydra.launcher.snapshot_max_mb, '}or set hydra.launcher.snapshot=false."

@@ -7,8 +7,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, RangeSweep
 from omegaconf import DictConfig, OmegaConf
 
-from orchestrate import hydra_hooks
-from orchestrate.errors import Refusal
+from orchestrate.hydra import hydra_hooks
+from orchestrate.util.errors import Refused
 
 
 def points(config: DictConfig, config_loader: Any, limit: int) -> list[list[str]]:
@@ -17,10 +17,10 @@ def points(config: DictConfig, config_loader: Any, limit: int) -> list[list[str]
     overrides = OverridesParser.create(config_loader).parse_overrides([*params, *typed])
     count = math.prod({override.get_key_element(): _count(override) for override in overrides}.values())
     if count > limit:
-        raise Refusal(f"the sweep has {count:,} jobs, over the limit of {limit:,}. Raise hydra.launcher.max_jobs.")
+        raise Refused(f"the sweep has {count:,} jobs, over the limit of {limit:,}. Raise hydra.launcher.max_jobs.")
     if count == 0:
         empty = next(override.input_line for override in overrides if _count(override) == 0)
-        raise Refusal(f"'{empty}' has no values, so the sweep has no jobs. Give it at least one.")
+        raise Refused(f"'{empty}' has no values, so the sweep has no jobs. Give it at least one.")
     return hydra_hooks.expand(overrides)
 
 
@@ -28,9 +28,9 @@ def _count(override: Override) -> int:
     if not override.is_sweep_override():
         return 1
     if not override.is_discrete_sweep():
-        raise Refusal(f"'{override.input_line}' is an interval, which needs a sweeper such as hydra/sweeper=optuna.")
+        raise Refused(f"'{override.input_line}' is an interval, which needs a sweeper such as hydra/sweeper=optuna.")
     if isinstance(sweep := override.value(), RangeSweep):
         if not sweep.step:
-            raise Refusal(f"'{override.input_line}' has a step of 0. Give it another.")
+            raise Refused(f"'{override.input_line}' has a step of 0. Give it another.")
         return max(0, math.ceil(((sweep.stop or 0) - (sweep.start or 0)) / sweep.step))
     return sum(1 for _ in override.sweep_string_iterator())

@@ -13,12 +13,12 @@ from enum import EnumMeta
 from pathlib import Path
 from typing import Any, TypeVar
 
-from orchestrate.errors import Refusal
+from orchestrate.util.errors import Refused
 
 R = TypeVar("R")
 
 
-class Damaged(Refusal):
+class Damaged(Refused):
     """A record is there, and cannot be understood."""
 
 

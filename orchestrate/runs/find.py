@@ -6,10 +6,10 @@ import itertools
 import os
 from pathlib import Path
 
-from orchestrate.errors import Refusal
 from orchestrate.runs import files, records
 from orchestrate.runs.folder import MARKER, RunFolder
-from orchestrate.words import did_you_mean
+from orchestrate.util.errors import Refused
+from orchestrate.util.words import did_you_mean
 
 DOCTOR = "doctor"  # the name of its test launches, which are never taken for the latest run
 
@@ -49,15 +49,15 @@ def find(word: str | None) -> RunFolder:
         runs = runs or _newest_first({marker.parent for marker in Path(word).glob(f"*/{MARKER}")})
         if not runs:
             nearest = did_you_mean(word, names.values())
-            raise Refusal(f"no run has the folder or the name '{word}'.{nearest} `list` shows the runs.")
+            raise Refused(f"no run has the folder or the name '{word}'.{nearest} `list` shows the runs.")
     elif not (runs := list(itertools.islice((run for run in recent() if _name(run) != DOCTOR), 1))):
-        raise Refusal("no run was launched from this directory. Give a run's folder.")
+        raise Refused("no run was launched from this directory. Give a run's folder.")
     runs[0].read()
     return runs[0]
 
 
 def _name(run: RunFolder) -> str:
-    with contextlib.suppress(Refusal, OSError):  # one damaged run must not hide the others
+    with contextlib.suppress(Refused, OSError):  # one damaged run must not hide the others
         if record := files.read(records.Run, run.record):
             return record.name
     return ""

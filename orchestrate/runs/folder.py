@@ -14,9 +14,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from orchestrate.errors import Refusal
 from orchestrate.runs import files, records
 from orchestrate.runs.records import Attempt, Job, Program, Run, State, Verdict
+from orchestrate.util.errors import Refused
 
 MARKER = ".orchestrate"
 JOB_ID = "{job-id}"  # stands in a job's folder name until the job has an id
@@ -59,9 +59,9 @@ class RunFolder:
     def read(self) -> Run:
         run = files.read(Run, self.record)
         if run is None:
-            raise Refusal(f"{self} is not a run folder: it has no {MARKER}/run.json. `list` shows the runs.")
+            raise Refused(f"{self} is not a run folder: it has no {MARKER}/run.json. `list` shows the runs.")
         if run.format > records.FORMAT:
-            raise Refusal(
+            raise Refused(
                 f"{self} has format {run.format}, and this version reads up to {records.FORMAT}. "
                 "Upgrade hydra-orchestrate."
             )
@@ -73,7 +73,7 @@ class RunFolder:
             trusted = {0, os.geteuid(), os.fstat(ours.fileno()).st_uid}
         for path in (self.path, self.meta):
             if os.path.lexists(path) and {path.lstat().st_uid, path.stat().st_uid} - trusted:
-                raise Refusal(f"{path} belongs to another user. Use a folder of your own (hydra.sweep.dir).")
+                raise Refused(f"{path} belongs to another user. Use a folder of your own (hydra.sweep.dir).")
 
     def is_gone(self) -> bool:
         """Return whether the folder has been moved or deleted. A file system that fails proves nothing."""
@@ -101,7 +101,7 @@ class RunFolder:
 
     def require_jobs(self) -> None:
         if not self.job_numbers():
-            raise Refusal(f"{self} has no jobs: its launch has not submitted them. If it has ended, launch again.")
+            raise Refused(f"{self} has no jobs: its launch has not submitted them. If it has ended, launch again.")
 
     def write_jobs(self, jobs: Sequence[Job]) -> None:
         """New ones count all at once, so that a part of a sweep can never pass for the whole."""
@@ -117,7 +117,7 @@ class RunFolder:
         if (job := files.read(Job, self.job_record(number))) is None:
             if number in self.job_numbers():
                 raise files.Damaged(f"{self.job_record(number)} is missing. Restore it from a copy.")
-            raise Refusal(f"{self} has no job {number}. `status` shows its jobs.")
+            raise Refused(f"{self} has no job {number}. `status` shows its jobs.")
         return job
 
     def job_config(self, number: int) -> Path:
@@ -192,7 +192,7 @@ class LaunchFolder:
 
     def program(self) -> Program:
         if (program := files.read(Program, self.record)) is None:
-            raise Refusal(f"{self.record} is missing, so these jobs cannot start. Launch them anew.")
+            raise Refused(f"{self.record} is missing, so these jobs cannot start. Launch them anew.")
         return program
 
     def copies(self) -> dict[str, str]:
@@ -211,7 +211,7 @@ class AttemptFolder:
         return self.path / "attempt.json"
 
     @property
-    def order(self) -> Path:
+    def instruction(self) -> Path:
         return self.path / "order.json"
 
     @property
@@ -219,7 +219,7 @@ class AttemptFolder:
         return self.path / "verdict.json"
 
     @property
-    def obituary(self) -> Path:
+    def observed_verdict(self) -> Path:
         """An observer's verdict, for a job that could not write its own last one."""
         return self.path / "obituary.json"
 
@@ -274,7 +274,7 @@ class AttemptFolder:
             own = files.read(Verdict, self.verdict_record)
             if own and not own.again:
                 return own
-            return files.read(Verdict, self.obituary) or own
+            return files.read(Verdict, self.observed_verdict) or own
         except files.Damaged as damage:
             return Verdict(State.UNKNOWN, note=f"{damage} Or `resume` runs the job again.")
 

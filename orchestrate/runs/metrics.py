@@ -1,6 +1,7 @@
 """Reads what `orchestrate.log` wrote: a file of JSON lines for each rank that logs."""
 
 import json
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,16 +37,24 @@ def save_summary(folder: Path) -> None:
 
 def curve(folder: Path, name: str) -> list[tuple[float, float]]:
     """(step, value) pairs. A step that a later attempt took again has its later value."""
-    for rank in _ranks(folder):
-        rows = [row for row, _ in _rows(file_of(folder, rank), 0) if name in row["metrics"]]
-        points = {
-            index if row["step"] is None else row["step"]: row["metrics"][name]
-            for index, row in enumerate(rows)
-            if isinstance(row["metrics"][name], int | float)
-        }
-        if points:
-            return sorted(points.items())
-    return []
+    points = [(row["step"], row["metrics"].get(name)) for row in history(folder)]
+    return [(step, value) for step, value in points if isinstance(value, int | float)]
+
+
+def history(folder: Path) -> list[dict[str, Any]]:
+    """Return a row for each step, in order. A step that a later attempt took again has its later values.
+
+    Calls without a step are numbered for each metric as they come.
+    """
+    steps: dict[Any, dict[str, Any]] = defaultdict(dict)
+    for rank in reversed(_ranks(folder)):
+        counts: Counter[str] = Counter()
+        for row, _ in _rows(file_of(folder, rank), 0):
+            for name, value in row["metrics"].items():
+                step = row.get("step")
+                steps[counts[name] if step is None else step][name] = value
+                counts[name] += 1
+    return [{"step": step, "metrics": steps[step]} for step in sorted(steps, key=lambda s: (isinstance(s, str), s))]
 
 
 def _ranks(folder: Path) -> list[int]:

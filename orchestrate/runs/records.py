@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from orchestrate.system import ProcessId
+from orchestrate.runs.settings import Settings
+from orchestrate.util.system import ProcessId
 
 FORMAT = 1
 
@@ -45,6 +46,7 @@ class Run:
     git_commit: str | None = None
     git_dirty: bool | None = None
     jobs: int = 0  # a record with a higher number is of a submission that was cut short
+    is_open_ended: bool = False  # Its sweeper may add jobs for as long as the launcher lives.
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class Job:
     dir: str  # relative to the run folder, if inside it
     backend: str
     size: Size
-    settings: dict[str, Any]  # hydra.launcher
+    settings: Settings
     env: dict[str, str] = field(default_factory=dict)  # hydra.job.env_set, less what came from the environment
     launch: int = 0
     use_snapshot: bool = True
@@ -115,7 +117,7 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Order:
+class Instruction:
     """From the supervisor to the guards."""
 
     stop: Stop | None = None

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from orchestrate.runs.records import Collective, Sample
-from orchestrate.words import numbered
+from orchestrate.util.words import numbered
 
 
 @dataclass(frozen=True)

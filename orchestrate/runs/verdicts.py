@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from orchestrate.runs import hints
 from orchestrate.runs.records import Exit, Failure, Outcome, Placement, State, Stop, Verdict
 from orchestrate.runs.stall import Diagnosis
-from orchestrate.system import how_ended
-from orchestrate.words import numbered
+from orchestrate.util.system import how_ended
+from orchestrate.util.words import numbered
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (peer|remote)|gloo.*(Broken pipe|Connection refused|Read error|Socket closed)"

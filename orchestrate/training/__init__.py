@@ -1,1 +1,1 @@
-"""The training kit behind `import orchestrate`, and the built-in task that uses it."""
+"""The helpers that a training program gets from `import orchestrate`."""

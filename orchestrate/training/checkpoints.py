@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from orchestrate import randomness
+from orchestrate.hooks import torch_hooks
 from orchestrate.training import group
+from orchestrate.util import randomness
 
 FORMAT = 1
 _SHARDED = {"DTensor", "ShardedTensor", "FlatParameter", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"}
@@ -170,9 +171,8 @@ def _is_sharded(part: Any) -> bool:
 
 def _unwrapped(part: Any) -> Any:
     """Without DDP and torch.compile, whose prefixes would tie a checkpoint to them."""
-    while isinstance(part, DistributedDataParallel) or hasattr(part, "_orig_mod"):
-        part = part.module if isinstance(part, DistributedDataParallel) else part._orig_mod
-    return part
+    inner = part.module if isinstance(part, DistributedDataParallel) else torch_hooks.uncompiled(part)
+    return part if inner is part else _unwrapped(inner)
 
 
 def _differences(name: str, part: Any, saved_parts: Mapping[str, Any]) -> list[str]:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from orchestrate.task import environment
+from orchestrate.util import environment
 
 T = TypeVar("T")
 

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from orchestrate import randomness, system
-from orchestrate.task import environment
 from orchestrate.training import group, sharding
 from orchestrate.training.order import Order
 from orchestrate.training.passes import Loader
 from orchestrate.training.streams import IterableLoader
+from orchestrate.util import environment, randomness, system
 
 _MOST_AUTO_WORKERS = 8
 _END = object()

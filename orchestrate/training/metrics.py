@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrate.runs import metrics
-from orchestrate.task import environment
+from orchestrate.util import environment
 
 
 def log(step: int | None = None, **values: Any) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
-from orchestrate import randomness
 from orchestrate.training import group
+from orchestrate.util import randomness
 
 # Any sampler may be endless, so each is drawn in chunks. One with a believable length is drawn whole in the first.
 _CHUNK_OF_INDICES, _CHUNK_OF_BATCHES = 1 << 16, 1 << 10

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from orchestrate import randomness
-from orchestrate.task.activity import activity
 from orchestrate.training import group
+from orchestrate.util import randomness
+from orchestrate.util.activity import activity
 
 # A pass that is left after one batch, as by `next(iter(loader))`, is only a look and is undone. A program that does so
 # more often than this in a row trains that way, and its passes count.

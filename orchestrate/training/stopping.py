@@ -14,9 +14,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from orchestrate.task import torch_hooks
-from orchestrate.task.activity import activity
+from orchestrate.hooks import torch_hooks
 from orchestrate.training import group
+from orchestrate.util.activity import activity
 
 
 def should_stop() -> bool:

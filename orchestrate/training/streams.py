@@ -9,10 +9,10 @@ import numpy
 import torch
 from torch.utils.data import DataLoader
 
-from orchestrate import randomness
-from orchestrate.task import torch_hooks
+from orchestrate.hooks import torch_hooks
 from orchestrate.training import group
 from orchestrate.training.passes import Loader
+from orchestrate.util import randomness
 
 _END = object()
 _SAMPLED_ITEMS = 64

@@ -4,10 +4,11 @@ import os
 
 import pytest
 from harness import COLD, ROOT, stand_in_gpus
+from submitit.core.utils import FailedJobError, UncompletedJobError
 
 from orchestrate.backends.local import executor, leases
-from orchestrate.errors import Refusal
 from orchestrate.runs.folder import RunFolder
+from orchestrate.util.errors import Refused
 
 HOLDS = """
     began = time.time()
@@ -136,6 +137,17 @@ def test_submitits_job_interface_reads_and_cancels_a_queued_job(project):
     job.cancel()
     job.wait()
     assert (job.state, launch.ends(1).returncode) == ("CANCELLED", 1)
+    with pytest.raises(UncompletedJobError):
+        job.result()
+
+
+def test_submitits_job_has_its_result_its_output_and_its_error(project):
+    app = project.app("print('hello')\nreturn (2 / cfg.n, 'a tuple')")
+    project.run("-l", "--app", app, "+n=1,0", "hydra.sweep.dir=run", COLD, code=1)
+    good, bad = (executor.QueuedJob(project.path / "run", number) for number in "01")
+    assert (good.result(), good.stdout(), good.exception()) == ((2, "a tuple"), "hello\n", None)
+    with pytest.raises(FailedJobError, match="ZeroDivisionError"):
+        bad.result()
 
 
 @pytest.mark.parametrize("trap", ["link", "open to all"])
@@ -144,5 +156,5 @@ def test_a_lease_folder_that_others_control_is_refused(tmp_path, monkeypatch, tr
     (tmp_path / "theirs").chmod(0o777 if trap == "open to all" else 0o700)
     (tmp_path / "link").symlink_to("theirs")
     monkeypatch.setenv(leases.FOLDER_VARIABLE, str(tmp_path / ("link" if trap == "link" else "theirs")))
-    with pytest.raises(Refusal, match=leases.FOLDER_VARIABLE):
+    with pytest.raises(Refused, match=leases.FOLDER_VARIABLE):
         leases.folder()

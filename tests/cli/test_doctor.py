@@ -4,7 +4,7 @@ import sys
 import pytest
 from harness import ROOT
 
-from orchestrate.doctor import ladder
+from orchestrate.cli.doctor import ladder
 
 
 def climb(backend, passes):

@@ -18,7 +18,7 @@ from harness import COLD, ROOT, stand_in_gpus
         (["-l", "data.workers=1,-1"], "data.workers is -1"),
         (["-l", "hydra.launcher.mem_gb=lots"], "hydra.launcher.mem_gb"),
         (["-l", "hydra.launcher.tasks_per_nod=2"], "Did you mean 'hydra.launcher.tasks_per_node'"),
-        (["-l", "hydra.launcher.gpu_visibility=some"], "one of own, all"),
+        (["-l", "hydra.launcher.gpu_visibility=some"], "one of all, own"),
         (["-l", "-n0"], "hydra.launcher.tasks_per_node is 0"),
         (["-l", "-n3"], "Lower hydra.launcher.tasks_per_node"),
         (["-l", "task._target_=nowhere.run"], "no such module"),

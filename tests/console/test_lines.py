@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from orchestrate import words
 from orchestrate.console import lines
 from orchestrate.console.lines import LineSplitter
+from orchestrate.util import words
 
 
 def split(data, cuts):

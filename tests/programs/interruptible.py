@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from orchestrate.training.data import digits
+from orchestrate.reference.data import digits
 
 
 class Digits:

@@ -97,7 +97,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
     assert steps == sorted(set(steps))
 
 
-def test_f3_a_checkpoint_of_format_1_written_on_cuda_0_loads_through_the_cpu():
+def test_a_checkpoint_of_format_1_written_on_cuda_0_loads_through_the_cpu():
     """The fixture's tensors are tagged cuda:0, so a plain torch.load of it asks for that GPU."""
     path, places = ROOT / "tests/fixtures/checkpoint-format-1.pt", set()
     torch.load(path, map_location=lambda storage, place: places.add(place) or storage)

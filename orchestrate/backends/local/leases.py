@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from orchestrate import gpus
-from orchestrate.errors import Refusal
-from orchestrate.gpus import Gpu
+from orchestrate.util import gpus
+from orchestrate.util.errors import Refused
+from orchestrate.util.gpus import Gpu
 
 FOLDER_VARIABLE = "ORCHESTRATE_LEASE_DIR"
 
@@ -35,10 +35,10 @@ def folder() -> Path:
     try:
         path.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise Refusal(f"cannot make {path} for GPU leases ({error.strerror}). {fix}") from None
+        raise Refused(f"cannot make {path} for GPU leases ({error.strerror}). {fix}") from None
     found = path.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
-        raise Refusal(f"{path}, which holds GPU leases, is a link or can be written by others. {fix}")
+        raise Refused(f"{path}, which holds GPU leases, is a link or can be written by others. {fix}")
     return path
 
 

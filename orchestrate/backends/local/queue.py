@@ -12,15 +12,14 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from orchestrate import processes, system
-from orchestrate.backends import cancel, status
 from orchestrate.backends.local import leases
-from orchestrate.backends.local.site import LocalRun
-from orchestrate.runs import files
+from orchestrate.backends.local.allocation import LocalRun
+from orchestrate.hooks import torch_hooks
+from orchestrate.runs import files, status
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, State, Verdict
-from orchestrate.task import environment, torch_hooks
-from orchestrate.task.attempt import KILL_NOW
+from orchestrate.supervisor.attempt import KILL_NOW
+from orchestrate.util import environment, processes, system
 
 # Nothing else: other packages may read their rank when they are imported.
 _PRELOADED = (
@@ -29,8 +28,8 @@ _PRELOADED = (
     "torch",
     "torch._dynamo",  # which the first optimizer imports
     "submitit",
-    "orchestrate.task.hydra_job",
-    "orchestrate.task.workers.context",
+    "orchestrate.rank.hydra_job",
+    "orchestrate.workers.context",
 )
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, KILL_NOW)
 
@@ -45,7 +44,7 @@ def main(warm: bool) -> int:
         for module in _PRELOADED:
             importlib.import_module(module)
         torch_hooks.prepare_template()
-        sys.modules["orchestrate.task.hydra_job"].warm_up()
+        sys.modules["orchestrate.rank.hydra_job"].warm_up()
         gc.freeze()  # a collection in a rank would touch, and so copy, all these pages
         gc.enable()
     clean = threading.active_count() == 1 and not (warm and sys.modules["torch"].cuda.is_initialized())
@@ -62,12 +61,12 @@ class _Entry:
     @property
     def cores(self) -> int:
         size = self.job.size
-        return 0 if size.gpus_per_node else size.ranks * (self.job.settings["cpus_per_task"] or 1)
+        return 0 if size.gpus_per_node else size.ranks * (self.job.settings.cpus_per_task or 1)
 
     @property
     def needs(self) -> tuple[int, ...]:
         settings = self.job.settings
-        return (self.job.size.gpus_per_node, settings["jobs_per_gpu"], self.cores, settings["array_parallelism"])
+        return (self.job.size.gpus_per_node, settings.jobs_per_gpu, self.cores, settings.array_parallelism)
 
 
 class _Queue:
@@ -124,7 +123,7 @@ class _Queue:
         for waiting in self._pending.values():
             while waiting:
                 entry = waiting.popleft()
-                self._bury(entry, Verdict(State.CANCELLED, note="the run ended before it started"))
+                self._record_end(entry, Verdict(State.CANCELLED, note="the run ended before it started"))
 
     def _reap(self) -> None:
         for pid, code in processes.reap().items():
@@ -133,11 +132,11 @@ class _Queue:
                 if code:
                     processes.end_descendants(spare=self._running)
                 how = system.how_ended(code) if code < 0 else "could not write its records"
-                self._bury(entry, status.lost(entry.run, f"its supervisor {how}"))
+                self._record_end(entry, status.lost(entry.run, f"its supervisor {how}"))
 
-    def _bury(self, entry: _Entry, verdict: Verdict) -> None:
+    def _record_end(self, entry: _Entry, verdict: Verdict) -> None:
         """Does nothing to a job that has its verdict."""
-        ended = status.bury(entry.run, entry.job, verdict)
+        ended = status.record_end(entry.run, entry.job, verdict)
         if not (ended.attempts and ended.attempts[-1].verdict()):  # the disk is full
             self._stopping = True  # once we are gone, the console draws its own conclusion
 
@@ -147,7 +146,7 @@ class _Queue:
         while heads := [line[0] for needs, line in self._pending.items() if line and needs not in blocked]:
             entry = min(heads, key=lambda entry: entry.job.number)
             if entry.run.cancel_request(entry.job).exists():
-                self._bury(entry, cancel.CANCELLED)
+                self._record_end(entry, status.CANCELLED)
             elif not self._try_start(entry):
                 blocked.add(entry.needs)
                 continue
@@ -177,7 +176,7 @@ class _Queue:
         os.environ.clear()
         os.environ.update(env)
         same_imports = environment.read_at_import({**env, **entry.job.env}) == self._imported_under
-        entry.call(fork=same_imports and (entry.job.settings["warm_start"] or not self._warm))
+        entry.call(fork=same_imports and (entry.job.settings.warm_start or not self._warm))
 
     def _explain_wait(self, entry: _Entry, lease: leases.Lease) -> None:
         """Waiting for this run's own jobs needs no words."""

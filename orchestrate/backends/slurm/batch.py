@@ -9,12 +9,13 @@ import time
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from orchestrate import processes
 from orchestrate.backends.slurm import scheduler
+from orchestrate.guard import guard
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, State, Stop
-from orchestrate.task import supervisor
-from orchestrate.task.attempt import Site
+from orchestrate.supervisor import supervisor
+from orchestrate.supervisor.allocation import Allocation
+from orchestrate.util import processes
 
 _EARLY_WARNING_S = 90  # Slurm sends the time-limit warning up to a minute early
 
@@ -36,7 +37,7 @@ class BatchRun:
         earlier = [each for each in run.attempts_of(job) if each.number >= self.first_attempt]
         verdict = earlier[-1].verdict() if earlier else None
         if verdict is None or verdict.again:  # else Slurm requeued a job that had just ended
-            verdict = supervisor.supervise(run, job, _SlurmSite(run, job))
+            verdict = supervisor.supervise(run, job, _SlurmAllocation(run, job))
         if verdict.state is State.FAILED and not verdict.again:
             sys.exit(1)
 
@@ -54,7 +55,7 @@ def settle(stop: Stop, fields: dict[str, str], seconds_left: float, warning_s: f
     return Stop.TIMEOUT if fields.get("Reason") == "TimeLimit" or (warned and not preempted) else Stop.PREEMPT
 
 
-class _SlurmSite(Site):
+class _SlurmAllocation(Allocation):
     def __init__(self, run: RunFolder, job: Job) -> None:
         import submitit
 
@@ -64,14 +65,16 @@ class _SlurmSite(Site):
 
     def start(self, folder: AttemptFolder, listener: socket.socket) -> dict[int, list[int]]:
         settings, size = self._job.settings, self._job.size
-        command = processes.engine_command("guard", self._run.path, self._job.number, folder.number)
-        if settings["python"]:
-            command = ["bash", "-c", f"exec {settings['python']} {shlex.join(command[1:])}"]
+        command = processes.engine_command(
+            "guard", self._run.path, self._job.number, folder.number, "SLURM_PROCID", guard.SIGNALLED
+        )
+        if settings.python:
+            command = ["bash", "-c", f"exec {settings.python} {shlex.join(command[1:])}"]
         options = [f"--ntasks={size.ranks}", f"--ntasks-per-node={size.tasks_per_node}", "--distribution=block"]
         options += ["--kill-on-bad-exit=1", "--export=ALL", "--input=none"]
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # which srun does not inherit in 22.05 to 23.02
             options.append(f"--cpus-per-task={cpus}")
-        srun = ["srun", *options, *(settings["srun_args"] or []), *command]
+        srun = ["srun", *options, *(settings.srun_args or []), *command]
         return {processes.fork(lambda: processes.become(srun)): list(range(size.ranks))}
 
     def settle(self, stop: Stop) -> tuple[Stop, bool]:
@@ -79,13 +82,13 @@ class _SlurmSite(Site):
         with contextlib.suppress(scheduler.Unreachable, KeyError, ValueError):
             fields = scheduler.parse_fields(scheduler.ask("scontrol", "show", "job", self.job_id))
             left = datetime.fromisoformat(fields["EndTime"]).timestamp() - time.time()
-        stop = settle(stop, fields, left, self._job.settings["signal_delay_s"])
+        stop = settle(stop, fields, left, self._job.settings.signal_delay_s)
         self._ours_to_requeue = fields.get("JobState", "RUNNING") == "RUNNING" or stop is Stop.TIMEOUT
         if stop is not Stop.TIMEOUT:
             return stop, stop is Stop.PREEMPT
         earlier = [each for each in self._run.attempts_of(self._job) if each.number >= self._job.first_attempt]
         timeouts = sum(1 for attempt in earlier if (verdict := attempt.verdict()) and verdict.stop is Stop.TIMEOUT)
-        return stop, timeouts < self._job.settings["max_num_timeout"]
+        return stop, timeouts < self._job.settings.max_num_timeout
 
     def requeue(self) -> None:
         for _ in range(10 if self._ours_to_requeue else 0):

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrate.errors import Refusal
 from orchestrate.runs import files
-from orchestrate.task import environment
+from orchestrate.util import environment
+from orchestrate.util.errors import Refused
 
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
 _ENDED |= {"TIMEOUT", ""}
@@ -40,7 +40,7 @@ class Node:
 
 def require() -> None:
     if not (shutil.which("sbatch") and shutil.which("srun")):
-        raise Refusal("this machine has no sbatch. Launch from a cluster's login node, or use -l to run here.")
+        raise Refused("this machine has no sbatch. Launch from a cluster's login node, or use -l to run here.")
 
 
 def clean_environment() -> dict[str, str]:

@@ -15,13 +15,14 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
-from orchestrate import processes, system
 from orchestrate.backends.slurm import scheduler
 from orchestrate.backends.slurm.batch import BatchRun
-from orchestrate.errors import Refusal
+from orchestrate.hooks import submitit_hooks
 from orchestrate.runs import files, links
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
+from orchestrate.util import processes, system
+from orchestrate.util.errors import Refused
 
 _AS_THEY_ARE = ["partition", "qos", "comment", "constraint", "exclude", "gres", "account", "cpus_per_task"]
 _AS_THEY_ARE += ["mem_per_gpu", "mem_per_cpu", "stderr_to_stdout", "array_parallelism"]
@@ -42,21 +43,21 @@ _KEYS_BY_COMPLAINT = {
 
 def parameters(job: Job) -> dict[str, Any]:
     settings, size = job.settings, job.size
-    minutes = math.ceil(settings["timeout_min"] or 60)
-    extra = {"requeue": True, "cpus-per-gpu": settings["cpus_per_gpu"]}
-    extra |= {key.replace("_", "-"): value for key, value in settings["additional_parameters"].items()}
+    minutes = math.ceil(settings.timeout_min or 60)
+    extra = {"requeue": True, "cpus-per-gpu": settings.cpus_per_gpu}
+    extra |= {key.replace("_", "-"): value for key, value in settings.additional_parameters.items()}
     if extra.get("no-requeue"):
         del extra["requeue"]
-    found = {key: settings[key] for key in _AS_THEY_ARE} | {
-        "job_name": settings["name"],
+    found = {key: getattr(settings, key) for key in _AS_THEY_ARE} | {
+        "job_name": settings.name,
         "time": minutes,
         "nodes": size.nodes,
         "ntasks_per_node": size.tasks_per_node,
         # Per node, never per task: with cgroups that would keep NCCL from reaching the peers' GPUs.
-        "gpus_per_node": None if "gpu" in (settings["gres"] or "") else size.gpus_per_node or None,
-        "mem": None if settings["mem_gb"] is None else f"{settings['mem_gb']}GB",
-        "signal_delay_s": min(settings["signal_delay_s"], minutes * 30),  # a longer one would fire at once
-        "setup": [_STRICT, *settings["setup"], "trap - ERR"] if settings["setup"] else None,
+        "gpus_per_node": None if "gpu" in (settings.gres or "") else size.gpus_per_node or None,
+        "mem": None if settings.mem_gb is None else f"{settings.mem_gb}GB",
+        "signal_delay_s": min(settings.signal_delay_s, minutes * 30),  # a longer one would fire at once
+        "setup": [_STRICT, *settings.setup, "trap - ERR"] if settings.setup else None,
         "use_srun": False,  # the supervisor calls srun
         "additional_parameters": {k: v for k, v in extra.items() if v is not None and v is not False},
     }
@@ -64,16 +65,16 @@ def parameters(job: Job) -> dict[str, Any]:
     for key, value in (found | extra).items():
         if re.search(r"[\x00-\x1f\\]", f"{key}{value if isinstance(value, str) else ''}"):
             name = "name" if key == "job_name" else key
-            raise Refusal(f"hydra.launcher: {name!r} holds a line break or a backslash, which sbatch cannot take.")
+            raise Refused(f"hydra.launcher: {name!r} holds a line break or a backslash, which sbatch cannot take.")
     if any(not re.fullmatch(r"[\w-]+", key) for key in extra):
-        raise Refusal("a key of hydra.launcher.additional_parameters must be an sbatch option, such as mail-type.")
+        raise Refused("a key of hydra.launcher.additional_parameters must be an sbatch option, such as mail-type.")
     return found
 
 
 def scripts(run: RunFolder, jobs: list[Job]) -> list[tuple[list[Job], str]]:
     """The batch script for each set of jobs that ask for the same."""
     if re.search(r"[%\\\x00-\x1f]", str(run.path)):
-        raise Refusal(
+        raise Refused(
             f"Slurm cannot write to a path with %, a backslash or a line break in it: {str(run.path)!r}. "
             "Choose another --name or hydra.sweep.dir."
         )
@@ -97,7 +98,7 @@ def _can_run_later(job: Job, complaint: str) -> bool:
         return "Required node not available" in complaint
     size = job.size
     cpus = size.tasks_per_node * (size.cores_per_task or 1)
-    nodes = scheduler.nodes(job.settings["partition"] or os.environ.get("SBATCH_PARTITION"))
+    nodes = scheduler.nodes(job.settings.partition or os.environ.get("SBATCH_PARTITION"))
     fitting = [node for node in nodes if node.cpus >= cpus and node.gpus >= size.gpus_per_node]
     return len(fitting) >= size.nodes and not all(node.in_service for node in fitting)
 
@@ -110,7 +111,7 @@ def submit(run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
     limit = scheduler.max_array_size() if len(jobs) > 1 else 1
     arrays = [group[i : i + limit] for group in _by_resources(jobs) for i in range(0, len(group), limit)]
     # Slurm throttles each array by itself. So arrays share the allowance, in lanes, and queue in their lane.
-    allowance = jobs[0].settings["array_parallelism"]
+    allowance = jobs[0].settings.array_parallelism
     lanes = min(allowance, len(arrays))
     submitted: list[Job] = []
     array_ids: list[str] = []
@@ -136,7 +137,7 @@ def submit(run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
 class _Executor(submitit.SlurmExecutor):
     def __init__(self, run: RunFolder, job: Job, package: Path) -> None:
         python = "exec " + shlex.join(processes.engine_command("batch", package=package))
-        super().__init__(run.path / job.settings["submitit_folder"], python=python)
+        super().__init__(run.path / job.settings.submitit_folder, python=python)
         self.update_parameters(**parameters(job))
 
     @classmethod
@@ -144,7 +145,7 @@ class _Executor(submitit.SlurmExecutor):
         return 2  # a dry run needs no Slurm
 
     def script(self) -> str:
-        return self._make_submission_file_text(self._submitit_command_str, "")
+        return submitit_hooks.batch_script(self)
 
     def throttle(self, parallelism: int, after: str | None) -> None:
         extra = self.parameters["additional_parameters"]
@@ -156,7 +157,7 @@ class _Executor(submitit.SlurmExecutor):
 def _by_resources(jobs: list[Job]) -> list[list[Job]]:
     groups = defaultdict(list)
     for job in jobs:
-        groups[json.dumps([parameters(job), job.settings["submitit_folder"]])].append(job)
+        groups[json.dumps([parameters(job), job.settings.submitit_folder])].append(job)
     return list(groups.values())
 
 
@@ -171,7 +172,7 @@ def _outside_allocation() -> Iterator[None]:
         os.environ.update(before)
 
 
-def _refusal(complaint: str) -> Refusal:
+def _refusal(complaint: str) -> Refused:
     keys = (keys for words, keys in _KEYS_BY_COMPLAINT.items() if re.search(words, complaint, re.IGNORECASE))
     fix = f"Change hydra.launcher.{key}." if (key := next(keys, None)) else "--dry-run shows the batch script."
-    return Refusal("\n  ".join(["Slurm refuses the job:", *complaint.strip().splitlines()]) + f"\n{fix}")
+    return Refused("\n  ".join(["Slurm refuses the job:", *complaint.strip().splitlines()]) + f"\n{fix}")

@@ -1,0 +1,188 @@
+"""The Python API: `launch`, `Run` and `Job`. It never imports torch, and leaves the caller's process as it was."""
+
+import functools
+import html
+import io
+import os
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from orchestrate import backends
+from orchestrate.backends import control
+from orchestrate.console import frames, report, tables
+from orchestrate.plan.request import Request, Resumption
+from orchestrate.runs import find
+from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.records import State
+from orchestrate.study import entry
+from orchestrate.util.errors import Refused
+from orchestrate.util.system import ProcessId
+from orchestrate.util.words import plain
+
+PathLike = str | os.PathLike[str]
+
+
+def launch(
+    overrides: Sequence[str] = (),
+    backend: str = "local",
+    *,
+    app: PathLike | None = None,
+    script: PathLike | None = None,
+    args: Sequence[object] = (),
+    name: str | None = None,
+    experiment: PathLike | None = None,
+    config_dir: PathLike | None = None,
+) -> "Run":
+    """Submit a run as the command's `--detach` does, and return it. The run outlives this process."""
+    if app and script:
+        raise Refused("give either app= or script=, not both.")
+    if args and not script:
+        raise Refused("args= is for script=. An app takes overrides.")
+    request = Request(
+        _known(backend),
+        _words(overrides, "overrides"),
+        app=os.fspath(app) if app else None,
+        script=os.fspath(script) if script else None,
+        script_arguments=_words(args, "args"),
+        experiment=os.fspath(experiment) if experiment else None,
+        name=name,
+        detach=True,
+        hydra_flags={"config-dir": os.fspath(config_dir)} if config_dir else {},
+    )
+    return Run(entry.serve_in_child(request))
+
+
+def _known(backend: str) -> str:
+    if backend not in backends.KINDS:
+        raise Refused(f"there is no backend {backend!r}. Choose from: {', '.join(backends.KINDS)}.")
+    return backend
+
+
+def _words(values: Sequence[object], name: str) -> list[str]:
+    if isinstance(values, str | dict):
+        raise Refused(f"{name} must be a list of strings, as on the command line, not {values!r}.")
+    return list(map(str, values))
+
+
+class _Keys(dict[str, Any]):
+    """A dict whose keys can also be read as attributes, as those of a Hydra config can."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__({key: _Keys(value) if isinstance(value, dict) else value for key, value in values.items()})
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job as it was when it was read. Its fields mean what they do in `status --json`."""
+
+    number: int
+    state: str
+    overrides: list[str]
+    result: Any
+    metrics: dict[str, Any]
+    failure: Any  # It is None, or has `rank`, `kind` and `message`.
+    warnings: list[str]
+    dir: Path
+    _folder: RunFolder = field(repr=False, compare=False)
+
+    @functools.cached_property
+    def config(self) -> Any:
+        return _Keys(frames.config(self._folder, {"number": self.number, "dir": self.dir}))
+
+
+class Run:
+    """The run in that folder, or the latest of that name, or the latest of all. Each use reads its folder anew."""
+
+    def __init__(self, run: PathLike | None = None) -> None:
+        self._folder = find.find(None if run is None else os.fspath(run))
+
+    @property
+    def dir(self) -> Path:
+        return self._folder.path
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [self._job(row) for row in report.rows(self._folder)]
+
+    def wait(self, timeout: float | None = None) -> "Run":
+        """Return once every job has ended, however it did. Raise TimeoutError after `timeout` seconds."""
+        began, numbers = time.monotonic(), None
+        while True:
+            may_grow = self._may_grow()  # This comes first, or the last jobs could be added unseen.
+            live = [each.job for each in control.survey(self._folder, numbers) if each.state.live]
+            if not (live or may_grow):
+                return self
+            waited = time.monotonic() - began
+            if timeout is not None and waited >= timeout:
+                raise TimeoutError(f"{self._folder} is still live after {timeout:g} s")
+            longest = max((backends.create(name).longest_pause_s for name in {job.backend for job in live}), default=0)
+            pause = min(0.1 + waited / 10, max(0.5, longest))
+            time.sleep(pause if timeout is None else min(pause, timeout - waited))
+            numbers = None if may_grow else [job.number for job in live]
+
+    def cancel(self, jobs: Iterable[int] | None = None) -> "Run":
+        """Cancel those jobs, or all. A program that saves has its grace, so `wait` for the end."""
+        control.cancel(self._folder, control.survey(self._folder, jobs))
+        return self
+
+    def resume(
+        self, overrides: Sequence[str] = (), backend: str | None = None, *, jobs: Iterable[int] | None = None
+    ) -> "Run":
+        """Submit the jobs that did not complete again. `overrides` may set launcher keys."""
+        numbers = None if jobs is None else sorted(set(jobs))
+        changes = _words(overrides, "overrides")
+        entry.serve_in_child(Resumption(str(self.dir), backend and _known(backend), changes, numbers, detach=True))
+        return self
+
+    def table(self) -> list[dict[str, Any]]:
+        """Return a flat row for each job, with its overrides, its latest metrics and its result."""
+        return frames.table(report.rows(self._folder))
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Return a flat row for each job and step."""
+        return frames.history(self._folder, report.rows(self._folder))
+
+    def best(self, metric: str, mode: str = "max") -> Job:
+        """Return the job with the best latest value of a metric, or of `result`. Completed jobs go before others."""
+        if mode not in ("max", "min"):
+            raise Refused(f"mode is {mode!r}. Set it to max or min.")
+        ranked = report.sort(report.rows(self._folder), metric, descending=mode == "max")
+        rivals = [row for row in ranked if isinstance(report.value_of(row, metric), int | float)]
+        return self._job(next((row for row in rivals if row["state"] == State.COMPLETED), rivals[0]))
+
+    def __repr__(self) -> str:
+        rows = report.rows(self._folder)
+        return (
+            f"{plain(str(self._folder))}: {report.tally(rows)}\n{tables.render(tables.job_table(rows), io.StringIO())}"
+        )
+
+    def _repr_html_(self) -> str:
+        """Jupyter shows this."""
+        rows = report.rows(self._folder)
+        header, *body = tables.without_empty_columns(tables.job_table(rows))
+        lines = [_html_row("th", header), *(_html_row("td", cells) for cells in body)]
+        caption = html.escape(f"{self._folder}: {report.tally(rows)}")
+        return f"<table><caption>{caption}</caption>{''.join(lines)}</table>"
+
+    def _may_grow(self) -> bool:
+        """Return whether its launcher has yet to submit jobs, or may submit more."""
+        record = self._folder.read()
+        is_launching = bool(record.launcher and record.launcher != ProcessId.own() and record.launcher.alive())
+        return is_launching and (record.is_open_ended or not record.jobs)
+
+    def _job(self, row: report.Row) -> Job:
+        failure = row["failure"] and _Keys(row["failure"])
+        values = {name: row[name] for name in ("number", "state", "overrides", "result", "metrics", "warnings")}
+        return Job(**values, failure=failure, dir=Path(row["dir"]), _folder=self._folder)
+
+
+def _html_row(tag: str, cells: Iterable[str]) -> str:
+    return "<tr>" + "".join(f"<{tag}>{html.escape(plain(cell))}</{tag}>" for cell in cells) + "</tr>"

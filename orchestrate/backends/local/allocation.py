@@ -1,0 +1,54 @@
+"""Runs in the supervisor of a local job, and starts its guards."""
+
+import functools
+import os
+import socket
+from dataclasses import dataclass
+
+from orchestrate import compat
+from orchestrate.guard import guard
+from orchestrate.hooks import submitit_hooks
+from orchestrate.runs.folder import AttemptFolder, RunFolder
+from orchestrate.runs.records import Job
+from orchestrate.supervisor import supervisor
+from orchestrate.supervisor.allocation import Allocation
+from orchestrate.util import processes
+
+
+@dataclass(frozen=True)
+class LocalRun:
+    """This is submitted to the queue, which calls it in a process of its own."""
+
+    run: str
+    number: int
+
+    def __call__(self, fork: bool = False) -> None:
+        run = RunFolder(self.run)
+        job = run.job(self.number)
+        supervisor.supervise(run, job, _LocalAllocation(run, job, fork))
+
+
+LocalRun.__module__ = compat.MODULE_OF_LOCAL_RUN
+
+
+class _LocalAllocation(Allocation):
+    guards_are_children = True
+
+    def __init__(self, run: RunFolder, job: Job, fork: bool) -> None:
+        self._run, self._job, self._fork = run, job, fork
+        self.job_id = str(os.getpid())
+        if job.settings.timeout_min:
+            self.time_limit_s = job.settings.timeout_min * 60
+
+    def start(self, folder: AttemptFolder, listener: socket.socket) -> dict[int, list[int]]:
+        starters = [functools.partial(self._start_guard, folder, listener, r) for r in range(self._job.size.ranks)]
+        return {processes.fork(start, guard.ORPHANED): [rank] for rank, start in enumerate(starters)}
+
+    def _start_guard(self, folder: AttemptFolder, listener: socket.socket, rank: int) -> int:
+        listener.close()
+        os.setsid()  # A program that signals its process group then reaches only itself and its guard.
+        os.environ.update(submitit_hooks.local_variables(self.job_id, self._job.size.ranks, rank))
+        arguments = (str(self._run.path), str(self._job.number), str(folder.number), str(rank))
+        if not self._fork:
+            processes.become(processes.engine_command("guard", *arguments), {**os.environ, **self._job.env})
+        return guard.main(*arguments)

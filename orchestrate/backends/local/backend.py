@@ -1,0 +1,114 @@
+"""The local backend, as the command sees it."""
+
+import functools
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrate.backends.local import leases
+from orchestrate.backends.local.queue_handle import QueueHandle
+from orchestrate.backends.local.sizing import Machine, fit
+from orchestrate.backends.protocol import Backend, Sizing, Submission
+from orchestrate.runs import files, links, status
+from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.records import Job, Size, State, Verdict
+from orchestrate.runs.settings import Settings
+from orchestrate.runs.status import JobStatus
+from orchestrate.util import gpus, processes, system
+
+_SILENT_S = 300  # After this long without a heartbeat, a supervisor on another host counts as dead.
+
+
+class LocalBackend(Backend):
+    name = "local"
+    runs_on_this_machine = True
+    longest_pause_s = 0
+
+    def __init__(self) -> None:
+        self._queue: QueueHandle | None = None
+
+    def prepare(self, warm: bool) -> None:
+        """The queue has torch to import, which it does while Hydra composes."""
+        self._queue = self._queue or QueueHandle(warm)
+
+    @functools.cached_property
+    def _machine(self) -> Machine:
+        count = len(gpus.available())
+        foreign = len(leases.acquire(count + 1, 1).foreign) if count else 0
+        return Machine(system.cores(), count, count - foreign)
+
+    def size(self, settings: Settings, sizing: Sizing) -> tuple[Size, str | None]:
+        return fit(settings, self._machine, sizing)
+
+    def check(self, run: RunFolder, jobs: list[Job]) -> None:
+        """Any job that has been given a size can run here."""
+
+    def starts_at_once(self, job: Job) -> bool:
+        if not job.size.gpus_per_node:
+            return True
+        lease = leases.acquire(job.size.gpus_per_node, 1)
+        lease.close()
+        return len(lease.gpus) == job.size.gpus_per_node
+
+    def submit(self, run: RunFolder, jobs: list[Job], package: Path) -> Submission:
+        from orchestrate.backends.local.executor import QueueExecutor  # Importing submitit would slow `status` down.
+
+        warm = any(job.settings.warm_start for job in jobs)
+        if not (self._queue and self._queue.suits(warm, package)):
+            if self._queue:
+                self._queue.close()
+            self._queue = QueueHandle(warm, package)
+        jobs = [replace(job, owner=self._queue.id) for job in jobs]
+        run.write_jobs(jobs)
+        links.make(run, jobs)
+        QueueExecutor(run, self._queue).submit_jobs(jobs)
+        return _Queued(run, jobs, self._queue)
+
+    def state(self, run: RunFolder, live: Sequence[JobStatus]) -> list[JobStatus]:
+        return [_checked(run, each) for each in live]
+
+    def cancel(self, live: Sequence[JobStatus]) -> None:
+        """The queue finds the request in the run folder."""
+
+    def reports_own_end(self, job: Job) -> bool:
+        return bool(job.owner and job.owner.alive())
+
+
+def _checked(run: RunFolder, found: JobStatus) -> JobStatus:
+    queue_lives = found.job.owner.alive() if found.job.owner else False
+    if found.attempt is None:
+        if queue_lives is not False:
+            return found
+        note = f"its launcher ended before it started{status.full_disk_clause(run)}"
+        return status.record_end(run, found.job, Verdict(State.CANCELLED, note=note))
+    supervisor_lives = found.attempt.supervisor.alive()
+    if supervisor_lives is None:
+        supervisor_lives = time.time() - found.attempts[-1].record.stat().st_mtime < _SILENT_S
+    if supervisor_lives or queue_lives:  # A live queue clears up after a dead supervisor, and then says so.
+        return found
+    verdict = status.lost(run, "it left no record: it was killed, or its machine or disk failed")
+    return status.record_end(run, found.job, verdict)
+
+
+class _Queued(Submission):
+    ends_with_command = True
+
+    def __init__(self, run: RunFolder, jobs: list[Job], queue: QueueHandle) -> None:
+        super().__init__(jobs)
+        self._run, self._queue, self._reviver = run, queue, processes.Reviver()
+
+    def signal(self, signum: int) -> None:
+        self._queue.signal(signum)
+
+    def detach(self) -> None:
+        self._queue.detach()
+
+    def tend(self) -> None:
+        if self._queue.process.poll() is None:
+            self._reviver.check([self._queue.process.pid])
+
+    def trouble(self) -> str | None:
+        if (self._queue.process.poll() or 0) <= 0:
+            return None
+        return f"the queue process failed:\n{self._queue.early_output() or files.tail(self._run.queue_log)}"

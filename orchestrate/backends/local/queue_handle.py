@@ -1,0 +1,59 @@
+"""The launcher's handle on the queue process. Light to import, so that the queue can start first."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+import weakref
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from orchestrate.util import environment, processes, system
+
+
+class QueueHandle:
+    def __init__(self, warm: bool, package: Path = system.PACKAGE) -> None:
+        self._made_for = (warm, package, environment.read_at_import(os.environ))
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - until there is a run folder
+        reader, writer = os.pipe()
+        self.process = subprocess.Popen(
+            processes.engine_command("queue", "warm" if warm else "cold", package=package),
+            stdin=reader,
+            stdout=self._log,
+            stderr=self._log,
+            env=environment.without_stale(os.environ),
+            start_new_session=True,  # Ctrl-C and a hang-up are the launcher's to pass on
+        )
+        os.close(reader)
+        self.id = system.ProcessId.of(self.process.pid)
+        self._connection = Connection(writer, readable=False)
+        self.close = weakref.finalize(self, _close, self.process, self._connection)
+
+    def suits(self, warm: bool, package: Path) -> bool:
+        """The program's first lines may have set variables that torch reads when it is imported."""
+        return self.process.poll() is None and self._made_for == (warm, package, environment.read_at_import(os.environ))
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(BrokenPipeError):  # the console finds the queue dead, and says so
+            self._connection.send(message)
+
+    def detach(self) -> None:
+        self.send("detach")
+        self.close.detach()
+
+    def signal(self, signum: int) -> None:
+        self.process.send_signal(signum)
+        self.process.send_signal(signal.SIGCONT)
+
+    def early_output(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace").strip()
+
+
+def _close(process: "subprocess.Popen[bytes]", connection: Connection) -> None:
+    connection.close()
+    process.terminate()
+    process.send_signal(signal.SIGCONT)
+    with contextlib.suppress(subprocess.TimeoutExpired):  # jobs that are saving have their grace
+        process.wait(2)

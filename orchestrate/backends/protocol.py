@@ -1,0 +1,89 @@
+"""What a backend must do. The methods that have a body are optional."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:  # The command starts a backend before it imports anything else.
+    from orchestrate.runs.folder import RunFolder
+    from orchestrate.runs.records import Job, Size
+    from orchestrate.runs.settings import Settings
+    from orchestrate.runs.status import JobStatus
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """What bears on a job's size beside its settings."""
+
+    jobs: int  # This many are submitted together.
+    typed: Collection[str] = ()  # These keys were on the command line, and are never changed.
+    from_file: Collection[str] = ()  # These may have been meant for a larger machine.
+    before: Size | None = None  # The job had this size on this backend, and keeps it if it can.
+
+
+class Backend(Protocol):
+    name: str
+    runs_on_this_machine: bool = False  # Its helpers then load our package at once, and need no copy of it.
+    longest_pause_s: float = 30  # The console asks for `state` at least this often.
+
+    @abstractmethod
+    def size(self, settings: Settings, sizing: Sizing) -> tuple[Size, str | None]:
+        """Return a job's ranks, GPUs and cores, and a note if those are fewer than it asks for."""
+
+    @abstractmethod
+    def check(self, run: RunFolder, jobs: list[Job]) -> None:
+        """Raise Refused if the jobs could never run."""
+
+    @abstractmethod
+    def submit(self, run: RunFolder, jobs: list[Job], package: Path) -> Submission:
+        """Record the jobs, and see that `supervisor.supervise` is called for each, from that copy of our package."""
+
+    @abstractmethod
+    def state(self, run: RunFolder, live: Sequence[JobStatus]) -> list[JobStatus]:
+        """Check jobs whose records say that they are pending or running, and return their true status."""
+
+    @abstractmethod
+    def cancel(self, live: Sequence[JobStatus]) -> None:
+        """Withdraw jobs from the scheduler. A running one also finds the request in its run folder."""
+
+    def prepare(self, warm: bool) -> None:
+        """Begin whatever takes long, or refuse, while the launch is still being planned."""
+        return
+
+    def preview(self, run: RunFolder, jobs: list[Job]) -> list[str]:
+        """Return what a dry run shows beside its table."""
+        return []
+
+    def starts_at_once(self, job: Job) -> bool:
+        """A job that may start later needs a snapshot of the code."""
+        return False
+
+    def reports_own_end(self, job: Job) -> bool:
+        """Return whether the job's end is sure to be recorded, so that no one need ask for its state."""
+        return False
+
+
+class Submission:
+    """Jobs that a backend has taken. By default they live on when the command ends."""
+
+    ends_with_command = False
+
+    def __init__(self, jobs: list[Job], note: str = "") -> None:
+        self.jobs, self.note = jobs, note
+
+    def signal(self, signum: int) -> None:
+        """Pass on a signal that the command has received. It is called only if `ends_with_command`."""
+
+    def detach(self) -> None:
+        """Let the jobs outlive the command."""
+
+    def tend(self) -> None:
+        """The console calls this in each round."""
+
+    def trouble(self) -> str | None:
+        """Return what has gone wrong with the backend itself, once the jobs have ended."""
+        return None

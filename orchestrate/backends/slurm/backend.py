@@ -1,0 +1,115 @@
+"""The Slurm backend, as the command sees it."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrate.backends import sizes
+from orchestrate.backends.protocol import Backend, Sizing, Submission
+from orchestrate.backends.slurm import scheduler
+from orchestrate.runs import status
+from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.records import Failure, Job, Size, State, Verdict
+from orchestrate.runs.settings import Settings
+from orchestrate.runs.status import JobStatus
+from orchestrate.util.errors import Refused
+from orchestrate.util.words import numbered
+
+_LATE_RECORD_S = 2  # A verdict that was written on another host may take this long to show.
+_FAILURES = {
+    "TIMEOUT": ("timeout", "Raise hydra.launcher.timeout_min."),
+    "OUT_OF_MEMORY": ("scheduler", "Raise hydra.launcher.mem_gb."),
+    "NODE_FAIL": ("scheduler", "A node went down. `resume` starts the job again."),
+}
+
+
+class SlurmBackend(Backend):
+    """Its methods import `submit` late, because submitit would slow `status` down."""
+
+    name = "slurm"
+
+    def prepare(self, warm: bool) -> None:
+        scheduler.require()
+
+    def size(self, settings: Settings, sizing: Sizing) -> tuple[Size, str | None]:
+        if not settings.use_srun:
+            raise Refused("hydra.launcher.use_srun is false, but every task is started by srun. Set it to true.")
+        size = sizing.before or sizes.as_asked(settings)
+        sizes.require_even_division(size)
+        return size, None
+
+    def preview(self, run: RunFolder, jobs: list[Job]) -> list[str]:
+        from orchestrate.backends.slurm import submit
+
+        return [
+            f"The batch script for {len(group)} job(s), from job {group[0].number} on:\n{script}"
+            for group, script in submit.scripts(run, jobs)
+        ]
+
+    def check(self, run: RunFolder, jobs: list[Job]) -> None:
+        from orchestrate.backends.slurm import submit
+
+        submit.check(run, jobs)
+
+    def submit(self, run: RunFolder, jobs: list[Job], package: Path) -> Submission:
+        from orchestrate.backends.slurm import submit
+
+        jobs = submit.submit(run, jobs, package)
+        arrays = dict.fromkeys(str(job.slurm_id).partition("_")[0] for job in jobs)
+        numbers = numbered("job", (job.number for job in jobs))
+        return Submission(jobs, f"{numbers} submitted as Slurm job {', '.join(arrays)}")
+
+    def state(self, run: RunFolder, live: Sequence[JobStatus]) -> list[JobStatus]:
+        """A job that is found dead gets its verdict now, as Slurm soon forgets."""
+        live = [_with_id(each) for each in live]
+        ids = [each.job.slurm_id for each in live if each.job.slurm_id]
+        try:
+            queue = scheduler.states(ids) if ids else {}
+        except scheduler.Unreachable as problem:
+            return [replace(each, reason=str(problem)) for each in live]
+        if any(entry.ended for entry in queue.values()):
+            time.sleep(_LATE_RECORD_S)
+        return [_checked(run, each, queue) for each in live]
+
+    def cancel(self, live: Sequence[JobStatus]) -> None:
+        try:
+            scheduler.cancel([each.job.slurm_id for each in live if each.job.slurm_id])
+        except scheduler.Unreachable as problem:
+            raise Refused(f"could not cancel: {problem}. Try again from a login node.") from None
+
+
+def _with_id(found: JobStatus) -> JobStatus:
+    """The submitter may have been killed before it noted the id. Then the job's own record has it."""
+    if found.job.slurm_id or found.attempt is None:
+        return found
+    return replace(found, job=replace(found.job, slurm_id=found.attempt.id))
+
+
+def _checked(run: RunFolder, found: JobStatus, queue: dict[str, scheduler.Entry]) -> JobStatus:
+    if found.job.slurm_id is None:
+        if found.job.owner and found.job.owner.alive() is not False:
+            return found
+        return status.record_end(run, found.job, Verdict(State.CANCELLED, note="its launcher ended before it started"))
+    entry = queue[found.job.slurm_id]
+    if entry.ended:
+        return status.record_end(run, found.job, _verdict_of(run, found, entry))
+    if entry.state in ("RUNNING", "COMPLETING"):
+        return found
+    state = State.PENDING if entry.state == "PENDING" else found.state
+    return replace(found, state=state, reason=entry.reason or entry.state.lower())
+
+
+def _verdict_of(run: RunFolder, found: JobStatus, entry: scheduler.Entry) -> Verdict:
+    name = f"Slurm job {found.job.slurm_id}"
+    if entry.state == "CANCELLED" or (not entry.state and found.state is State.PENDING):
+        return Verdict(State.CANCELLED, note=f"{name} was cancelled")
+    if entry.state == "PREEMPTED":
+        return Verdict(State.STOPPED, note=f"{name} was preempted, and not requeued")
+    if not entry.state:
+        return status.lost(run, f"{name} has ended without a record, and Slurm no longer knows why")
+    kind, fix = _FAILURES.get(entry.state, ("scheduler", ""))
+    said = scheduler.batch_log(run.path / found.job.settings.submitit_folder, str(found.job.slurm_id))
+    if not (said or found.attempt or fix):
+        fix = "It wrote nothing: do the compute nodes see the run folder?"
+    return Verdict(State.FAILED, 0, Failure(None, kind, f"{name} ended as {entry.state}"), f"{said}\n{fix}".strip())

@@ -1,0 +1,1 @@
+"""`doctor` checks facts about a machine, and launches a real all-reduce."""

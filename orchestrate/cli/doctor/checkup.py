@@ -1,0 +1,111 @@
+"""The task that `doctor` launches. Each trial runs in a child of the rank, which is killed if it hangs."""
+
+import json
+import os
+import signal
+import socket
+import time
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from orchestrate.cli.doctor import facts, ladder
+from orchestrate.cli.doctor.facts import OK, PROBLEM, Finding
+from orchestrate.training.loading import auto_workers
+from orchestrate.util import environment, gpus, processes, system
+
+_FIRST_TRIAL_S, _TRIAL_S = 12, 5  # NCCL takes several seconds to start on a large node
+
+
+def check(cfg: Any) -> list[Finding]:
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store = _store("doctor")
+
+    def from_all(name: str, value: Any) -> list[Any]:
+        store.set(f"{name}/{rank}", json.dumps(value))
+        return [json.loads(store.get(f"{name}/{other}")) for other in range(world_size)]
+
+    nodes = from_all("facts", _node_facts(cfg.data.workers))
+    findings = [Finding(*finding) for node in nodes for finding in node]
+    findings.append(Finding(OK, f"{os.environ['GROUP_WORLD_SIZE']} node(s) see the run folder"))
+    everywhere = from_all("interfaces", _interfaces())
+    interfaces = [name for name in everywhere[0] if all(name in names for names in everywhere)][:3]
+    backend = "nccl" if os.environ[environment.OWN_GPUS] and torch.version.cuda else "gloo"
+    passed: list[bool] = []
+    errors = []
+    while trial := ladder.next_trial(backend, interfaces, passed):
+        errors.append(list(filter(None, from_all(f"trial{len(passed)}", _try(trial, len(passed))))))
+        passed.append(not errors[-1])
+
+    what = f"an all-reduce over {world_size} rank(s) with {backend}"
+    if passed[0]:
+        return [*findings, Finding(OK, f"{what} passed")]
+    advice = "No setting helped: check the firewall, and run with NCCL_DEBUG=INFO"
+    if fix := ladder.fix(backend, interfaces, passed):
+        advice = f"It passed with {' '.join(f'{k}={v}' for k, v in fix.env.items())}, so {fix.cause}"
+    return [*findings, Finding(PROBLEM, f"{what} failed: {errors[0][0]}\n{advice}")]
+
+
+def _store(prefix: str) -> Any:
+    if os.environ["WORLD_SIZE"] == "1":
+        return dist.HashStore()
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    return dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=timedelta(seconds=30)))
+
+
+def _node_facts(workers: Any) -> list[Finding]:
+    """On this machine the command has looked for itself, at every GPU and not only the job's."""
+    on_slurm, first = "SLURM_JOB_ID" in os.environ, os.environ[environment.LOCAL_RANK] == "0"
+    own = gpus.describe(gpus.parse_visible(os.environ[environment.OWN_GPUS])) if on_slurm else []
+    findings = [*map(facts.of_gpu, own), *(facts.limits() if on_slurm and first else [])]
+    if first:
+        ranks = int(os.environ["LOCAL_WORLD_SIZE"])
+        cores = int(os.environ[environment.CORES]) * ranks if on_slurm else system.cores()
+        findings.append(facts.of_cores(cores, ranks, auto_workers() if workers == "auto" else workers))
+    return [Finding(level, f"{socket.gethostname()}: {text}" if on_slurm else text) for level, text in findings]
+
+
+def _interfaces() -> list[str]:
+    if os.environ["GROUP_WORLD_SIZE"] == "1":
+        return [system.LOOPBACK_INTERFACE]
+    addresses = psutil.net_if_addrs()
+    usable = (name for name, each in addresses.items() if any(a.family == socket.AF_INET for a in each))
+    return [name for name in usable if not name.startswith((system.LOOPBACK_INTERFACE, "docker", "veth"))]
+
+
+def _try(trial: ladder.Trial, number: int) -> str | None:
+    """The error, if any."""
+    seconds = _TRIAL_S if number else _FIRST_TRIAL_S
+    reader, writer = socket.socketpair()
+
+    def child() -> None:
+        os.environ.update(trial.env)
+        try:
+            _all_reduce(trial.backend, _store(f"trial{number}"))
+            writer.send(b"\n")
+        except Exception as error:  # whatever goes wrong is the finding
+            writer.send(str(error).strip().partition("\n")[0][:300].encode() or b"?")
+        time.sleep(0.3)  # its peers may still be reading
+
+    with reader, writer:
+        pid = processes.fork(child)
+        reader.settimeout(seconds)
+        try:
+            error = reader.recv(4096).decode(errors="replace").strip() or None
+        except TimeoutError:
+            error = f"no answer within {seconds} s"
+            processes.send(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+    return error
+
+
+def _all_reduce(backend: str, store: Any) -> None:
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    values = torch.ones(1 << 18, device="cuda" if backend == "nccl" else "cpu")
+    dist.all_reduce(values)
+    if not bool((values == world_size).all()):
+        raise RuntimeError("the sum came out wrong")

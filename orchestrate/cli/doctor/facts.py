@@ -1,0 +1,81 @@
+"""Checks of the machine that this process runs on."""
+
+import os
+import platform
+import resource
+import shutil
+from importlib.metadata import version
+from typing import NamedTuple
+
+import psutil
+
+from orchestrate.util import environment, gpus, system
+from orchestrate.util.gpus import Gpu
+
+OK, WARNING, PROBLEM = "ok", "warning", "PROBLEM"
+_LEAST_SHARED_MEMORY = 256 << 20
+_LEAST_OPEN_FILES = 4096
+
+
+class Finding(NamedTuple):
+    level: str
+    text: str
+
+
+def versions() -> Finding:
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "hydra-core", "submitit"))
+    return Finding(OK, f"Python {platform.python_version()}, {packages}")
+
+
+def stale_variables() -> Finding:
+    stale = sorted(os.environ.keys() - environment.without_stale(os.environ).keys())
+    if not stale:
+        return Finding(OK, "no variables of another job in this shell")
+    names = ", ".join(stale[:6]) + (", ..." if len(stale) > 6 else "")
+    return Finding(WARNING, f"this shell has another job's variables ({names}); ranks do not get them")
+
+
+def of_gpu(gpu: Gpu) -> Finding:
+    title = f"GPU {gpu.id}" + (f" ({gpu.name})" if gpu.name else "")
+    if gpu.uuid is None:
+        return Finding(WARNING, f"{title} is unknown to NVML: check CUDA_VISIBLE_DEVICES and the driver")
+    if gpus.torch_is_cpu_only():
+        return Finding(PROBLEM, f"{title} cannot be used by this CPU-only torch: install a CUDA build")
+    mode = "admits one process" if gpu.exclusive else "default compute mode"
+    users = ", ".join(map(_user_of, gpu.pids))
+    return Finding(WARNING if users else OK, f"{title}: {mode}, {f'used by {users}' if users else 'idle'}")
+
+
+def _user_of(pid: int) -> str:
+    try:
+        process = psutil.Process(pid)
+        return f"{process.name()} (process {pid} of {process.username()})"
+    except psutil.Error:
+        return f"process {pid}, outside this container"
+
+
+def limits() -> list[Finding]:
+    free, files = shutil.disk_usage(system.SHARED_MEMORY).free, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    memory, opened = f"{system.SHARED_MEMORY} has {free >> 20:,} MB free", f"a process may open {files:,} files"
+    return [
+        Finding(OK, memory)
+        if free >= _LEAST_SHARED_MEMORY
+        else Finding(PROBLEM, f"{memory}, too little for loader workers and NCCL: docker run --shm-size=8g"),
+        Finding(OK, opened)
+        if files >= _LEAST_OPEN_FILES
+        else Finding(WARNING, f"{opened}, which loader workers can exhaust: ulimit -n 65536"),
+        of_sandbox(),
+    ]
+
+
+def of_sandbox() -> Finding:
+    if system.can_see_deadlocks():
+        return Finding(OK, "a forked loader worker that deadlocks can be seen and replaced")
+    return Finding(WARNING, "this system hides a loader worker's deadlock: set hydra.launcher.start_method=forkserver")
+
+
+def of_cores(cores: int, ranks: int, workers: int) -> Finding:
+    text = f"{cores} core(s) for {ranks} rank(s) with {workers} loader worker(s) each"
+    if cores >= ranks * (1 + workers):
+        return Finding(OK, text)
+    return Finding(WARNING, f"{text}: they will compete. Use fewer of either, or on Slurm more cpus_per_task")

@@ -1,1 +1,0 @@
-"""What `doctor` checks: facts about a machine, and a real all-reduce."""

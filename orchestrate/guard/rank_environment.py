@@ -1,0 +1,53 @@
+"""Works out a rank's environment variables and GPUs. These functions are pure."""
+
+from collections.abc import Mapping
+
+from orchestrate.runs.records import Attempt, Job, Size
+from orchestrate.util import gpus, system
+from orchestrate.util.environment import AGENT_STORE, CORES, LOCAL_RANK, OWN_GPUS, VISIBLE
+
+
+def own_gpus(node_gpus: list[str], size: Size, local_rank: int) -> list[str]:
+    if len(node_gpus) < size.tasks_per_node:  # Slurm has bound each task to its own
+        return node_gpus
+    share = len(node_gpus) // size.tasks_per_node
+    return node_gpus[local_rank * share : (local_rank + 1) * share]
+
+
+def for_rank(inherited: Mapping[str, str], job: Job, attempt: Attempt, rank: int) -> dict[str, str]:
+    """The variables to set. `inherited` names the job's GPUs on this node."""
+    size = job.size
+    node, local_rank = divmod(rank, size.tasks_per_node)
+    node_gpus = gpus.parse_visible(inherited.get(VISIBLE, ""))
+    own = own_gpus(node_gpus, size, local_rank)
+    alone = bool(own) and (job.settings.gpu_visibility == "own" or own == node_gpus)
+    cores = size.cores_per_task or max(1, int(inherited.get("SLURM_CPUS_ON_NODE", 1)) // size.tasks_per_node)
+    visible = own if alone else node_gpus
+    env: dict[str, object] = {
+        "RANK": rank,
+        "WORLD_SIZE": size.ranks,
+        "LOCAL_RANK": visible.index(own[0]) if own else local_rank,
+        "LOCAL_WORLD_SIZE": size.tasks_per_node,
+        "GROUP_RANK": node,
+        "GROUP_WORLD_SIZE": size.nodes,
+        "ROLE_NAME": "default",
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": size.ranks,
+        "MASTER_ADDR": attempt.address,
+        "MASTER_PORT": attempt.port,
+        "TORCHELASTIC_RUN_ID": attempt.id,
+        "TORCHELASTIC_MAX_RESTARTS": job.settings.max_restarts,
+        AGENT_STORE: size.ranks > 1,
+        LOCAL_RANK: local_rank,
+        OWN_GPUS: ",".join(own),
+        CORES: cores,
+    }
+    if node_gpus:
+        env[VISIBLE] = ",".join(visible)
+    defaults: dict[str, object] = {"PYTHONUNBUFFERED": 1, "OMP_NUM_THREADS": cores}
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in inherited:  # its older name
+        defaults["TORCH_FR_BUFFER_SIZE"] = 2000  # stall reports read the flight recorder, which 2.8 has off for gloo
+    if size.nodes == 1:
+        defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), system.LOOPBACK_INTERFACE)
+    env |= {name: value for name, value in defaults.items() if name not in inherited}
+    return {name: str(value) for name, value in env.items()} | job.env

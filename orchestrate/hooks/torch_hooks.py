@@ -1,0 +1,311 @@
+"""Every use of torch's internals, in the rank. tests/hooks/test_internals.py fails when one of them moves."""
+
+import functools
+import importlib
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from orchestrate.hooks import python_hooks
+from orchestrate.util import environment
+from orchestrate.util.activity import activity
+
+_kept_groups: list[object] = []
+_WORKER_CHECK_S = 0.1
+# Whoever holds this may kill and reap a loader worker without torch taking that for a crash.
+hiding_worker_deaths = threading.RLock()
+_RECORDERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+
+
+def install(context_for: Callable[[Any], Any] | None, on_join: Callable[[], None]) -> None:
+    """`context_for` returns the multiprocessing context for a DataLoader. Without it, loaders have no workers."""
+    import torch
+
+    _meet_at_our_store(on_join)
+    _keep_groups_alive(on_join)
+    _start_workers_safely(context_for)
+    _replace_workers_while_waiting()
+    _count_batches()
+
+    def use_own_gpu() -> None:
+        if index := environment.own_device_index(os.environ):
+            torch.cuda.set_device(index)
+
+    if environment.own_device_index(os.environ):
+        torch.cuda._lazy_call(use_own_gpu)  # runs when CUDA is first used
+
+
+@functools.cache
+def thread_pools() -> Any:
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController()
+
+
+def prepare_template() -> None:
+    """Spare each rank what can be done once, or not at all."""
+    thread_pools()
+    python_hooks.skip_finalizers_at_exit()  # They take 50 ms to unregister torch's operators.
+
+
+def refresh_after_fork() -> None:
+    """Give a warm rank the seeds and thread counts that importing would have given it."""
+    import numpy
+    import torch
+
+    torch.default_generator.seed()
+    numpy.random.seed()
+    threads = os.environ["OMP_NUM_THREADS"]
+    # Counts that the user set were in the template's environment too, and are in effect.
+    if threads == os.environ[environment.CORES]:
+        if "OPENBLAS_NUM_THREADS" not in os.environ:
+            thread_pools().select(internal_api="openblas").limit(limits=int(threads))
+        if "MKL_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(int(threads))
+
+
+def _meet_at_our_store(on_join: Callable[[], None]) -> None:
+    """torchrun's variable alone would hang a program that picks a port of its own, and one that joins twice."""
+    import torch.distributed as dist
+
+    rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
+    original = rendezvous._create_c10d_store
+    address, our_port, ranks = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"], os.environ["WORLD_SIZE"]
+
+    def create(host: str, port: int, rank: int, world_size: int, timeout: timedelta, *args: Any, **kwargs: Any) -> Any:
+        activity.joins += 1
+        if str(world_size) == ranks:
+            on_join()
+        if (str(port), str(world_size)) != (our_port, ranks):
+            os.environ.pop(environment.AGENT_STORE, None)
+            return original(host, port, rank, world_size, timeout, *args, **kwargs)
+        if world_size == 1:
+            return dist.HashStore()
+        return dist.PrefixStore(f"join{activity.joins}", dist.TCPStore(address, port, timeout=timeout))
+
+    rendezvous._create_c10d_store = create
+
+
+def _keep_groups_alive(on_join: Callable[[], None]) -> None:
+    """A gloo group's destructor joins its threads, one of which may need the GIL. DDP would run it with the GIL held.
+
+    That hangs one job in five that calls destroy_process_group() and then drops its DDP model, once torch._dynamo was
+    imported first. So the last reference to a group is always ours, and Python drops that without the GIL.
+    """
+    import torch.distributed as dist
+    from torch.distributed import distributed_c10d as c10d
+
+    make, destroy, ranks = c10d._new_process_group_helper, c10d.destroy_process_group, os.environ["WORLD_SIZE"]
+
+    def create(size: int, *args: Any, **kwargs: Any) -> Any:
+        _release_unused_groups()
+        if str(size) == ranks:  # The ranks may have met through a file, and not at a store.
+            on_join()
+        made = make(size, *args, **kwargs)
+        if isinstance(made[0], dist.ProcessGroup):
+            _kept_groups.append(made[0])
+        return made
+
+    @functools.wraps(destroy)
+    def destroy_process_group(*args: Any, **kwargs: Any) -> None:
+        destroy(*args, **kwargs)
+        _release_unused_groups()
+
+    c10d._new_process_group_helper = create  # type: ignore[assignment]
+    c10d.destroy_process_group = dist.destroy_process_group = destroy_process_group
+
+
+def _release_unused_groups() -> None:
+    for index in reversed(range(len(_kept_groups))):
+        if sys.getrefcount(_kept_groups[index]) == 2:  # The list has one reference, and this call the other.
+            del _kept_groups[index]
+
+
+def _start_workers_safely(context_for: Callable[[Any], Any] | None) -> None:
+    """A global start method would change the program's own pools, so each loader is given a context instead."""
+    import multiprocessing
+
+    import torch.multiprocessing
+    from torch.utils.data import DataLoader
+
+    iterate, set_start_method, rank_pid = DataLoader.__iter__, multiprocessing.set_start_method, os.getpid()
+    program_chose = multiprocessing.get_start_method(allow_none=True) is not None
+
+    @functools.wraps(set_start_method)
+    def note_choice(method: str | None, force: bool = False) -> None:
+        nonlocal program_chose
+        set_start_method(method, force)
+        program_chose = method is not None
+
+    @functools.wraps(iterate)
+    def __iter__(self: Any) -> Any:
+        if context_for is None:
+            self.num_workers, self.timeout = 0, 0
+            return iterate(self)
+        if not self.num_workers or self.multiprocessing_context or program_chose or os.getpid() != rank_pid:
+            return iterate(self)
+        self.multiprocessing_context = context_for(self)
+        try:
+            return iterate(self)
+        finally:
+            self.multiprocessing_context = None
+
+    multiprocessing.set_start_method = torch.multiprocessing.set_start_method = note_choice
+    DataLoader.__iter__ = __iter__  # type: ignore[method-assign]
+
+
+def _replace_workers_while_waiting() -> None:
+    """torch waits for a batch five seconds at a time, and raises when any worker is killed."""
+    from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL, signal_handling
+    from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+    wait: Any = _MultiProcessingDataLoaderIter._try_get_data
+    raise_if_one_died = signal_handling._error_if_any_worker_fails
+
+    def _try_get_data(self: Any, timeout: float = MP_STATUS_CHECK_INTERVAL) -> Any:
+        if not hasattr(self._workers[0], "replace_if_in_trouble"):
+            return wait(self, timeout)
+        deadline = time.monotonic() + timeout
+        while True:
+            for number, worker in enumerate(self._workers):
+                worker.replace_if_in_trouble(number)
+            has_data, data = wait(self, min(timeout, _WORKER_CHECK_S))
+            if has_data or time.monotonic() >= deadline:
+                return has_data, data
+
+    def raise_unless_hidden() -> None:
+        with hiding_worker_deaths:
+            raise_if_one_died()
+
+    _MultiProcessingDataLoaderIter._try_get_data = _try_get_data  # type: ignore[method-assign]
+    signal_handling._error_if_any_worker_fails = raise_unless_hidden
+
+
+def text_of_worker_error(data: Any) -> str | None:
+    """Return the traceback, if `data` is an exception that a worker sends in place of a batch."""
+    from torch._utils import ExceptionWrapper
+
+    return data.exc_msg if isinstance(data, ExceptionWrapper) else None
+
+
+def _count_batches() -> None:
+    """Stall reports say which worker a rank waits for, and which rank ran out of batches first."""
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+    fetch = _BaseDataLoaderIter.__next__
+
+    def __next__(self: Any) -> Any:
+        activity.fetching = self
+        try:
+            return fetch(self)
+        except StopIteration:
+            activity.passes, activity.batches = activity.passes + 1, self._num_yielded
+            raise
+        finally:
+            activity.fetching = None
+
+    _BaseDataLoaderIter.__next__ = __next__  # type: ignore[method-assign]
+
+
+def awaited_worker(iterator: Any) -> tuple[int, int] | None:
+    """The number and pid of the worker that owes this iterator its next batch."""
+    try:
+        number = iterator._task_info[iterator._rcvd_idx][0]
+        return number, iterator._workers[number].pid
+    except (AttributeError, LookupError):
+        return None
+
+
+def outlast_stop_signals_in_worker() -> None:
+    """Slurm signals the workers too, and torch's handler would end them in the middle of a step."""
+    from torch.utils.data._utils import signal_handling
+
+    original = signal_handling._set_worker_signal_handlers
+    stops = (signal.SIGTERM, signal.SIGUSR2)
+
+    def set_handlers() -> None:
+        original()
+        for signum in stops:  # not SIG_IGN, which programs started by the worker would inherit
+            signal.signal(signum, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+    signal_handling._set_worker_signal_handlers = set_handlers
+
+
+def before_each_pass_in_worker(action: Callable[[], None]) -> None:
+    """`worker_init_fn` runs only once, and a wrapper around the dataset would show in `get_worker_info()`."""
+    from torch.utils.data.dataloader import _DatasetKind
+
+    original: Any = _DatasetKind.create_fetcher
+
+    def create_fetcher(*arguments: Any) -> Any:
+        action()
+        return original(*arguments)
+
+    _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
+
+
+def pretend_group_in_worker(rank: int, world_size: int) -> None:
+    """As under fork, a dataset can ask torch.distributed for its rank. Collectives raise."""
+    import torch.distributed as dist
+
+    dist.GroupMember.WORLD = dist.ProcessGroup(dist.HashStore(), rank, world_size)
+
+
+def untyped(storage: Any) -> Any:
+    """Return the bytes behind a storage. The public method warns that typed storages are deprecated."""
+    return getattr(storage, "_untyped_storage", storage)
+
+
+def typed(untyped_storage: Any, dtype: Any) -> Any:
+    """Return what a pickled tensor expects, without that warning."""
+    return sys.modules["torch"].TypedStorage(wrap_storage=untyped_storage, dtype=dtype, _internal=True)
+
+
+def uncompiled(module: Any) -> Any:
+    """Return the module that torch.compile has wrapped, or the same one."""
+    return getattr(module, "_orig_mod", module)
+
+
+def default_store() -> Any:
+    from torch.distributed.distributed_c10d import _get_default_store
+
+    return _get_default_store()
+
+
+def _flight_records(entries: bool) -> dict[str, Any]:
+    """Each backend's flight record; nothing for a torch that keeps none."""
+    c10d = sys.modules.get("torch._C._distributed_c10d") if activity.joins or _kept_groups else None
+    dumps = {backend: getattr(c10d, name, None) for backend, name in _RECORDERS.items()}
+    return {backend: json.loads(dump(includeCollectives=entries)) for backend, dump in dumps.items() if dump}
+
+
+def collective_counts() -> dict[str, Any]:
+    return {backend: record.get("pg_status") for backend, record in _flight_records(entries=False).items()}
+
+
+def open_collective() -> dict[str, Any] | None:
+    """The oldest collective that has not finished. `retired` tells; `state` does not."""
+    torch = sys.modules.get("torch")
+    if activity.joins and torch and torch.cuda.is_initialized():  # the dump asks CUDA, and this thread is on GPU 0
+        torch.cuda.set_device(environment.own_device_index(os.environ) or 0)
+    entries = [entry for record in _flight_records(entries=True).values() for entry in record.get("entries", [])]
+    opened = [entry for entry in entries if not entry.get("retired", True)]
+    if not opened:
+        return None
+    entry = min(opened, key=lambda entry: entry["time_created_ns"])
+    backend, _, name = entry["profiling_name"].partition(":")
+    return {
+        "name": name,
+        "number": None if entry["is_p2p"] else entry["collective_seq_id"],
+        "group": entry["process_group"][0],
+        "nccl": backend == "nccl",
+        "finished": len(entries) - len(opened),
+    }

@@ -1,0 +1,1 @@
+"""Orchestrate's side of Hydra: the launcher's config, and every use of Hydra's internals."""

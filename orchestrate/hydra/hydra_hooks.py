@@ -1,0 +1,211 @@
+"""Every use of Hydra's internals. tests/hooks/test_internals.py fails when one of them moves."""
+
+import contextlib
+import copy
+import functools
+import importlib
+import inspect
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.config_store import ConfigNode, ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Override
+from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+from omegaconf.basecontainer import BaseContainer
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from orchestrate.util.errors import Refused, exit_on_refusal
+
+
+@contextlib.contextmanager
+def _patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def intercepting_main(handler: Callable[[Callable[..., None], dict[str, Any]], None]) -> Iterator[None]:
+    """Call `handler(proceed, arguments)` when a `@hydra.main` function is called.
+
+    That is the one moment at which a program has done all its set-up and none of its work.
+    """
+    module: Any = importlib.import_module("hydra.main")
+    proceed = module._run_hydra
+    with _patched(module, "_run_hydra", lambda **arguments: handler(proceed, arguments)):
+        yield
+
+
+@contextlib.contextmanager
+def launching_with(launcher: Any, handler: Callable[..., Any]) -> Iterator[None]:
+    """Give the sweeper this launcher, and call `handler(compose, overrides, proceed)` before anything is composed.
+
+    To build a launcher itself Hydra would resolve `hydra.launcher`, which fails if that refers to a swept key.
+    """
+    original = Hydra.multirun
+
+    def multirun(self: Hydra, config_name: str | None, task_function: Any, overrides: list[str], **_: Any) -> Any:
+        def compose(others: list[str]) -> Any:
+            return self.config_loader.load_configuration(config_name, others, RunMode.MULTIRUN)
+
+        return handler(compose, overrides, lambda final: original(self, config_name, task_function, final))
+
+    def instantiate_launcher(_: Plugins, hydra_context: Any, task_function: Any, config: Any) -> Any:
+        launcher.setup(hydra_context=hydra_context, task_function=task_function, config=config)
+        return launcher
+
+    with (
+        _patched(Hydra, "get_mode", lambda *_, **__: None),  # It would compose once more, to no end.
+        _patched(Hydra, "multirun", multirun),
+        _patched(Plugins, "instantiate_launcher", instantiate_launcher),
+    ):
+        yield
+
+
+def read_config_files_once(packages: Mapping[str, str] | None = None) -> None:
+    """Parsing YAML is half the cost of composing. Also, a sweeper's later batches then ignore later edits.
+
+    `packages` gives some groups a default package: Hydra misses a `# @package` line behind a comment or `---`.
+    """
+
+    def cached(load: Callable[..., Any]) -> Callable[..., Any]:
+        loaded: dict[tuple[str, ...], bytes] = {}
+
+        def load_config(source: Any, config_path: str) -> Any:
+            if (key := (source.provider, source.path, config_path)) not in loaded:
+                result = _load_or_refuse(load, source, config_path)
+                if packages and not result.header["package"]:
+                    result.header["package"] = packages.get(config_path.rpartition("/")[0])
+                loaded[key] = pickle.dumps(result)
+            return pickle.loads(loaded[key])
+
+        return load_config
+
+    Plugins.instance()  # Its scan defines the classes of the sources anew, so it must come first.
+    for scheme in ("file", "pkg"):
+        kind: Any = SourcesRegistry.instance().resolve(scheme)
+        if kind.load_config.__module__ != __name__:
+            kind.load_config = cached(kind.load_config)
+
+
+def _load_or_refuse(load: Callable[..., Any], source: Any, config_path: str) -> Any:
+    """Hydra misses a `# @package` line behind a byte-order mark, and names no file that it cannot read."""
+    path = Path(source.path, config_path.removesuffix(".yaml") + ".yaml")
+    with exit_on_refusal(os_errors=False):
+        try:
+            result = load(source, config_path)
+        except UnicodeDecodeError:
+            raise Refused(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        except (YAMLError, OmegaConfBaseException) as error:
+            raise Refused(f"{path} is not a valid config: {' '.join(str(error).split())[:400]}") from None
+    if source.scheme() == "file":
+        result.header.update(source._get_header_dict(path.read_text(encoding="utf-8-sig")))
+    return result
+
+
+def replace_launcher_config(name: str, node: type) -> None:
+    Plugins.instance()  # its scan registers the stock launchers, so it must come first
+    store = ConfigStore.instance()
+    store.repo["hydra"]["launcher"].pop(f"{name}.yaml", None)  # 1.4 warns of a collision
+    store.store(name, node, group="hydra/launcher", provider="orchestrate")
+
+
+def callers_of_main() -> list[FrameType] | None:
+    """The frames above the running `@hydra.main` function; None if Hydra was started in another way."""
+    frames = []
+    frame = inspect.currentframe()
+    while frame:
+        frames.append(frame)
+        frame = frame.f_back
+    for depth, frame in enumerate(frames):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("hydra.main", "decorated_main"):
+            return frames[depth + 1 :]
+    return None
+
+
+def is_basic_sweeper(target: str) -> bool:
+    return target == f"{BasicSweeper.__module__}.{BasicSweeper.__name__}"
+
+
+def expand(overrides: list[Override]) -> list[list[str]]:
+    """The points of a sweep, just as the basic sweeper will hand them to the launcher."""
+    return BasicSweeper.split_arguments(overrides, None)[0]
+
+
+def skip_sweeper_check() -> None:
+    """The basic sweeper composes each point only to check it, which the plan has done. Skip that once."""
+    original = BasicSweeper.sweep
+
+    def sweep(self: BasicSweeper, arguments: list[str]) -> Any:
+        BasicSweeper.sweep = original  # type: ignore[method-assign]
+        self.validate_batch_is_legal = lambda batch: None  # type: ignore[method-assign]
+        return original(self, arguments)
+
+    BasicSweeper.sweep = sweep  # type: ignore[method-assign]
+
+
+class _LazyNode(ConfigNode):
+    """An entry of the ConfigStore. Few tasks compose, and unpickling them all takes each rank 40 ms."""
+
+    def __init__(self, entry: ConfigNode, dumps: Callable[[Any], bytes]) -> None:
+        vars(self).update(vars(entry))
+        vars(self).pop("node", None)
+        self._pickled = dumps(entry.node)
+
+    @functools.cached_property
+    def node(self) -> Any:  # type: ignore[override]
+        return pickle.loads(self._pickled)
+
+
+def capture_state(dumps: Callable[[Any], bytes], with_resolvers: bool) -> dict[str, Any]:
+    """What `Singleton.get_state` gives, to be pickled at once."""
+
+    def lazily(group: dict[str, Any]) -> dict[str, Any]:
+        return {k: lazily(v) if isinstance(v, dict) else _LazyNode(v, dumps) for k, v in group.items()}
+
+    instances = {kind: each for kind, each in Singleton._instances.items() if kind not in (Plugins, HydraConfig)}
+    instances[ConfigStore] = store = copy.copy(ConfigStore.instance())  # type: ignore[assignment]
+    store.repo = lazily(store.repo)
+    return {"instances": instances, "resolvers": BaseContainer._resolvers if with_resolvers else {}}
+
+
+def restore_state(state: dict[str, Any]) -> None:
+    """`Singleton.set_state` without its scan for plugins, which costs each rank a tenth of a second."""
+    Singleton._instances.update(state["instances"])
+    BaseContainer._resolvers.update(state["resolvers"])
+
+
+def split_off_hydra(config: Any) -> Any:
+    """Remove the `hydra` node from a job's config, and return it as a JobReturn holds it."""
+    hydra_config = OmegaConf.create({"hydra": copy.deepcopy(config.hydra)})
+    hydra_config.hydra._set_parent(copy.deepcopy(config))
+    del config["hydra"]
+    return hydra_config
+
+
+@contextlib.contextmanager
+def current_config(config: Any) -> Iterator[None]:
+    """Let `${hydra:...}` resolve against this config."""
+    holder = HydraConfig.instance()
+    before, parent = holder.cfg, config.hydra._get_parent()
+    holder.set_config(config)
+    try:
+        yield
+    finally:
+        holder.cfg = before
+        config.hydra._set_parent(parent)
+        OmegaConf.set_readonly(config.hydra, False)

@@ -1,0 +1,37 @@
+"""What a door asks for. The command and the Python API fill these in; the Hydra plugin has only the backend."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Request:
+    backend: str
+    overrides: list[str] = field(default_factory=list)
+    app: str | None = None
+    script: str | None = None
+    script_arguments: list[str] = field(default_factory=list)
+    experiment: str | None = None
+    name: str | None = None
+    detach: bool = False
+    dry_run: bool = False
+    debug_job: int | None = None
+    hydra_flags: dict[str, str | bool] = field(default_factory=dict)  # They are keyed as in `config-name`.
+
+    @property
+    def only_shows(self) -> bool:
+        """Return whether Hydra will print something in place of a launch."""
+        return bool(self.hydra_flags.keys() & {"help", "hydra-help", "cfg", "info"})
+
+    def run_name(self) -> str:
+        return self.name or Path(self.experiment or self.app or self.script or "train").stem
+
+
+@dataclass(frozen=True)
+class Resumption:
+    run: str | None
+    backend: str | None = None
+    overrides: list[str] = field(default_factory=list)
+    jobs: list[int] | None = None
+    current_code: bool = False
+    detach: bool = False

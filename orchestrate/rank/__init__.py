@@ -1,0 +1,1 @@
+"""The rank is the process that runs the user's program."""

@@ -1,0 +1,132 @@
+"""Runs a composed job through Hydra in the rank. Only rank 0 writes Hydra's files and fires its callbacks."""
+
+import contextlib
+import dataclasses
+import gc
+import importlib
+import os
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import hydra.utils
+from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from orchestrate.hydra import hydra_hooks
+from orchestrate.runs import files
+from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.records import Job
+from orchestrate.util import environment, pickling
+from orchestrate.util.activity import activity
+from orchestrate.util.words import literal
+
+
+def warm_up() -> None:
+    """Runs in the template: the first use of the interpolation grammar, of YAML and of logging is slow."""
+    config = OmegaConf.create({"a": {"b": 1}, "c": "${a.b}/${oc.select:a.b}.log"})
+    OmegaConf.to_yaml(config, resolve=True)
+    importlib.import_module("logging.config")
+
+
+def load_config(run: RunFolder, job: Job) -> tuple[DictConfig, list[str]]:
+    """The job's config, and the `_target_`s to import before the worker server is forked."""
+    config, targets = _unpickle(run.job_config(job.number))
+    setup_globals()
+    with open_dict(config.hydra):
+        config.hydra.job.id = os.environ["TORCHELASTIC_RUN_ID"]
+        config.hydra.runtime.output_dir = os.environ[environment.JOB_DIR]
+        for name in config.hydra.job.env_copy:  # left out of the pickle, which is no place for secrets
+            config.hydra.job.env_set[name] = literal(os.environ.get(name, ""))
+        for key in ("nodes", "tasks_per_node", "gpus_per_node"):
+            config.hydra.launcher[key] = getattr(job.size, key)
+    return config, targets
+
+
+def _unpickle(path: Path) -> Any:
+    try:
+        return pickle.loads(path.read_bytes())
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise files.Damaged(f"{path} is damaged ({error}). Restore it, or launch the job anew.") from None
+
+
+def fill(arguments: list[str], config: DictConfig, job_dir: str) -> list[str]:
+    """Return a script's arguments with each `${key}` replaced by its value."""
+    added = {"_arguments": [text if "${" in text else "" for text in arguments]}
+    with hydra_hooks.current_config(config), open_dict(config):
+        own = {} if "job_dir" in config.keys() else {"job_dir": literal(job_dir)}  # noqa: SIM118
+        config.update(added | own)
+        filled = [str(new) if "${" in old else old for old, new in zip(arguments, config._arguments, strict=True)]
+        for key in added | own:
+            del config[key]
+    return filled
+
+
+def run(
+    run: RunFolder,
+    job: Job,
+    task_function: Callable[[Any], Any] | None,
+    ready: Callable[[], None],
+    record: Callable[[Any, BaseException | None], None],
+) -> None:
+    """`task_function` is None where the program could not be run again, and the task comes pickled."""
+    same_program = task_function is not None
+    state, context, pickled_task = _unpickle(run.launch(job.launch).state)
+    hydra_hooks.restore_state(state)
+    config, targets = load_config(run, job)
+    for target in targets:
+        with contextlib.suppress(ImportError):  # the task will say so, if it needs this one
+            hydra.utils.get_object(target)
+    ready()
+    first = os.environ["RANK"] == "0"
+    if not first:
+        context = dataclasses.replace(context, callbacks=type(context.callbacks)())
+        _leave_files_to_rank_zero(config)
+    function = task_function or pickled_task
+
+    collects = gc.isenabled()
+    gc.disable()  # run_job copies the config four times
+
+    def recorded(cfg: DictConfig) -> Any:
+        if collects:
+            gc.enable()
+        try:
+            return function(cfg)
+        except BaseException as error:
+            record(None, error)
+            raise
+
+    recorded.__wrapped__ = function  # type: ignore[attr-defined]
+    try:
+        returned = run_job(recorded, config, "hydra.runtime.output_dir", None, hydra_context=context)
+    except BaseException as error:
+        record(None, error)
+        return
+    if first:
+        _save(run, job, returned, same_program)
+    if returned.status is JobStatus.COMPLETED:
+        record(returned.return_value, None)
+
+
+def _leave_files_to_rank_zero(config: DictConfig) -> None:
+    config.hydra.output_subdir = None
+    logging: Any = OmegaConf.to_container(config.hydra, resolve=False)["job_logging"]  # type: ignore[call-overload, index]
+    for name, handler in ((logging or {}).get("handlers") or {}).items():
+        if "filename" in handler and "rank" not in handler["filename"].lower():
+            config.hydra.job_logging.handlers[name].filename = os.devnull
+
+
+def _save(run: RunFolder, job: Job, returned: JobReturn, same_program: bool) -> None:
+    """Rank 0's return value or exception, for the sweeper. The launcher has the configs."""
+    try:
+        data = pickling.dumps(dataclasses.replace(returned, cfg=None, hydra_cfg=None), same_program)
+    except Exception as error:  # whatever a __reduce__ raises
+        if returned.status is not JobStatus.COMPLETED:
+            return
+        problem = f"its result cannot be pickled, and is lost ({error}). Return plain data"
+        activity.warnings.add(problem)
+        failed = JobReturn(status=JobStatus.FAILED)
+        failed.return_value = TypeError(f"job {job.number}: {problem}")
+        data = pickle.dumps(failed)
+    files.write_bytes(run.attempts_of(job)[-1].result, data)

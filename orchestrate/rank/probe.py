@@ -1,0 +1,86 @@
+"""A thread in the rank that tells the guard what the rank is doing, and flushes unfinished lines."""
+
+import _thread
+import contextlib
+import inspect
+import json
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+from orchestrate.hooks import torch_hooks
+from orchestrate.util import stacks
+from orchestrate.util.activity import activity
+from orchestrate.workers import clean
+
+QUICK, FULL = b"q", b"f"
+
+
+def start(connection: int) -> None:
+    """The thread is not one of `threading`'s, so the program neither sees it nor waits for it."""
+    started = threading.Event()
+    _thread.start_new_thread(_serve, (socket.socket(fileno=connection), threading.get_ident(), started))
+    started.wait()
+
+
+def _serve(connection: socket.socket, main_thread: int, started: threading.Event) -> None:
+    """Its own work must not pass for the rank's: `send` is not counted as I/O, and it reports its CPU time."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    started.set()
+    with contextlib.suppress(OSError, ValueError):  # the program closed our descriptor; the guard falls back on signals
+        while True:
+            asked = select.select([connection], [], [], 0.1)[0]
+            with clean.fork_lock:
+                for stream in (sys.__stdout__, sys.__stderr__):
+                    with contextlib.suppress(OSError, ValueError):
+                        stream.flush()  # type: ignore[union-attr]
+                if not asked:
+                    continue
+                if not (questions := connection.recv(4096)):
+                    return
+                answer = _observe(main_thread, full=questions.endswith(FULL))
+            connection.sendall(json.dumps(answer | {"own_cpu": time.thread_time()}).encode() + b"\n")
+
+
+def _observe(main_thread: int, full: bool) -> dict[str, Any]:
+    threads = sys._current_frames()
+    del threads[threading.get_ident()]
+    main = threads.pop(main_thread)
+    own = [frame for frame in stacks.walk(main) if stacks.is_users(frame.f_code.co_filename)]
+    answer = {
+        "stack": stacks.frames_of(main),
+        "position": [activity.replaced_workers, *((frame.f_code.co_name, frame.f_lasti) for frame in own)],
+        "collectives": torch_hooks.collective_counts(),
+        "handles": [int(signum) for signum in (signal.SIGINT, signal.SIGUSR2) if _has_own_handler(signum)],
+    }
+    if full:
+        answer |= {
+            "threads": [stacks.frames_of(frame) for frame in threads.values()],
+            "counters": [_counters(frame) for frame in own],
+            "open": torch_hooks.open_collective(),
+            "worker": torch_hooks.awaited_worker(activity.fetching),
+            "joined": activity.joins > 0,
+            "passes": activity.passes,
+            "batches": activity.batches,
+        }
+    return answer
+
+
+def _has_own_handler(signum: int) -> bool:
+    handler = signal.getsignal(signum)
+    ours = getattr(handler, "__module__", "") == "orchestrate.rank.rank"
+    return callable(handler) and handler is not signal.default_int_handler and not ours
+
+
+def _counters(frame: FrameType) -> int:
+    """A digest of a frame's integers. A loop that mostly sleeps stands on one line, but its counter moves."""
+    variables = frame.f_locals
+    digest = hash(tuple(value for value in list(variables.values()) if type(value) is int))
+    if isinstance(variables, dict) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and not frame.f_trace:
+        variables.clear()  # before Python 3.13 this is a copy, which would keep tensors alive
+    return digest

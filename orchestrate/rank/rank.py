@@ -1,0 +1,143 @@
+"""The rank: sets its environment, runs the user's program, and records how that ended."""
+
+import contextlib
+import faulthandler
+import json
+import os
+import reprlib
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from typing import Any, NoReturn
+
+from orchestrate.hooks import submitit_hooks, torch_hooks
+from orchestrate.rank import import_hooks, probe, program, shutdown
+from orchestrate.runs import files, hints
+from orchestrate.runs.folder import AttemptFolder, RunFolder
+from orchestrate.runs.records import Job, Outcome
+from orchestrate.util import processes, stacks, system
+from orchestrate.util.activity import activity
+from orchestrate.workers import clean
+
+
+def main(
+    run: RunFolder,
+    job: Job,
+    folder: AttemptFolder,
+    number: int,
+    env: dict[str, str],
+    to_guard: tuple[int, int],
+    scheduler_signals: bool,
+) -> NoReturn:
+    """`to_guard` has the descriptors for the probe's answers and for stack dumps."""
+    guard, dumps = to_guard
+    system.redirect(0, os.devnull)
+    system.redirect(1, folder.log(number, "out"))
+    system.redirect(2, folder.log(number, "out" if job.settings.stderr_to_stdout else "err"))
+    for stream in (sys.stdout, sys.stderr):  # a line is one write, so workers' lines cannot tear it
+        stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+        _notice_failed_writes(stream.buffer)
+    system.line_buffer_c_stdout()
+    os.environ.update(env)
+    tempfile.tempdir = None
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if scheduler_signals:
+        signal.signal(signal.SIGUSR2, _as_sigterm)
+    faulthandler.enable(dumps)
+    faulthandler.register(system.DUMP_STACK, dumps)
+    if "PYTHONBREAKPOINT" not in os.environ:
+        sys.breakpointhook = _no_breakpoint
+    processes.unblock_signals()
+    probe.start(guard)
+
+    def joining() -> None:
+        with contextlib.suppress(OSError):
+            folder.of_rank(number, "joining").touch()
+
+    def install_torch_hooks() -> None:
+        from orchestrate.workers import context
+
+        torch_hooks.install(lambda loader: context.for_loader(loader, job.settings.start_method), joining)
+
+    recorder = _Recorder(folder, number)
+    try:
+        if "torch" in sys.modules:
+            torch_hooks.refresh_after_fork()
+        clean.expect_threads()
+        stacks.note_preloaded()
+        import_hooks.after_import("torch", install_torch_hooks)
+        import_hooks.after_import("submitit", submitit_hooks.install)
+        program.run(run, job, env, recorder.record, recorder.leave)
+        recorder.record(None, None)
+    except BaseException as error:
+        recorder.record(None, error)
+    recorder.leave()
+
+
+def _notice_failed_writes(file: Any) -> None:
+    """Loggers and progress bars swallow the error, and Python ignores a write that was cut short."""
+    write = file.write
+
+    def checked(data: bytes) -> int:
+        try:
+            written: int = write(data)
+        except OSError:
+            activity.warnings.add(hints.OUTPUT_GAP)
+            raise
+        if written < len(data):
+            activity.warnings.add(hints.OUTPUT_GAP)
+        return written
+
+    file.write = checked
+
+
+def _as_sigterm(*_: object) -> None:
+    """Slurm's time-limit warning, for a program that knows only SIGTERM."""
+    signal.raise_signal(signal.SIGTERM)
+
+
+def _no_breakpoint(*_: object, **__: object) -> None:
+    raise RuntimeError("breakpoint() needs the terminal. Run the same command with --debug.")
+
+
+class _Recorder:
+    def __init__(self, folder: AttemptFolder, number: int) -> None:
+        self._folder, self._number, self._pid = folder, number, os.getpid()
+        self._code: int | None = None
+
+    def record(self, result: Any, error: BaseException | None) -> None:
+        """Called as early as can be: peers fail within moments of us, and the first on record is blamed."""
+        if self._code or (self._code == 0 and (error is None or isinstance(error, SystemExit))):
+            return
+        when, message, text, exit_code = time.time(), None, "", None
+        if isinstance(error, SystemExit):
+            exit_code = error.code & 255 if isinstance(error.code, int) else int(error.code is not None)
+            if not isinstance(error.code, int | None):
+                print(error.code, file=sys.stderr)
+            text = stacks.render_exception(error)
+        elif error:
+            while type(error).__name__ == "InstantiationException" and error.__cause__:  # Hydra's wrapping
+                error = error.__cause__
+            lines = traceback.format_exception_only(error)
+            message = (lines[-1] if isinstance(error, SyntaxError) else "".join(lines)).strip()
+            text = stacks.render_exception(error)
+        self._code = 1 if message else exit_code or 0
+        if os.getpid() != self._pid:  # a child that the program forked has run to the end
+            return
+        try:
+            result = json.loads(json.dumps(result, allow_nan=False, default=lambda value: value.item()))
+        except (TypeError, ValueError, AttributeError, RuntimeError):
+            if self._number == 0:
+                activity.warnings.add(f"its result, {reprlib.repr(result)}, cannot be held as JSON, and shows as null")
+            result = None
+        stopping = activity.asks_to_stop, activity.told_to_stop
+        outcome = Outcome(when, message, text, exit_code, result, *stopping, sorted(activity.warnings))
+        files.try_write(self._folder.of_rank(self._number, "outcome"), outcome)
+        if self._code:
+            files.append(self._folder.log(self._number, "traceback"), text)
+
+    def leave(self) -> NoReturn:
+        shutdown.leave(self._code or 0)

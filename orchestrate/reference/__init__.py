@@ -1,0 +1,1 @@
+"""The built-in task: a trainer, with the models and data sets of conf/."""

@@ -1,0 +1,157 @@
+"""The built-in task: DDP training of a classifier. Copy it as the start of your own."""
+
+import contextlib
+import itertools
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from hydra.utils import instantiate
+from omegaconf import DictConfig
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+
+import orchestrate
+from orchestrate.reference.data import balanced_sampler
+from orchestrate.reference.reporting import Reporter
+
+_PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CHECK_LOSS_EVERY = 50  # steps; looking at it makes the CPU wait for the GPU
+
+
+def train(cfg: DictConfig) -> float | None:
+    """Returns the validation accuracy, or None if it stopped early to be resumed."""
+    me, task = orchestrate.init(), cfg.task
+    torch.manual_seed(cfg.seed)
+    batch_size, rest = divmod(cfg.data.batch_size, me.world_size * task.accumulate)
+    if not batch_size:
+        raise ValueError(f"data.batch_size must be at least ranks x task.accumulate, {me.world_size * task.accumulate}")
+    if rest and me.rank == 0:
+        print(f"data.batch_size does not divide among the ranks; using {cfg.data.batch_size - rest}")
+    with orchestrate.rank_zero_first():
+        train_set, val_set = instantiate(cfg.data.train), instantiate(cfg.data.val)
+    sampler = balanced_sampler(train_set) if cfg.data.balanced else None
+    batches = orchestrate.loader(train_set, batch_size, sampler, num_workers=cfg.data.workers)
+    val_batches = orchestrate.loader(val_set, batch_size, train=False, num_workers=cfg.data.workers)
+    model = instantiate(cfg.model, _convert_="all").to(me.device)
+    dtype = _autocast_dtype(task.precision, me.device)
+    autocast = torch.autocast(me.device.type, dtype, enabled=dtype is not None)
+
+    if task.evaluate:
+        step = orchestrate.Checkpoints(model=model).load(task.evaluate)
+        scores = _evaluate(model, val_batches, me.device, autocast)
+        Reporter(me, 0).metrics(step, f"step {step}", **scores)
+        return scores["val_accuracy"]
+
+    task.total_steps = task.epochs * math.ceil(len(batches) / task.accumulate)  # type: ignore[arg-type]
+    optimizer = instantiate(cfg.optimizer, model.parameters(), _convert_="all")
+    scheduler = instantiate(cfg.scheduler, optimizer, _convert_="all") if cfg.get("scheduler") else None
+    scaler = torch.amp.GradScaler(me.device.type, enabled=dtype is torch.float16)
+    ddp = DistributedDataParallel(model)
+    if me.device.type == "cpu" and me.world_size > 2:
+        _settle_buckets(ddp, train_set)
+    forward = torch.compile(ddp) if task.compile else ddp
+    torch.manual_seed(cfg.seed + 1 + me.rank)  # each rank its own dropout
+    checkpoints = orchestrate.Checkpoints(
+        keep=task.keep, model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler, batches=batches
+    )
+    if step := checkpoints.load():
+        print(f"resuming from step {step}")
+
+    # Read once: a config look-up takes as long as a small layer.
+    accumulate, clip, every, epochs = task.accumulate, task.clip, task.checkpoint_every, task.epochs
+    # Each item weighs the same in every step and at any world size. DDP divides by the world size.
+    weight = 1 / (batch_size * accumulate)
+    reporter, scores = Reporter(me, task.total_steps), {}
+    while (epoch := batches.epoch) < epochs:
+        loss_sum, items, remaining = torch.zeros((), device=me.device), 0, iter(batches)
+        while parts := list(itertools.islice(remaining, accumulate)):
+            for index, (inputs, targets) in enumerate(parts, 1):
+                inputs, targets = (inputs.to(me.device, non_blocking=True), targets.to(me.device, non_blocking=True))
+                with ddp.no_sync() if index < len(parts) else contextlib.nullcontext():
+                    with autocast:
+                        loss = cross_entropy(forward(inputs), targets, reduction="sum")
+                    scaler.scale(loss * weight).backward()
+                loss_sum += loss.detach()
+                items += len(targets)
+            if clip:
+                scaler.unscale_(optimizer)
+                torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            if scheduler:
+                scheduler.step()
+            step += 1
+            reporter.progress(step)
+
+            stop = orchestrate.should_stop()
+            due = stop or (every and step % every == 0)
+            if due or step % _CHECK_LOSS_EVERY == 0:
+                _require_finite(loss_sum, step)
+            if due:
+                checkpoints.save(step)
+            if stop:
+                print(f"\rsaved at step {step}, and stopping")
+                return None
+
+        _require_finite(loss_sum, step)
+        total, count = _sum_over_ranks([loss_sum.item(), items], me.device)
+        scores = _evaluate(model, val_batches, me.device, autocast)
+        reporter.metrics(step, f"epoch {epoch + 1}/{epochs}", **({"loss": total / count} if count else {}), **scores)
+        checkpoints.save(step, score=scores["val_accuracy"])
+
+    if not scores:  # it was resumed at its very end
+        scores = _evaluate(model, val_batches, me.device, autocast)
+        reporter.metrics(step, f"step {step}", **scores)
+    return scores["val_accuracy"]
+
+
+@torch.no_grad()
+def _evaluate(model: torch.nn.Module, batches: Any, device: torch.device, autocast: Any) -> dict[str, float]:
+    for buffer in model.buffers():  # each rank has its own batch norm statistics; the checkpoint has rank 0's
+        dist.broadcast(buffer, 0)
+    model.eval()
+    sums = torch.zeros(3, dtype=torch.float64, device=device)
+    for inputs, targets in batches:
+        with autocast:
+            scores, targets = model(inputs.to(device)).float(), targets.to(device)
+        sums[0] += cross_entropy(scores, targets, reduction="sum")
+        sums[1] += (scores.argmax(1) == targets).sum()
+        sums[2] += len(targets)
+    model.train()
+    loss, correct, count = _sum_over_ranks(sums.tolist(), device)
+    return {"val_loss": loss / count, "val_accuracy": correct / count}
+
+
+def _sum_over_ranks(values: list[float], device: torch.device) -> list[float]:
+    sums = torch.tensor(values, dtype=torch.float64, device=device)
+    dist.all_reduce(sums)
+    return sums.tolist()
+
+
+def _require_finite(loss: torch.Tensor, step: int) -> None:
+    if not loss.isfinite():
+        raise FloatingPointError(
+            f"the loss is not finite by step {step}. Lower optimizer.lr, set task.clip, or use task.precision=fp32."
+        )
+
+
+def _autocast_dtype(precision: str, device: torch.device) -> torch.dtype | None:
+    if precision == "auto":
+        precision = "fp32" if device.type == "cpu" else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
+    if precision not in _PRECISIONS:
+        raise ValueError(f"task.precision is {precision!r}. Set it to auto, {', '.join(_PRECISIONS)}.")
+    return _PRECISIONS[precision]
+
+
+def _settle_buckets(ddp: DistributedDataParallel, dataset: Any) -> None:
+    """DDP lays its gradients out anew after its first step, which changes the order of a sum of three or more.
+
+    One step taken for nothing makes the first step of a resumed job round like that of an unbroken one.
+    """
+    ddp.eval()
+    ddp(torch.utils.data.default_collate([dataset[0]])[0]).sum().backward()
+    ddp.zero_grad()
+    ddp.train()

@@ -1,0 +1,110 @@
+"""The launcher's keys, `hydra.launcher.*`. A field here is a key, with its type, its default and its limits.
+
+Every Hydra program imports this module through the plugin, so it stays light.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from orchestrate.util.errors import Refused
+from orchestrate.util.words import did_you_mean
+
+AUTO = "auto"
+
+
+def _at_least(least: int, default: Any) -> Any:
+    return field(default=default, metadata={"least": least})
+
+
+def _one_of(*choices: Any) -> Any:
+    """The first choice is the default."""
+    return field(default=choices[0], metadata={"choices": choices})
+
+
+@dataclass(frozen=True)
+class Settings:
+    # These are the keys of hydra-submitit-launcher.
+    name: str = "${hydra.job.name}"
+    submitit_folder: str = "${hydra.sweep.dir}/.submitit/%j"
+    nodes: int = _at_least(1, default=1)
+    tasks_per_node: Any = _at_least(1, default=1)  # It may also be auto, for one task on each GPU.
+    gpus_per_node: Any = _at_least(0, default=None)  # It may also be auto, for one GPU for each task.
+    gpus_per_task: int | None = _at_least(0, default=None)
+    cpus_per_task: int | None = _at_least(1, default=None)
+    cpus_per_gpu: int | None = None
+    mem_gb: int | None = _at_least(0, default=None)
+    mem_per_gpu: str | None = None
+    mem_per_cpu: str | None = None
+    gres: str | None = None
+    timeout_min: float | None = _at_least(0, default=None)
+    signal_delay_s: int = _at_least(0, default=120)
+    max_num_timeout: int = _at_least(0, default=0)
+    array_parallelism: int = _at_least(1, default=256)
+    partition: str | None = None
+    qos: str | None = None
+    account: str | None = None
+    comment: str | None = None
+    constraint: str | None = None
+    exclude: str | None = None
+    additional_parameters: dict[str, Any] = field(default_factory=dict)
+    setup: list[str] | None = None
+    python: str | None = None
+    srun_args: list[str] | None = None
+    use_srun: bool = True
+    stderr_to_stdout: bool = False
+
+    # These are our own.
+    gpu_visibility: str = _one_of("all", "own")
+    start_method: str = _one_of(AUTO, "forkserver", "spawn", "fork")
+    stall_report_s: float = _at_least(0, default=60)
+    stall_kill_s: float = _at_least(0, default=0)
+    stop_grace_s: float = _at_least(0, default=60)
+    max_restarts: int = _at_least(0, default=0)
+    jobs_per_gpu: int = _at_least(1, default=1)
+    snapshot: Any = _one_of(AUTO, True, False)
+    snapshot_max_mb: float = _at_least(0, default=200)
+    max_jobs: int = _at_least(1, default=100_000)
+    warm_start: bool = True
+    console_ranks: list[int] | None = None
+    detach: bool = False
+    dry_run: bool = False
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any]) -> "Settings":
+        """Return the settings for these keys, or refuse the first that is unknown or out of range."""
+        known = {each.name: each for each in fields(cls)}
+        values = {key: value for key, value in given.items() if key != "_target_"}
+        for key in values.keys() - known.keys():
+            raise Refused(f"hydra.launcher has no key '{key}'.{did_you_mean(key, known)}")
+        if values.get("tasks_per_node") is None:
+            values["tasks_per_node"] = 1
+        for key in values.keys() & {"tasks_per_node", "gpus_per_node"}:
+            values[key] = _count_or_auto(key, values[key])
+        for key, value in values.items():
+            _check_limits(key, value, known[key].metadata)
+        return cls(**values)
+
+    @property
+    def pulse_interval_s(self) -> float:
+        """Return how often a guard looks for progress: ten times within the shortest stall limit."""
+        limits = [seconds for seconds in (self.stall_report_s, self.stall_kill_s) if seconds]
+        if not limits:
+            return float("inf")
+        return min(5.0, max(0.4, min(limits) / 10))
+
+
+def _count_or_auto(key: str, value: Any) -> Any:
+    if isinstance(value, str) and value.isdecimal():  # It came from ${oc.env:...}.
+        return int(value)
+    if value not in (None, AUTO) and type(value) is not int:
+        raise Refused(f"hydra.launcher.{key} is {value!r}. Set it to a whole number, or to auto.")
+    return value
+
+
+def _check_limits(key: str, value: Any, limits: Mapping[str, Any]) -> None:
+    if "choices" in limits and value not in limits["choices"]:
+        allowed = ", ".join(sorted(str(choice).lower() for choice in limits["choices"]))
+        raise Refused(f"hydra.launcher.{key} is {value!r}. Set it to one of {allowed}.")
+    if "least" in limits and value not in (None, AUTO) and not value >= limits["least"]:
+        raise Refused(f"hydra.launcher.{key} is {value}. Set it to {limits['least']} or more.")

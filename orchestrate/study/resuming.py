@@ -1,0 +1,89 @@
+"""`resume`: plans the jobs that did not complete again, each into its own folder."""
+
+import os
+from dataclasses import asdict, replace
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from orchestrate import backends
+from orchestrate.backends import control, sizes
+from orchestrate.backends.protocol import Backend, Sizing
+from orchestrate.console.screen import Screen
+from orchestrate.hydra import schema
+from orchestrate.plan import claim, experiment
+from orchestrate.plan.request import Resumption
+from orchestrate.runs import find
+from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.records import Job, State
+from orchestrate.runs.settings import Settings
+from orchestrate.study import steps
+from orchestrate.util.errors import Refused
+from orchestrate.util.words import did_you_mean
+
+
+def resume(request: Resumption) -> RunFolder:
+    """Plan, submit and, unless detached, follow. Exit with 1 if a job does not complete."""
+    run, screen = find.find(request.run), Screen()
+    run.require_jobs()
+    changes = _changes(request.overrides)
+    claim.take(run, run.read().name)
+    unfinished = [each for each in control.survey(run, request.jobs) if each.state is not State.COMPLETED]
+    if not unfinished:
+        screen.say(f"nothing to resume: {'those' if request.jobs else 'the'} jobs of {run} have completed")
+    for each in unfinished:
+        if each.is_damaged:
+            screen.say(f"job {each.job.number} cannot be resumed: {each.reason} Or launch it anew.", alarm=True)
+    jobs = [each.job for each in unfinished if not each.is_damaged]
+    verdicts = steps.carry_out(_plan(run, jobs, changes, request)) if jobs else {}
+    if len(jobs) < len(unfinished) or not steps.all_completed(verdicts):
+        raise SystemExit(1)
+    return run
+
+
+def _plan(run: RunFolder, jobs: list[Job], changes: dict[str, Any], request: Resumption) -> steps.Plan:
+    backend = backends.create(request.backend or jobs[0].backend)
+    jobs = claim.number_attempts(run, [_changed(job, changes, backend, len(jobs)) for job in jobs])
+    jobs = [replace(job, owner=None, slurm_id=None, use_snapshot=not request.current_code) for job in jobs]
+    for launch in {job.launch for job in jobs}:
+        program = run.launch(launch).program()
+        if not os.path.isdir(program.cwd):
+            raise Refused(f"the run was launched from {program.cwd}, which is gone. Put it back, or link to it.")
+        if not (program.snapshot or request.current_code):
+            Screen().say("this run has no snapshot, so it resumes with today's code")
+    backend.check(run, jobs)
+    find.remember(run)
+    return steps.Plan(run, backend, jobs, len(run.job_numbers()) > 1, request.detach, has_todays_code=False)
+
+
+def _changes(overrides: list[str]) -> dict[str, Any]:
+    """The launcher keys to change, with values of the right types."""
+    known = OmegaConf.structured(schema.LocalSettings)
+    keys = []
+    for override in OverridesParser.create().parse_overrides(list(map(experiment.checked, overrides))):
+        key = override.key_or_group.removeprefix("hydra.launcher.")
+        if key == override.key_or_group or override.is_sweep_override():
+            raise Refused(
+                f"resume can set hydra.launcher keys only, not '{override.input_line}'. "
+                "Other overrides make other jobs: launch those anew."
+            )
+        keys.append(key.partition(".")[0])
+        if keys[-1] not in known:
+            raise Refused(f"hydra.launcher has no key '{keys[-1]}'.{did_you_mean(keys[-1], known)}")
+        try:
+            OmegaConf.update(known, key, override.value())
+        except OmegaConfBaseException as error:
+            raise Refused(f"{override.input_line}: {str(error).splitlines()[0]}") from None
+    values: Any = OmegaConf.to_container(known)
+    return {key: values[key] for key in keys}
+
+
+def _changed(job: Job, changes: dict[str, Any], backend: Backend, count: int) -> Job:
+    """A job keeps its size and its threads unless told otherwise, as its results depend on both."""
+    extra = job.settings.additional_parameters | changes.get("additional_parameters", {})
+    settings = Settings.checked(asdict(job.settings) | changes | {"additional_parameters": extra})
+    keeps_size = backend.name == job.backend and not changes.keys() & {*sizes.SIZE_KEYS, "cpus_per_task"}
+    sizing = Sizing(count, changes, set(sizes.SIZE_KEYS) - changes.keys(), job.size if keeps_size else None)
+    return replace(job, backend=backend.name, settings=settings, size=backend.size(settings, sizing)[0])

@@ -1,0 +1,141 @@
+"""The second and third steps of every launch and resume: submit a plan, and follow it to its end."""
+
+import contextlib
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrate.backends.protocol import Backend, Submission
+from orchestrate.console import endings, report, tables
+from orchestrate.console.follow import Follower
+from orchestrate.console.screen import Screen
+from orchestrate.runs import links
+from orchestrate.runs.folder import RunFolder, relocate
+from orchestrate.runs.records import Job, State, Verdict
+from orchestrate.util import interrupts, system
+from orchestrate.util.words import command_name
+
+INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Jobs that have been checked, in a folder that has been claimed."""
+
+    run: RunFolder
+    backend: Backend
+    jobs: list[Job]
+    is_sweep: bool
+    detach: bool = False
+    is_whole: bool = True  # It is not one batch of a sweeper's.
+    has_todays_code: bool = True  # The snapshot, if there is one, has just been taken.
+
+
+def carry_out(plan: Plan) -> dict[int, Verdict]:
+    """Submit the jobs and, unless they are detached, return their verdicts."""
+    submission = submit(plan)
+    if not plan.detach:
+        return follow(plan, submission)
+    submission.detach()
+    _say_how_to_return(plan.run, Screen())
+    return {}
+
+
+def all_completed(verdicts: dict[int, Verdict]) -> bool:
+    return all(verdict.state is State.COMPLETED for verdict in verdicts.values())
+
+
+def submit(plan: Plan) -> Submission:
+    interrupts.raise_if_noted()
+    package = system.PACKAGE
+    if plan.jobs[0].use_snapshot and not (plan.has_todays_code and plan.backend.runs_on_this_machine):
+        package = Path(relocate(str(package), plan.run.launch(plan.jobs[0].launch).copies()))
+    submission = plan.backend.submit(plan.run, plan.jobs, package)
+    if submission.note:
+        Screen().say(submission.note)
+    return submission
+
+
+def follow(plan: Plan, submission: Submission) -> dict[int, Verdict]:
+    """Stream the jobs' output, and say how they ended. Exit if interrupted."""
+    screen, stops = Screen(), _Stops(submission)
+    follower = Follower(plan.run, submission.jobs, screen, plan.is_sweep, plan.jobs[0].settings.console_ranks)
+
+    def each_round() -> None:
+        submission.tend()
+        if stops.count and not stops.is_announced:
+            stops.is_announced = True
+            screen.say("stopping: a program that saves has its grace. Ctrl-C again ends it at once.")
+
+    try:
+        with stops.passed_on():
+            interrupts.raise_if_noted()
+            follower.follow(each_round)
+    except KeyboardInterrupt:
+        if not submission.ends_with_command:
+            _say_how_to_return(plan.run, screen)
+        raise SystemExit(INTERRUPTED) from None
+    if trouble := submission.trouble():
+        screen.say(trouble, alarm=True)
+    links.remove_if_finished(plan.run)
+    _conclude(plan, follower.verdicts, screen)
+    if stops.count:
+        raise SystemExit(INTERRUPTED)
+    return follower.verdicts
+
+
+def _conclude(plan: Plan, verdicts: dict[int, Verdict], screen: Screen) -> None:
+    if plan.is_sweep and plan.is_whole:
+        table = tables.job_table(report.rows(plan.run))
+        screen.table(tables.render([row[:-1] for row in table], sys.stderr))
+    for text, failed in endings.summary(plan.run, plan.jobs, verdicts, plan.is_sweep):
+        screen.say(text, alarm=failed)
+    if not plan.is_whole:
+        return
+    has_stopped = any(verdict.state is State.STOPPED for verdict in verdicts.values())
+    if has_stopped or (plan.is_sweep and not all_completed(verdicts)):
+        screen.say(f"To run what did not complete: {_command_for('resume', plan.run)}")
+    elif plan.is_sweep:
+        screen.say(f"Run folder: {plan.run}")
+
+
+def _say_how_to_return(run: RunFolder, screen: Screen) -> None:
+    follow_it, cancel_it = _command_for("logs -f", run), _command_for("cancel", run)
+    screen.say(f"The run goes on.\n  follow it: {follow_it}\n  cancel it: {cancel_it}")
+
+
+def _command_for(verb: str, run: RunFolder) -> str:
+    return f"{command_name()} {verb} {shlex.quote(str(run))}"
+
+
+class _Stops:
+    """The stop signals that the command has received."""
+
+    def __init__(self, submission: Submission) -> None:
+        self.count, self.is_announced = 0, False
+        self._submission = submission
+
+    @contextlib.contextmanager
+    def passed_on(self) -> Iterator[None]:
+        signums = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # It is ignored under nohup.
+            signums.append(signal.SIGHUP)
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        before = {signum: signal.signal(signum, self._handle) for signum in signums if on_main_thread}
+        try:
+            yield
+        finally:
+            for signum, handler in before.items():
+                signal.signal(signum, handler)
+
+    def _handle(self, signum: int, _: object) -> None:
+        """The handler itself tells the backend, so that a blocked terminal cannot hold a stop up."""
+        self.count += 1
+        if not self._submission.ends_with_command or self.count > 2:
+            raise KeyboardInterrupt
+        is_second_ctrl_c = self.count > 1 and signum == signal.SIGINT
+        self._submission.signal(signal.SIGQUIT if is_second_ctrl_c else signum)

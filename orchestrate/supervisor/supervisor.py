@@ -1,0 +1,50 @@
+"""The supervisor: one process for each job. It runs attempts, and decides on restarts and requeues."""
+
+import os
+import time
+from dataclasses import replace
+
+from orchestrate.runs import files, links, metrics
+from orchestrate.runs.folder import AttemptFolder, RunFolder
+from orchestrate.runs.records import Job, State, Stop, Verdict
+from orchestrate.runs.verdicts import lost
+from orchestrate.supervisor.allocation import Allocation
+from orchestrate.supervisor.attempt import KILL_NOW, STOP_SIGNALS, RunningAttempt
+from orchestrate.util import processes, system
+
+
+def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict:
+    """Run attempts until one needs no restart."""
+    signals = processes.Signals(KILL_NOW, *STOP_SIGNALS)
+    system.adopt_orphans()
+    anchor = os.open(run.path, os.O_RDONLY)
+    while True:
+        earlier = run.attempts_of(job)
+        folder = run.next_attempt(job, earlier)
+        attempt = RunningAttempt(run, job, folder, allocation, signals, earlier)
+        found, stop = attempt.run(), attempt.instruction.stop
+        if run.is_gone():
+            return _conclude_elsewhere(anchor, run, folder)
+        requeue = False
+        if stop and found.stop:
+            stop, requeue = (Stop.CANCEL, False) if run.cancel_request(job).exists() else allocation.settle(stop)
+            found = attempt.judge(stop)
+        verdicts = [each.verdict() for each in earlier if each.number >= job.first_attempt]
+        crashes = sum(1 for verdict in verdicts if verdict and verdict.failure and not verdict.stop)
+        restart = found.state is State.FAILED and not stop and crashes < job.settings.max_restarts
+        found = replace(found, time=time.time(), again=restart or requeue)
+        metrics.save_summary(run.metrics(job.number))
+        files.try_write(folder.verdict_record, found)
+        if requeue:
+            allocation.requeue()
+        if not restart:
+            links.remove_if_finished(run)
+            return found
+
+
+def _conclude_elsewhere(anchor: int, run: RunFolder, folder: AttemptFolder) -> Verdict:
+    """Leave the verdict in a run folder that has been moved, if it is still on this disk."""
+    verdict = lost(f"the run folder was moved away from {run.path}; what the job has saved since is still there")
+    moved = RunFolder(system.path_of(anchor)).attempt(folder.job, folder.number)
+    files.try_write(moved.verdict_record, replace(verdict, time=time.time()))
+    return verdict

@@ -1,1 +1,0 @@
-"""What runs a job, the same on every backend: its supervisor, a guard for each task, and the ranks."""

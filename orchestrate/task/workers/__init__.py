@@ -1,1 +1,0 @@
-"""A DataLoader's workers: forked and watched for deadlocks, or started from the worker server."""

@@ -1,0 +1,48 @@
+"""Names the environment variables that we set, and those that must not reach a job."""
+
+import re
+from collections.abc import Mapping
+
+from orchestrate.util import gpus
+
+JOB_DIR = "ORCHESTRATE_JOB_DIR"
+METRICS = "ORCHESTRATE_METRICS"
+LOCAL_RANK = "ORCHESTRATE_LOCAL_RANK"
+OWN_GPUS = "ORCHESTRATE_GPUS"
+CORES = "ORCHESTRATE_CORES"
+SOCKETS = "ORCHESTRATE_SOCKETS"
+AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+_OF_A_RANK = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_|NODE_|GLOBAL_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)"
+    r"|TORCHELASTIC_(RUN_ID|RESTART_COUNT|MAX_RESTARTS|USE_AGENT_STORE|ERROR_FILE|SIGNALS_TO_HANDLE)"
+    r"|SUBMITIT_(EXECUTOR|FOLDER|DEBUG_JOB_ID|LOCAL_(JOB_ID|NTASKS|JOB_NUM_NODES|NODEID|GLOBALID|LOCALID|COMMAND))"
+    r"|PMI_(RANK|SIZE|FD|JOBID|PORT|ID)|PMIX_(RANK|NAMESPACE|SERVER_URI\d*|SERVER_TMPDIR|HOSTNAME)"
+    r"|(OMPI|MV2)_COMM_WORLD_(LOCAL_|NODE_)?(RANK|SIZE)"
+    r"|SLURM_(PROCID|LOCALID|NODEID|NTASKS|NPROCS|NTASKS_PER_NODE|NNODES|NODELIST|JOB_(NAME|NODELIST|NUM_NODES))"
+    rf"|{JOB_DIR}|{METRICS}|{LOCAL_RANK}|{OWN_GPUS}|{CORES}"
+)
+# Within an allocation, Slurm has set a hundred of these. Outside one, they are the user's own.
+_OF_AN_ALLOCATION = re.compile(r"SLURM_(?!(CONF|CONF_SERVER|CLUSTERS|JWT)$)\w+|SLURMD_\w+|SRUN_\w+")
+_READ_AT_IMPORT = re.compile(r"(TORCH|PYTORCH|ATEN|OMP|GOMP|KMP|MKL|OPENBLAS|NPY|NUMPY|MALLOC|LD_|PYTHON)\w*")
+_SET_BY_IMPORTS = {"KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR"}
+
+
+def without_stale(env: Mapping[str, str]) -> dict[str, str]:
+    """Return `env` without the rank and Slurm variables of an enclosing job."""
+    kept = {name: value for name, value in env.items() if not _OF_A_RANK.fullmatch(name)}
+    if "SLURM_JOB_ID" in env or "SLURM_JOBID" in env:
+        return {name: value for name, value in kept.items() if not _OF_AN_ALLOCATION.fullmatch(name)}
+    return kept
+
+
+def read_at_import(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables in which a warm template must agree with its ranks."""
+    return {k: v for k, v in env.items() if _READ_AT_IMPORT.fullmatch(k) and k not in _SET_BY_IMPORTS}
+
+
+def own_device_index(env: Mapping[str, str]) -> int | None:
+    """Where this rank's first GPU stands among those it sees."""
+    visible, own = gpus.parse_visible(env.get(VISIBLE, "")), gpus.parse_visible(env.get(OWN_GPUS, ""))
+    return visible.index(own[0]) if own and own[0] in visible else None

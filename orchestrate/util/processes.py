@@ -1,0 +1,148 @@
+"""Starts, signals, reaps and ends child processes."""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from orchestrate.util import system
+
+NUDGE = signal.SIGURG  # "look at the run folder now"; ignored by a process that is still starting
+
+
+def engine_command(*args: object, package: Path = system.PACKAGE) -> list[str]:
+    """The command line of a helper process; see engine.py."""
+    return [sys.executable, "-u", str(package / "engine.py"), *map(str, args)]
+
+
+def unblock_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def fork(main: Callable[[], int | None], on_parent_death: int = signal.SIGKILL) -> int:
+    """Run `main` in a child, which starts with all signals blocked and unblocks them when it is ready."""
+    system.flush_output()
+    parent = os.getpid()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # about threads: callers know which they have
+        pid = os.fork()
+    if pid:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return pid
+    code = 1
+    try:
+        system.die_with_parent(on_parent_death)
+        if os.getppid() == parent:
+            Signals.uninstall()
+            code = main() or 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        system.flush_output()
+        os._exit(code)
+
+
+def become(command: list[str], env: Mapping[str, str] | None = None) -> NoReturn:
+    unblock_signals()
+    os.execvpe(command[0], command, os.environ if env is None else env)
+
+
+def send(pid: int, signum: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signum)
+
+
+def reap() -> dict[int, int]:
+    """The exit code of each child that has ended; negative for a signal."""
+    ended = {}
+    with contextlib.suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+            if ended[child[0]] < 0:
+                system.remove_leftovers(child[0])
+    return ended
+
+
+def end_descendants(spare: Collection[int] = ()) -> None:
+    """Kill and reap everything below this process, except the children in `spare` and theirs."""
+    deadline = time.monotonic() + 5  # a process inside a stuck driver cannot be killed
+    while time.monotonic() < deadline and _has_children():
+        children = [child for child in psutil.Process().children() if child.pid not in spare]
+        if not children:
+            return
+        for child in children:  # their own children come to us, and go in the next round
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        for child in children:
+            with contextlib.suppress(ChildProcessError):
+                while not os.waitpid(child.pid, os.WNOHANG)[0] and time.monotonic() < deadline:
+                    time.sleep(0.002)
+            system.remove_leftovers(child.pid)
+
+
+def _has_children() -> bool:
+    """Listing them reads all of /proc."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+class Reviver:
+    """Continues helper processes that were left stopped: nothing would watch the job otherwise."""
+
+    def __init__(self) -> None:
+        self._frozen: set[int] = set()
+        self._next = 0.0
+
+    def check(self, pids: Iterable[int]) -> None:
+        if time.monotonic() < self._next:
+            return
+        self._next = time.monotonic() + 2
+        frozen = set(filter(system.is_frozen, pids))
+        for pid in frozen & self._frozen:  # twice in a row, so not a whole job being suspended
+            send(pid, signal.SIGCONT)
+        self._frozen = frozen
+
+
+class Signals:
+    """Turns signals into events for a single-threaded loop."""
+
+    _installed: "Signals | None" = None
+
+    def __init__(self, *signums: int) -> None:
+        self._signums = (*signums, signal.SIGCHLD, NUDGE)
+        self._read, self._write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        for signum in self._signums:
+            signal.signal(signum, lambda *_: None)
+        signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
+        Signals._installed = self
+        unblock_signals()
+
+    def wait(self, timeout: float, *fds: int) -> tuple[set[int], list[int]]:
+        """Sleep until something happens. Returns the signals received and the readable `fds`."""
+        ready = select.select([self._read, *fds], [], [], timeout)[0]
+        received = set(os.read(self._read, 65536)) if self._read in ready else set()
+        return received, [fd for fd in ready if fd != self._read]
+
+    @classmethod
+    def uninstall(cls) -> None:
+        if (self := cls._installed) is None:
+            return
+        cls._installed = None
+        signal.set_wakeup_fd(-1)
+        os.close(self._read)
+        os.close(self._write)
+        for signum in self._signums:
+            signal.signal(signum, signal.SIG_DFL)

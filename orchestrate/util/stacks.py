@@ -1,0 +1,138 @@
+"""Stacks: whose code a frame is, and how it reads."""
+
+import functools
+import itertools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import NamedTuple
+
+from orchestrate.util.system import PACKAGE
+
+_LIBRARIES = tuple({os.path.realpath(sysconfig.get_path(name)) + os.sep for name in ("stdlib", "platstdlib")})
+_IN_A_SNAPSHOT = re.compile(
+    r"/orchestrate/(rank|guard|supervisor|backends|workers|hooks|hydra|training|study|util|cli)/"
+)
+_BUILT_IN_TASK = re.compile(r"/orchestrate/reference/(trainer|data|models)\.py$")
+_COLLECTIVE = re.compile(r"(all_|reduce|broadcast|gather|scatter|barrier|monitored_|send|recv|new_group)\w*")
+_DEBUGGER = re.compile(r"/(bdb|pdb|ipdb|pudb|pydevd\w*)(\.py|/)|/debugpy/")
+_preloaded: list[str] = []
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        source = linecache.getline(self.file, self.line).strip()
+        return f"{os.path.basename(self.file)}:{self.line} in {self.function}" + (f": {source}" if source else "")
+
+
+def _is_ours(file: str) -> bool:
+    in_package = file.startswith(f"{PACKAGE}{os.sep}") or _IN_A_SNAPSHOT.search(file)
+    return bool(in_package) and not _BUILT_IN_TASK.search(file)
+
+
+@functools.cache
+def _distance(file: str) -> int:
+    """0 for the user's own code, 1 for an installed package, 2 for torch, 3 for Python and the launcher."""
+    parts = Path(file).parts
+    if _is_ours(file) or file.startswith("<"):
+        return 3
+    if "site-packages" in parts or "dist-packages" in parts:
+        return 3 if "hydra" in parts else 2 if "torch" in parts else 1
+    return 3 if os.path.realpath(file).startswith(_LIBRARIES) else 0
+
+
+def is_users(file: str) -> bool:
+    return _distance(file) == 0
+
+
+def walk(frame: FrameType | None) -> list[FrameType]:
+    """Outermost first, as every stack here."""
+    return [step for step, _ in traceback.walk_stack(frame)][::-1] if frame else []
+
+
+def frames_of(frame: FrameType | None) -> list[Frame]:
+    return [Frame(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in walk(frame)]
+
+
+def parse_dump(text: str) -> list[list[Frame]]:
+    """The threads in faulthandler's output. The main thread is the last."""
+    threads: list[list[Frame]] = []
+    for line in text.encode().decode("unicode_escape", errors="replace").splitlines():
+        if re.match(r"(Current thread|Thread|Stack) ", line):
+            threads.append([])
+        elif threads and (match := re.match(r'  File "(.*)", line (\d+) in (.*)', line)):
+            threads[-1].insert(0, Frame(match[1], int(match[2]), match[3]))
+    return [thread for thread in threads if thread]
+
+
+def parse_traceback(text: str) -> list[Frame]:
+    frames = re.findall(r'(?m)^  File "(.*)", line (\d+), in (.*)', text)
+    return [Frame(file, int(line), function) for file, line, function in frames]
+
+
+def where(stack: Sequence[Frame]) -> str:
+    """The innermost line that is nearest to being the user's own."""
+    return str(min(reversed(stack), key=lambda frame: _distance(frame.file))) if stack else ""
+
+
+def render(stack: Sequence[Frame]) -> str:
+    """As a traceback prints it, from the program's first frame on."""
+    start = max((i for i, frame in enumerate(stack) if frame.file.endswith("rank/hydra_job.py")), default=0)
+    frames = list(itertools.dropwhile(lambda frame: _distance(frame.file) == 3, stack[start:])) or stack
+    return "".join(traceback.format_list([(*frame, None) for frame in frames])).rstrip("\n")
+
+
+def render_exception(error: BaseException) -> str:
+    """Its traceback, less the launcher's frames, and Hydra's above the program's."""
+    report = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in report.stack if not _is_ours(frame.filename)]
+    program = list(itertools.dropwhile(lambda frame: _distance(frame.filename) == 3, frames))
+    report.stack[:] = program or report.stack
+    return "".join(report.format()).rstrip("\n")
+
+
+def distributed_call(stack: Sequence[Frame]) -> str | None:
+    """The function of torch.distributed in which this stack blocks."""
+    for frame in stack:
+        if frame.file.endswith("distributed/distributed_c10d.py") and (
+            frame.function == "init_process_group" or _COLLECTIVE.fullmatch(frame.function)
+        ):
+            return frame.function
+    return None
+
+
+def waits_for_worker(stack: Sequence[Frame]) -> bool:
+    return any(
+        (frame.file.endswith("utils/data/dataloader.py") and frame.function == "_get_data")
+        or frame.file == str(PACKAGE / "workers" / "client.py")
+        for frame in stack
+    )
+
+
+def in_debugger(stack: Sequence[Frame]) -> bool:
+    return any(_DEBUGGER.search(frame.file) for frame in stack)
+
+
+def note_preloaded() -> None:
+    """No module so far is the user's. Looking at each of torch's would cost a forked rank 20 ms."""
+    _preloaded[:] = [next(reversed(sys.modules))]
+
+
+def users_modules() -> list[ModuleType]:
+    """`__main__`, and every loaded module that is neither installed nor ours."""
+    modules = {id(sys.modules["__main__"]): sys.modules["__main__"]}
+    for name in itertools.takewhile(lambda name: name not in _preloaded, reversed(list(sys.modules))):
+        module = sys.modules.get(name)
+        if type(module) is ModuleType and isinstance(file := vars(module).get("__file__"), str) and is_users(file):
+            modules[id(module)] = module
+    return list(modules.values())

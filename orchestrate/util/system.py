@@ -1,0 +1,260 @@
+"""Every Linux-only call: /proc, prctl, memory files and glibc."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import re
+import shutil
+import signal
+import socket
+import stat
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+DUMP_STACK = signal.SIGRTMIN + 7  # faulthandler answers it, even while C code holds the GIL
+DUMP_WORKER_STACK = signal.SIGRTMIN + 8  # The same, from a rank to a worker that has deadlocked.
+LOOPBACK_INTERFACE = "lo"
+SHARED_MEMORY = "/dev/shm"
+PACKAGE = Path(__file__).resolve().parent.parent
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_MFD_CLOEXEC = 1
+_HELPER_THREAD = "orchestrate"
+_SYSTEM_CALLS = {"x86_64": ("202", "288"), "aarch64": ("98", "242"), "ppc64le": ("221", "344")}
+_FUTEX, _ACCEPT = _SYSTEM_CALLS.get(os.uname().machine, ("", ""))
+_PRIVATE_WAITS = (0x80, 0x89, 0x189)  # FUTEX_WAIT, and FUTEX_WAIT_BITSET on either clock, with FUTEX_PRIVATE_FLAG.
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+@dataclass(frozen=True)
+class ProcessId:
+    """Names one process for ever: a bare pid is reused."""
+
+    host: str
+    boot: str
+    pid: int
+    started: int
+    namespace: str = ""  # in a container, the same pid is another process
+
+    @classmethod
+    def of(cls, pid: int) -> "ProcessId":
+        return cls(socket.gethostname(), _boot_id(), pid, int(_stat(pid)[19]), os.readlink("/proc/self/ns/pid"))
+
+    @classmethod
+    def own(cls) -> "ProcessId":
+        return cls.of(os.getpid())
+
+    def alive(self) -> bool | None:
+        """None where we cannot tell: on another host, or in another container."""
+        if self.boot != _boot_id():
+            return False if self.host == socket.gethostname() else None
+        if self.namespace != os.readlink("/proc/self/ns/pid"):
+            return None
+        try:
+            fields = _stat(self.pid)
+        except OSError:
+            return False
+        return fields[0] != b"Z" and int(fields[19]) == self.started
+
+
+@functools.cache
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def _stat(pid: int) -> list[bytes]:
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+
+
+def _status(pid: int, field: str) -> str:
+    with contextlib.suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines():
+            if line.startswith(f"{field}:"):
+                return line.split()[1]
+    return "0"
+
+
+def catches(pid: int, signum: int) -> bool:
+    return bool(int(_status(pid, "SigCgt"), 16) >> (signum - 1) & 1)
+
+
+def has_pending_signal(pid: int) -> bool:
+    return int(_status(pid, "ShdPnd"), 16) & ~(1 << (signal.SIGCONT - 1)) != 0
+
+
+def is_frozen(pid: int) -> bool:
+    return _status(pid, "State") == "T"
+
+
+def is_traced(pid: int) -> bool:
+    return _status(pid, "TracerPid") != "0"
+
+
+def seconds_awake(pid: int) -> float:
+    """How long its main thread has run, or waited for a core. 0 where the kernel does not count."""
+    with contextlib.suppress(OSError):
+        return sum(map(int, Path(f"/proc/{pid}/schedstat").read_text().split()[:2])) / 1e9
+    return 0.0
+
+
+def native_threads() -> set[int]:
+    return {int(name) for name in os.listdir("/proc/self/task")}
+
+
+def mark_as_helper(thread: int) -> None:
+    """Name a thread of this process as one that only carries messages, and wakes no thread of the program."""
+    with contextlib.suppress(OSError):
+        Path(f"/proc/self/task/{thread}/comm").write_text(_HELPER_THREAD)
+
+
+def can_see_deadlocks() -> bool:
+    """Some sandboxes do not show which system call a thread is in."""
+    return bool(_FUTEX) and os.access("/proc/self/syscall", os.R_OK)
+
+
+def deadlocked_threads(pid: int) -> dict[int, int]:
+    """Return how often each of a child's threads has been scheduled, if nothing can wake any of them. Else nothing."""
+    found = {}
+    try:
+        if not _waits_for_ever(_system_call(pid, pid)):  # This is all that a healthy process costs.
+            return {}
+        for thread in map(int, os.listdir(f"/proc/{pid}/task")):
+            status = Path(f"/proc/{pid}/task/{thread}/status").read_text(errors="replace")
+            call = _system_call(pid, thread)
+            if status.startswith(f"Name:\t{_HELPER_THREAD}\n") and thread != pid and call[0] in (_FUTEX, _ACCEPT):
+                continue  # It is idle, or it waits for the GIL, which has a timeout.
+            if not (_waits_for_ever(call) and "State:\tS" in status):
+                return {}
+            found[thread] = sum(map(int, re.findall(r"ctxt_switches:\s*(\d+)", status)))
+    except OSError:  # It has ended, or we may not look.
+        return {}
+    return found
+
+
+def _system_call(pid: int, thread: int) -> list[str]:
+    """Return the call's number and its arguments, or ["running"]."""
+    with open(f"/proc/{pid}/task/{thread}/syscall") as file:
+        return file.read().split()
+
+
+def _waits_for_ever(call: list[str]) -> bool:
+    """Return whether this is a wait without a timeout, which only a thread of the same process can end."""
+    return len(call) > 4 and call[0] == _FUTEX and int(call[2], 16) in _PRIVATE_WAITS and int(call[4], 16) == 0
+
+
+@dataclass(frozen=True)
+class SharedMapping:
+    """A range of this process's memory in which it sees the writes of other processes."""
+
+    start: int
+    end: int
+    is_writable: bool
+    file: str | None  # None if no path leads to it any more, or ever did.
+    offset: int
+
+
+def shared_mappings() -> list[SharedMapping]:
+    found = []
+    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    for start, end, write, offset, path in re.findall(r"(?m)^(\w+)-(\w+) .(.).s (\w+) \S+ \d+ *(.*)", maps):
+        file = path if os.path.isfile(path) else None  # The kernel adds " (deleted)" to the path of a replaced file.
+        found.append(SharedMapping(int(start, 16), int(end, 16), write == "w", file, int(offset, 16)))
+    return found
+
+
+def duplicate_open_files() -> dict[int, int]:
+    """Return a duplicate of each descriptor that is a file, a folder or a pipe, other than torch's shared memory."""
+    found: dict[int, int] = {}
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # It has been closed meanwhile.
+            is_wanted = stat.S_IFMT(os.fstat(fd).st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFIFO)
+            is_torchs = os.readlink(f"/proc/self/fd/{fd}").startswith(f"{SHARED_MEMORY}/torch_")
+            if is_wanted and not is_torchs and fd not in found.values():
+                found[fd] = os.dup(fd)
+    return found
+
+
+def cores() -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    count = len(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError, ValueError):  # no cgroup file, or a quota of "max"
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        count = min(count, math.ceil(int(quota) / int(period)))
+    return count
+
+
+def memory_file() -> int:
+    """A nameless file in memory, which the size of /dev/shm does not limit."""
+    fd: int = _libc.memfd_create(b"orchestrate", _MFD_CLOEXEC)  # conda's Python is built without os.memfd_create
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+def short_path(folder: str) -> str:
+    """Another name for a folder, short enough for a socket's address, valid while this process lives."""
+    return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_RDONLY)}"
+
+
+def path_of(fd: int) -> str:
+    """Return where an open file or folder is now."""
+    return os.readlink(f"/proc/self/fd/{fd}")
+
+
+def line_buffer_c_stdout() -> None:
+    buffer = ctypes.c_void_p(None)
+    _libc.malloc.restype = ctypes.c_void_p
+    buffer.value = _libc.malloc(8192)  # glibc keeps an unbuffered stream's single byte unless given one
+    _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, "stdout"), buffer, 1, ctypes.c_size_t(8192))
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # full, closed or replaced
+            stream.flush()  # type: ignore[union-attr]
+    _libc.fflush(None)
+
+
+def redirect(fd: int, path: str | Path) -> None:
+    flags = os.O_RDONLY if fd == 0 else os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    opened = os.open(path, flags, 0o666)
+    os.dup2(opened, fd)
+    os.close(opened)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent dies, so that none can slip away."""
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent(signum: int = signal.SIGKILL) -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, int(signum), 0, 0, 0)
+
+
+def private_folder() -> str:
+    """A temporary folder that `remove_leftovers` finds if this process is killed."""
+    return tempfile.mkdtemp(prefix=_folder_prefix(os.getpid()))
+
+
+def _folder_prefix(pid: int) -> str:
+    return f"orchestrate-{os.stat('/proc/self/ns/pid').st_ino}-{pid}-"  # containers may share /tmp
+
+
+def remove_leftovers(pid: int) -> None:
+    """Of a killed process. torch names each shared segment for an instant, and a kill may come in that instant."""
+    for path in Path(SHARED_MEMORY).glob(f"torch_{pid}_*"):
+        with contextlib.suppress(OSError):
+            path.unlink()
+    for path in Path(tempfile.gettempdir()).glob(f"{_folder_prefix(pid)}*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def how_ended(code: int) -> str:
+    """`code` is negative for a signal."""
+    if code >= 0:
+        return f"exited with status {code}"
+    return f"was killed by {signal.Signals(-code).name if -code in list(signal.Signals) else f'signal {-code}'}"

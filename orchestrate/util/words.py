@@ -1,0 +1,73 @@
+"""Numbers, values and names as a person reads them."""
+
+import difflib
+import itertools
+import json
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def _spans(numbers: Iterable[int]) -> str:
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(sorted(numbers)), lambda p: p[1] - p[0])]
+    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """`rank 1`, or `ranks 0, 2-7`."""
+    ordered = sorted(numbers)
+    return f"{noun}{'' if len(ordered) == 1 else 's'} {_spans(ordered)}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    minutes, hours = int(seconds // 60 % 60), int(seconds // 3600)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{int(seconds % 60):02}s" if minutes else f"{seconds:.0f}s"
+
+
+def short(value: object, width: int) -> str:
+    """A result or a metric, for a person."""
+    rounded = json.loads(json.dumps(value), parse_float=_round)
+    text = "" if value is None else json.dumps(rounded, ensure_ascii=False)
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def _round(text: str) -> float:
+    number = float(text)
+    return round(number) if 1e5 <= abs(number) < 1e15 else float(f"{number:.5g}")
+
+
+def plain(text: str) -> str:
+    """One line that cannot steer a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)
+
+
+def literal(text: object) -> str:
+    """As a config value in which `${` stays text."""
+    return str(text).replace("${", r"\${")
+
+
+def quoted(value: str | int) -> str:
+    """Return a value in Hydra's override grammar, with `${` kept as text."""
+    if isinstance(value, int):
+        return str(value)
+    from hydra.core.override_parser.types import Quote, QuotedString
+
+    return QuotedString(literal(value), Quote.single).with_quotes()
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def command_name() -> str:
+    """As the user typed it. A launch replaces `sys.argv`."""
+    return "python launch.py" if any(Path(word).name == "launch.py" for word in sys.orig_argv[1:3]) else "orchestrate"
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].strip().lstrip("+~")

@@ -1,0 +1,1 @@
+"""A DataLoader's workers are forked and watched for deadlocks, or started from the worker server."""

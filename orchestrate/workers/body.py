@@ -1,0 +1,132 @@
+"""Runs in a loader worker, forked or from the server: torch's loop, between our ends of its two queues."""
+
+import faulthandler
+import multiprocessing
+import multiprocessing.resource_sharer
+import os
+import pickle
+import queue
+import re
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from orchestrate.hooks import python_hooks, torch_hooks
+from orchestrate.util import environment, randomness, stacks, system
+from orchestrate.workers.channels import RestartPoint, Sender, Trouble
+
+# A worker sets a new restart point after this much work, which bounds what its replacement has to repeat.
+_RESTART_POINT_S, _RESTART_POINT_TASKS = 10, 1000
+_CAUSED_BY_FORK = re.compile(
+    r"in forked subprocess|fork-based multiprocessing|not fork-safe|CUDA error: initialization error"
+)
+
+
+class QueuePlace:
+    """Stands for each of the two queues among the arguments of torch's loop, until the worker has started."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What one worker process is told beside the dataset."""
+
+    task_pipe: Connection
+    answer_pipe: Connection
+    restart_point: RestartPoint
+    answers_to_drop: int  # The DataLoader has had this many answers from earlier processes.
+    is_iterable: bool
+    identity: tuple[int, ...]  # As multiprocessing numbers its processes. Some programs make a seed of it.
+    stack_file: int | None  # Where a watched worker writes its stack when it is asked. None if it is not watched.
+    may_ask_for_server: bool
+
+
+def work(loop: Callable[..., None], arguments: list[Any], assignment: Assignment) -> None:
+    torch_hooks.outlast_stop_signals_in_worker()
+    # Tensors travel through a socket, whose path has at most 107 bytes. The guard removes this folder.
+    python_hooks.set_up_this_process(assignment.identity, system.short_path(os.environ[environment.SOCKETS]))
+    link = _Link(assignment)
+    if assignment.stack_file is not None:
+        _prepare_to_be_watched(assignment.stack_file)
+    loop(*(link if argument is QueuePlace else argument for argument in arguments))
+
+
+def _prepare_to_be_watched(stack_file: int) -> None:
+    """Start and name all the threads that are not the program's, so that the watch can tell them apart."""
+    os.close(multiprocessing.resource_sharer.DupFd(stack_file).detach())  # This starts the thread that shares tensors.
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread() and thread.native_id:
+            system.mark_as_helper(thread.native_id)
+    faulthandler.register(system.DUMP_WORKER_STACK, stack_file, all_threads=False)
+
+
+class _Link:
+    """Both of the worker's queues: `get` takes a task, and `put` gives an answer."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        self._sender = Sender(assignment.answer_pipe, _serialise)
+        self._restart_point = assignment.restart_point
+        self._tasks, self._answers = self._restart_point.tasks, self._restart_point.answers
+        self._seconds_worked = 0.0
+        self._task_began: float | None = None
+
+    def get(self, timeout: float) -> Any:
+        if self._task_began:
+            self._seconds_worked += time.monotonic() - self._task_began
+            self._task_began = None
+        if not self._assignment.task_pipe.poll(timeout):
+            raise queue.Empty
+        try:
+            task = self._assignment.task_pipe.recv()
+        except EOFError:  # The rank has ended.
+            raise SystemExit from None
+        if self._tasks == self._restart_point.tasks and self._restart_point.random_state:
+            randomness.set_state(pickle.loads(self._restart_point.random_state))
+        elif self._is_restart_point_due(task):
+            self._restart_point = RestartPoint(self._tasks, self._answers, pickle.dumps(randomness.get_state()))
+            self._sender.put(self._restart_point)
+            self._seconds_worked = 0.0
+        self._tasks += 1
+        self._task_began = time.monotonic()
+        return task
+
+    def _is_restart_point_due(self, task: Any) -> bool:
+        """An iterable dataset can only be taken up again at the start of a pass, whose task is not a tuple."""
+        if self._assignment.is_iterable and isinstance(task, tuple):
+            return False
+        tasks = self._tasks - self._restart_point.tasks
+        return self._seconds_worked > _RESTART_POINT_S or tasks >= _RESTART_POINT_TASKS
+
+    def put(self, answer: tuple[Any, Any]) -> None:
+        self._answers += 1
+        if self._answers <= self._assignment.answers_to_drop:
+            return
+        error = torch_hooks.text_of_worker_error(answer[1])
+        if error and self._assignment.may_ask_for_server and _CAUSED_BY_FORK.search(error):
+            self._sender.put(Trouble(_describe(error), needs_server=True))
+        else:
+            self._sender.put(answer)
+
+    def close(self) -> None:
+        """Do nothing: the worker is about to end."""
+
+    def cancel_join_thread(self) -> None:
+        """Do nothing: no exit waits for the sender."""
+
+
+def _describe(error: str) -> str:
+    message = error.strip().splitlines()[-1][:120]
+    return f"failed as only a forked process does ({message}), at {stacks.where(stacks.parse_traceback(error))}"
+
+
+def _serialise(answer: Any) -> Any:
+    try:
+        return ForkingPickler.dumps(answer)
+    except Exception:  # multiprocessing's own queue would drop this batch, and the rank would wait for it for ever.
+        traceback.print_exc()
+        os._exit(1)

@@ -1,0 +1,26 @@
+"""Whether this process is safe to fork: no other thread exists, so no lock can be held, and CUDA is untouched."""
+
+import os
+import sys
+import threading
+import time
+
+from orchestrate.util import processes, system
+
+fork_lock = threading.Lock()  # The probe works under it too, so that a child finds the probe at rest.
+_harmless_threads: set[int] = set()
+
+
+def expect_threads() -> None:
+    """The threads so far are our probe and idle pools that know about fork."""
+    _harmless_threads.update(system.native_threads())
+
+
+def is_clean() -> bool:
+    torch = sys.modules.get("torch")
+    if threading.active_count() > 1 or (torch and torch.cuda.is_initialized()):
+        return False
+    if system.native_threads() - _harmless_threads:  # OpenBLAS ends its threads at a fork; others stay
+        os.waitpid(processes.fork(lambda: 0), 0)
+        time.sleep(0.005)
+    return not system.native_threads() - _harmless_threads

@@ -1,0 +1,152 @@
+"""Runs in the rank: starts the worker server, and asks it for workers."""
+
+import functools
+import multiprocessing
+import multiprocessing.connection
+import multiprocessing.popen_fork
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any
+
+from orchestrate.util import processes, system
+from orchestrate.workers import clean, server, variables
+from orchestrate.workers.parcel import Parcel, Unsendable
+
+
+@dataclass
+class _Server:
+    connection: Connection
+    baseline: dict[variables.Key, variables.Variable]
+    modules: dict[str, types.ModuleType]
+    pid: int = 0
+    tried: set[str] = field(default_factory=set)
+
+
+_server: _Server | None = None
+_asking = threading.Lock()
+
+
+def start_if_clean() -> None:
+    """Called before the program is imported, and again after: the later server knows more."""
+    global _server
+    with clean.fork_lock:
+        if not clean.is_clean():
+            return
+        if earlier := _server:
+            earlier.connection.close()
+            processes.send(earlier.pid, signal.SIGKILL)
+        ours, theirs = multiprocessing.Pipe()
+        _server = _Server(ours, variables.find(), dict(sys.modules))
+
+        def serve() -> None:
+            ours.close()
+            server.serve(theirs, baseline())
+
+        _server.pid = processes.fork(serve)  # its signals stay blocked
+        theirs.close()
+        if earlier:
+            os.waitpid(earlier.pid, 0)
+
+
+def baseline() -> dict[variables.Key, variables.Variable]:
+    """The user's variables as they were when the server was forked."""
+    return _server.baseline if _server else {}
+
+
+def baseline_value(owner: int, name: str | int) -> Any:
+    return baseline()[owner, name].value
+
+
+@functools.cache
+def baseline_checksums() -> Any:
+    return _ask(("checksums",))
+
+
+def module_in_server(name: str) -> types.ModuleType | None:
+    """Return the module that had this name when the server was forked."""
+    return _server.modules.get(name) if _server else None
+
+
+def has_loaded(owner: Any, imports: set[str]) -> bool:
+    """Whether a worker will have this module, class or function, once it has made those imports."""
+    assert _server
+    module = owner.__name__ if isinstance(owner, types.ModuleType) else owner.__module__
+    if module == "__main__":  # what it defined later travels by value, with its attributes
+        return isinstance(owner, types.ModuleType) or id(owner) in {id(v.value) for v in baseline().values()}
+    return module in _server.modules or module in imports
+
+
+def preload(modules: set[str], restore: Callable[[], None]) -> None:
+    """Have the server import what each worker would have to, unless that leaves it unclean."""
+    if _server and (new := {name for name in modules if name in sys.modules} - _server.modules.keys() - _server.tried):
+        _server.tried |= new
+        _ask(("preload", [name for name in sys.modules if name in new], pickle.dumps(restore)))
+
+
+def start_worker(load: server.Load, shared: Parcel, make_own: Callable[[], Any], confirm: bool) -> "_Handle":
+    """Start a worker with this rank's open files, the parcel that all workers share, and what `make_own` returns.
+
+    With `confirm`, wait until the worker has loaded all that.
+    """
+    files = system.duplicate_open_files()  # This comes first, so that the worker's own pipes are not among them.
+    status, status_in = multiprocessing.Pipe(duplex=False)
+    loaded, loaded_in = multiprocessing.Pipe(duplex=False)
+    try:
+        own = Parcel.of(make_own())
+        request = server.Start(load, list(files), len(shared.fds), len(own.fds), confirm)
+        fds = [status_in.fileno(), loaded_in.fileno(), *files.values(), *shared.fds, *own.fds]
+        handle = _Handle(_ask(("start", request), fds), status)
+    finally:
+        status_in.close()
+        loaded_in.close()
+        for duplicate in files.values():
+            os.close(duplicate)
+    with loaded:
+        try:
+            problem = loaded.recv() if confirm else None
+        except EOFError:
+            problem = "a worker died while it unpickled the dataset"
+    if problem:
+        raise Unsendable(problem)
+    return handle
+
+
+def _ask(request: tuple[Any, ...], fds: Sequence[int] = ()) -> Any:
+    if _server is None:
+        raise Unsendable("this process was not clean enough for a worker server")
+    try:
+        with _asking, server.as_socket(_server.connection) as channel:
+            _server.connection.send(request)
+            for start in range(0, len(fds), server.FDS_IN_A_MESSAGE):
+                socket.send_fds(channel, [b"."], fds[start : start + server.FDS_IN_A_MESSAGE])
+            return _server.connection.recv()
+    except (EOFError, ConnectionError):
+        raise Unsendable("the worker server has died") from None
+
+
+class _Handle(multiprocessing.popen_fork.Popen):
+    """The rank's view of a worker, whose exit code the server passes on."""
+
+    def __init__(self, pid: int, status: Connection) -> None:
+        self.pid, self.returncode, self.finalizer = pid, None, None
+        self._status, self.sentinel = status, status.fileno()
+
+    def kill(self) -> None:
+        if self.poll() is None:
+            processes.send(self.pid, signal.SIGKILL)
+
+    def poll(self, flag: int = os.WNOHANG) -> int | None:
+        if self.returncode is None and self._status.poll(0 if flag == os.WNOHANG else None):
+            try:
+                self.returncode = self._status.recv()
+            except EOFError:
+                self.returncode = -signal.SIGKILL
+        return self.returncode

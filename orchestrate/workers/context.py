@@ -1,0 +1,237 @@
+"""Runs in the rank: the multiprocessing context that a DataLoader is given, which starts and replaces its workers."""
+
+import functools
+import multiprocessing
+import multiprocessing.context
+import multiprocessing.popen_fork
+import multiprocessing.process
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from orchestrate.hooks import python_hooks, torch_hooks
+from orchestrate.util import system
+from orchestrate.util.activity import activity
+from orchestrate.workers import body, channels, clean, client, deadlocks, startup
+from orchestrate.workers.parcel import Parcel, Unsendable
+from orchestrate.workers.queues import Answers, Tasks
+
+# Another fork is exact, and cures a lock that was held by chance. The server is tried after this long.
+_FORK_AGAIN_FOR_S = 1.5
+# A worker that has deadlocked this often is left as it is, for the stall report to name.
+_MOST_REPLACEMENTS = 20
+
+_loaders_on_server: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def for_loader(loader: Any, start_method: str) -> multiprocessing.context.BaseContext:
+    if start_method == "spawn":
+        return multiprocessing.get_context("spawn")
+    return _Context(loader, start_method)
+
+
+class _Context(multiprocessing.context.BaseContext):
+    """Serves one start of a loader's workers. torch asks for the queue of answers first, then for each worker's."""
+
+    def __init__(self, loader: Any, start_method: str) -> None:
+        self.is_iterable = isinstance(loader.dataset, IterableDataset)
+        self.is_watched = start_method != "fork"
+        self.answers: Answers | None = None
+        self.server_has_refused = False
+        self._loader = weakref.ref(loader)
+        self._is_rescued = loader in _loaders_on_server
+        self._uses_server = start_method == "forkserver" or self._is_rescued
+        self._shared: Parcel | None = None
+
+    def Queue(self, maxsize: int = 0) -> Any:
+        if self.answers:
+            return Tasks()
+        self.answers = Answers()
+        return self.answers
+
+    def Event(self) -> Any:
+        return channels.Event()
+
+    def Process(self, target: Any, args: tuple[Any, ...]) -> "Worker":
+        return Worker(self, target, args)
+
+    def rescue(self) -> None:
+        """Start this loader's workers from the server from now on, even if they will differ from forked ones."""
+        if not self._is_rescued:
+            self._uses_server = self._is_rescued = True
+
+    def start_from_server(self, loop: Any, arguments: list[Any], assign: Callable[[], body.Assignment]) -> Any:
+        """Return the worker's handle, or None if it has to be forked."""
+        if not self._uses_server:
+            return None
+        # The dataset is the same for every worker, and is packed once.
+        own = {index: value for index, value in enumerate(arguments) if isinstance(value, channels.Event | int)}
+        is_first = self._shared is None
+        try:
+            if self._shared is None:
+                common = [None if index in own else value for index, value in enumerate(arguments)]
+                self._shared, doubt = startup.pack(loop, common, must_be_exact=not self._is_rescued)
+                if doubt:
+                    _warn(f"this loader's batches may differ from those of forked workers, because {doubt}.")
+            handle = client.start_worker(startup.load, self._shared, lambda: (own, assign()), confirm=is_first)
+        except Unsendable as reason:
+            self._fall_back_to_fork(str(reason))
+            return None
+        if self._is_rescued and (loader := self._loader()) is not None:
+            _loaders_on_server.add(loader)
+        return handle
+
+    def _fall_back_to_fork(self, reason: str) -> None:
+        self._uses_server, self._shared = False, None
+        if self._is_rescued:
+            self.server_has_refused = True
+            _warn(f"the worker server cannot take over, because {reason}. Create such objects in the worker.")
+        else:
+            _warn(
+                f"this loader's workers start by fork, because {reason}. A forked worker can deadlock on a lock "
+                "that another thread holds, and is then replaced."
+            )
+
+
+class Worker:
+    """What the DataLoader takes for a worker's process. The real process behind it may be replaced."""
+
+    def __init__(self, context: _Context, loop: Any, arguments: tuple[Any, ...]) -> None:
+        self._context, self._loop = context, loop
+        self._tasks = next(argument for argument in arguments if isinstance(argument, Tasks))
+        self._arguments = [body.QueuePlace if isinstance(each, Tasks | Answers) else each for each in arguments]
+        self._process = _Process(self._launch)
+        self._identity = python_hooks.identity_of(self._process)
+        self._replacements, self._is_joined = 0, False
+        self._first_replaced = 0.0
+        self._worker_ends: list[Any] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._process, name)
+
+    def is_alive(self) -> bool:
+        if self._process.is_alive() or self._tasks.trouble is not None:
+            return True
+        if (code := self._process.exitcode or 0) < 0 and not self._is_joined:  # torch often cannot tell how it ended.
+            _warn(f"loader worker {self._process.pid} {system.how_ended(code)}")
+        return False
+
+    def join(self, timeout: float | None = None) -> None:
+        deadlocks.forget(self._process.pid or 0)
+        self._is_joined = True
+        self._process.join(timeout)
+
+    def replace_if_in_trouble(self, number: int) -> None:
+        """The thread that waits for a batch calls this, so that a new fork finds the program at rest."""
+        trouble = self._tasks.trouble
+        if trouble is None:
+            return
+        self._kill()
+        self._warn_of(number, trouble)
+        self._first_replaced = self._first_replaced or time.monotonic()
+        if trouble.needs_server or time.monotonic() > self._first_replaced + _FORK_AGAIN_FOR_S:
+            self._context.rescue()
+        self._replacements += 1
+        activity.replaced_workers += 1
+        self._process = _Process(self._launch)
+        self._process.start()
+
+    def _launch(self, process: "_Process") -> Any:
+        """Start the process, and return multiprocessing's handle on it."""
+        try:
+            handle = self._context.start_from_server(self._loop, self._arguments, self._assign)
+            return handle or self._fork(process)
+        finally:
+            self._close_worker_ends()
+
+    def _fork(self, process: "_Process") -> Any:
+        is_watched = self._context.is_watched
+        process.run = functools.partial(body.work, self._loop, self._arguments, self._assign(is_watched))  # type: ignore[method-assign]
+        with clean.fork_lock:
+            handle = multiprocessing.popen_fork.Popen(process)
+        del process.run
+        if is_watched and self._replacements < _MOST_REPLACEMENTS:
+            deadlocks.watch(handle.pid, self._on_deadlock)
+        return handle
+
+    def _assign(self, is_watched: bool = False) -> body.Assignment:
+        """Make the pipes for a new process, and return what it must be told."""
+        self._close_worker_ends()
+        task_reader, task_writer = multiprocessing.Pipe(duplex=False)
+        answer_reader, answer_writer = multiprocessing.Pipe(duplex=False)
+        self._worker_ends = [task_reader, answer_writer]
+        self._tasks.connect(task_writer, answer_reader)
+        assert self._context.answers
+        self._context.answers.add(answer_reader, self._tasks, is_replacement=self._replacements > 0)
+        return body.Assignment(
+            task_reader,
+            answer_writer,
+            self._tasks.restart_point,
+            answers_to_drop=self._tasks.answers,
+            is_iterable=self._context.is_iterable,
+            identity=self._identity,
+            stack_file=deadlocks.stack_file() if is_watched else None,
+            may_ask_for_server=is_watched and not self._context.server_has_refused,
+        )
+
+    def _close_worker_ends(self) -> None:
+        while self._worker_ends:
+            self._worker_ends.pop().close()
+
+    def _on_deadlock(self) -> None:
+        """The watch's thread calls this. It kills at once, as the rank may be fetching a tensor from the worker."""
+        process = self._process
+        if self._tasks.can_be_repeated and process.pid and process.is_alive():
+            self._tasks.give_up_on_process(channels.Trouble(f"deadlocked at {deadlocks.line_of(process.pid)}"))
+            process.kill_unnoticed()
+
+    def _kill(self) -> None:
+        deadlocks.forget(self._process.pid or 0)
+        self._process.kill_unnoticed()
+
+    def _warn_of(self, number: int, trouble: channels.Trouble) -> None:
+        sentences = [
+            "A forked worker inherits the locks and thread pools of the rank, but not its threads, nor CUDA. "
+            "It is replaced by another fork or, if that does not help, from the worker server, with a copy of the "
+            "dataset."
+        ]
+        if self._tasks.answers and self._context.is_iterable:
+            sentences.append("The new worker skips the batches so far, which takes the same order from the same seeds.")
+        if self._tasks.restart_point.random_state:
+            sentences.append("What the dataset had changed in itself, such as a generator of its own, starts afresh.")
+        if trouble.description not in _troubles_warned_of:
+            _troubles_warned_of.add(trouble.description)
+            _warn(f"loader worker {number} {trouble.description}\n  {' '.join(sentences)}")
+
+
+class _Process(multiprocessing.process.BaseProcess):
+    _start_method = None
+
+    def __init__(self, launch: Callable[["_Process"], Any]) -> None:
+        super().__init__(daemon=True)
+        self._launch = launch
+
+    def _Popen(self, _: object) -> Any:
+        launch = self._launch
+        del self._launch  # Otherwise a cycle would keep the dataset until the next collection.
+        handle = launch(self)
+        handle.terminate = handle.kill  # Workers outlast SIGTERM.
+        return handle
+
+    def kill_unnoticed(self) -> None:
+        with torch_hooks.hiding_worker_deaths:
+            self.kill()
+            self.join()
+
+
+_troubles_warned_of: set[str] = set()
+
+
+@functools.cache
+def _warn(text: str) -> None:
+    """Print each warning once."""
+    print(f"warning: {text}", file=sys.stderr)

@@ -1,0 +1,148 @@
+"""The worker server: a copy of the rank, forked while the rank was clean, from which workers are forked."""
+
+import contextlib
+import importlib
+import multiprocessing
+import multiprocessing.connection
+import multiprocessing.popen_fork
+import os
+import pickle
+import signal
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from orchestrate.util import processes, system
+from orchestrate.workers import clean, variables
+from orchestrate.workers.parcel import Unsendable
+
+Load = Callable[[list[int], list[int]], Callable[[], None]]
+FDS_IN_A_MESSAGE = 250  # The kernel passes at most 253.
+
+
+@dataclass(frozen=True)
+class Start:
+    """A request for a worker. Two pipes for replies follow it, then the open files, then each parcel's descriptors."""
+
+    load: Load
+    open_files: list[int]  # The numbers that they have in the rank.
+    shared_fds: int
+    own_fds: int
+    confirm: bool
+
+
+def serve(connection: Connection, baseline: dict[variables.Key, variables.Variable]) -> None:
+    clean.expect_threads()
+    workers: dict[int, tuple[Any, Connection]] = {}
+    listening = [connection]
+    while listening or workers:
+        for ready in multiprocessing.connection.wait([*listening, *workers]):
+            if isinstance(ready, int):
+                _report(*workers.pop(ready))
+                continue
+            try:
+                request, *details = connection.recv()
+            except EOFError:
+                return
+            if request == "checksums":
+                os.waitpid(processes.fork(lambda: connection.send(variables.checksums(baseline))), 0)
+            elif request == "start":
+                worker, status = _fork_worker(connection, *details)
+                workers[worker.sentinel] = worker, status
+                connection.send(worker.pid)
+            elif _hand_over(connection, baseline, *details):
+                listening = []
+    signal.pause()  # the successor dies with us
+
+
+def _hand_over(
+    connection: Connection, baseline: dict[variables.Key, variables.Variable], modules: list[str], restore: bytes
+) -> bool:
+    """Fork a successor that imports the modules. True if it stayed clean, and serves from now on."""
+    verdict, verdict_in = multiprocessing.Pipe(duplex=False)
+
+    def succeed() -> None:
+        pickle.loads(restore)()
+        clean.expect_threads()
+        with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
+            for name in modules:
+                importlib.import_module(name)
+            if clean.is_clean():
+                verdict_in.send(True)
+                connection.send(None)
+                serve(connection, baseline)
+
+    pid = processes.fork(succeed)
+    verdict_in.close()
+    with verdict:
+        try:
+            return bool(verdict.recv())
+        except EOFError:
+            os.waitpid(pid, 0)
+            connection.send(None)
+            return False
+
+
+def _fork_worker(connection: Connection, start: Start) -> tuple[Any, Connection]:
+    # The rank's files keep their numbers in the worker. Until it has them, nothing else may take those numbers.
+    reserved = [os.open(os.devnull, os.O_RDONLY)]
+    while reserved[-1] < max(start.open_files, default=0):
+        reserved.append(os.dup(reserved[0]))
+    received: list[int] = []
+    with as_socket(connection) as channel:
+        while len(received) < 2 + len(start.open_files) + start.shared_fds + start.own_fds:
+            more = socket.recv_fds(channel, 1, FDS_IN_A_MESSAGE)[1]
+            if not more:
+                raise OSError("the worker server got no descriptors: Too many open files, or the rank has ended")
+            received += more
+    status, loaded, *fds = received
+    files, parcels = fds[: len(start.open_files)], fds[len(start.open_files) :]
+
+    def main() -> None:
+        connection.close()
+        system.die_with_parent()
+        for fd in reserved:
+            os.close(fd)
+        for fd, number in zip(files, start.open_files, strict=True):
+            os.dup2(fd, number, inheritable=number <= 2)
+            os.close(fd)
+        with Connection(loaded, readable=False) as answer:
+            try:
+                work = start.load(parcels[: start.shared_fds], parcels[start.shared_fds :])
+            except Exception as error:
+                if not start.confirm:
+                    raise
+                answer.send(_reason(error))
+                return
+            if start.confirm:
+                answer.send(None)
+        work()
+
+    worker = multiprocessing.get_context("fork").Process(target=main, daemon=True)
+    worker.start()
+    for fd in (loaded, *fds, *reserved):
+        os.close(fd)
+    return worker, Connection(status, readable=False)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Unsendable):
+        return str(error)
+    return f"the dataset could not be unpickled in a worker ({type(error).__name__}: {error})"
+
+
+def _report(worker: Any, status: Connection) -> None:
+    worker.join()
+    if worker.exitcode:
+        system.remove_leftovers(worker.pid)
+    with status, contextlib.suppress(OSError):
+        status.send(worker.exitcode)
+    worker.close()
+
+
+def as_socket(connection: Connection) -> socket.socket:
+    channel = socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
+    channel.setblocking(True)  # whatever the program's default timeout
+    return channel

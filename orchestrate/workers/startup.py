@@ -1,0 +1,126 @@
+"""What a worker from the server is sent beside its dataset, and how it loads that."""
+
+import functools
+import logging
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from orchestrate.hooks import torch_hooks
+from orchestrate.workers import body, client, installed, packing, variables
+from orchestrate.workers.parcel import Parcel, unpack
+
+_NEEDS_HYDRA = {"HydraConfig", "get_original_cwd", "to_absolute_path"}
+
+
+def pack(loop: Any, arguments: list[Any], must_be_exact: bool) -> tuple[Parcel, str | None]:
+    """Return what all of a loader's workers are sent, and a reason why they may differ from forked ones, if any.
+
+    The first pickle restores the process's state. Then come the arguments, and then pairs of a value and a function
+    to call with it.
+    """
+    packer = packing.Packer(must_be_exact)
+    packer.add(restore := _restore_process(), "the state of this process")
+    for argument in arguments:
+        packer.add(argument)
+    packer.add(_End(loop), "the worker's loop")
+
+    def add_call(function: Callable[[Any], object], value: Any, label: str) -> None:
+        packer.add(value, label)
+        packer.add(function, label)
+
+    for variable, value in packer.assignments():
+        add_call(functools.partial(variables.assign, variable.owner, variable.name), value, str(variable))
+    add_call(list, packer.late_modules(), "a module")  # Loading a module checks that it comes from the same file.
+    if "hydra" in sys.modules and (packer.names & _NEEDS_HYDRA or "omegaconf.dictconfig" in packer.modules):
+        from hydra.core.hydra_config import HydraConfig
+
+        add_call(_set_hydra_config, HydraConfig.instance().cfg, "Hydra's config")
+    if must_be_exact:
+        add_call(installed.require_state, installed.describe_state(packer.variables.values()), "a package's state")
+    client.preload(packer.modules, restore)
+    return packer.parcel.seal(), packer.doubt
+
+
+class _End:
+    """Marks the end of the arguments."""
+
+    def __init__(self, loop: Callable[..., None]) -> None:
+        self.loop = loop
+
+
+def load(shared: list[int], own: list[int]) -> Callable[[], None]:
+    """Runs in the worker, as the reverse of `pack`."""
+    objects = unpack(shared)
+    next(objects)()
+    arguments = []
+    while not isinstance(obj := next(objects), _End):
+        arguments.append(obj)
+    for value in objects:
+        next(objects)(value)
+    own_arguments, assignment = next(unpack(own))
+    for index, argument in own_arguments.items():
+        arguments[index] = argument
+    return functools.partial(body.work, obj.loop, arguments, assignment)
+
+
+def _set_hydra_config(config: Any) -> None:
+    from hydra.core.hydra_config import HydraConfig
+
+    HydraConfig.instance().cfg = config
+
+
+def _restore_process() -> Callable[[], None]:
+    import torch
+    import torch.distributed as dist
+
+    loggers = [logging.root, *(x for x in logging.root.manager.loggerDict.values() if isinstance(x, logging.Logger))]
+    return functools.partial(
+        _restore,
+        env=dict(os.environ),
+        cwd=os.getcwd(),
+        path=list(sys.path),
+        argv=list(sys.argv),
+        dtype=torch.get_default_dtype(),
+        grad=torch.is_grad_enabled(),
+        sharing=torch.multiprocessing.get_sharing_strategy(),
+        group=(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None,
+        levels={"" if logger is logging.root else logger.name: logger.level for logger in loggers if logger.level},
+        handlers=[described for handler in logging.root.handlers if (described := _describe(handler))],
+    )
+
+
+def _describe(handler: logging.Handler) -> tuple[str, int, bytes] | None:
+    """A handler's file or standard stream, its level and its formatter."""
+    streams = {id(sys.stdout): "stdout", id(sys.stderr): "stderr"}
+    place = getattr(handler, "baseFilename", None) or streams.get(id(getattr(handler, "stream", None)))
+    plain = type(handler.formatter) is logging.Formatter
+    return (place, handler.level, pickle.dumps(handler.formatter if plain else None)) if place else None
+
+
+def _restore(env: dict[str, str], cwd: str, path: list[str], argv: list[str], **state: Any) -> None:
+    import torch
+
+    for name in os.environ.keys() - env.keys():
+        del os.environ[name]
+    os.environ.update(env)
+    os.chdir(cwd)
+    tempfile.tempdir = None
+    sys.path[:], sys.argv = path, argv
+    torch.set_default_dtype(state["dtype"])
+    torch.set_grad_enabled(state["grad"])
+    torch.multiprocessing.set_sharing_strategy(state["sharing"])
+    if state["group"]:
+        torch_hooks.pretend_group_in_worker(*state["group"])
+    for name, level in state["levels"].items():
+        logging.getLogger(name).setLevel(level)
+    logging.root.handlers.clear()
+    for place, level, formatter in state["handlers"]:
+        stream = None if os.path.isabs(place) else getattr(sys, place)
+        handler = logging.StreamHandler(stream) if stream else logging.FileHandler(place, delay=True)
+        handler.setLevel(level)
+        handler.setFormatter(pickle.loads(formatter))
+        logging.root.addHandler(handler)

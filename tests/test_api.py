@@ -1,0 +1,104 @@
+import json
+import shutil
+
+import pandas
+import pytest
+from harness import COLD, ROOT
+
+import orchestrate
+
+BODY = """
+    for step in (1, 2, 2):
+        orchestrate.log(step=step, accuracy=cfg.lr * step, lr=0)
+    assert cfg.lr < 1 or os.path.exists("fixed"), "diverged"
+    return {"loss": 1 - cfg.lr}
+"""
+
+
+@pytest.fixture
+def here(project, monkeypatch):
+    monkeypatch.chdir(project.path)
+    for name in ("TEST_MARK", "CUDA_VISIBLE_DEVICES", "XDG_STATE_HOME", "ORCHESTRATE_LEASE_DIR"):
+        monkeypatch.setenv(name, project.env[name])
+    return project
+
+
+def test_a_sweep_is_launched_read_and_resumed(here):
+    app = here.app(BODY, "import orchestrate\nprint('imported')")
+    overrides = ["+lr=1e-3,0.5,2", "+tag='<b>'", "+sizes=[1,2]", "+flag=true", "+same=${lr}", "+home=${oc.env:HOME}"]
+    run = orchestrate.launch([*overrides, COLD], app=app, name="lr").wait(120)
+    assert run.dir == orchestrate.Run().dir == orchestrate.Run("lr").dir == orchestrate.Run(run.dir).dir
+    first, _, last = run.jobs
+    assert (first.state, first.result, first.metrics["accuracy"]) == ("completed", {"loss": 0.999}, 0.002)
+    assert (first.config["same"], first.config.home, first.dir) == (0.001, "${oc.env:HOME}", run.dir / "0")
+    assert (last.failure.kind, last.failure["rank"], first.failure) == ("exception", 0, None)
+    assert (run.best("accuracy").number, run.best("loss", mode="min").number) == (1, 1)
+
+    table, history = pandas.DataFrame(run.table()), pandas.DataFrame(run.metrics())
+    assert table["lr"].tolist() == [0.001, 0.5, 2] and table["flag"].dtype == bool and table["metric.lr"].sum() == 0
+    assert table.groupby("sizes")["result.loss"].min().tolist() == [0.5]
+    assert history[history["lr"] == 0.5][["step", "accuracy"]].to_numpy().tolist() == [[1, 0.5], [2, 1]]
+    assert run._repr_html_().count("<tr>") == 4 and "2 completed, 1 failed" in repr(run)
+
+    assert "diverged" in here.run("wait", code=1).err
+    here.write("fixed", "")
+    assert [job.state for job in run.resume().wait(120).jobs] == ["completed"] * 3
+    here.run("wait", "lr")
+    assert [(each["name"], each["states"]) for each in json.loads(here.run("list", "--json").out)] == [
+        ("lr", {"completed": 3})
+    ]
+
+
+def test_the_caller_is_left_as_it_was_and_the_run_outlives_it(here):
+    here.write("waits.py", "import sys, time\nprint(*sys.argv[1:])\ntime.sleep(600)")
+    caller = """
+        import gc, os, signal, sys, threading, hydra, orchestrate
+        from hydra.core.global_hydra import GlobalHydra
+
+        def state():
+            handlers = [signal.getsignal(each) for each in signal.valid_signals()]
+            own = sys.path[:], sys.argv[:], dict(os.environ), os.getcwd(), gc.get_freeze_count()
+            return own, handlers, GlobalHydra.instance().hydra, "torch" in sys.modules, os.listdir("/proc/self/fd")
+
+        def launch():
+            run = orchestrate.launch(["+a=1"], script="waits.py", args=["--a", "${a}", 2])
+            run.table(), run.metrics(), run.jobs[0].config
+
+        hydra.initialize(version_base=None)
+        before, thread = state(), threading.Thread(target=launch)
+        thread.start(), thread.join()
+        assert state() == before and "torch" not in sys.modules
+    """
+    assert "Traceback" not in here.python(here.write("caller.py", caller)).err
+    follower = here.start("logs", "-f")
+    follower.shows("--a 1 2")
+    with pytest.raises(TimeoutError):
+        orchestrate.Run().wait(0.2)
+    assert orchestrate.Run().cancel().wait(60).jobs[0].state == "cancelled"
+    follower.ends(1)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: orchestrate.launch(["optimiser.lr=1"]), "^the config has no key.*Did you mean 'optimizer.lr'"),
+        (lambda: orchestrate.launch("lr=1"), "must be a list"),
+        (lambda: orchestrate.launch(backend="cloud"), "local, slurm"),
+        (lambda: orchestrate.launch(app="missing.py"), "no file missing.py"),
+        (lambda: orchestrate.Run("nothing"), "no run has"),
+    ],
+)
+def test_a_refusal_is_raised(here, call, words):
+    with pytest.raises(orchestrate.Refused, match=words):
+        call()
+
+
+def test_a_run_of_format_1_opens(here):
+    run = orchestrate.Run(shutil.copytree(ROOT / "tests/fixtures/run-format-1", here.path / "old"))
+    assert [(job.config, job.state) for job in run.jobs] == [({"n": 0}, "completed"), ({"n": 1}, "failed")]
+    assert run.table()[0].items() >= {"n": 0, "loss": 0.5, "result.n": 0}.items()
+
+
+def test_detach_prints_the_folder_alone(here):
+    done = here.run("-l", "--detach", "--app", here.app("pass", "print('imported')"), COLD)
+    assert done.out == f"{orchestrate.Run().wait(60).dir}\n" and "imported" in done.err
