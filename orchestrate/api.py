@@ -99,7 +99,7 @@ class Job:
 
 
 class Run:
-    """The run in that folder, or the latest of that name, or the latest of all. Each use reads its folder anew."""
+    """A Run is the run in that folder, or the latest of that name, or the latest of all. Each use reads it anew."""
 
     def __init__(self, run: PathLike | None = None) -> None:
         self._folder = find.find(None if run is None else os.fspath(run))

@@ -12,7 +12,7 @@ def main(role: str, *args: str) -> int:
         from orchestrate.backends.local import queue
 
         return queue.main(warm=args[0] == "warm")
-    if role == "batch":  # stands where submitit puts `python`; its folder is the last argument
+    if role == "batch":  # This command stands where submitit puts `python`, and its folder is the last argument.
         from submitit.core.submission import process_job
 
         process_job(args[-1])
@@ -36,7 +36,7 @@ if __name__ == "__main__":
     sys.path.insert(0, os.path.dirname(here))
     import orchestrate  # noqa: F401
 
-    del sys.path[0]  # that folder may be the user's project, whose modules must not shadow ours or torch's
+    del sys.path[0]  # That folder may be the user's project, whose modules must not shadow ours or torch's.
     code = main(*sys.argv[1:])
     sys.stderr.flush()
-    os._exit(code)  # tearing torch down takes half a second
+    os._exit(code)  # Tearing torch down takes half a second.

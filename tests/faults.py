@@ -18,7 +18,7 @@ _LOCAL = {
     "SIGKILL console": _ENDED,
     "SIGTERM console": _ENDED,
     "SIGSTOP console": set(),
-    "SIGKILL queue": _ENDED,  # the queue is also the template
+    "SIGKILL queue": _ENDED,
     "SIGTERM queue": _ENDED,
     "SIGSTOP queue": set(),
     "SIGKILL supervisor": {"lost"},

@@ -1,8 +1,13 @@
 """Names that users' programs, or the run folders of released versions, refer to. All must stay importable."""
 
 import pkgutil
+import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
+from harness import COLD, RANDOM_EVERYTHING, ROOT, same_bits
 
 import orchestrate
 
@@ -33,3 +38,44 @@ def test_the_public_names_are_these():
     training = {"Checkpoints", "init", "loader", "log", "rank_zero_first", "should_stop"}
     assert set(orchestrate.__all__) == training | {"Job", "Refused", "Run", "launch"}
     assert all(callable(getattr(orchestrate, name)) for name in orchestrate.__all__)
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    """The first release's own checkout."""
+    folder = tmp_path_factory.mktemp("release")
+    archive = subprocess.run(["git", "-C", ROOT, "archive", "acd0b58"], capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
+@pytest.mark.slow
+def test_a_run_that_the_first_release_stopped_halfway_resumes_exactly(project, release):
+    shutil.copy(release / "tests/programs/interruptible.py", project.path)
+    old = [sys.executable, release / "launch.py", "-l", "-n2", *RANDOM_EVERYTHING, "hydra.launcher.snapshot=true"]
+    launch = project.spawn(*old, "--name=stopped")
+    launch.shows("at the gate")
+    launch.send_signal(signal.SIGINT)
+    launch.ends(130)
+    project.write("go", "")
+    assert project.jobs()[0]["state"] == "stopped" and "saved at step" in project.run("logs").out
+    assert "resuming from step" in project.run("resume").out
+    project.spawn(*old, "--name=unbroken").ends()
+    assert same_bits(project.jobs("stopped")[0], project.jobs("unbroken")[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["-l", pytest.param("-g", marks=pytest.mark.cluster)])
+def test_after_an_upgrade_in_place_a_run_resumes_with_the_package_in_its_snapshot(project, release, where):
+    shutil.copytree(release, project.path, dirs_exist_ok=True)
+    app = project.app("assert os.path.exists('fixed')\nreturn 'orchestrate.task.rank' in sys.modules")
+    project.python("launch.py", where, "--app", app, "+n=0,1", COLD, code=1)
+    for name in ("orchestrate", "hydra_plugins"):
+        shutil.rmtree(project.path / name)
+        shutil.copytree(ROOT / name, project.path / name)
+    project.write("fixed", "")
+    project.python("launch.py", "resume", "--job=0")
+    project.python("launch.py", "resume", "--job=1", "--current-code")
+    assert [job["result"] for job in project.jobs()] == [True, False]

@@ -14,7 +14,20 @@ def real_gpus(project):
 
 
 def test_the_default_task_trains_with_nccl_and_mixed_precision(project):
-    assert "GPU" in project.run("-l").err
+    watched = """
+        import torch
+        from orchestrate.reference import models
+
+        def check(module, inputs, output):
+            assert output.is_cuda and output.dtype != torch.float32 and torch.distributed.get_backend() == "nccl"
+
+        def mlp(**keys):
+            model = models.mlp(**keys)
+            model.register_forward_hook(check)
+            return model
+    """
+    project.write("watched.py", watched)
+    project.run("-l", "model._target_=watched.mlp")
     assert project.jobs()[0]["result"] >= 0.96
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # The command starts a backend before it imports anything els
 
 @dataclass(frozen=True)
 class Sizing:
-    """What bears on a job's size beside its settings."""
+    """These facts bear on a job's size, beside its settings."""
 
     jobs: int  # This many are submitted together.
     typed: Collection[str] = ()  # These keys were on the command line, and are never changed.

@@ -74,7 +74,7 @@ def _add_where(parser: argparse.ArgumentParser) -> None:
 
 
 def launcher_overrides(options: argparse.Namespace) -> list[str]:
-    """What -n, --nodes and -p are short for."""
+    """Return the overrides that -n, --nodes and -p are short for."""
     values = {key: getattr(options, key) for key in ("tasks_per_node", "nodes", "partition")}
     return [f"++hydra.launcher.{key}={quoted(value)}" for key, value in values.items() if value is not None]
 
@@ -135,14 +135,14 @@ def launch_parser() -> argparse.ArgumentParser:
 
 
 def _numbers(text: str) -> list[int]:
-    """`3`, `0,2` or `4-7`."""
+    """Parse `3`, `0,2` or `4-7`."""
     spans = [[int(bound) for bound in part.split("-", 1)] for part in text.split(",")]
     if any(not 0 <= span[-1] - span[0] < 1_000_000 for span in spans):
         raise ValueError(text)
     return [number for span in spans for number in range(span[0], span[-1] + 1)]
 
 
-_numbers.__name__ = "list of numbers"  # argparse puts this in its message
+_numbers.__name__ = "list of numbers"  # argparse puts this in its message.
 
 
 def _verb_parser(verb: str) -> argparse.ArgumentParser:

@@ -1,4 +1,4 @@
-"""What `--dry-run` prints."""
+"""Prints the plan of a dry run."""
 
 import shlex
 import sys

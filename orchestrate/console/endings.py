@@ -1,4 +1,4 @@
-"""The words for how jobs ended."""
+"""Puts into words how jobs have ended."""
 
 import re
 import textwrap
@@ -22,7 +22,7 @@ def headline(job: Job, verdict: Verdict) -> str:
 
 
 def interim(job: Job, verdict: Verdict | None, folder: AttemptFolder) -> str:
-    """For an attempt that is not the job's last."""
+    """Describe the end of an attempt that is not the job's last."""
     if verdict is None:
         return f"job {job.number} was ended without warning, and has been started again"
     if verdict.again and verdict.stop:
@@ -36,7 +36,7 @@ def interim(job: Job, verdict: Verdict | None, folder: AttemptFolder) -> str:
 def summary(
     run: RunFolder, jobs: Sequence[Job], found: Mapping[int, Verdict], is_sweep: bool
 ) -> list[tuple[str, bool]]:
-    """What to say last, and whether it is a failure: each distinct one once, or a lone job's end."""
+    """Return the closing texts, and whether each is an alarm. Jobs that failed alike are told once."""
     alike = defaultdict(list)
     for job in jobs:
         verdict = found[job.number]

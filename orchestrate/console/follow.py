@@ -15,8 +15,8 @@ from orchestrate.util.errors import Refused
 from orchestrate.util.words import duration
 
 _PAUSE_S = 0.1
-_LOOK_S = 3e-5  # for each rank; a round that takes longer had something to show
-_IDLE_SHARE = 0.01  # of a core, spent looking when nothing is new
+_LOOK_S = 3e-5  # Looking at one rank takes this long. A round that takes longer had something to show.
+_IDLE_SHARE = 0.01  # This share of a core is spent on looking when nothing is new.
 
 
 class Follower:
@@ -29,13 +29,14 @@ class Follower:
         ranks: Collection[int] | None = None,
         history: bool = False,
     ) -> None:
-        """With `history`, also the attempts from before the jobs' latest submission."""
+        """With `history`, the attempts from before the jobs' latest submission are shown too."""
         self.verdicts: dict[int, Verdict] = {}
         self._run, self._screen, self._is_sweep, self._ranks, self._history = (run, screen, is_sweep, ranks, history)
         self._jobs = {job.number: job for job in jobs}
         self._unfinished = dict(self._jobs)
         self._names: set[str] = set()
-        self._backlog: dict[int, list[AttemptFolder]] = {}  # for each job, attempts not yet shown to their end
+        # These attempts of each job have not been shown to their end.
+        self._backlog: dict[int, list[AttemptFolder]] = {}
         self._streams: dict[int, AttemptStream] = {}
         self._monitor = Monitor(run, self._unfinished)
         self._waiting = ""
@@ -78,10 +79,13 @@ class Follower:
             news = self._monitor.news.get()
             if isinstance(news, Exception):
                 raise Refused(f"cannot follow {self._run}: {news}")
-            self._screen.say(news) if isinstance(news, str) else ended.append(news)
+            if isinstance(news, str):
+                self._screen.say(news)
+            else:
+                ended.append(news)
         self._discover()
         more = [self._advance(number) for number in sorted(self._backlog)]
-        for number, verdict in ended:  # an obituary that could not be written
+        for number, verdict in ended:  # An observer has judged these, and could not write that down.
             if number in self._unfinished:
                 self._close(number)
                 self._conclude(number, verdict, None)
@@ -101,7 +105,7 @@ class Follower:
 
     def _advance(self, number: int) -> bool:
         folder, *later = self._backlog[number]
-        verdict = folder.verdict()  # first: once there is one, the logs are complete
+        verdict = folder.verdict()  # It is read first: once there is one, the logs are complete.
         if number not in self._streams and (attempt := folder.read()):
             self._streams[number] = self._open(folder, attempt.ranks)
         if not (verdict or later):

@@ -1,7 +1,7 @@
-"""Cuts a stream of bytes into whole lines. Pure."""
+"""Cuts a stream of bytes into whole lines."""
 
-LONGEST_LINE = 16 << 20  # a longer one is shown in pieces; the file has it whole
-_CURSOR_UP = b"\x1b[A"  # nested tqdm bars
+LONGEST_LINE = 16 << 20  # A longer one is shown in pieces; the file has it whole.
+_CURSOR_UP = b"\x1b[A"  # Nested tqdm bars write this.
 
 
 class LineSplitter:
@@ -9,11 +9,11 @@ class LineSplitter:
         self._rest = bytearray()
 
     def feed(self, data: bytes) -> str:
-        """The lines that `data` completes, each with its newline. Of a redrawn line, its last state."""
+        """Return the lines that `data` completes, each with its newline. A redrawn line has its last state."""
         whole, newline, rest = data.rpartition(b"\n")
         if not newline:
             self._rest += rest
-            if b"\r" in rest:  # a bar that never ends must not pile up
+            if b"\r" in rest:  # A bar that never ends must not pile up.
                 del self._rest[: max(0, self._rest.rstrip(b"\r ").rfind(b"\r"))]
             return self.close() if len(self._rest) > LONGEST_LINE else ""
         lines, self._rest = self._rest + whole + newline, bytearray(rest)
@@ -22,7 +22,7 @@ class LineSplitter:
         return _text(lines)
 
     def close(self) -> str:
-        """A last line that has no newline."""
+        """Return a last line that has no newline."""
         rest, self._rest = _last_state(self._rest), bytearray()
         return _text(rest) + "\n" if rest else ""
 

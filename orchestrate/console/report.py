@@ -20,7 +20,7 @@ Row = dict[str, Any]
 
 
 def rows(run: RunFolder) -> list[Row]:
-    """The jobs of `status --json`. These names are public: add to them, but change none."""
+    """Return the jobs of `status --json`. These names are public: add to them, but change none."""
     return [_row(run, status) for status in survey(run)]
 
 
@@ -79,13 +79,13 @@ def sort(jobs: list[Row], name: str, descending: bool) -> list[Row]:
 
 
 def differing(jobs: Sequence[Row]) -> list[str]:
-    """For each job, those of its overrides that not all share."""
+    """Return, for each job, those of its overrides that not all jobs share."""
     shared = set.intersection(*(set(row["overrides"]) for row in jobs)) if len(jobs) > 1 else set()
     return [" ".join(o for o in row["overrides"] if o not in shared) for row in jobs]
 
 
 def group(jobs: list[Row], over: str) -> list[Row]:
-    """One row for all the completed jobs that differ only in the key `over`, with means and deviations."""
+    """Return one row for all the completed jobs that differ only in the key `over`, with means and deviations."""
     keys = {override.partition("=")[0].lstrip("+") for row in jobs for override in row["overrides"]}
     if over not in keys:
         raise Refused(f"no job overrides '{over}'.{did_you_mean(over, keys)} Name the key of the seed.")

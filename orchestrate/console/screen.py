@@ -23,12 +23,12 @@ class Screen:
     def lines(self, stream: str, label: str, rank: int, text: str) -> None:
         """`text` is whole lines."""
         prefix = self._paint(stream, f"[{label}]", _COLOURS[rank % len(_COLOURS)]) + " "
-        if self._terminal[stream] and "\x1b" in text:  # a rank may colour its lines, but not move over others'
+        if self._terminal[stream] and "\x1b" in text:  # A rank may colour its lines, but not move over others'.
             text = _MOVEMENT.sub("", text)
         self._write(stream, prefix + text[:-1].replace("\n", "\n" + prefix) + "\n")
 
     def say(self, text: str, alarm: bool = False) -> None:
-        """The launcher's own words. With `alarm`, their first line stands out."""
+        """Print the launcher's own words. With `alarm`, their first line stands out."""
         first, *rest = (plain(_COLOUR.sub("", line).expandtabs()) for line in text.split("\n"))
         self._write("err", "\n".join([self._paint("err", first, 31) if alarm else first, *rest, ""]))
 
@@ -40,7 +40,7 @@ class Screen:
             return
         try:
             height = max(2, (os.get_terminal_size(sys.stderr.fileno()).lines or 24) // 2)
-        except OSError:  # the terminal has hung up
+        except OSError:  # The terminal has hung up.
             return
         shown = lines if len(lines) <= height else [*lines[: height - 1], lines[-1]]
         # With wrapping off, a line takes one row, however wide it is.
@@ -66,7 +66,7 @@ def _put(stream: TextIO, text: str) -> None:
     try:
         stream.write(text if text.isascii() else _encodable(text, stream.encoding))
         stream.flush()
-    except OSError:  # `| head -1`, or a terminal that has gone
+    except OSError:  # The reader has gone, as in `| head -1`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 

@@ -15,7 +15,7 @@ from orchestrate.runs.records import Placement
 from orchestrate.util.words import numbered
 
 _CHUNK = 1 << 20
-_BAR_EVERY_S = 10  # in a pipe
+_BAR_EVERY_S = 10  # In a pipe, a progress bar is shown this often.
 _MAP_WAIT_S = 0.15
 _ERROR = re.compile(
     r"^(?:.*(?:error|exception|traceback|fatal|critical).*|  File \".*)\n", re.IGNORECASE | re.MULTILINE
@@ -107,7 +107,7 @@ class AttemptStream:
         places = defaultdict(list)
         for rank in range(self._ranks):
             place = files.read_if_whole(Placement, self._folder.of_rank(rank, "placement"))
-            if place and self._ranks > 8:  # a line for each host, not for each GPU
+            if place and self._ranks > 8:  # A large job is listed by host, not by GPU.
                 places[f"{place.host}, {'their GPUs' if place.gpus else 'CPU'}"].append(rank)
             else:
                 places[str(place)].append(rank)

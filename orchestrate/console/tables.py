@@ -1,4 +1,4 @@
-"""Tables for the terminal."""
+"""Lays out tables for the terminal."""
 
 import os
 from collections.abc import Sequence

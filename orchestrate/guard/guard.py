@@ -15,12 +15,12 @@ from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Exit, Instruction, Job, Outcome, Placement, Stop
 from orchestrate.util import environment, gpus, processes, system
 
-ORPHANED = signal.SIGHUP  # what a local guard gets when its supervisor dies
+ORPHANED = signal.SIGHUP  # A local guard gets this when its supervisor dies.
 SIGNALLED = "signalled"  # This option says that a scheduler may signal every process of the task.
 _STOP_SIGNALS = {signal.SIGTERM: Stop.TERMINATE, signal.SIGUSR2: Stop.TIMEOUT, signal.SIGINT: Stop.INTERRUPT}
 _POLL_S = 0.5
-_CLEAN_UP_S = 1.2  # for the atexit handlers of a rank that raised
-_SIGNAL_SPREAD_S = 0.3  # Slurm signals a task's processes one after another
+_CLEAN_UP_S = 1.2  # A rank that has raised gets this long for its atexit handlers.
+_SIGNAL_SPREAD_S = 0.3  # Slurm signals a task's processes one after another.
 _STRAY_CHECK_S = 15
 
 

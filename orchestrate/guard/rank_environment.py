@@ -8,14 +8,14 @@ from orchestrate.util.environment import AGENT_STORE, CORES, LOCAL_RANK, OWN_GPU
 
 
 def own_gpus(node_gpus: list[str], size: Size, local_rank: int) -> list[str]:
-    if len(node_gpus) < size.tasks_per_node:  # Slurm has bound each task to its own
+    if len(node_gpus) < size.tasks_per_node:  # Slurm has bound each task to its own.
         return node_gpus
     share = len(node_gpus) // size.tasks_per_node
     return node_gpus[local_rank * share : (local_rank + 1) * share]
 
 
 def for_rank(inherited: Mapping[str, str], job: Job, attempt: Attempt, rank: int) -> dict[str, str]:
-    """The variables to set. `inherited` names the job's GPUs on this node."""
+    """Return the variables to set. `inherited` names the job's GPUs on this node."""
     size = job.size
     node, local_rank = divmod(rank, size.tasks_per_node)
     node_gpus = gpus.parse_visible(inherited.get(VISIBLE, ""))
@@ -45,8 +45,8 @@ def for_rank(inherited: Mapping[str, str], job: Job, attempt: Attempt, rank: int
     if node_gpus:
         env[VISIBLE] = ",".join(visible)
     defaults: dict[str, object] = {"PYTHONUNBUFFERED": 1, "OMP_NUM_THREADS": cores}
-    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in inherited:  # its older name
-        defaults["TORCH_FR_BUFFER_SIZE"] = 2000  # stall reports read the flight recorder, which 2.8 has off for gloo
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in inherited:  # That is the variable's older name.
+        defaults["TORCH_FR_BUFFER_SIZE"] = 2000  # Stall reports read the flight recorder, which 2.8 has off for gloo.
     if size.nodes == 1:
         defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), system.LOOPBACK_INTERFACE)
     env |= {name: value for name, value in defaults.items() if name not in inherited}

@@ -16,8 +16,8 @@ from orchestrate.runs.records import Collective, Sample
 from orchestrate.util import processes, stacks, system
 from orchestrate.util.stacks import Frame
 
-_BUSY_CPU_SHARE = 0.1  # idle ranks and workers poll, at a few percent at most
-_BUSY_AWAKE_SHARE = 0.8  # on a crowded machine, work mostly waits for a core
+_BUSY_CPU_SHARE = 0.1  # Idle ranks and workers poll, at a few percent at most.
+_BUSY_AWAKE_SHARE = 0.8  # On a crowded machine, work mostly waits for a core.
 _BUSY_BYTES = 32_768
 
 
@@ -44,7 +44,7 @@ class RankWatch:
             return True
         if (answer := self.ask(probe.FULL, 1.0)) is None or "counters" not in answer:
             return rank_busy
-        spins = answer["open"] and answer["open"]["nccl"]  # waiting in NCCL burns a core
+        spins = answer["open"] and answer["open"]["nccl"]  # Waiting in NCCL burns a core.
         return self._changed("counters", answer["counters"]) or (rank_busy and not spins)
 
     def sample(self, look: int) -> Sample:
@@ -53,7 +53,7 @@ class RankWatch:
         answer = self.ask(probe.FULL, 1.0) or {}
         if "threads" in answer:
             *others, stack = [[Frame(*frame) for frame in s] for s in (*answer["threads"], answer["stack"])]
-        else:  # C code holds the GIL
+        else:  # C code holds the GIL.
             *others, stack = self._dump(self._pid) or [[]]
         sections = [("main thread", stack), *(("another thread", other) for other in others)]
         call = stacks.distributed_call(stack)
@@ -84,15 +84,15 @@ class RankWatch:
         )
 
     def crash_stack(self) -> str:
-        """Where the rank stood when a fatal signal struck."""
+        """Return where the rank stood when a fatal signal struck."""
         text = _read(self._dumps, 0).decode(errors="replace").partition("Fatal Python error")[2]
         current = stacks.parse_dump(text[text.find("Current thread") :])
         stack = current[0] if current else (stacks.parse_dump(text) or [[]])[-1]
         return f"Stack (most recent call last):\n{stacks.render(stack)}" if stack else ""
 
     def ask(self, question: bytes, timeout: float = 0.3) -> dict[str, Any] | None:
-        _read(self._connection, 0)  # an answer that came too late
-        with contextlib.suppress(OSError, ValueError):  # the rank has ended, or does not answer
+        _read(self._connection, 0)  # Drop an answer that came too late.
+        with contextlib.suppress(OSError, ValueError):  # The rank has ended, or does not answer.
             os.write(self._connection, question)
             answer = b""
             while not answer.endswith(b"\n") and (more := _read(self._connection, timeout)):
@@ -103,7 +103,7 @@ class RankWatch:
         return None
 
     def _dump(self, pid: int) -> list[list[Frame]]:
-        if not system.catches(pid, system.DUMP_STACK):  # the signal would kill it
+        if not system.catches(pid, system.DUMP_STACK):  # The signal would kill it.
             return []
         _read(self._dumps, 0)
         processes.send(pid, system.DUMP_STACK)
@@ -117,7 +117,7 @@ class RankWatch:
         return bool(before != value)
 
     def _busy(self) -> tuple[bool, bool]:
-        """Whether the rank, and whether anything it started, has computed or moved data."""
+        """Return whether the rank, and whether anything that it started, has computed or moved data."""
         before, self._usage = self._usage, {}
         elapsed, self._checked = time.monotonic() - self._checked, time.monotonic()
         busy, enough = set(), (_BUSY_CPU_SHARE * elapsed, _BUSY_AWAKE_SHARE * elapsed, _BUSY_BYTES)

@@ -38,7 +38,7 @@ def install(context_for: Callable[[Any], Any] | None, on_join: Callable[[], None
             torch.cuda.set_device(index)
 
     if environment.own_device_index(os.environ):
-        torch.cuda._lazy_call(use_own_gpu)  # runs when CUDA is first used
+        torch.cuda._lazy_call(use_own_gpu)  # torch calls it when CUDA is first used.
 
 
 @functools.cache
@@ -48,7 +48,7 @@ def thread_pools() -> Any:
     return threadpoolctl.ThreadpoolController()
 
 
-def prepare_template() -> None:
+def prepare_for_forking() -> None:
     """Spare each rank what can be done once, or not at all."""
     thread_pools()
     python_hooks.skip_finalizers_at_exit()  # They take 50 ms to unregister torch's operators.
@@ -62,7 +62,7 @@ def refresh_after_fork() -> None:
     torch.default_generator.seed()
     numpy.random.seed()
     threads = os.environ["OMP_NUM_THREADS"]
-    # Counts that the user set were in the template's environment too, and are in effect.
+    # Counts that the user set were in the queue's environment too, and are in effect.
     if threads == os.environ[environment.CORES]:
         if "OPENBLAS_NUM_THREADS" not in os.environ:
             thread_pools().select(internal_api="openblas").limit(limits=int(threads))
@@ -214,7 +214,7 @@ def _count_batches() -> None:
 
 
 def awaited_worker(iterator: Any) -> tuple[int, int] | None:
-    """The number and pid of the worker that owes this iterator its next batch."""
+    """Return the number and pid of the worker that owes this iterator its next batch."""
     try:
         number = iterator._task_info[iterator._rcvd_idx][0]
         return number, iterator._workers[number].pid
@@ -231,7 +231,7 @@ def outlast_stop_signals_in_worker() -> None:
 
     def set_handlers() -> None:
         original()
-        for signum in stops:  # not SIG_IGN, which programs started by the worker would inherit
+        for signum in stops:  # Programs that the worker starts would inherit SIG_IGN.
             signal.signal(signum, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
@@ -281,7 +281,7 @@ def default_store() -> Any:
 
 
 def _flight_records(entries: bool) -> dict[str, Any]:
-    """Each backend's flight record; nothing for a torch that keeps none."""
+    """Return each backend's flight record, if this torch keeps one."""
     c10d = sys.modules.get("torch._C._distributed_c10d") if activity.joins or _kept_groups else None
     dumps = {backend: getattr(c10d, name, None) for backend, name in _RECORDERS.items()}
     return {backend: json.loads(dump(includeCollectives=entries)) for backend, dump in dumps.items() if dump}
@@ -292,9 +292,9 @@ def collective_counts() -> dict[str, Any]:
 
 
 def open_collective() -> dict[str, Any] | None:
-    """The oldest collective that has not finished. `retired` tells; `state` does not."""
+    """Return the oldest collective that has not finished. `retired` tells; `state` does not."""
     torch = sys.modules.get("torch")
-    if activity.joins and torch and torch.cuda.is_initialized():  # the dump asks CUDA, and this thread is on GPU 0
+    if activity.joins and torch and torch.cuda.is_initialized():  # The dump asks CUDA, and this thread is on GPU 0.
         torch.cuda.set_device(environment.own_device_index(os.environ) or 0)
     entries = [entry for record in _flight_records(entries=True).values() for entry in record.get("entries", [])]
     opened = [entry for entry in entries if not entry.get("retired", True)]

@@ -118,14 +118,14 @@ def _load_or_refuse(load: Callable[..., Any], source: Any, config_path: str) -> 
 
 
 def replace_launcher_config(name: str, node: type) -> None:
-    Plugins.instance()  # its scan registers the stock launchers, so it must come first
+    Plugins.instance()  # Its scan registers the stock launchers, so it must come first.
     store = ConfigStore.instance()
-    store.repo["hydra"]["launcher"].pop(f"{name}.yaml", None)  # 1.4 warns of a collision
+    store.repo["hydra"]["launcher"].pop(f"{name}.yaml", None)  # Hydra 1.4 would warn of a collision.
     store.store(name, node, group="hydra/launcher", provider="orchestrate")
 
 
 def callers_of_main() -> list[FrameType] | None:
-    """The frames above the running `@hydra.main` function; None if Hydra was started in another way."""
+    """Return the frames above the running `@hydra.main` function, or None if Hydra was started in another way."""
     frames = []
     frame = inspect.currentframe()
     while frame:
@@ -142,7 +142,7 @@ def is_basic_sweeper(target: str) -> bool:
 
 
 def expand(overrides: list[Override]) -> list[list[str]]:
-    """The points of a sweep, just as the basic sweeper will hand them to the launcher."""
+    """Return the points of a sweep, just as the basic sweeper will hand them to the launcher."""
     return BasicSweeper.split_arguments(overrides, None)[0]
 
 
@@ -172,7 +172,7 @@ class _LazyNode(ConfigNode):
 
 
 def capture_state(dumps: Callable[[Any], bytes], with_resolvers: bool) -> dict[str, Any]:
-    """What `Singleton.get_state` gives, to be pickled at once."""
+    """Return what `Singleton.get_state` gives, to be pickled at once."""
 
     def lazily(group: dict[str, Any]) -> dict[str, Any]:
         return {k: lazily(v) if isinstance(v, dict) else _LazyNode(v, dumps) for k, v in group.items()}
@@ -184,7 +184,7 @@ def capture_state(dumps: Callable[[Any], bytes], with_resolvers: bool) -> dict[s
 
 
 def restore_state(state: dict[str, Any]) -> None:
-    """`Singleton.set_state` without its scan for plugins, which costs each rank a tenth of a second."""
+    """Do what `Singleton.set_state` does, without its scan for plugins, which costs each rank a tenth of a second."""
     Singleton._instances.update(state["instances"])
     BaseContainer._resolvers.update(state["resolvers"])
 

@@ -25,7 +25,7 @@ def check(config: DictConfig, defaults: DictConfig, overrides: list[str], origin
             value = OmegaConf.select(config, key)
         except InterpolationKeyError as error:
             raise Refused(f"{where}{override}: {str(error).splitlines()[0]}. Name a key that exists.") from None
-        except Exception:  # a resolver that the user's module will register
+        except Exception:  # The value needs a resolver that the user's module will register.
             continue
         default = OmegaConf.select(defaults, key, throw_on_resolution_failure=False)
         kind, allowed = _KINDS.get(type(default), ("", ()))

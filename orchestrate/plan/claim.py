@@ -109,7 +109,7 @@ def _git_state() -> tuple[str | None, bool | None]:
     command += ["--", ":/", ":!outputs", ":!multirun"]
     try:
         lines = subprocess.run(command, capture_output=True, check=True, timeout=5).stdout.splitlines()
-    except (OSError, subprocess.SubprocessError):  # no git, or no repository
+    except (OSError, subprocess.SubprocessError):  # There is no git, or no repository.
         return None, None
     commit = lines[0].split()[-1].decode()
     return None if commit == "(initial)" else commit, any(not line.startswith(b"#") for line in lines)

@@ -20,7 +20,7 @@ _QUOTED_OR_NESTED = re.compile(r"""^[\[{]|^\w+\(|['"]""")
 @dataclass(frozen=True)
 class Line:
     override: str
-    origin: str  # FILE:LINE
+    origin: str  # It has the form FILE:LINE.
 
 
 def read(path: Path) -> list[Line]:
@@ -76,14 +76,14 @@ def checked(override: str, origin: str = "") -> str:
 
 
 def merge(lines: list[Line], typed: list[str]) -> tuple[list[str], dict[str, str]]:
-    """The command line wins. Returns the overrides, and the origin of each key that the file still sets."""
+    """Return the overrides, of which the command line's win, and the origin of each key that the file still sets."""
     typed_keys = {key_of(override) for override in typed}
     kept = [line for line in lines if key_of(line.override) not in typed_keys]
     added = {key_of(line.override): line.override for line in lines if line.override.startswith("+")}
     merged = []
     for override in typed:
         if (replaced := added.get(key_of(override))) and not override.startswith("+"):
-            if override.startswith("~"):  # it removes what the file would have added
+            if override.startswith("~"):  # It removes what the file would have added.
                 continue
             override = replaced[: replaced.index(key_of(replaced))] + override
         merged.append(override)

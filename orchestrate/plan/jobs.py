@@ -29,14 +29,14 @@ from orchestrate.util.words import key_of, literal
 @dataclass(frozen=True)
 class Planned:
     job: Job
-    config: bytes  # pickled, as the rank will load it
+    config: bytes  # It is pickled as the rank will load it.
     identity: Identity
     arguments: list[str]  # Those that a script will get.
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where the configs come from."""
+    """The configs of a run's jobs come from here."""
 
     master: DictConfig  # This is the sweep's config, without the swept keys.
     loader: Any
@@ -73,9 +73,10 @@ class Planner:
             raise explain.refusal(error, overrides, self._compose, origins) from None
         with open_dict(config.hydra):
             config.hydra.job.num, config.hydra.job.id = number, JOB_ID
-            if _raw(self._master.hydra.sweep)["dir"] == literal(self._run.path):  # not the name first thought of
+            # The run did not get the folder that its config names.
+            if _raw(self._master.hydra.sweep)["dir"] == literal(self._run.path):
                 config.hydra.sweep.dir = literal(self._run.path)
-            for name in config.hydra.job.env_copy:  # may be secrets; the rank has them in its environment
+            for name in config.hydra.job.env_copy:  # These may be secrets, and the rank has them in its environment.
                 del config.hydra.job.env_set[name]
         try:
             with hydra_hooks.current_config(config):
@@ -95,7 +96,8 @@ class Planner:
                 f"{explain.located(str(what), origins)}{what}: {problem}. Add a key with +key=value."
             ) from None
         found = dict(built_in.targets(config)) if self._source.is_built_in else {}
-        targets = [found[key] for key in sorted(found, key=lambda key: key != "task._target_")]  # the user's first
+        # The user's task comes first.
+        targets = [found[key] for key in sorted(found, key=lambda key: key != "task._target_")]
         pickled = pickling.dumps((config, targets), same_program=self._program.kind != "function")
         return Planned(job, pickled, identity.of(config, self._program), arguments)
 
@@ -133,7 +135,7 @@ class Planner:
         return str(absolute.relative_to(self._run.path) if absolute.is_relative_to(self._run.path) else absolute)
 
     def _sources(self, hydra: DictConfig, overrides: list[str]) -> tuple[set[str], set[str]]:
-        """The size keys that were typed, and those from the experiment file, directly or by interpolation."""
+        """Return the size keys that were typed, and those from the experiment file, directly or by interpolation."""
         given = {key_of(override) for override in (*self._hydra_overrides, *overrides)}
         raw, typed, from_file = _raw(hydra.launcher), set(), set()
         for key in sizes.SIZE_KEYS:

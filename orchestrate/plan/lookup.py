@@ -15,7 +15,7 @@ _MAKES_NAMES = re.compile(r"import\s*\*|\b(__getattr__|globals|vars|locals|setat
 
 @functools.cache
 def problem_with(target: str) -> str | None:
-    """None unless it is certain that there is no such thing."""
+    """Return why the target does not exist, or None unless that is certain."""
     top, *rest = target.split(".")
     if not (top and rest):
         return _NO_MODULE
@@ -27,7 +27,7 @@ def problem_with(target: str) -> str | None:
         folders = list(spec.submodule_search_locations or ())
         if inner := PathFinder.find_spec(name, folders):
             spec = inner
-        else:  # a bare folder has nothing but its files
+        else:  # A bare folder has nothing but its files.
             return _lacks(Path(spec.origin), name) if spec.origin else _NO_MODULE
     return None
 

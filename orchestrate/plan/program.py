@@ -40,7 +40,7 @@ def detect(task_function: Any) -> Program:
 
 
 def record(run: RunFolder, program: Program, code: Snapshot | None, context: HydraContext, task_function: Any) -> int:
-    """Returns the number of this launch."""
+    """Record the program, its snapshot and Hydra's state. Return the number of this launch."""
     launch = run.launch(number := run.new_launch())
     files.write(launch.record, dataclasses.replace(program, snapshot=code.write(launch) if code else {}))
     if program.kind != "script":
@@ -54,14 +54,14 @@ def _hydra_state(context: HydraContext, task_function: Any) -> bytes:
     context = dataclasses.replace(context, config_loader=None)  # type: ignore[arg-type]
     try:
         return dumps((hydra_hooks.capture_state(dumps, task_function is not None), context, task_function))
-    except Exception as error:  # whatever a __reduce__ raises
+    except Exception as error:  # A __reduce__ may raise anything.
         raise Refused(
             f"the task or a Hydra callback cannot be sent to the ranks ({error}). Create such objects inside the task."
         ) from None
 
 
 def _arguments(file: str, spec: Any) -> list[str]:
-    """As typed: the program may have edited `sys.argv`, and will do so again."""
+    """Return the arguments as typed. The program may have edited `sys.argv`, and will do so again."""
     names = (spec.name, spec.parent) if spec else ()
     for index, word in enumerate(sys.orig_argv[1:], 1):
         if word in names or os.path.abspath(word) == os.path.abspath(file):

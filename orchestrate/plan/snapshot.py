@@ -26,12 +26,12 @@ _NEVER = {"__pycache__", "node_modules", "site-packages"}
 _OUTPUTS = {"outputs", "multirun", "wandb", "lightning_logs", "mlruns"}
 _SIGNS_OF_OTHER_THINGS = {"pyvenv.cfg", "conda-meta", MARKER, ".hydra", "multirun.yaml"}
 _SIGNS_OF_A_PROJECT = (".git", "pyproject.toml", "setup.py")
-_LOOK_AT_MOST = 2000  # entries, before a folder with no source so far counts as data
+_LOOK_AT_MOST = 2000  # A folder with no source among this many entries counts as data.
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    files: dict[Path, list[tuple[Path, bool]]]  # for each folder, its entries and whether to copy them
+    files: dict[Path, list[tuple[Path, bool]]]  # Each folder has its entries, and whether to copy them.
     notes: list[str]
 
     def write(self, launch: LaunchFolder) -> dict[str, str]:
@@ -75,7 +75,7 @@ def _project_of(folder: Path) -> Path:
 
 def _outermost(roots: list[Path], keep: Path) -> list[Path]:
     roots = [root for root in dict.fromkeys(roots) if root.is_dir() and not _NEVER.intersection(root.parts)]
-    roots = [root for root in roots if not (root / "os.py").exists()]  # Python's own library
+    roots = [root for root in roots if not (root / "os.py").exists()]  # That is Python's own library.
     return [root for root in roots if root == keep or not any(other in root.parents for other in roots)]
 
 
@@ -94,19 +94,23 @@ def _within_limits(root: Path, max_mb: float) -> list[tuple[Path, bool]]:
         entries.append((path, size is not None))
         sizes[path.relative_to(root).parts[0]] += size or 0
         total += size or 0
-        if total > max_mb * 1e6 or len(entries) > MAX_ENTRIES:
-            too_many = len(entries) > MAX_ENTRIES
-            parts = Counter(path.relative_to(root).parts[0] for path, _ in entries) if too_many else sizes
-            raise Refused(
-                f"the snapshot of {root} is over {f'{MAX_ENTRIES:,} files' if too_many else f'{max_mb:g} MB'}; "
-                f"the largest part is {parts.most_common(1)[0][0]}. Move that out (a link to it is fine), "
-                f"{'' if too_many else 'raise hydra.launcher.snapshot_max_mb, '}or set hydra.launcher.snapshot=false."
-            )
+        if len(entries) > MAX_ENTRIES:
+            counts = Counter(path.relative_to(root).parts[0] for path, _ in entries)
+            raise _too_large(root, f"{MAX_ENTRIES:,} files", counts, "")
+        if total > max_mb * 1e6:
+            raise _too_large(root, f"{max_mb:g} MB", sizes, "raise hydra.launcher.snapshot_max_mb, ")
     return entries
 
 
+def _too_large(root: Path, limit: str, parts: Counter[str], other_fix: str) -> Refused:
+    return Refused(
+        f"the snapshot of {root} is over {limit}; the largest part is {parts.most_common(1)[0][0]}. "
+        f"Move that out (a link to it is fine), {other_fix}or set hydra.launcher.snapshot=false."
+    )
+
+
 def _walk(folder: Path) -> Iterator[tuple[Path, int | None]]:
-    """Each file to copy with its size, and each thing to link with None."""
+    """Yield each file to copy with its size, and each thing to link with None."""
     with os.scandir(folder) as entries:
         for entry in entries:
             path = Path(entry.path)

@@ -24,20 +24,20 @@ from orchestrate.util.words import literal
 
 
 def warm_up() -> None:
-    """Runs in the template: the first use of the interpolation grammar, of YAML and of logging is slow."""
+    """Runs in the queue: the first use of the interpolation grammar, of YAML and of logging is slow."""
     config = OmegaConf.create({"a": {"b": 1}, "c": "${a.b}/${oc.select:a.b}.log"})
     OmegaConf.to_yaml(config, resolve=True)
     importlib.import_module("logging.config")
 
 
 def load_config(run: RunFolder, job: Job) -> tuple[DictConfig, list[str]]:
-    """The job's config, and the `_target_`s to import before the worker server is forked."""
+    """Return the job's config, and the `_target_`s to import before the worker server is forked."""
     config, targets = _unpickle(run.job_config(job.number))
     setup_globals()
     with open_dict(config.hydra):
         config.hydra.job.id = os.environ["TORCHELASTIC_RUN_ID"]
         config.hydra.runtime.output_dir = os.environ[environment.JOB_DIR]
-        for name in config.hydra.job.env_copy:  # left out of the pickle, which is no place for secrets
+        for name in config.hydra.job.env_copy:  # These were left out of the pickle, which is no place for secrets.
             config.hydra.job.env_set[name] = literal(os.environ.get(name, ""))
         for key in ("nodes", "tasks_per_node", "gpus_per_node"):
             config.hydra.launcher[key] = getattr(job.size, key)
@@ -76,7 +76,7 @@ def run(
     hydra_hooks.restore_state(state)
     config, targets = load_config(run, job)
     for target in targets:
-        with contextlib.suppress(ImportError):  # the task will say so, if it needs this one
+        with contextlib.suppress(ImportError):  # The task will say so, if it needs this one.
             hydra.utils.get_object(target)
     ready()
     first = os.environ["RANK"] == "0"
@@ -86,7 +86,7 @@ def run(
     function = task_function or pickled_task
 
     collects = gc.isenabled()
-    gc.disable()  # run_job copies the config four times
+    gc.disable()  # run_job copies the config four times.
 
     def recorded(cfg: DictConfig) -> Any:
         if collects:
@@ -121,7 +121,7 @@ def _save(run: RunFolder, job: Job, returned: JobReturn, same_program: bool) -> 
     """Rank 0's return value or exception, for the sweeper. The launcher has the configs."""
     try:
         data = pickling.dumps(dataclasses.replace(returned, cfg=None, hydra_cfg=None), same_program)
-    except Exception as error:  # whatever a __reduce__ raises
+    except Exception as error:  # A __reduce__ may raise anything.
         if returned.status is not JobStatus.COMPLETED:
             return
         problem = f"its result cannot be pickled, and is lost ({error}). Return plain data"

@@ -32,7 +32,8 @@ def _serve(connection: socket.socket, main_thread: int, started: threading.Event
     """Its own work must not pass for the rank's: `send` is not counted as I/O, and it reports its CPU time."""
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     started.set()
-    with contextlib.suppress(OSError, ValueError):  # the program closed our descriptor; the guard falls back on signals
+    # The program closed our descriptor; the guard falls back on signals.
+    with contextlib.suppress(OSError, ValueError):
         while True:
             asked = select.select([connection], [], [], 0.1)[0]
             with clean.fork_lock:
@@ -78,9 +79,9 @@ def _has_own_handler(signum: int) -> bool:
 
 
 def _counters(frame: FrameType) -> int:
-    """A digest of a frame's integers. A loop that mostly sleeps stands on one line, but its counter moves."""
+    """Return a digest of a frame's integers. A loop that mostly sleeps stands on one line, but its counter moves."""
     variables = frame.f_locals
     digest = hash(tuple(value for value in list(variables.values()) if type(value) is int))
     if isinstance(variables, dict) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and not frame.f_trace:
-        variables.clear()  # before Python 3.13 this is a copy, which would keep tensors alive
+        variables.clear()  # Before Python 3.13 this is a copy, which would keep tensors alive.
     return digest

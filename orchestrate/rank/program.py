@@ -40,7 +40,7 @@ def run(run: RunFolder, job: Job, env: dict[str, str], record: Record, leave: Ca
     sys.path[:] = [relocate(entry, copies) for entry in program.sys_path]
     if copies:
         sys.meta_path.insert(0, SnapshotFinder(copies))
-        if entries := os.environ.get("PYTHONPATH"):  # for the programs that it starts
+        if entries := os.environ.get("PYTHONPATH"):  # The programs that it starts must find the snapshot too.
             moved = (relocate(os.path.abspath(entry), copies) for entry in entries.split(os.pathsep))
             os.environ["PYTHONPATH"] = os.pathsep.join(moved)
     sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
@@ -67,7 +67,7 @@ def run(run: RunFolder, job: Job, env: dict[str, str], record: Record, leave: Ca
 
     def take_over(_: object, arguments: dict[str, Any]) -> None:
         if task_name(arguments["task_function"]) == program.task:
-            os.environ.update(env)  # the program's first lines may have set the launcher's GPUs again
+            os.environ.update(env)  # The program's first lines may have set the launcher's GPUs again.
             hydra_job.run(run, job, arguments["task_function"], serve, record)
             leave()
 
@@ -123,7 +123,7 @@ def execute(program: Program, target: str, after_imports: Callable[[], None] = l
 
 
 def _end_of_definitions(body: list[ast.stmt]) -> int:
-    """The main guard, or in a script without one, the first statement that does some work."""
+    """Return the index of the main guard or, without one, of the first statement that does some work."""
     for index, statement in enumerate(body):
         if isinstance(statement, ast.If) and "__name__ == '__main__'" in ast.unparse(statement.test):
             return index

@@ -36,7 +36,7 @@ def main(
     system.redirect(0, os.devnull)
     system.redirect(1, folder.log(number, "out"))
     system.redirect(2, folder.log(number, "out" if job.settings.stderr_to_stdout else "err"))
-    for stream in (sys.stdout, sys.stderr):  # a line is one write, so workers' lines cannot tear it
+    for stream in (sys.stdout, sys.stderr):  # A line is one write, so workers' lines cannot tear it.
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
         _notice_failed_writes(stream.buffer)
     system.line_buffer_c_stdout()
@@ -95,7 +95,7 @@ def _notice_failed_writes(file: Any) -> None:
 
 
 def _as_sigterm(*_: object) -> None:
-    """Slurm's time-limit warning, for a program that knows only SIGTERM."""
+    """Pass Slurm's time-limit warning on to a program that knows only SIGTERM."""
     signal.raise_signal(signal.SIGTERM)
 
 
@@ -119,13 +119,14 @@ class _Recorder:
                 print(error.code, file=sys.stderr)
             text = stacks.render_exception(error)
         elif error:
-            while type(error).__name__ == "InstantiationException" and error.__cause__:  # Hydra's wrapping
+            # Hydra has wrapped the real error.
+            while type(error).__name__ == "InstantiationException" and error.__cause__:
                 error = error.__cause__
             lines = traceback.format_exception_only(error)
             message = (lines[-1] if isinstance(error, SyntaxError) else "".join(lines)).strip()
             text = stacks.render_exception(error)
         self._code = 1 if message else exit_code or 0
-        if os.getpid() != self._pid:  # a child that the program forked has run to the end
+        if os.getpid() != self._pid:  # A child that the program forked has run to the end.
             return
         try:
             result = json.loads(json.dumps(result, allow_nan=False, default=lambda value: value.item()))

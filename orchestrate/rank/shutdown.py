@@ -18,9 +18,9 @@ from orchestrate.util import stacks, system
 
 def leave(code: int) -> NoReturn:
     try:
-        if code == 0:  # after a failure the threads may never end
+        if code == 0:  # After a failure the threads may never end.
             python_hooks.join_threads()
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise as workers are ended
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise as workers are ended.
         python_hooks.run_exit_handlers()
         _drop_globals()
         _close_files()
@@ -45,13 +45,16 @@ def _close_files() -> None:
     standard = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
     files = [obj for obj in objects if type(obj) in kinds and not any(obj is s for s in standard)]
     for file in sorted(files, key=_depth):
-        with contextlib.suppress(Exception):  # as at Python's exit: whatever a half-closed object raises
-            if file.writable():
-                file.close() if _depth(file) < 2 else file.flush()
+        # A half-closed object may raise anything, and Python's own exit ignores that too.
+        with contextlib.suppress(Exception):
+            if file.writable() and _depth(file) < 2:
+                file.close()
+            elif file.writable():
+                file.flush()
 
 
 def _depth(file: object) -> int:
-    """Text first, then compressors, which write a trailer when closed, and then the files under them."""
+    """Order files for closing: text first, then compressors, which write a trailer, and then the files under them."""
     if isinstance(file, io.TextIOBase):
         return 0
     return 2 if type(file).__module__ == "_io" else 1

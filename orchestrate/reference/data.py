@@ -36,7 +36,7 @@ def digits(train: bool, shift: int = 0) -> Images:
 
 
 def fashion_mnist(folder: str, train: bool, shift: int = 0) -> Images:
-    """Zalando Research's Fashion-MNIST: 60,000 training and 10,000 test images."""
+    """Load Zalando Research's Fashion-MNIST, which has 60,000 training and 10,000 test images."""
     part = "train" if train else "t10k"
     images = _read_idx(Path(folder).expanduser(), f"{part}-images-idx3-ubyte")
     labels = _read_idx(Path(folder).expanduser(), f"{part}-labels-idx1-ubyte")
@@ -56,7 +56,7 @@ def _read_idx(folder: Path, name: str) -> torch.Tensor:
 
 
 def balanced_sampler(dataset: Any) -> WeightedRandomSampler:
-    """Draws every class equally often."""
+    """Return a sampler that draws every class equally often."""
     known = getattr(dataset, "targets", None)
     targets = torch.as_tensor([int(dataset[i][1]) for i in range(len(dataset))] if known is None else known)
     return WeightedRandomSampler((1 / targets.bincount()[targets]).tolist(), len(targets))

@@ -17,11 +17,11 @@ from orchestrate.reference.data import balanced_sampler
 from orchestrate.reference.reporting import Reporter
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-_CHECK_LOSS_EVERY = 50  # steps; looking at it makes the CPU wait for the GPU
+_CHECK_LOSS_EVERY = 50  # Looking at the loss makes the CPU wait for the GPU, so that is done only every so many steps.
 
 
 def train(cfg: DictConfig) -> float | None:
-    """Returns the validation accuracy, or None if it stopped early to be resumed."""
+    """Train, and return the validation accuracy, or None after stopping early to be resumed."""
     me, task = orchestrate.init(), cfg.task
     torch.manual_seed(cfg.seed)
     batch_size, rest = divmod(cfg.data.batch_size, me.world_size * task.accumulate)
@@ -52,7 +52,7 @@ def train(cfg: DictConfig) -> float | None:
     if me.device.type == "cpu" and me.world_size > 2:
         _settle_buckets(ddp, train_set)
     forward = torch.compile(ddp) if task.compile else ddp
-    torch.manual_seed(cfg.seed + 1 + me.rank)  # each rank its own dropout
+    torch.manual_seed(cfg.seed + 1 + me.rank)  # Each rank has its own dropout.
     checkpoints = orchestrate.Checkpoints(
         keep=task.keep, model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler, batches=batches
     )
@@ -102,7 +102,7 @@ def train(cfg: DictConfig) -> float | None:
         reporter.metrics(step, f"epoch {epoch + 1}/{epochs}", **({"loss": total / count} if count else {}), **scores)
         checkpoints.save(step, score=scores["val_accuracy"])
 
-    if not scores:  # it was resumed at its very end
+    if not scores:  # It was resumed at its very end.
         scores = _evaluate(model, val_batches, me.device, autocast)
         reporter.metrics(step, f"step {step}", **scores)
     return scores["val_accuracy"]
@@ -110,7 +110,7 @@ def train(cfg: DictConfig) -> float | None:
 
 @torch.no_grad()
 def _evaluate(model: torch.nn.Module, batches: Any, device: torch.device, autocast: Any) -> dict[str, float]:
-    for buffer in model.buffers():  # each rank has its own batch norm statistics; the checkpoint has rank 0's
+    for buffer in model.buffers():  # Each rank has its own batch norm statistics; the checkpoint has rank 0's.
         dist.broadcast(buffer, 0)
     model.eval()
     sums = torch.zeros(3, dtype=torch.float64, device=device)
@@ -139,8 +139,10 @@ def _require_finite(loss: torch.Tensor, step: int) -> None:
 
 
 def _autocast_dtype(precision: str, device: torch.device) -> torch.dtype | None:
-    if precision == "auto":
-        precision = "fp32" if device.type == "cpu" else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
+    if precision == "auto" and device.type == "cpu":
+        precision = "fp32"
+    elif precision == "auto":
+        precision = "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
     if precision not in _PRECISIONS:
         raise ValueError(f"task.precision is {precision!r}. Set it to auto, {', '.join(_PRECISIONS)}.")
     return _PRECISIONS[precision]

@@ -57,7 +57,7 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 
 def try_write(path: Path, record: Any) -> bool:
-    """For processes that must carry on when the disk is full, or the folder is not theirs."""
+    """Return whether the record was written. Some processes must carry on when the disk is full, or not theirs."""
     try:
         write(path, record)
     except OSError:
@@ -90,7 +90,7 @@ def tail(path: Path, lines: int = 12) -> str:
 
 @functools.cache
 def _field_types(kind: type) -> dict[str, Any]:
-    """Each field's record or enum class, or None where JSON's own value will do."""
+    """Return each field's record or enum class, or None where JSON's own value will do."""
     found = {}
     for name, hint in typing.get_type_hints(kind).items():
         inner = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint

@@ -11,7 +11,7 @@ from orchestrate.runs.folder import MARKER, RunFolder
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import did_you_mean
 
-DOCTOR = "doctor"  # the name of its test launches, which are never taken for the latest run
+DOCTOR = "doctor"  # `doctor` gives this name to its test launches, which are never taken for the latest run.
 
 
 def _index() -> Path:
@@ -21,7 +21,7 @@ def _index() -> Path:
 
 
 def remember(run: RunFolder) -> None:
-    with contextlib.suppress(OSError):  # without a writable home, runs are still found by folder
+    with contextlib.suppress(OSError):  # Without a writable home, runs are still found by folder.
         _index().parent.mkdir(parents=True, exist_ok=True)
         with _index().open("ab") as file:
             file.write(os.fsencode(run.path) + b"\0")
@@ -40,7 +40,7 @@ def recent() -> list[RunFolder]:
 
 
 def find(word: str | None) -> RunFolder:
-    """The run in that folder, or the latest of that name, or the latest of all."""
+    """Return the run in that folder, or the latest of that name, or the latest of all."""
     if word and (Path(word) / MARKER).exists():
         runs = [RunFolder(word)]
     elif word:
@@ -57,7 +57,7 @@ def find(word: str | None) -> RunFolder:
 
 
 def _name(run: RunFolder) -> str:
-    with contextlib.suppress(Refused, OSError):  # one damaged run must not hide the others
+    with contextlib.suppress(Refused, OSError):  # One damaged run must not hide the others.
         if record := files.read(records.Run, run.record):
             return record.name
     return ""

@@ -19,7 +19,7 @@ from orchestrate.runs.records import Attempt, Job, Program, Run, State, Verdict
 from orchestrate.util.errors import Refused
 
 MARKER = ".orchestrate"
-JOB_ID = "{job-id}"  # stands in a job's folder name until the job has an id
+JOB_ID = "{job-id}"  # It stands in a job's folder name until the job has an id.
 _NUMBER = "(0|[1-9][0-9]*)"
 
 
@@ -52,7 +52,7 @@ class RunFolder:
     def locked(self, name: str = "lock") -> Iterator[None]:
         """Keep two processes on one host from doing the same thing to the run at the same moment."""
         with (self.meta / name).open("w") as file:
-            with contextlib.suppress(OSError):  # Lustre may be mounted without flock
+            with contextlib.suppress(OSError):  # Lustre may be mounted without flock.
                 fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
@@ -69,7 +69,7 @@ class RunFolder:
 
     def require_ours(self) -> None:
         """What is in a run folder gets run, so no other user may have made it, or a link in its place."""
-        with tempfile.TemporaryFile(dir=self.path) as ours:  # some file systems map our id to another
+        with tempfile.TemporaryFile(dir=self.path) as ours:  # Some file systems map our id to another.
             trusted = {0, os.geteuid(), os.fstat(ours.fileno()).st_uid}
         for path in (self.path, self.meta):
             if os.path.lexists(path) and {path.lstat().st_uid, path.stat().st_uid} - trusted:
@@ -143,7 +143,7 @@ class RunFolder:
         return AttemptFolder(self._attempts / f"{job}.{number}", job, number)
 
     def attempts(self) -> dict[int, list["AttemptFolder"]]:
-        """Each job's attempts, oldest first."""
+        """Return each job's attempts, oldest first."""
         found = defaultdict(list)
         for attempt in sorted(map(self.attempt_named, self.attempt_names()), key=lambda a: a.number):
             found[attempt.job].append(attempt)
@@ -164,7 +164,7 @@ class RunFolder:
 
 @dataclass(frozen=True)
 class LaunchFolder:
-    """What all the jobs of one command share."""
+    """All the jobs of one command share this folder."""
 
     path: Path
 
@@ -196,7 +196,7 @@ class LaunchFolder:
         return program
 
     def copies(self) -> dict[str, str]:
-        """Each folder in the snapshot, to its copy."""
+        """Return the copy of each folder that is in the snapshot."""
         return {folder: str(self.code / name) for folder, name in self.program().snapshot.items()}
 
 
@@ -220,7 +220,7 @@ class AttemptFolder:
 
     @property
     def observed_verdict(self) -> Path:
-        """An observer's verdict, for a job that could not write its own last one."""
+        """An observer writes it for a job that could not write its own last verdict."""
         return self.path / "obituary.json"
 
     @property
@@ -229,7 +229,7 @@ class AttemptFolder:
 
     @property
     def notes(self) -> Path:
-        """The supervisor's words for the console."""
+        """The supervisor writes here what the console must say."""
         return self.path / "notes.txt"
 
     @property
@@ -256,7 +256,7 @@ class AttemptFolder:
         return self.ranks / f"{rank}.{record}"
 
     def rank_records(self) -> dict[str, set[int]]:
-        """For each kind of record, the ranks that have one."""
+        """Return, for each kind of record, the ranks that have one."""
         found = defaultdict(set)
         for name in _listing(self.ranks, rf"{_NUMBER}\..+"):
             rank, _, record = name.partition(".")
@@ -280,14 +280,14 @@ class AttemptFolder:
 
 
 def shown(path: Path) -> str:
-    """A path as the user would type it."""
+    """Return a path as the user would type it."""
     with contextlib.suppress(ValueError, FileNotFoundError):
         return str(path.relative_to(Path.cwd()))
     return str(path)
 
 
 def relocate(path: str, copies: dict[str, str]) -> str:
-    """Where a path lies in a snapshot; unchanged if it was not copied."""
+    """Return where a path lies in a snapshot, or the same path if it was not copied."""
     if any(Path(path).is_relative_to(copy) for copy in copies.values()):
         return path
     for folder, copy in copies.items():

@@ -12,7 +12,7 @@ from orchestrate.runs import files
 
 @dataclass(frozen=True)
 class Summary:
-    """The latest values up to an offset in each file, so that `status` need not read it all."""
+    """It holds the latest values up to an offset in each file, so that `status` need not read it all."""
 
     offsets: dict[str, int] = field(default_factory=dict)
     values: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -23,7 +23,7 @@ def file_of(folder: Path, rank: int) -> Path:
 
 
 def latest(folder: Path) -> dict[str, Any]:
-    """The latest value of each metric. Where several ranks log a name, the lowest counts."""
+    """Return the latest value of each metric. Where several ranks log a name, the lowest counts."""
     merged: dict[str, Any] = {}
     for _, values in sorted(_summarise(folder).values.items(), key=lambda item: -int(item[0])):
         merged.update(values)

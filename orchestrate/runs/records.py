@@ -28,7 +28,7 @@ class State(str, Enum):
 
 
 class Stop(str, Enum):
-    """Why a job was told to stop."""
+    """This is the reason why a job was told to stop."""
 
     INTERRUPT = "interrupt"
     TERMINATE = "terminate"
@@ -42,24 +42,25 @@ class Run:
     format: int
     name: str
     created: float
-    launcher: ProcessId | None = None  # while it may still submit jobs
+    launcher: ProcessId | None = None  # That process may still submit jobs.
     git_commit: str | None = None
     git_dirty: bool | None = None
-    jobs: int = 0  # a record with a higher number is of a submission that was cut short
+    jobs: int = 0  # A record with a higher number is of a submission that was cut short.
     is_open_ended: bool = False  # Its sweeper may add jobs for as long as the launcher lives.
 
 
 @dataclass(frozen=True)
 class Program:
-    """How a rank finds the user's code."""
+    """A rank finds the user's code through this."""
 
-    kind: str  # file, module: a Hydra program; function: a pickled task; script: any Python file
+    kind: str  # A file or a module is a Hydra program, a function is a pickled task, and a script is any Python file.
     target: str
     argv: list[str]
     cwd: str
     sys_path: list[str]
-    task: str = ""  # the task function's module and name
-    snapshot: dict[str, str] = field(default_factory=dict)  # each folder that was copied, to its copy's name
+    task: str = ""  # It names the task function, with its module.
+    # It leads from each folder that was copied to its copy's name.
+    snapshot: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Size:
     nodes: int
     tasks_per_node: int
     gpus_per_node: int
-    cores_per_task: int | None = None  # None: as Slurm allocates
+    cores_per_task: int | None = None  # None leaves it to Slurm.
 
     @property
     def ranks(self) -> int:
@@ -75,7 +76,9 @@ class Size:
 
     def __str__(self) -> str:
         nodes = f"{self.nodes} nodes x " if self.nodes > 1 else ""
-        devices = f"{self.gpus_per_node} GPU(s){' each' if nodes else ''}" if self.gpus_per_node else "the CPU"
+        devices = "the CPU"
+        if self.gpus_per_node:
+            devices = f"{self.gpus_per_node} GPU(s){' each' if nodes else ''}"
         return f"{nodes}{self.tasks_per_node} rank(s) on {devices}"
 
 
@@ -83,15 +86,15 @@ class Size:
 class Job:
     number: int
     overrides: list[str]
-    dir: str  # relative to the run folder, if inside it
+    dir: str  # It is relative to the run folder, if it lies inside that.
     backend: str
     size: Size
     settings: Settings
-    env: dict[str, str] = field(default_factory=dict)  # hydra.job.env_set, less what came from the environment
+    env: dict[str, str] = field(default_factory=dict)  # It has hydra.job.env_set, less what came from the environment.
     launch: int = 0
     use_snapshot: bool = True
-    first_attempt: int = 0  # of the latest submission
-    owner: ProcessId | None = None  # the process that is to start it: the local queue, or the submitter
+    first_attempt: int = 0  # The latest submission begins with this attempt.
+    owner: ProcessId | None = None  # This process is to start the job: the local queue, or the submitter.
     slurm_id: str | None = None
 
 
@@ -118,11 +121,11 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Instruction:
-    """From the supervisor to the guards."""
+    """The supervisor writes it, and the guards obey it."""
 
     stop: Stop | None = None
     abort: bool = False
-    look: int = 0  # raised to ask for a Sample
+    look: int = 0  # The supervisor raises this number to ask for a Sample.
 
 
 @dataclass(frozen=True)
@@ -138,29 +141,29 @@ class Placement:
 
 @dataclass(frozen=True)
 class Outcome:
-    """A rank's own account of how its program ended."""
+    """A rank gives this account of how its program ended."""
 
     time: float
     error: str | None = None
     traceback: str = ""
-    exit_code: int | None = None  # given to sys.exit
+    exit_code: int | None = None  # The program gave this to sys.exit.
     result: Any = None
-    asks_to_stop: bool = False  # it calls should_stop()
-    told_to_stop: bool = False  # which returned true
+    asks_to_stop: bool = False  # It calls should_stop().
+    told_to_stop: bool = False  # That call has returned true.
     warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Exit:
-    """A guard's account of how its rank's process ended."""
+    """A guard gives this account of how its rank's process ended."""
 
     time: float
-    code: int  # negative for a signal
-    killed: bool = False  # by the guard
-    signalled: bool = False  # told to stop while its program ran
+    code: int  # It is negative for a signal.
+    killed: bool = False  # The guard has killed it.
+    signalled: bool = False  # It was told to stop while its program ran.
     traceback: str = ""
-    last_words: str = ""  # the end of its stderr
-    stray_gpus: list[str] = field(default_factory=list)  # other ranks' GPUs on which it held a context
+    last_words: str = ""  # This is the end of its stderr.
+    stray_gpus: list[str] = field(default_factory=list)  # It held a context on these GPUs of other ranks.
 
 
 @dataclass(frozen=True)
@@ -172,10 +175,10 @@ class Collective:
 
 @dataclass(frozen=True)
 class Sample:
-    """What a rank is doing now."""
+    """A guard reports with this what its rank is doing now."""
 
     look: int = 0
-    where: str = ""  # the innermost line of the user's code
+    where: str = ""  # This is the innermost line of the user's code.
     stacks: str = ""
     frozen: bool = False
     debugged: bool = False
@@ -183,16 +186,16 @@ class Sample:
     joining: bool = False
     collective: Collective | None = None
     finished_collectives: int | None = None
-    worker: int | None = None  # the loader worker that it waits for
+    worker: int | None = None  # It waits for this loader worker.
     worker_where: str = ""
-    passes: int = 0  # over a loader, to its end
-    batches: int = 0  # in the latest of those
+    passes: int = 0  # It has taken this many whole passes over a loader.
+    batches: int = 0  # The latest of those had this many batches.
 
 
 @dataclass(frozen=True)
 class Failure:
     rank: int | None
-    kind: str  # exception, signal, exit, hang, timeout, scheduler or lost
+    kind: str  # It is exception, signal, exit, hang, timeout, scheduler or lost.
     message: str
 
 
@@ -201,9 +204,9 @@ class Verdict:
     state: State
     time: float = 0.0
     failure: Failure | None = None
-    detail: str = ""  # a traceback, a stall report, a fix
-    note: str = ""  # why it stopped, or which ranks were stopped with it
+    detail: str = ""  # It may hold a traceback, a stall report and a fix.
+    note: str = ""  # It says why the job stopped, or which ranks were stopped with it.
     result: Any = None
     stop: Stop | None = None
-    again: bool = False  # another attempt is expected
+    again: bool = False  # Another attempt is expected.
     warnings: list[str] = field(default_factory=list)  # Reasons not to trust the job's result or its logs.

@@ -1,4 +1,4 @@
-"""From what each rank is doing to a short report on who holds the others up. Pure."""
+"""From what each rank is doing to a short report on who holds the others up. These functions are pure."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
@@ -10,10 +10,10 @@ from orchestrate.util.words import numbered
 
 @dataclass(frozen=True)
 class Diagnosis:
-    lines: list[str]  # the odd one out comes first
+    lines: list[str]  # The odd one out comes first.
     culprit: int | None
-    hopeless: bool  # some rank is gone, or waits for a peer or a worker, and nobody is debugging
-    kind: str = "hang"  # of the failure, if the job is ended for this
+    hopeless: bool  # Some rank is gone, or waits for a peer or a worker, and nobody is debugging.
+    kind: str = "hang"  # The failure gets this kind, if the job is ended.
 
 
 def diagnose(
@@ -43,7 +43,7 @@ def diagnose(
     if culprit is None and answered and all(_in_first_collective(sample) for sample in answered.values()):
         lines.append("Every rank is in its first collective, so the transport is at fault: run `doctor`.")
     waiting = bool(waits or timed_out) or any(sample.worker is not None for sample in answered.values())
-    gone = len(answered) < len(samples)  # Slurm misses a node that restarts quickly
+    gone = len(answered) < len(samples)  # Slurm misses a node that restarts quickly.
     hopeless = (waiting or gone) and not any(sample.debugged for sample in answered.values())
     return Diagnosis(lines, culprit, hopeless, "lost" if gone else "hang")
 
@@ -59,7 +59,7 @@ def _same(one: Collective, other: Collective | None) -> bool:
 
 
 def _awaited(waits: Mapping[int, Collective], samples: Mapping[int, Sample]) -> Collective | None:
-    """The collective that most ranks are in. In a tie, that of those still in their pass over the data."""
+    """Return the collective that most ranks are in. In a tie, that of those still in their pass over the data."""
     votes = Counter((wait.name, wait.number) for wait in waits.values())
     ranks = sorted(waits, key=lambda r: (samples[r].passes, -votes[waits[r].name, waits[r].number], r))
     return waits[ranks[0]] if ranks else None
@@ -76,7 +76,7 @@ def _name(collective: Collective) -> str:
 def _describe(
     sample: Sample | None, with_majority: bool, awaited: Collective | None, passes: int | None
 ) -> tuple[int, str]:
-    """How early in the report a rank belongs, and its words. A NUL marks each verb that must agree with the count."""
+    """Return how early in the report a rank belongs, and its words. A NUL marks each verb that must agree in number."""
     if sample is None:
         return 0, "\0does not answer: the node or the guard may be down"
     at = f" at {sample.where}" if sample.where else ""

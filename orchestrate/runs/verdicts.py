@@ -1,4 +1,4 @@
-"""From the records of an attempt's ranks to its verdict. Pure."""
+"""Judges an attempt from the records of its ranks. These functions are pure."""
 
 import math
 import re
@@ -40,8 +40,8 @@ class RankEnd:
     placement: Placement | None = None
     outcome: Outcome | None = None
     exit: Exit | None = None
-    joining: bool = False  # it has called init_process_group
-    lost: bool = False  # its guard is gone, and left no record
+    joining: bool = False  # It has called init_process_group.
+    lost: bool = False  # Its guard is gone, and left no record.
 
     @property
     def time(self) -> float:
@@ -83,13 +83,13 @@ class RankEnd:
 
 
 def causes(ends: Sequence[RankEnd], stop: Stop | None) -> list[RankEnd]:
-    """The ranks that failed on their own account, earliest first."""
+    """Return the ranks that failed on their own account, earliest first."""
     own = [end for end in ends if end.failed and not end.is_victim and not (stop and _ended_by_stop(end))]
     return sorted(own, key=lambda end: end.time)
 
 
 def deserter(ends: Sequence[RankEnd]) -> RankEnd | None:
-    """A rank that finished while others still needed it."""
+    """Return a rank that finished while others still needed it."""
     finished = sorted((end for end in ends if end.finished), key=lambda end: end.time)
     if any(end.is_victim and not end.timed_out for end in ends):
         return finished[0] if finished else None
@@ -107,7 +107,7 @@ def judge(
         return _blame(own[0], ends, gpu_visibility)
     if hang:
         first, *rest = hang.lines
-        if rest and rest[0].startswith(" "):  # the line at which the culprit stands
+        if rest and rest[0].startswith(" "):  # That is the line at which the culprit stands.
             first = f"{first} {rest.pop(0).strip()}"
         return Verdict(State.FAILED, 0, Failure(hang.culprit, hang.kind, first), "\n".join(rest), "The job hung.")
     if not stop and (left := deserter(ends)):
@@ -134,7 +134,7 @@ def warnings(verdict: Verdict, ends: Sequence[RankEnd], disk_was_full: bool) -> 
 
 
 def lost(what: str) -> Verdict:
-    """For a job that one of the launcher's own processes has let down."""
+    """Return the verdict on a job that one of the launcher's own processes has let down."""
     return Verdict(State.FAILED, failure=Failure(None, "lost", what), detail="`resume` starts it again.")
 
 
@@ -149,7 +149,7 @@ def _completed(end: RankEnd) -> bool:
         return False
     if end.outcome and end.outcome.asks_to_stop:
         return not end.outcome.told_to_stop
-    return not end.exit.signalled  # else its own handler may have cut the work short
+    return not end.exit.signalled  # Its own handler may have cut the work short.
 
 
 def _stopped(ends: Sequence[RankEnd], stop: Stop) -> Verdict:

@@ -16,7 +16,7 @@ from orchestrate.runs.records import State, Verdict
 
 
 class JobFailed(CompactHydraException):
-    """What a sweeper gets for a job that did not complete. Hydra prints it without a traceback."""
+    """A sweeper gets this for a job that did not complete. Hydra prints it without a traceback."""
 
 
 def of(run: RunFolder, planned: Planned, verdict: Verdict, own_exception: bool) -> JobReturn:

@@ -86,9 +86,9 @@ def _run_under_hydra(
 def _program(request: Request) -> Program:
     cwd, given = os.getcwd(), request.app or request.script
     path = [os.path.abspath(entry) for entry in sys.path]
-    if given is None:  # the user's modules are found in the working directory
+    if given is None:  # The user's modules are found in the working directory.
         return Program("function", cwd, [], cwd, list(dict.fromkeys([cwd, *path])))
-    rest = path[1:] + path[:1]  # ours goes last: the program's own folder takes its place
+    rest = path[1:] + path[:1]  # Ours goes last: the program's own folder takes its place.
     if os.path.isfile(given):
         target = os.path.abspath(given)
         kind = "file" if request.app else "script"
@@ -106,9 +106,9 @@ def _program(request: Request) -> Program:
 
 
 def _is_better_cold(script: str) -> bool:
-    """A script that imports only Python's own library gains nothing from the warm template.
+    """A script that imports only Python's own library gains nothing from the warm queue.
 
-    One that sets variables above its import of torch expects torch to read them, which the template's has done.
+    One that sets variables above its import of torch expects torch to read them, which the queue's has done.
     """
     source = Path(script).read_bytes().decode(errors="replace")
     imports = re.findall(r"(?m)(?:^|[;:])\s*(?:from\s+(\S+)\s+import\b|import\s+([^#;\n]+))", source)

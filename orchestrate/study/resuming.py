@@ -59,7 +59,7 @@ def _plan(run: RunFolder, jobs: list[Job], changes: dict[str, Any], request: Res
 
 
 def _changes(overrides: list[str]) -> dict[str, Any]:
-    """The launcher keys to change, with values of the right types."""
+    """Return the launcher keys to change, with values of the right types."""
     known = OmegaConf.structured(schema.LocalSettings)
     keys = []
     for override in OverridesParser.create().parse_overrides(list(map(experiment.checked, overrides))):

@@ -113,7 +113,7 @@ def _command_for(verb: str, run: RunFolder) -> str:
 
 
 class _Stops:
-    """The stop signals that the command has received."""
+    """It counts the stop signals that the command receives, and passes them on."""
 
     def __init__(self, submission: Submission) -> None:
         self.count, self.is_announced = 0, False

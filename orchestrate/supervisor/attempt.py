@@ -27,7 +27,7 @@ STOP_SIGNALS = {
 }
 _HEARTBEAT_S = 10
 _POLL_S = 0.25
-_CAUSE_S = 0.8  # how long peers' connection errors wait for their cause to show
+_CAUSE_S = 0.8  # The connection errors of a rank's peers wait this long for their cause to show.
 _LOOK_S = 4
 _ABORT_S = 3
 _UNJOINED_S = 180
@@ -47,7 +47,7 @@ class RunningAttempt:
         self._ends = [verdicts.RankEnd(rank) for rank in range(job.size.ranks)]
         self._clock = StallClock(job, folder)
         self._hang: stall.Diagnosis | None = None
-        self._store_end: int | None = None  # its exit code, if it died while the job needed it
+        self._store_end: int | None = None  # This is the store's exit code, if it died while the job needed it.
         self._reported = self._disk_was_full = False
         self._next_look = self._victim_since = 0.0
         self._give_up_at = float("inf")
@@ -103,7 +103,7 @@ class RunningAttempt:
                     self._folder.record.touch()
         self._read_ends([rank for ranks in self._tasks.values() for rank in ranks])
         for pid in self._tasks:
-            processes.send(pid, signal.SIGTERM)  # srun then kills its tasks, which SIGKILL would leave running
+            processes.send(pid, signal.SIGTERM)  # srun then kills its tasks, which SIGKILL would leave running.
             time.sleep(0.2 / len(self._tasks))
         processes.end_descendants()
         self._listener.close()
@@ -144,7 +144,7 @@ class RunningAttempt:
         """Bring `_ends` up to date. `gone` are ranks whose guards have ended."""
         present = self._folder.rank_records()
         if any(rank not in present["exit"] for rank in gone) and self._job.size.nodes > 1:
-            time.sleep(1)  # a record from another host may show late
+            time.sleep(1)  # A record from another host may show late.
             present = self._folder.rank_records()
         for rank in present["stop"] if self.instruction.stop is None else ():
             instruction = files.read(Instruction, self._folder.of_rank(rank, "stop"))
@@ -169,7 +169,7 @@ class RunningAttempt:
         if verdicts.causes(self._ends, stop):
             self._abort()
         elif stop:
-            return  # those that are saving keep their grace
+            return  # Those that are saving keep their grace.
         elif any(end.timed_out for end in self._ends):
             diagnosis = self._diagnose()
             if diagnosis.culprit is not None:

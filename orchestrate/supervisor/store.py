@@ -13,7 +13,7 @@ def reserve_port(nodes: int, ranks: int) -> socket.socket:
     listener = socket.socket()
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.bind(("127.0.0.1" if nodes == 1 else "", 0))
-    if ranks > 1:  # a lone task may start ranks of its own, which then listen on the port themselves
+    if ranks > 1:  # A lone task may start ranks of its own, which then listen on the port themselves.
         listener.listen(4096)
     return listener
 
@@ -26,7 +26,7 @@ def start(listener: socket.socket) -> int:
 
 def _exec(fd: int) -> None:
     command = processes.engine_command("store", fd)
-    os.execv(command[0], command)  # its signals stay blocked: the store must outlast a stop
+    os.execv(command[0], command)  # Its signals stay blocked: the store must outlast a stop.
 
 
 def serve(fd: int) -> int:

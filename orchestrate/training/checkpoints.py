@@ -45,11 +45,11 @@ class Checkpoints:
             content = {"format": FORMAT, "step": int(step), "best": self._best, "random": states, "parts": parts}
             path = self._folder / f"step-{step:09}.pt"
             self._folder.mkdir(parents=True, exist_ok=True)
-            if is_best:  # first, or a kill in between would leave a best score without its weights
+            if is_best:  # This comes first, or a kill in between would leave a best score without its weights.
                 _write(self._folder / "best.pt", content)
             _write(path, content)
             self._prune(path)
-        group.true_everywhere(True)  # no rank leaves before the file is safe
+        group.true_everywhere(True)  # No rank leaves before the file is safe.
 
     def load(self, path: str | os.PathLike[str] | None = None) -> int:
         """Restore the latest checkpoint, or the one given. Returns its step, or 0 if there is none yet."""
@@ -103,7 +103,7 @@ class Checkpoints:
                 )
 
     def _saved(self) -> list[Path]:
-        """Newest first."""
+        """Return the checkpoints, the highest step first."""
         steps = {p: int(m[1]) for p in self._folder.glob("step-*.pt") if (m := re.fullmatch(r"step-(\d+)\.pt", p.name))}
         return sorted(steps, key=steps.__getitem__, reverse=True)
 
@@ -111,7 +111,7 @@ class Checkpoints:
         saved = self._saved()
         for index, path in enumerate(saved):
             if _is_intact(path):
-                for damaged in saved[:index]:  # out of the way, so that it is not kept in place of a good one
+                for damaged in saved[:index]:  # Move it away, so that it is not kept in place of a good one.
                     warnings.warn(f"{damaged} is unreadable; resuming from {path.name}", stacklevel=3)
                     damaged.replace(damaged.with_suffix(".damaged"))
                 return path
@@ -123,7 +123,7 @@ class Checkpoints:
 def _is_intact(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None  # torch.load does not check the sums
+            return archive.testzip() is None  # torch.load does not check the sums.
     except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
         return False
 
@@ -134,7 +134,7 @@ def _write(path: Path, content: dict[str, Any]) -> None:
         with temporary.open("wb") as file:
             try:
                 torch.save(content, file)
-            except RuntimeError as error:  # torch buries a full disk under an error of its own
+            except RuntimeError as error:  # torch buries a full disk under an error of its own.
                 raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
             file.flush()
             os.fsync(file.fileno())
@@ -170,7 +170,7 @@ def _is_sharded(part: Any) -> bool:
 
 
 def _unwrapped(part: Any) -> Any:
-    """Without DDP and torch.compile, whose prefixes would tie a checkpoint to them."""
+    """Return the part without DDP and torch.compile, whose prefixes would tie a checkpoint to them."""
     inner = part.module if isinstance(part, DistributedDataParallel) else torch_hooks.uncompiled(part)
     return part if inner is part else _unwrapped(inner)
 

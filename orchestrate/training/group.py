@@ -20,7 +20,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Rank:
     rank: int
-    local_rank: int  # among the ranks of its node, whatever LOCAL_RANK says
+    local_rank: int  # This is its place among the ranks of its node, whatever LOCAL_RANK says.
     world_size: int
     device: torch.device
     job_dir: Path
@@ -55,7 +55,7 @@ def _device(local_rank: int) -> torch.device:
 
 
 def job_dir() -> Path:
-    """Outside a launch, the working directory."""
+    """Return the job's folder or, outside a launch, the working directory."""
     return Path(os.environ.get(environment.JOB_DIR) or Path.cwd())
 
 
@@ -96,7 +96,7 @@ def true_everywhere(flag: bool) -> bool:
 @contextlib.contextmanager
 def rank_zero_first() -> Iterator[None]:
     """Rank 0 runs the block, and then the others do: one downloads, the rest find the files."""
-    true_everywhere(True)  # makes the side group, for which every rank is needed
+    true_everywhere(True)  # This makes the side group, for which every rank is needed.
     if position()[0] != 0:
         true_everywhere(True)
     yield

@@ -55,7 +55,7 @@ class _MapLoader(Loader):
         super().__init__(dataset, train, args, one_seed=train or (shuffle and sampler is None))
         self._order, self._batch_size = Order(dataset, sampler, shuffle, yields_batches=batch_size is None), batch_size
         self._drop_last = args.pop("drop_last", False)
-        self._sizes: deque[int] = deque()  # of the steps that the DataLoader has taken ahead of us
+        self._sizes: deque[int] = deque()  # These are of the steps that the DataLoader has taken ahead of us.
         self._loader = DataLoader(dataset, batch_sampler=_Plan(self), generator=self._generator, **args)
 
     def __len__(self) -> int:

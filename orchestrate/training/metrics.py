@@ -1,4 +1,4 @@
-"""`orchestrate.log`."""
+"""`orchestrate.log` appends metrics to this rank's file."""
 
 import functools
 import json
@@ -38,6 +38,6 @@ def _file() -> int | None:
     else:
         return None
     file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-    if (size := os.fstat(file).st_size) and os.pread(file, 1, size - 1) != b"\n":  # cut by a full disk
+    if (size := os.fstat(file).st_size) and os.pread(file, 1, size - 1) != b"\n":  # A full disk has cut the last line.
         os.write(file, b"\n")
     return file

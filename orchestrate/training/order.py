@@ -135,7 +135,7 @@ def _is_distributed(sampler: Any) -> bool:
 
 
 def _is_stateless(sampler: Any) -> bool:
-    """One of torch's own that draws from the global generator, which we seed."""
+    """Return whether it is one of torch's own that draws from the global generator, which we seed."""
     if type(sampler) is torch.utils.data.BatchSampler:
         return _is_stateless(sampler.sampler)
     return type(sampler).__module__.startswith("torch.utils.data") and getattr(sampler, "generator", None) is None

@@ -66,11 +66,11 @@ class _Agreement:
         return activity.told_to_stop
 
     def _watch(self) -> None:
-        pause = min(1.0, max(0.25, self._world_size / 300))  # keeps the store's load even as jobs grow
-        with contextlib.suppress(dist.DistError):  # the store has gone, and the job with it
+        pause = min(1.0, max(0.25, self._world_size / 300))  # This keeps the store's load even as jobs grow.
+        with contextlib.suppress(dist.DistError):  # The store has gone, and the job with it.
             while not (self._signalled or self._store.check(["asked"])):
                 if self._leaving.wait(pause):
-                    self._publish()  # the others may yet be asked, and must not wait for us
+                    self._publish()  # The others may yet be asked, and must not wait for us.
                     return
             with self._counting:
                 self._holding = True
@@ -78,7 +78,7 @@ class _Agreement:
             self._publish()
             keys = [str(rank) for rank in range(self._world_size)]
             while not self._store.check(keys) and not self._leaving.is_set():
-                time.sleep(0.01)  # a blocking wait would lock the store for the main thread too
+                time.sleep(0.01)  # A blocking wait would lock the store for the main thread too.
             if not self._leaving.is_set():
                 self._stop_at = 1 + max(int(calls) for calls in self._store.multi_get(keys))
             self._decided.set()

@@ -6,8 +6,8 @@ from typing import Any
 
 @dataclass
 class Activity:
-    joins: int = 0  # calls of init_process_group
-    fetching: Any = None  # the loader's iterator, while the program waits for a batch
+    joins: int = 0  # It counts the calls of init_process_group.
+    fetching: Any = None  # This is the loader's iterator, while the program waits for a batch.
     passes: int = 0
     batches: int = 0
     replaced_workers: int = 0

@@ -38,11 +38,11 @@ def without_stale(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def read_at_import(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables in which a warm template must agree with its ranks."""
+    """Return the variables in which a warm queue must agree with its ranks."""
     return {k: v for k, v in env.items() if _READ_AT_IMPORT.fullmatch(k) and k not in _SET_BY_IMPORTS}
 
 
 def own_device_index(env: Mapping[str, str]) -> int | None:
-    """Where this rank's first GPU stands among those it sees."""
+    """Return where this rank's first GPU stands among those it sees."""
     visible, own = gpus.parse_visible(env.get(VISIBLE, "")), gpus.parse_visible(env.get(OWN_GPUS, ""))
     return visible.index(own[0]) if own and own[0] in visible else None

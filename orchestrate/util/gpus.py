@@ -15,15 +15,15 @@ from orchestrate.util.errors import Refused
 
 @dataclass(frozen=True)
 class Gpu:
-    id: str  # as CUDA_VISIBLE_DEVICES takes it
+    id: str  # CUDA_VISIBLE_DEVICES takes it in this form.
     uuid: str | None = None
     name: str = ""
-    exclusive: bool = False  # its compute mode admits one process
-    pids: tuple[int, ...] = ()  # compute processes; in a container these may be the host's ids
+    exclusive: bool = False  # Its compute mode admits one process.
+    pids: tuple[int, ...] = ()  # These processes compute on it. In a container, their ids may be the host's.
 
 
 def parse_visible(value: str) -> list[str]:
-    """The ids in a value of CUDA_VISIBLE_DEVICES. As for CUDA, an invalid one (-1) ends the list."""
+    """Return the ids in a value of CUDA_VISIBLE_DEVICES. As for CUDA, an invalid one (-1) ends the list."""
     ids = (part.strip() for part in value.split(","))
     return list(itertools.takewhile(lambda id: id.isdecimal() or id.startswith(("GPU-", "MIG-")), ids))
 
@@ -33,7 +33,7 @@ def named_by_user() -> bool:
 
 
 def available() -> list[Gpu]:
-    """The inherited CUDA_VISIBLE_DEVICES in its order, else all that NVML finds."""
+    """Return the GPUs of the inherited CUDA_VISIBLE_DEVICES in its order, or else all that NVML finds."""
     if not named_by_user():
         return [gpu for device in _inventory() for gpu in device]
     ids = parse_visible(os.environ["CUDA_VISIBLE_DEVICES"])
@@ -56,12 +56,12 @@ def describe(ids: list[str]) -> list[Gpu]:
 
 
 def _inventory() -> list[list[Gpu]]:
-    """For each physical device, itself or its MIG instances."""
+    """Return a list for each physical device, with itself or its MIG instances."""
     import pynvml
 
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError:  # no driver
+    except pynvml.NVMLError:  # There is no driver.
         return []
     try:
         return [list(_instances(pynvml, index)) for index in range(pynvml.nvmlDeviceGetCount())]
@@ -71,7 +71,8 @@ def _inventory() -> list[list[Gpu]]:
 
 def _instances(nvml: Any, index: int) -> Iterator[Gpu]:
     def ask(query: str, *args: object, default: Any = None) -> Any:
-        with contextlib.suppress(nvml.NVMLError):  # not supported, not permitted, or an empty MIG slot
+        # The query is not supported or not permitted, or the MIG slot is empty.
+        with contextlib.suppress(nvml.NVMLError):
             return getattr(nvml, f"nvmlDeviceGet{query}")(*args)
         return default
 

@@ -6,7 +6,7 @@ _noted = False
 
 
 def note_them() -> None:
-    """Also for a background command, which a shell starts with SIGINT ignored."""
+    """Note each Ctrl-C, also in a background command, which a shell starts with SIGINT ignored."""
 
     def handle(*_: object) -> None:
         global _noted

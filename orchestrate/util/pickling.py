@@ -10,7 +10,7 @@ import cloudpickle
 
 
 def importable(definition: Any) -> bool:
-    """Whether a class or function can be found again by its name."""
+    """Return whether a class or function can be found again by its name."""
     found: Any = sys.modules.get(getattr(definition, "__module__", ""))
     for name in definition.__qualname__.split("."):
         found = getattr(found, name, None)

@@ -16,11 +16,11 @@ import psutil
 
 from orchestrate.util import system
 
-NUDGE = signal.SIGURG  # "look at the run folder now"; ignored by a process that is still starting
+NUDGE = signal.SIGURG  # It means "look at the run folder now". A process that is still starting ignores it.
 
 
 def engine_command(*args: object, package: Path = system.PACKAGE) -> list[str]:
-    """The command line of a helper process; see engine.py."""
+    """Return the command line of a helper process; see engine.py."""
     return [sys.executable, "-u", str(package / "engine.py"), *map(str, args)]
 
 
@@ -34,7 +34,8 @@ def fork(main: Callable[[], int | None], on_parent_death: int = signal.SIGKILL) 
     parent = os.getpid()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # about threads: callers know which they have
+        # Python warns about threads, but our callers know which they have.
+        warnings.simplefilter("ignore", DeprecationWarning)
         pid = os.fork()
     if pid:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -63,7 +64,7 @@ def send(pid: int, signum: int) -> None:
 
 
 def reap() -> dict[int, int]:
-    """The exit code of each child that has ended; negative for a signal."""
+    """Return the exit code of each child that has ended. It is negative for a signal."""
     ended = {}
     with contextlib.suppress(ChildProcessError):
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
@@ -75,12 +76,12 @@ def reap() -> dict[int, int]:
 
 def end_descendants(spare: Collection[int] = ()) -> None:
     """Kill and reap everything below this process, except the children in `spare` and theirs."""
-    deadline = time.monotonic() + 5  # a process inside a stuck driver cannot be killed
+    deadline = time.monotonic() + 5  # A process inside a stuck driver cannot be killed.
     while time.monotonic() < deadline and _has_children():
         children = [child for child in psutil.Process().children() if child.pid not in spare]
         if not children:
             return
-        for child in children:  # their own children come to us, and go in the next round
+        for child in children:  # Their own children come to us, and go in the next round.
             with contextlib.suppress(psutil.Error):
                 child.kill()
         for child in children:
@@ -91,7 +92,7 @@ def end_descendants(spare: Collection[int] = ()) -> None:
 
 
 def _has_children() -> bool:
-    """Listing them reads all of /proc."""
+    """Ask the kernel, because listing the children would read all of /proc."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
@@ -111,7 +112,7 @@ class Reviver:
             return
         self._next = time.monotonic() + 2
         frozen = set(filter(system.is_frozen, pids))
-        for pid in frozen & self._frozen:  # twice in a row, so not a whole job being suspended
+        for pid in frozen & self._frozen:  # It was frozen twice in a row, so this is not a whole job being suspended.
             send(pid, signal.SIGCONT)
         self._frozen = frozen
 

@@ -67,7 +67,7 @@ def _set_cpu_states(states: tuple[Any, ...]) -> None:
 
 
 def get_state() -> dict[str, Any]:
-    """In types that `weights_only` can load."""
+    """Return the generators' states, in types that `weights_only` can load."""
     name, keys, *rest = numpy.random.get_state()
     state = {"torch": torch.get_rng_state(), "numpy": (name, numpy.asarray(keys).tolist(), *rest)}
     cuda = {"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}

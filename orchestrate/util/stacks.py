@@ -42,12 +42,14 @@ def _is_ours(file: str) -> bool:
 
 @functools.cache
 def _distance(file: str) -> int:
-    """0 for the user's own code, 1 for an installed package, 2 for torch, 3 for Python and the launcher."""
+    """Return 0 for the user's own code, 1 for an installed package, 2 for torch, and 3 for Python and the launcher."""
     parts = Path(file).parts
     if _is_ours(file) or file.startswith("<"):
         return 3
     if "site-packages" in parts or "dist-packages" in parts:
-        return 3 if "hydra" in parts else 2 if "torch" in parts else 1
+        if "hydra" in parts:
+            return 3
+        return 2 if "torch" in parts else 1
     return 3 if os.path.realpath(file).startswith(_LIBRARIES) else 0
 
 
@@ -56,7 +58,7 @@ def is_users(file: str) -> bool:
 
 
 def walk(frame: FrameType | None) -> list[FrameType]:
-    """Outermost first, as every stack here."""
+    """Return a frame and its callers, the outermost first, as in every stack here."""
     return [step for step, _ in traceback.walk_stack(frame)][::-1] if frame else []
 
 
@@ -65,7 +67,7 @@ def frames_of(frame: FrameType | None) -> list[Frame]:
 
 
 def parse_dump(text: str) -> list[list[Frame]]:
-    """The threads in faulthandler's output. The main thread is the last."""
+    """Return the threads in faulthandler's output. The main thread is the last."""
     threads: list[list[Frame]] = []
     for line in text.encode().decode("unicode_escape", errors="replace").splitlines():
         if re.match(r"(Current thread|Thread|Stack) ", line):
@@ -81,12 +83,12 @@ def parse_traceback(text: str) -> list[Frame]:
 
 
 def where(stack: Sequence[Frame]) -> str:
-    """The innermost line that is nearest to being the user's own."""
+    """Return the innermost line that is nearest to being the user's own."""
     return str(min(reversed(stack), key=lambda frame: _distance(frame.file))) if stack else ""
 
 
 def render(stack: Sequence[Frame]) -> str:
-    """As a traceback prints it, from the program's first frame on."""
+    """Return the stack as a traceback prints it, from the program's first frame on."""
     start = max((i for i, frame in enumerate(stack) if frame.file.endswith("rank/hydra_job.py")), default=0)
     frames = list(itertools.dropwhile(lambda frame: _distance(frame.file) == 3, stack[start:])) or stack
     return "".join(traceback.format_list([(*frame, None) for frame in frames])).rstrip("\n")
@@ -102,7 +104,7 @@ def render_exception(error: BaseException) -> str:
 
 
 def distributed_call(stack: Sequence[Frame]) -> str | None:
-    """The function of torch.distributed in which this stack blocks."""
+    """Return the function of torch.distributed in which this stack blocks."""
     for frame in stack:
         if frame.file.endswith("distributed/distributed_c10d.py") and (
             frame.function == "init_process_group" or _COLLECTIVE.fullmatch(frame.function)

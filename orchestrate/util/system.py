@@ -15,7 +15,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-DUMP_STACK = signal.SIGRTMIN + 7  # faulthandler answers it, even while C code holds the GIL
+DUMP_STACK = signal.SIGRTMIN + 7  # faulthandler answers it, even while C code holds the GIL.
 DUMP_WORKER_STACK = signal.SIGRTMIN + 8  # The same, from a rank to a worker that has deadlocked.
 LOOPBACK_INTERFACE = "lo"
 SHARED_MEMORY = "/dev/shm"
@@ -38,7 +38,7 @@ class ProcessId:
     boot: str
     pid: int
     started: int
-    namespace: str = ""  # in a container, the same pid is another process
+    namespace: str = ""  # In a container, the same pid is another process.
 
     @classmethod
     def of(cls, pid: int) -> "ProcessId":
@@ -49,7 +49,7 @@ class ProcessId:
         return cls.of(os.getpid())
 
     def alive(self) -> bool | None:
-        """None where we cannot tell: on another host, or in another container."""
+        """Return None where we cannot tell: on another host, or in another container."""
         if self.boot != _boot_id():
             return False if self.host == socket.gethostname() else None
         if self.namespace != os.readlink("/proc/self/ns/pid"):
@@ -95,7 +95,7 @@ def is_traced(pid: int) -> bool:
 
 
 def seconds_awake(pid: int) -> float:
-    """How long its main thread has run, or waited for a core. 0 where the kernel does not count."""
+    """Return how long its main thread has run or waited for a core, or 0 where the kernel does not count."""
     with contextlib.suppress(OSError):
         return sum(map(int, Path(f"/proc/{pid}/schedstat").read_text().split()[:2])) / 1e9
     return 0.0
@@ -179,24 +179,24 @@ def duplicate_open_files() -> dict[int, int]:
 
 
 def cores() -> int:
-    """The cores that this process may use, within its affinity and its container's quota."""
+    """Return the cores that this process may use, within its affinity and its container's quota."""
     count = len(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError, ValueError):  # no cgroup file, or a quota of "max"
+    with contextlib.suppress(OSError, ValueError):  # There is no cgroup file, or the quota is "max".
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         count = min(count, math.ceil(int(quota) / int(period)))
     return count
 
 
 def memory_file() -> int:
-    """A nameless file in memory, which the size of /dev/shm does not limit."""
-    fd: int = _libc.memfd_create(b"orchestrate", _MFD_CLOEXEC)  # conda's Python is built without os.memfd_create
+    """Return a nameless file in memory, which the size of /dev/shm does not limit."""
+    fd: int = _libc.memfd_create(b"orchestrate", _MFD_CLOEXEC)  # conda's Python is built without os.memfd_create.
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd
 
 
 def short_path(folder: str) -> str:
-    """Another name for a folder, short enough for a socket's address, valid while this process lives."""
+    """Return another name for a folder, short enough for a socket's address, valid while this process lives."""
     return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_RDONLY)}"
 
 
@@ -208,13 +208,13 @@ def path_of(fd: int) -> str:
 def line_buffer_c_stdout() -> None:
     buffer = ctypes.c_void_p(None)
     _libc.malloc.restype = ctypes.c_void_p
-    buffer.value = _libc.malloc(8192)  # glibc keeps an unbuffered stream's single byte unless given one
+    buffer.value = _libc.malloc(8192)  # glibc keeps an unbuffered stream's single byte unless given one.
     _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, "stdout"), buffer, 1, ctypes.c_size_t(8192))
 
 
 def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # full, closed or replaced
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # The stream is full, closed or replaced.
             stream.flush()  # type: ignore[union-attr]
     _libc.fflush(None)
 
@@ -236,12 +236,12 @@ def die_with_parent(signum: int = signal.SIGKILL) -> None:
 
 
 def private_folder() -> str:
-    """A temporary folder that `remove_leftovers` finds if this process is killed."""
+    """Return a temporary folder that `remove_leftovers` finds if this process is killed."""
     return tempfile.mkdtemp(prefix=_folder_prefix(os.getpid()))
 
 
 def _folder_prefix(pid: int) -> str:
-    return f"orchestrate-{os.stat('/proc/self/ns/pid').st_ino}-{pid}-"  # containers may share /tmp
+    return f"orchestrate-{os.stat('/proc/self/ns/pid').st_ino}-{pid}-"  # Containers may share /tmp.
 
 
 def remove_leftovers(pid: int) -> None:
@@ -257,4 +257,6 @@ def how_ended(code: int) -> str:
     """`code` is negative for a signal."""
     if code >= 0:
         return f"exited with status {code}"
-    return f"was killed by {signal.Signals(-code).name if -code in list(signal.Signals) else f'signal {-code}'}"
+    if -code in list(signal.Signals):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"was killed by signal {-code}"

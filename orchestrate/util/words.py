@@ -15,7 +15,7 @@ def _spans(numbers: Iterable[int]) -> str:
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:
-    """`rank 1`, or `ranks 0, 2-7`."""
+    """Return words such as `rank 1`, or `ranks 0, 2-7`."""
     ordered = sorted(numbers)
     return f"{noun}{'' if len(ordered) == 1 else 's'} {_spans(ordered)}"
 
@@ -24,11 +24,15 @@ def duration(seconds: float | None) -> str:
     if seconds is None:
         return ""
     minutes, hours = int(seconds // 60 % 60), int(seconds // 3600)
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{int(seconds % 60):02}s" if minutes else f"{seconds:.0f}s"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    if minutes:
+        return f"{minutes}m{int(seconds % 60):02}s"
+    return f"{seconds:.0f}s"
 
 
 def short(value: object, width: int) -> str:
-    """A result or a metric, for a person."""
+    """Round and shorten a result or a metric, for a person."""
     rounded = json.loads(json.dumps(value), parse_float=_round)
     text = "" if value is None else json.dumps(rounded, ensure_ascii=False)
     return text if len(text) <= width else text[: width - 3] + "..."
@@ -40,12 +44,12 @@ def _round(text: str) -> float:
 
 
 def plain(text: str) -> str:
-    """One line that cannot steer a terminal."""
+    """Return the text as one line that cannot steer a terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)
 
 
 def literal(text: object) -> str:
-    """As a config value in which `${` stays text."""
+    """Return the text as a config value in which `${` stays text."""
     return str(text).replace("${", r"\${")
 
 
@@ -59,13 +63,13 @@ def quoted(value: str | int) -> str:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing."""
+    """Return a sentence to append to a message, or nothing."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
 def command_name() -> str:
-    """As the user typed it. A launch replaces `sys.argv`."""
+    """Return the command as the user typed it. A launch replaces `sys.argv`, so that cannot tell."""
     return "python launch.py" if any(Path(word).name == "launch.py" for word in sys.orig_argv[1:3]) else "orchestrate"
 
 

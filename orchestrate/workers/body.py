@@ -33,7 +33,7 @@ class QueuePlace:
 
 @dataclass(frozen=True)
 class Assignment:
-    """What one worker process is told beside the dataset."""
+    """One worker process is told this, beside the dataset."""
 
     task_pipe: Connection
     answer_pipe: Connection

@@ -20,7 +20,7 @@ def is_clean() -> bool:
     torch = sys.modules.get("torch")
     if threading.active_count() > 1 or (torch and torch.cuda.is_initialized()):
         return False
-    if system.native_threads() - _harmless_threads:  # OpenBLAS ends its threads at a fork; others stay
+    if system.native_threads() - _harmless_threads:  # OpenBLAS ends its threads at a fork; others stay.
         os.waitpid(processes.fork(lambda: 0), 0)
         time.sleep(0.005)
     return not system.native_threads() - _harmless_threads

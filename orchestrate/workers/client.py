@@ -50,14 +50,14 @@ def start_if_clean() -> None:
             ours.close()
             server.serve(theirs, baseline())
 
-        _server.pid = processes.fork(serve)  # its signals stay blocked
+        _server.pid = processes.fork(serve)  # Its signals stay blocked.
         theirs.close()
         if earlier:
             os.waitpid(earlier.pid, 0)
 
 
 def baseline() -> dict[variables.Key, variables.Variable]:
-    """The user's variables as they were when the server was forked."""
+    """Return the user's variables as they were when the server was forked."""
     return _server.baseline if _server else {}
 
 
@@ -76,10 +76,10 @@ def module_in_server(name: str) -> types.ModuleType | None:
 
 
 def has_loaded(owner: Any, imports: set[str]) -> bool:
-    """Whether a worker will have this module, class or function, once it has made those imports."""
+    """Return whether a worker will have this module, class or function, once it has made those imports."""
     assert _server
     module = owner.__name__ if isinstance(owner, types.ModuleType) else owner.__module__
-    if module == "__main__":  # what it defined later travels by value, with its attributes
+    if module == "__main__":  # What it defined later travels by value, with its attributes.
         return isinstance(owner, types.ModuleType) or id(owner) in {id(v.value) for v in baseline().values()}
     return module in _server.modules or module in imports
 

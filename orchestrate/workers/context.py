@@ -98,7 +98,7 @@ class _Context(multiprocessing.context.BaseContext):
 
 
 class Worker:
-    """What the DataLoader takes for a worker's process. The real process behind it may be replaced."""
+    """The DataLoader takes this for a worker's process. The real process behind it may be replaced."""
 
     def __init__(self, context: _Context, loop: Any, arguments: tuple[Any, ...]) -> None:
         self._context, self._loop = context, loop

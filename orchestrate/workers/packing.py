@@ -30,15 +30,15 @@ class Packer:
         self._must_be_exact = must_be_exact
         self._opaque: dict[variables.Key, Variable] = {}
         self._global_locks: set[int] = set()
-        self.names: set[str] = set()  # that the worker's code mentions
-        self.modules: set[str] = set()  # that the worker must import
-        self._scanned: dict[int, Any] = {}  # definitions, by their address
+        self.names: set[str] = set()  # The worker's code mentions these.
+        self.modules: set[str] = set()  # The worker must import these.
+        self._scanned: dict[int, Any] = {}  # The definitions are kept by their address.
         self._own = {module.__name__ for module in stacks.users_modules()}
         self.variables = variables.find()
-        self._unnamed = dict(self.variables)  # that no code scanned so far mentions
+        self._unnamed = dict(self.variables)  # No code that has been scanned so far mentions these.
         self._changed: set[variables.Key] = set()
-        self._definitions: dict[variables.Key, list[Any]] = {}  # within each unchanged value
-        self._unchanged: dict[int, variables.Key] = {}  # by the value's address
+        self._definitions: dict[variables.Key, list[Any]] = {}  # Each unchanged value holds these.
+        self._unchanged: dict[int, variables.Key] = {}  # They are kept by the value's address.
         for key, variable in self._unnamed.items():
             self._compare(key, variable)
         self.parcel = Parcel(self._by_name)
@@ -67,9 +67,9 @@ class Packer:
             self.parcel.add(obj)
         except Unsendable:
             raise
-        except Exception as error:  # whatever a __reduce__ raises
+        except Exception as error:  # A __reduce__ may raise anything.
             if label is None:
-                obj = obj[0] if type(obj) is list and len(obj) == 1 else obj  # torch 2.14 wraps the dataset
+                obj = obj[0] if type(obj) is list and len(obj) == 1 else obj  # torch 2.14 wraps the dataset.
                 label = getattr(obj, "__qualname__", type(obj).__name__)
             raise Unsendable(f"{self._culprit(obj, label, set())} cannot be sent to them ({error})") from None
         if self.parcel.pickler.reorders_a_set:
@@ -93,7 +93,7 @@ class Packer:
         return [sys.modules[name] for name in names if client.module_in_server(name) is not sys.modules[name]]
 
     def assignments(self) -> Iterator[tuple[Variable, Any]]:
-        """Each variable to assign in the worker, with its value. Adding one may name further ones."""
+        """Yield each variable to assign in the worker, with its value. Adding one may name further ones."""
         while named := [variable for variable in self._unnamed.values() if self._is_named(variable)]:
             for variable in named:
                 del self._unnamed[variable.key]
@@ -109,7 +109,7 @@ class Packer:
                     yield variable, NotSent(str(variable))
 
     def _comes_with_import(self, variable: Variable) -> bool:
-        """True of a definition or a lock in a module that the worker imports for itself."""
+        """Return whether it is a definition or a lock in a module that the worker imports for itself."""
         imported = variable.owner is not sys.modules["__main__"] and variable.key not in client.baseline()
         return variable.name in variables.DEFAULTS or (
             imported and issubclass(type(variable.value), (*DEFINITIONS, *LOCKS, *variables.METHODS))
@@ -123,7 +123,7 @@ class Packer:
         return variable.name in self.names or bool(self.names & _NAMES_ANYTHING)
 
     def _by_name(self, obj: Any) -> Any:
-        """A reduction for what the worker has already, or can import. None leaves `obj` to the parcel."""
+        """Return a reduction for what the worker has already, or can import. None leaves `obj` to the parcel."""
         is_definition = isinstance(obj, DEFINITIONS)
         if is_definition:
             self._scan(obj)
@@ -192,7 +192,7 @@ class Packer:
                 self._scan(part)
 
     def _culprit(self, obj: Any, label: str, seen: set[int]) -> str:
-        """The path to the innermost part of `obj` that cannot be sent."""
+        """Return the path to the innermost part of `obj` that cannot be sent."""
         seen.add(id(obj))
         for name, part in _members(obj) if len(seen) < 20 else ():
             if id(part) not in seen and not is_plain(part, 10):
@@ -218,13 +218,13 @@ def _calls_id(code: types.CodeType) -> bool:
 
 
 def _parts(definition: Any) -> Iterator[Any]:
-    """The functions and classes that using a definition may run, other than through a global name."""
+    """Yield the functions and classes that using a definition may run, other than through a global name."""
     if isinstance(definition, type):
         members = [*definition.__bases__, *vars(definition).values()]
     else:
         members = [value for _, value in _members(definition)]
     for member in members:
-        for attribute in ("__func__", "fget", "func", "__wrapped__"):  # static, class and cached methods
+        for attribute in ("__func__", "fget", "func", "__wrapped__"):  # These unwrap static, class and cached methods.
             member = getattr(member, attribute, member) if hasattr(type(member), "__get__") else member
         if issubclass(type(member), type | types.FunctionType):
             yield member

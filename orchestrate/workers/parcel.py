@@ -233,7 +233,7 @@ def reduce_function(function: types.FunctionType) -> Any:
     """By value, but with its module's own globals. cloudpickle would give it a private copy of them."""
     cells = {}
     for index, cell in enumerate(function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # not bound yet
+        with contextlib.suppress(ValueError):  # The cell is not bound yet.
             cells[index] = cell.cell_contents
     names = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
     state = (cells, {name: getattr(function, name) for name in names})

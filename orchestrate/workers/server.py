@@ -54,7 +54,7 @@ def serve(connection: Connection, baseline: dict[variables.Key, variables.Variab
                 connection.send(worker.pid)
             elif _hand_over(connection, baseline, *details):
                 listening = []
-    signal.pause()  # the successor dies with us
+    signal.pause()  # The successor dies with us.
 
 
 def _hand_over(
@@ -66,7 +66,7 @@ def _hand_over(
     def succeed() -> None:
         pickle.loads(restore)()
         clean.expect_threads()
-        with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
+        with contextlib.suppress(Exception):  # The worker will meet the same error, and report it.
             for name in modules:
                 importlib.import_module(name)
             if clean.is_clean():
@@ -144,5 +144,5 @@ def _report(worker: Any, status: Connection) -> None:
 
 def as_socket(connection: Connection) -> socket.socket:
     channel = socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
-    channel.setblocking(True)  # whatever the program's default timeout
+    channel.setblocking(True)  # The program may have set a default timeout.
     return channel

@@ -94,7 +94,7 @@ def _restore_process() -> Callable[[], None]:
 
 
 def _describe(handler: logging.Handler) -> tuple[str, int, bytes] | None:
-    """A handler's file or standard stream, its level and its formatter."""
+    """Return a handler's file or standard stream, its level and its formatter."""
     streams = {id(sys.stdout): "stdout", id(sys.stderr): "stderr"}
     place = getattr(handler, "baseFilename", None) or streams.get(id(getattr(handler, "stream", None)))
     plain = type(handler.formatter) is logging.Formatter

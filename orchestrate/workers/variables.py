@@ -19,7 +19,7 @@ from orchestrate.hooks import torch_hooks
 from orchestrate.util import stacks
 from orchestrate.workers import parcel
 
-Key = tuple[int, str | int]  # the address of a variable's owner, and its name
+Key = tuple[int, str | int]  # It has the address of a variable's owner, and the variable's name.
 DEFINITIONS = (type, types.FunctionType, types.ModuleType)
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, *DEFINITIONS, staticmethod, classmethod, property)
 DEFAULTS = ("__defaults__", "__kwdefaults__")
@@ -34,7 +34,7 @@ class Variable(NamedTuple):
     """A module's global, a class's attribute, or a function's attribute, defaults or closure cell."""
 
     owner: Any
-    name: str | int  # a cell has its index
+    name: str | int  # A cell has its index.
     value: Any
 
     @property
@@ -77,7 +77,7 @@ def _variables_of(owner: Any) -> Iterator[Variable]:
     if isinstance(owner, types.FunctionType):
         yield from (Variable(owner, name, getattr(owner, name)) for name in DEFAULTS if getattr(owner, name))
         for index, cell in enumerate(owner.__closure__ or ()):
-            with contextlib.suppress(ValueError):  # not bound yet
+            with contextlib.suppress(ValueError):  # The cell is not bound yet.
                 yield Variable(owner, index, cell.cell_contents)
 
 
@@ -148,12 +148,12 @@ class Fingerprint(pickle.Pickler):
 
     def __init__(self, value: Any) -> None:
         self.checksum: int | None = 0
-        self.definitions: list[Any] = []  # the classes and functions met on the way
+        self.definitions: list[Any] = []  # These classes and functions were met on the way.
         self.is_opaque = False  # A part of it may have changed without a change in the checksum.
         super().__init__(self, protocol=5, buffer_callback=lambda buffer: self.write(buffer.raw()))
         try:
             self.dump(value)
-        except Exception:  # too deep, or changing under us: it counts as changed
+        except Exception:  # A value that is too deep, or is changing under us, counts as changed.
             self.checksum = None
 
     def write(self, data: Any) -> None:

@@ -1,8 +1,10 @@
 import importlib.metadata
 import json
+import pickle
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from harness import COLD, ROOT, wait_for
@@ -134,11 +136,15 @@ def test_a_newer_or_truncated_run_gets_a_clear_message(project, old_run, file, c
 
 
 def test_the_reading_verbs_unpickle_nothing(project, old_run):
-    for path in ("jobs/0.pkl", "launches/0/hydra.pkl", "attempts/0.0/result.pkl"):
-        (old_run / ".orchestrate" / path).write_bytes(b"cos\nmkdir\n(S'unpickled'\ntR.")
-    for verb in (["status", old_run], ["logs", old_run], ["list"]):
-        project.run(*verb)
+    run = Path(shutil.copytree(old_run, project.path / "outputs/old/run"))
+    trap = b"cos\nmkdir\n(S'%s'\ntR." % bytes(project.path / "unpickled")
+    for path in run.rglob("*.pkl"):
+        path.write_bytes(trap)
+    assert "1 completed, 1 failed" in project.run("list").out
+    project.run("status"), project.run("logs"), project.run("wait", code=1)
     assert not (project.path / "unpickled").exists()
+    pickle.loads(trap)
+    assert (project.path / "unpickled").exists()
 
 
 def test_cancel_never_signals_a_process_that_has_taken_a_dead_ones_id(project):

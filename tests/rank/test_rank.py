@@ -188,8 +188,9 @@ def test_secrets_in_the_environment_are_written_nowhere(project):
     ] == []
 
 
-def test_threads_workers_and_children_see_no_gpu_but_the_ranks(project):
-    """So neither a loader's own thread nor torch.load of a cuda:0 file can reach another's."""
+@pytest.mark.parametrize(("mode", "seen"), [("own", ["3 3 3 1", "4 4 4 1"]), ("all", ["3,4 3,4 3,4 2"] * 2)])
+def test_threads_workers_and_children_see_the_gpus_that_the_rank_sees(project, mode, seen):
+    """Under `own`, neither a loader's own thread nor torch.load of a cuda:0 file can reach another's."""
     body = """
         look = lambda *_: os.environ["CUDA_VISIBLE_DEVICES"]
         in_thread = concurrent.futures.ThreadPoolExecutor().submit(look).result()
@@ -198,10 +199,9 @@ def test_threads_workers_and_children_see_no_gpu_but_the_ranks(project):
         print(in_thread, in_worker, in_child, len(torch.cuda._parse_visible_devices()))
     """
     app = project.app(body, "import concurrent.futures, torch")
-    done = project.run(
-        "-l", "-n2", "--app", app, "hydra.launcher.gpu_visibility=own", env={"CUDA_VISIBLE_DEVICES": "3,4"}
-    )
-    assert sorted(done.out.splitlines()) == ["[rank 0] 3 3 3 1", "[rank 1] 4 4 4 1"]
+    visibility, env = f"hydra.launcher.gpu_visibility={mode}", {"CUDA_VISIBLE_DEVICES": "3,4"}
+    done = project.run("-l", "-n2", "--app", app, visibility, env=env)
+    assert sorted(done.out.splitlines()) == [f"[rank {rank}] {line}" for rank, line in enumerate(seen)]
 
 
 def test_a_cuda_build_that_cannot_use_its_gpu_fails_rather_than_train_on_the_cpu(project):

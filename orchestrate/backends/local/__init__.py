@@ -1,1 +1,1 @@
-"""The local backend: a queue that hands out GPUs, and forks jobs from a warm template."""
+"""The local backend: a queue that hands out GPUs, and forks jobs from itself, with torch imported."""

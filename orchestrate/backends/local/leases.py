@@ -18,8 +18,8 @@ FOLDER_VARIABLE = "ORCHESTRATE_LEASE_DIR"
 @dataclass
 class Lease:
     gpus: list[Gpu] = field(default_factory=list)
-    leased: list[Gpu] = field(default_factory=list)  # passed over: other jobs hold them
-    foreign: list[Gpu] = field(default_factory=list)  # passed over: someone else computes there
+    leased: list[Gpu] = field(default_factory=list)  # Other jobs hold these.
+    foreign: list[Gpu] = field(default_factory=list)  # Someone else computes on these.
     _fds: list[int] = field(default_factory=list)
 
     def close(self) -> None:
@@ -29,7 +29,7 @@ class Lease:
 
 
 def folder() -> Path:
-    """Not under TMPDIR, which differs between one user's shells."""
+    """Return the folder of the leases. It is not under TMPDIR, which differs between one user's shells."""
     path = Path(os.environ.get(FOLDER_VARIABLE) or f"/tmp/orchestrate-{os.geteuid()}")
     fix = f"Set {FOLDER_VARIABLE} to a folder of your own, the same in all your shells."
     try:

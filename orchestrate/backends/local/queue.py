@@ -1,4 +1,4 @@
-"""The queue process. It is also the warm template: it imports torch once, and every job is forked from it."""
+"""The queue process. It imports torch once, and every job is forked from it."""
 
 import contextlib
 import gc
@@ -26,7 +26,7 @@ _PRELOADED = (
     "numpy",
     "numpy.random",
     "torch",
-    "torch._dynamo",  # which the first optimizer imports
+    "torch._dynamo",  # The first optimizer imports it.
     "submitit",
     "orchestrate.rank.hydra_job",
     "orchestrate.workers.context",
@@ -43,9 +43,9 @@ def main(warm: bool) -> int:
         gc.disable()
         for module in _PRELOADED:
             importlib.import_module(module)
-        torch_hooks.prepare_template()
+        torch_hooks.prepare_for_forking()
         sys.modules["orchestrate.rank.hydra_job"].warm_up()
-        gc.freeze()  # a collection in a rank would touch, and so copy, all these pages
+        gc.freeze()  # A collection in a rank would touch, and so copy, all these pages.
         gc.enable()
     clean = threading.active_count() == 1 and not (warm and sys.modules["torch"].cuda.is_initialized())
     _Queue(launcher, warm, imported_under if clean else None).serve()
@@ -72,7 +72,7 @@ class _Entry:
 class _Queue:
     def __init__(self, launcher: Connection, warm: bool, imported_under: dict[str, str] | None) -> None:
         self._launcher, self._warm, self._imported_under = launcher, warm, imported_under
-        self._pending: dict[tuple[int, ...], deque[_Entry]] = defaultdict(deque)  # by what they need
+        self._pending: dict[tuple[int, ...], deque[_Entry]] = defaultdict(deque)  # They are kept by what they need.
         self._running: dict[int, _Entry] = {}
         self._held: dict[int, list[str]] = {}
         self._detached = self._stopping = False
@@ -137,11 +137,11 @@ class _Queue:
     def _record_end(self, entry: _Entry, verdict: Verdict) -> None:
         """Does nothing to a job that has its verdict."""
         ended = status.record_end(entry.run, entry.job, verdict)
-        if not (ended.attempts and ended.attempts[-1].verdict()):  # the disk is full
-            self._stopping = True  # once we are gone, the console draws its own conclusion
+        if not (ended.attempts and ended.attempts[-1].verdict()):  # The disk is full.
+            self._stopping = True  # Once we are gone, the console draws its own conclusion.
 
     def _start_what_fits(self) -> None:
-        """In order, but a job that must wait does not hold up a smaller one."""
+        """Start jobs in order, but do not let one that must wait hold up a smaller one."""
         blocked = set()
         while heads := [line[0] for needs, line in self._pending.items() if line and needs not in blocked]:
             entry = min(heads, key=lambda entry: entry.job.number)

@@ -15,7 +15,7 @@ from orchestrate.util import environment, processes, system
 class QueueHandle:
     def __init__(self, warm: bool, package: Path = system.PACKAGE) -> None:
         self._made_for = (warm, package, environment.read_at_import(os.environ))
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - until there is a run folder
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - The queue writes here until there is a run folder.
         reader, writer = os.pipe()
         self.process = subprocess.Popen(
             processes.engine_command("queue", "warm" if warm else "cold", package=package),
@@ -23,7 +23,7 @@ class QueueHandle:
             stdout=self._log,
             stderr=self._log,
             env=environment.without_stale(os.environ),
-            start_new_session=True,  # Ctrl-C and a hang-up are the launcher's to pass on
+            start_new_session=True,  # Ctrl-C and a hang-up are the launcher's to pass on.
         )
         os.close(reader)
         self.id = system.ProcessId.of(self.process.pid)
@@ -35,7 +35,7 @@ class QueueHandle:
         return self.process.poll() is None and self._made_for == (warm, package, environment.read_at_import(os.environ))
 
     def send(self, message: object) -> None:
-        with contextlib.suppress(BrokenPipeError):  # the console finds the queue dead, and says so
+        with contextlib.suppress(BrokenPipeError):  # The console finds the queue dead, and says so.
             self._connection.send(message)
 
     def detach(self) -> None:
@@ -55,5 +55,5 @@ def _close(process: "subprocess.Popen[bytes]", connection: Connection) -> None:
     connection.close()
     process.terminate()
     process.send_signal(signal.SIGCONT)
-    with contextlib.suppress(subprocess.TimeoutExpired):  # jobs that are saving have their grace
+    with contextlib.suppress(subprocess.TimeoutExpired):  # Jobs that are saving have their grace.
         process.wait(2)

@@ -17,12 +17,12 @@ from orchestrate.supervisor import supervisor
 from orchestrate.supervisor.allocation import Allocation
 from orchestrate.util import processes
 
-_EARLY_WARNING_S = 90  # Slurm sends the time-limit warning up to a minute early
+_EARLY_WARNING_S = 90  # Slurm sends the time-limit warning up to a minute early.
 
 
 @dataclass(frozen=True)
 class BatchRun:
-    """What submitit pickles: small, and nothing of the user's."""
+    """submitit pickles this for the batch script, so it is small and holds nothing of the user's."""
 
     run: str
     number: int
@@ -31,19 +31,19 @@ class BatchRun:
     def __call__(self) -> None:
         run = RunFolder(self.run)
         job = run.job(self.number)
-        if job.first_attempt > self.first_attempt:  # its submitter was killed before noting our id, and it was resumed
+        if job.first_attempt > self.first_attempt:  # Its submitter was killed before noting our id, and it was resumed.
             return
-        job = replace(job, first_attempt=self.first_attempt)  # this node may still see an earlier record
+        job = replace(job, first_attempt=self.first_attempt)  # This node may still see an earlier record.
         earlier = [each for each in run.attempts_of(job) if each.number >= self.first_attempt]
         verdict = earlier[-1].verdict() if earlier else None
-        if verdict is None or verdict.again:  # else Slurm requeued a job that had just ended
+        if verdict is None or verdict.again:  # Otherwise Slurm has requeued a job that had just ended.
             verdict = supervisor.supervise(run, job, _SlurmAllocation(run, job))
         if verdict.state is State.FAILED and not verdict.again:
             sys.exit(1)
 
 
 def settle(stop: Stop, fields: dict[str, str], seconds_left: float, warning_s: float) -> Stop:
-    """Why Slurm signalled, from `scontrol show job`.
+    """Work out why Slurm has signalled the job, from the fields of `scontrol show job`.
 
     Preemption, scancel and a requeue all send SIGTERM, and may all show as COMPLETING. Those count as
     a preemption here; whoever follows the job learns from Slurm if it does not come back.
@@ -72,7 +72,7 @@ class _SlurmAllocation(Allocation):
             command = ["bash", "-c", f"exec {settings.python} {shlex.join(command[1:])}"]
         options = [f"--ntasks={size.ranks}", f"--ntasks-per-node={size.tasks_per_node}", "--distribution=block"]
         options += ["--kill-on-bad-exit=1", "--export=ALL", "--input=none"]
-        if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # which srun does not inherit in 22.05 to 23.02
+        if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # In Slurm 22.05 to 23.02, srun does not inherit it.
             options.append(f"--cpus-per-task={cpus}")
         srun = ["srun", *options, *(settings.srun_args or []), *command]
         return {processes.fork(lambda: processes.become(srun)): list(range(size.ranks))}

@@ -23,7 +23,7 @@ class Unreachable(Exception):
 
 @dataclass(frozen=True)
 class Entry:
-    state: str = ""  # empty for a job that Slurm has forgotten
+    state: str = ""  # It is empty for a job that Slurm has forgotten.
     reason: str = ""
 
     @property
@@ -44,7 +44,7 @@ def require() -> None:
 
 
 def clean_environment() -> dict[str, str]:
-    """Without the variables of an allocation around us, or the user's output formats."""
+    """Return the environment without the variables of an enclosing allocation, or the user's output formats."""
     env = environment.without_stale(os.environ)
     return {k: v for k, v in env.items() if k != environment.VISIBLE and not k.startswith(_OUTPUT_FORMATS)}
 
@@ -79,7 +79,7 @@ def parse_states(reply: str) -> dict[str, Entry]:
 
 
 def states(ids: Sequence[str]) -> dict[str, Entry]:
-    """One query for all jobs, and one to the accounting, if there is any, for those no longer listed."""
+    """Ask the queue about all jobs at once, and the accounting, if there is any, about those no longer listed."""
 
     def arrays(wanted: Sequence[str]) -> str:
         return "--jobs=" + ",".join(sorted({id.partition("_")[0] for id in wanted}))
@@ -95,7 +95,8 @@ def states(ids: Sequence[str]) -> dict[str, Entry]:
             past = parse_states(ask("sacct", "-nPX", "--format=JobID,State", arrays(missing)))
         except Unreachable:
             past = {}
-        found |= {id: past[id] for id in missing if id in past and past[id].ended}  # accounting lags
+        # The accounting lags behind, so only an end counts.
+        found |= {id: past[id] for id in missing if id in past and past[id].ended}
     return {id: found.get(id, Entry()) for id in ids}
 
 
@@ -105,7 +106,7 @@ def parse_fields(reply: str) -> dict[str, str]:
 
 
 def parse_nodes(reply: str, partitions: str | None) -> list[Node]:
-    """Lines of `name|partition|state|cpus|gres`. A star marks the default partition."""
+    """Parse lines of `name|partition|state|cpus|gres`. A star marks the default partition."""
     found = {}
     for name, partition, state, cpus, gres in re.findall(r"(?m)^(\S+)\|(\S+)\|(\S+)\|(\d+)\+?\|(.*)", reply):
         if partition.rstrip("*") in partitions.split(",") if partitions else partition.endswith("*"):
@@ -136,7 +137,7 @@ def cancel(ids: Sequence[str]) -> None:
 
 
 def batch_log(submitit_folder: Path, id: str) -> str:
-    """The last words of the batch script: Slurm's, srun's, or a `setup` line's."""
+    """Return the last words of the batch script: Slurm's, srun's, or a `setup` line's."""
     from submitit.core.utils import JobPaths
 
     paths = JobPaths(submitit_folder, id)

@@ -56,9 +56,9 @@ def parameters(job: Job) -> dict[str, Any]:
         # Per node, never per task: with cgroups that would keep NCCL from reaching the peers' GPUs.
         "gpus_per_node": None if "gpu" in (settings.gres or "") else size.gpus_per_node or None,
         "mem": None if settings.mem_gb is None else f"{settings.mem_gb}GB",
-        "signal_delay_s": min(settings.signal_delay_s, minutes * 30),  # a longer one would fire at once
+        "signal_delay_s": min(settings.signal_delay_s, minutes * 30),  # A longer one would fire at once.
         "setup": [_STRICT, *settings.setup, "trap - ERR"] if settings.setup else None,
-        "use_srun": False,  # the supervisor calls srun
+        "use_srun": False,  # The supervisor calls srun.
         "additional_parameters": {k: v for k, v in extra.items() if v is not None and v is not False},
     }
     found = {key: value for key, value in found.items() if value is not None}
@@ -72,7 +72,7 @@ def parameters(job: Job) -> dict[str, Any]:
 
 
 def scripts(run: RunFolder, jobs: list[Job]) -> list[tuple[list[Job], str]]:
-    """The batch script for each set of jobs that ask for the same."""
+    """Return the batch script for each set of jobs that ask for the same."""
     if re.search(r"[%\\\x00-\x1f]", str(run.path)):
         raise Refused(
             f"Slurm cannot write to a path with %, a backslash or a line break in it: {str(run.path)!r}. "
@@ -142,7 +142,7 @@ class _Executor(submitit.SlurmExecutor):
 
     @classmethod
     def affinity(cls) -> int:
-        return 2  # a dry run needs no Slurm
+        return 2  # A dry run needs no Slurm.
 
     def script(self) -> str:
         return submitit_hooks.batch_script(self)

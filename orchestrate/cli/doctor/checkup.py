@@ -17,7 +17,7 @@ from orchestrate.cli.doctor.facts import OK, PROBLEM, Finding
 from orchestrate.training.loading import auto_workers
 from orchestrate.util import environment, gpus, processes, system
 
-_FIRST_TRIAL_S, _TRIAL_S = 12, 5  # NCCL takes several seconds to start on a large node
+_FIRST_TRIAL_S, _TRIAL_S = 12, 5  # NCCL takes several seconds to start on a large node.
 
 
 def check(cfg: Any) -> list[Finding]:
@@ -77,7 +77,7 @@ def _interfaces() -> list[str]:
 
 
 def _try(trial: ladder.Trial, number: int) -> str | None:
-    """The error, if any."""
+    """Try one all-reduce, and return its error, if any."""
     seconds = _TRIAL_S if number else _FIRST_TRIAL_S
     reader, writer = socket.socketpair()
 
@@ -86,9 +86,9 @@ def _try(trial: ladder.Trial, number: int) -> str | None:
         try:
             _all_reduce(trial.backend, _store(f"trial{number}"))
             writer.send(b"\n")
-        except Exception as error:  # whatever goes wrong is the finding
+        except Exception as error:  # Whatever goes wrong is the finding.
             writer.send(str(error).strip().partition("\n")[0][:300].encode() or b"?")
-        time.sleep(0.3)  # its peers may still be reading
+        time.sleep(0.3)  # Its peers may still be reading.
 
     with reader, writer:
         pid = processes.fork(child)

@@ -1,4 +1,4 @@
-"""Which setting to try next when an all-reduce fails, and what the one that passes means. Pure."""
+"""Decides which setting to try next when an all-reduce fails, and what the one that passes means."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 class Trial:
     backend: str
     env: dict[str, str] = field(default_factory=dict)
-    cause: str = ""  # what its passing shows
+    cause: str = ""  # Its passing shows this.
 
 
 def next_trial(backend: str, interfaces: Sequence[str], passed: Sequence[bool]) -> Trial | None:
@@ -18,7 +18,7 @@ def next_trial(backend: str, interfaces: Sequence[str], passed: Sequence[bool]) 
 
 
 def fix(backend: str, interfaces: Sequence[str], passed: Sequence[bool]) -> Trial | None:
-    """The first trial of the job's own backend that passed."""
+    """Return the first trial of the job's own backend that passed."""
     results = zip(_ladder(backend, interfaces, passed), passed, strict=False)
     return next((trial for trial, ok in results if ok and trial.backend == backend), None)
 
@@ -28,7 +28,7 @@ def _ladder(backend: str, interfaces: Sequence[str], passed: Sequence[bool]) -> 
     if backend == "gloo":
         return [Trial("gloo"), *(Trial("gloo", {"GLOO_SOCKET_IFNAME": name}, wrong) for name in interfaces)]
     first = [Trial("nccl"), Trial("gloo")]
-    if len(passed) > 1 and not passed[1]:  # gloo fails too, so it is not the GPUs
+    if len(passed) > 1 and not passed[1]:  # gloo fails too, so it is not the GPUs.
         both = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
         return first + [Trial("nccl", dict.fromkeys(both, name), wrong) for name in interfaces]
     return [
