@@ -17,6 +17,10 @@ def main(role: str, *args: str) -> int:
 
         process_job(args[-1])
         return 0
+    if role == "feed":
+        from orchestrate.backends.slurm import submit
+
+        return submit.feeder_main(*args)
     if role == "serve":
         from orchestrate.study import entry
 

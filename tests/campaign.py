@@ -25,6 +25,7 @@ from collections import Counter
 from pathlib import Path
 
 import faults
+import nfs
 import psutil
 from harness import Project, same_bits, slurm, stand_in_gpus, wait_for
 
@@ -141,7 +142,7 @@ def campaign(folder, count, seed, cluster=False, only=(), say=print):
     for number in itertools.takewhile(lambda _: len(hits) + len(findings) < count, itertools.count()):
         trial, states = Trial(folder / str(number), cluster), []
         try:
-            with contextlib.nullcontext() if cluster else faults.small_disk(trial.disk):
+            with nfs.shared(trial.disk) if cluster else faults.small_disk(trial.disk):
                 while states != DONE:
                     phase = rng.choices(list(PHASES), weights=(2, 6, 2))[0]
                     share = 1 - states.count("completed") / 2 if phase == "training" else 1

@@ -17,6 +17,7 @@ run = RunFolder(f"wide-{os.getpid()}")
 run.create()
 attempt = run.attempt(0, 0)
 attempt.ranks.mkdir(parents=True)
+attempt.growth.touch()
 files.write(attempt.record, records.Attempt(time.time(), "0", "0", me, RANKS, "", 0))
 for rank in range(RANKS):
     files.write(attempt.of_rank(rank, "placement"), records.Placement(f"node{rank // 8}", [], 0))

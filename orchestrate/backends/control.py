@@ -16,13 +16,14 @@ def survey(run: RunFolder, numbers: Iterable[int] | None = None) -> list[JobStat
     found = {n: status.read(run, n, attempts[n]) for n in (run.job_numbers() if numbers is None else numbers)}
     for name, live in _live_by_backend(found.values()).items():
         found |= {each.job.number: each for each in backends.create(name).state(run, live)}
-    if not any(each.state.live for each in found.values()):
+    if all(each.verdict for each in found.values()):
         links.remove_if_finished(run)
     return list(found.values())
 
 
 def is_live(run: RunFolder) -> bool:
-    return any(each.state.live for each in survey(run))
+    """A job whose state is unknown may be live."""
+    return not all(each.verdict for each in survey(run))
 
 
 def cancel(run: RunFolder, statuses: Sequence[JobStatus]) -> None:
@@ -30,15 +31,17 @@ def cancel(run: RunFolder, statuses: Sequence[JobStatus]) -> None:
     for name, live in _live_by_backend(statuses).items():
         for each in live:
             run.cancel_request(each.job).touch()
+            if each.attempt:  # A running supervisor lists only this folder.
+                each.attempts[-1].cancel_request.touch()
         backends.create(name).cancel(live)
         for each in live:
-            if each.state is State.PENDING:
+            if each.state is not State.RUNNING:
                 status.record_end(run, each.job, status.CANCELLED)
 
 
 def _live_by_backend(statuses: Iterable[JobStatus]) -> dict[str, list[JobStatus]]:
     live = defaultdict(list)
     for each in statuses:
-        if each.state.live:
+        if each.verdict is None:
             live[each.job.backend].append(each)
     return live

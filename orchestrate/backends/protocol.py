@@ -54,6 +54,10 @@ class Backend(Protocol):
         """Begin whatever takes long, or refuse, while the launch is still being planned."""
         return
 
+    def why_no_gpu(self) -> str:
+        """Say why a job that does not ask for the CPU has no GPU."""
+        return "it asks for none. Set hydra.launcher.gpus_per_node, to 0 if that is meant"
+
     def preview(self, run: RunFolder, jobs: list[Job]) -> list[str]:
         """Return what a dry run shows beside its table."""
         return []

@@ -16,7 +16,7 @@ from orchestrate.console import endings, plot, report, tables
 from orchestrate.console.follow import Follower
 from orchestrate.console.screen import Screen
 from orchestrate.plan.request import Resumption
-from orchestrate.runs import find
+from orchestrate.runs import files, find
 from orchestrate.runs.folder import RunFolder, shown
 from orchestrate.runs.records import State
 from orchestrate.runs.status import JobStatus
@@ -43,8 +43,8 @@ def do_status(options: argparse.Namespace) -> int:
         return 0
     table = tables.group_table(groups, options.sort) if groups else tables.job_table(jobs, options.sort)
     _print(f"{plain(str(run))}: {report.tally(jobs)}\n{tables.render(table, sys.stdout)}".strip())
-    for row in jobs:  # The table has no room for a damaged file's whole path.
-        if row["note"] and "Restore it" in row["note"]:
+    for row in jobs:  # The table has no room for what to do about these.
+        if row["note"] and (row["state"] == State.UNKNOWN or "Restore it" in row["note"]):
             _print(plain(f"job {row['number']}: {row['note']}"))
     return 0
 
@@ -85,6 +85,9 @@ def do_wait(options: argparse.Namespace) -> int:
     ended = [each.job for each in statuses if each.verdict]
     for text, failed in endings.summary(run, ended, verdicts, is_sweep=len(statuses) > 1):
         Screen().say(text, alarm=failed)
+    for each in statuses:
+        if each.verdict is None:
+            Screen().say(f"job {each.job.number} {each.state.value}: {each.reason}", alarm=True)
     return int(any(each.state is not State.COMPLETED for each in statuses))
 
 
@@ -103,7 +106,7 @@ def do_stacks(options: argparse.Namespace) -> int:
             answered = False
             _print(f"job {folder.job} {'has ended' if folder.verdict() else 'does not answer'}")
         else:
-            lines = folder.report.read_text(encoding="utf-8").split("\n")
+            lines = files.read_bytes(folder.report).decode(errors="replace").split("\n")
             lines = [f"job {folder.job}:", *lines, f"Full stacks: {shown(folder.stacks)}"]
             _print("\n  ".join(map(plain, lines)))
     return 0 if answered else 1
@@ -125,7 +128,7 @@ def do_cancel(options: argparse.Namespace) -> int:
 
 
 def _live_numbers(statuses: list[JobStatus]) -> list[int]:
-    return [each.job.number for each in statuses if each.state.live]
+    return [each.job.number for each in statuses if each.verdict is None]
 
 
 def do_resume(options: argparse.Namespace) -> int:

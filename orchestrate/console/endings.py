@@ -50,7 +50,7 @@ def summary(
             warned[warning].append(job.number)
     texts = [(f"warning: {numbered('job', numbers)}: {warning}", True) for warning, numbers in warned.items()]
     for first, *others in alike.values():
-        verdict, ran = found[first.number], [a for a in run.attempts_of(first) if a.record.exists()]
+        verdict, ran = found[first.number], [a for a in run.attempts_of(first) if a.has_started()]
         text = _in_full(first, verdict, shown(ran[-1].path) if ran and verdict.failure else str(run))
         if others:
             text += f"\n{numbered('job', (job.number for job in others))} failed in the same way."

@@ -8,13 +8,13 @@ from orchestrate.console import endings
 from orchestrate.console.monitor import Monitor
 from orchestrate.console.screen import Screen
 from orchestrate.console.stream import AttemptStream
-from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, State, Verdict
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import duration
 
-_PAUSE_S = 0.1
+_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 3
+_JOBS_PER_S, _FILES_PER_S = 20, 30
 _LOOK_S = 3e-5  # Looking at one rank takes this long. A round that takes longer had something to show.
 _IDLE_SHARE = 0.01  # This share of a core is spent on looking when nothing is new.
 
@@ -39,7 +39,7 @@ class Follower:
         self._backlog: dict[int, list[AttemptFolder]] = {}
         self._streams: dict[int, AttemptStream] = {}
         self._monitor = Monitor(run, self._unfinished)
-        self._waiting = ""
+        self._waiting, self._files_per_job = "", 2
         self._began = time.monotonic()
 
     def follow(self, each_round: Callable[[], None] = lambda: None) -> None:
@@ -53,11 +53,18 @@ class Follower:
                     live = [line for stream in self._streams.values() for line in stream.live_lines()]
                     self._screen.show_live([*live, *self._summary()])
                 if self._unfinished and not more:
-                    ranks = sum(self._jobs[number].size.ranks for number in self._streams)
-                    time.sleep(max(_PAUSE_S, min(time.thread_time() - began, _LOOK_S * ranks) / _IDLE_SHARE))
+                    time.sleep(self._pause(time.thread_time() - began))
         finally:
             self._monitor.close()
             self._screen.show_live([])
+
+    def _pause(self, round_s: float) -> float:
+        """Look less often at many ranks or jobs, to spare a core and the file server."""
+        ranks = sum(self._jobs[number].size.ranks for number in self._streams)
+        for_core = min(round_s, _LOOK_S * ranks) / _IDLE_SHARE
+        pause = min(_LONGEST_PAUSE_S, max(_PAUSE_S, for_core, len(self._streams) / _JOBS_PER_S))
+        self._files_per_job = max(2, int(_FILES_PER_S * pause / max(1, len(self._streams))))
+        return pause
 
     def catch_up(self) -> None:
         """Show all that is there, and do not wait for more."""
@@ -89,7 +96,7 @@ class Follower:
             if number in self._unfinished:
                 self._close(number)
                 self._conclude(number, verdict, None)
-        waiting = files.tail(self._run.waiting) if len(self._streams) < len(self._unfinished) else ""
+        waiting = self._run.why_waiting() if len(self._streams) < len(self._unfinished) else ""
         if waiting not in ("", self._waiting):
             self._screen.say(waiting)
         self._waiting = waiting
@@ -105,11 +112,12 @@ class Follower:
 
     def _advance(self, number: int) -> bool:
         folder, *later = self._backlog[number]
-        verdict = folder.verdict()  # It is read first: once there is one, the logs are complete.
-        if number not in self._streams and (attempt := folder.read()):
+        names = set(folder.names())
+        verdict = folder.verdict(names)  # It is read first: once there is one, the logs are complete.
+        if number not in self._streams and (attempt := folder.read(names)):
             self._streams[number] = self._open(folder, attempt.ranks)
         if not (verdict or later):
-            return number in self._streams and self._streams[number].pump()
+            return number in self._streams and self._streams[number].pump(names, self._files_per_job)
         self._close(number)
         if later:
             self._backlog[number] = later
@@ -136,7 +144,7 @@ class Follower:
         self.verdicts[number] = verdict
         self._backlog.pop(number, None)
         job = self._unfinished.pop(number)
-        if self._is_sweep and (verdict.failure or (folder and folder.record.exists())):
+        if self._is_sweep and (verdict.failure or (folder and folder.has_started())):
             self._screen.say(endings.headline(job, verdict), alarm=verdict.failure is not None)
 
     def _summary(self) -> list[str]:

@@ -26,8 +26,9 @@ def rows(run: RunFolder) -> list[Row]:
 
 def _row(run: RunFolder, status: JobStatus) -> Row:
     job, verdict = status.job, status.verdict
-    ran = [folder for folder in status.attempts if folder.record.exists()]
+    ran = [folder for folder in status.attempts if folder.has_started()]
     attempt = status.attempt or (ran[-1].read() if ran else None)
+    latest = metrics.latest(run.metrics(job.number)) if status.attempts else {}
     seconds, note = None, status.reason
     if attempt and verdict and verdict.time:
         seconds = round(verdict.time - attempt.started, 1)
@@ -41,7 +42,7 @@ def _row(run: RunFolder, status: JobStatus) -> Row:
         "overrides": job.overrides,
         "dir": os.path.normpath(run.path / (attempt or job).dir),
         "result": verdict and verdict.result,
-        "metrics": {name: _finite(value) for name, value in metrics.latest(run.metrics(job.number)).items()},
+        "metrics": {name: _finite(value) for name, value in latest.items()},
         "failure": asdict(verdict.failure) if verdict and verdict.failure else None,
         "attempts": len(ran),
         "seconds": seconds,

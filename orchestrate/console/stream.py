@@ -11,7 +11,6 @@ from orchestrate.console.lines import LineSplitter
 from orchestrate.console.screen import Screen
 from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder
-from orchestrate.runs.records import Placement
 from orchestrate.util.words import numbered
 
 _CHUNK = 1 << 20
@@ -23,22 +22,18 @@ _ERROR = re.compile(
 
 
 class Tail:
-    """Opens its file for each read: that holds no descriptor, and makes NFS show what is new."""
+    """It opens its file for each read. That holds no descriptor, and makes NFS show what is new."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._offset = os.fspath(path), 0
+        self.name, self._path, self._offset = path.name, os.fspath(path), 0
         self.splitter = LineSplitter()
         self.bar_due = 0.0
 
     def read(self) -> bytes:
         try:
-            fd = os.open(self._path, os.O_RDONLY)
+            data = files.read_bytes(self._path, self._offset, _CHUNK)
         except FileNotFoundError:
             return b""
-        try:
-            data = os.pread(fd, _CHUNK, self._offset) if os.lseek(fd, 0, os.SEEK_END) > self._offset else b""
-        finally:
-            os.close(fd)
         self._offset += len(data)
         return data
 
@@ -50,30 +45,43 @@ class AttemptStream:
         self._folder, self._ranks, self._title, self._label = folder, ranks, title, label
         self._shown, self._screen = shown, screen
         self._tails = {(r, name): Tail(folder.log(r, name)) for r in range(ranks) for name in ("out", "err")}
-        self._notes = Tail(folder.notes)
+        self._keys = {tail.name: key for key, tail in self._tails.items()}
+        self._notes, self._growth = Tail(folder.notes), Tail(folder.growth)
+        self._to_read: dict[str, None] = {}  # These logs may have grown. They take turns.
         self._unfinished: dict[tuple[int, str], Tail] = {}
         self._map_since: float | None = time.monotonic()
 
-    def pump(self) -> bool:
-        """Show what is new. True if there may be more."""
+    def pump(self, names: Collection[str], most_files: int | None = None) -> bool:
+        """Show what is new in the files of that listing. Return whether there is more at once."""
         self._show_map()
         if self._map_since and time.monotonic() < self._map_since + _MAP_WAIT_S:
             return False
+        if most_files is not None and self._growth.name in names:
+            self._to_read |= dict.fromkeys(self._growth.splitter.feed(self._growth.read()).split())
+        else:
+            self._to_read, most_files = dict.fromkeys(self._keys), None
         more = False
-        for key, tail in self._tails.items():
-            if data := tail.read():
-                more |= len(data) == _CHUNK
-                self._show(*key, tail.splitter.feed(data))
-                self._unfinished[key] = tail
-                self._thin(key, tail)
-        if notes := self._notes.splitter.feed(self._notes.read()):
+        for name in [name for name in self._to_read if name in names and name in self._keys][:most_files]:
+            del self._to_read[name]
+            if self._read(self._keys[name]) == _CHUNK:
+                self._to_read[name], more = None, True
+        if self._notes.name in names and (notes := self._notes.splitter.feed(self._notes.read())):
             self._screen.say(notes.rstrip("\n"), alarm=True)
         return more
+
+    def _read(self, key: tuple[int, str]) -> int:
+        tail = self._tails[key]
+        if data := tail.read():
+            self._show(*key, tail.splitter.feed(data))
+            self._unfinished[key] = tail
+            self._thin(key, tail)
+        return len(data)
 
     def close(self) -> None:
         self._show_map()
         self._map_since = None
-        while self.pump():
+        names = set(self._folder.names())
+        while self.pump(names):
             pass
         for key, tail in self._tails.items():
             self._show(*key, tail.splitter.close())
@@ -105,9 +113,8 @@ class AttemptStream:
             return
         self._map_since = None
         places = defaultdict(list)
-        for rank in range(self._ranks):
-            place = files.read_if_whole(Placement, self._folder.of_rank(rank, "placement"))
-            if place and self._ranks > 8:  # A large job is listed by host, not by GPU.
+        for rank, place in self._folder.placements().items():
+            if self._ranks > 8:  # A large job is listed by host, not by GPU.
                 places[f"{place.host}, {'their GPUs' if place.gpus else 'CPU'}"].append(rank)
             else:
                 places[str(place)].append(rank)

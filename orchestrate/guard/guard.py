@@ -1,152 +1,231 @@
-"""The guard: one small process for each task. It starts the rank, outlives it, and clears up after it."""
+"""The guard starts its rank, outlives it, and clears up after it."""
 
 import contextlib
 import os
 import shutil
 import signal
 import socket
+import sys
 import time
+from collections.abc import Iterator
+from typing import Any
 
 from orchestrate.guard import rank_environment
+from orchestrate.guard.link import Link
 from orchestrate.guard.rank_watch import RankWatch
-from orchestrate.rank import probe, rank
-from orchestrate.runs import files, hints, metrics
-from orchestrate.runs.folder import AttemptFolder, RunFolder
-from orchestrate.runs.records import Exit, Instruction, Job, Outcome, Placement, Stop
+from orchestrate.guard.signalling import WARNINGS, Signaller
+from orchestrate.rank import rank
+from orchestrate.runs import files, hints
+from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.records import Attempt, Exit, Instruction, Job, Outcome, Placement, Stop
 from orchestrate.util import environment, gpus, processes, system
 
 ORPHANED = signal.SIGHUP  # A local guard gets this when its supervisor dies.
-SIGNALLED = "signalled"  # This option says that a scheduler may signal every process of the task.
-_STOP_SIGNALS = {signal.SIGTERM: Stop.TERMINATE, signal.SIGUSR2: Stop.TIMEOUT, signal.SIGINT: Stop.INTERRUPT}
+REMOTE = "remote"  # This option says that a scheduler has started the guard, and may signal every process of its task.
+_STOP_SIGNALS = {signal.SIGTERM: Stop.TERMINATE, signal.SIGINT: Stop.INTERRUPT}
 _POLL_S = 0.5
 _CLEAN_UP_S = 1.2  # A rank that has raised gets this long for its atexit handlers.
-_SIGNAL_SPREAD_S = 0.3  # Slurm signals a task's processes one after another.
 _STRAY_CHECK_S = 15
+_CONNECT_S = 120
 
 
-def main(run_path: str, job: str, attempt: str, rank_number: str, *options: str) -> int:
+def main(run_path: str, job_number: str, attempt_number: str, rank_number: str, *options: str) -> int:
     """`rank_number` may be the name of the variable in which a scheduler gives it."""
-    run, number = RunFolder(run_path), int(os.environ.get(rank_number, rank_number))
-    return _Guard(run, run.job(int(job)), run.attempt(int(job), int(attempt)), number, SIGNALLED in options).run()
+    signals = processes.Signals(ORPHANED, *_STOP_SIGNALS, *WARNINGS)
+    number = int(os.environ.get(rank_number, rank_number))
+    host, port, token = os.environ.pop(environment.SUPERVISOR).split()
+    try:
+        link = Link(socket.create_connection((host, int(port)), _CONNECT_S))
+    except OSError as error:
+        print(f"rank {number} cannot reach its supervisor at {host}:{port} ({error})", file=sys.stderr)
+        return 1
+    link.send(token=token, rank=number, host=_host())
+    messages: list[dict[str, Any]] = []
+    while not (messages or link.is_closed):
+        messages = link.receive(wait=True)
+    if not messages:
+        return 1
+    job, attempt = files.decode(Job, messages[0]["job"]), files.decode(Attempt, messages[0]["attempt"])
+    guard = _Guard(RunFolder(run_path), job, int(attempt_number), number, link, REMOTE in options)
+    guard.start_rank(attempt)
+    return guard.run(signals, messages)
+
+
+def _host() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 class _Guard:
-    def __init__(self, run: RunFolder, job: Job, folder: AttemptFolder, number: int, is_signalled: bool) -> None:
-        self._run, self._job, self._folder, self._number = run, job, folder, number
-        self._scheduler_signals = is_signalled
-        self._signals = processes.Signals(ORPHANED, *_STOP_SIGNALS)
+    def __init__(self, run: RunFolder, job: Job, attempt: int, number: int, link: Link, is_remote: bool) -> None:
+        self._run, self._job, self._folder, self._number = run, job, run.attempt(job.number, attempt), number
+        self._link, self._is_remote = link, is_remote
         self._stop: Stop | None = None
-        self._signalled = self._killed = False
+        self._killed = False
         self._kill_at = float("inf")
         self._looked = 0
         self._strays: list[str] = []
+        self._flushed = [0, 0]
         system.adopt_orphans()
 
-        attempt = folder.read()
-        assert attempt, f"{folder.record} is not there: does this node see the run folder?"
-        env = rank_environment.for_rank(os.environ, job, attempt, number)
-        env["TORCHELASTIC_RESTART_COUNT"] = str(folder.number - job.first_attempt)
-        env[environment.JOB_DIR] = os.path.normpath(run.path / attempt.dir)
-        env[environment.METRICS] = str(run.metrics(job.number))
-        env["SUBMITIT_FOLDER"] = str(run.path / job.settings.submitit_folder)
-        env[environment.SOCKETS] = self._sockets = system.private_folder()
+    def start_rank(self, attempt: Attempt) -> None:
+        env = self._environment(attempt)
         own = gpus.parse_visible(env[environment.OWN_GPUS])
-        self._others_gpus = [id for id in gpus.parse_visible(env.get(environment.VISIBLE, "")) if id not in own]
-
-        # Without cgroups Slurm signals every process of a task, else only us. This one shows which.
-        self._canary = None
-        if self._scheduler_signals:
-            self._canary = processes.fork(lambda: os.execvp("sleep", ["sleep", "infinity"]))
+        self._others_gpus = [id for id in gpus.named({**os.environ, **env}) or [] if id not in own]
+        streams = ("out", "out" if self._job.settings.stderr_to_stdout else "err")
+        self._log_paths = [self._folder.log(self._number, stream) for stream in streams]
+        with self._using_files():
+            self._logs = [os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666) for path in self._log_paths]
         ours, theirs = (end.detach() for end in socket.socketpair())
         dumps, dumps_in = os.pipe()
         os.set_blocking(dumps_in, False)
-        self._pid = processes.fork(lambda: rank.main(run, job, folder, number, env, (theirs, dumps_in), is_signalled))
-        os.close(theirs)
-        outputs = [folder.log(number, "out"), folder.log(number, "err")]
-        self._watch = RankWatch(self._pid, ours, dumps, [*outputs, metrics.file_of(run.metrics(job.number), number)])
-        self._write("placement", Placement(socket.gethostname(), own, self._pid))
+        descriptors = rank.Descriptors(self._logs[0], self._logs[1], theirs, dumps_in)
 
-    def run(self) -> int:
-        pulses, interval = 0, self._job.settings.pulse_interval_s
+        def become_rank() -> None:
+            self._link.socket.close()
+            rank.main(self._run, self._job, self._folder, self._number, env, descriptors, self._is_remote)
+
+        self._pid = processes.fork(become_rank)
+        os.close(theirs)
+        self._watch = RankWatch(self._pid, ours, dumps, self._log_sizes)
+        self._signaller = Signaller(self._pid, self._watch, self._is_remote)
+        self._record("placement", Placement(_host(), own, self._pid))
+
+    def _environment(self, attempt: Attempt) -> dict[str, str]:
+        if (ids := gpus.named(os.environ)) is not None:
+            gpus.show_only(os.environ, ids)
+        env = rank_environment.for_rank(os.environ, self._job, attempt, self._number)
+        env["TORCHELASTIC_RESTART_COUNT"] = str(self._folder.number - self._job.first_attempt)
+        env[environment.JOB_DIR] = os.path.normpath(self._run.path / attempt.dir)
+        env[environment.METRICS] = str(self._run.metrics(self._job.number))
+        env["SUBMITIT_FOLDER"] = str(self._run.path / self._job.settings.submitit_folder)
+        env[environment.SOCKETS] = self._sockets = system.private_folder()
+        return env
+
+    def run(self, signals: processes.Signals, messages: list[dict[str, Any]]) -> int:
+        interval = self._job.settings.pulse_interval_s
         next_pulse, next_stray_check = time.monotonic() + interval, time.monotonic() + _STRAY_CHECK_S / 3
         while (code := processes.reap().get(self._pid)) is None:
-            self._obey(files.read(Instruction, self._folder.instruction) or Instruction())
+            for message in messages:
+                self._obey(message)
             if time.monotonic() >= self._kill_at and not self._killed:
                 self._killed = True
                 processes.send(self._pid, signal.SIGKILL)
             elif time.monotonic() >= next_pulse and self._kill_at == float("inf"):
                 next_pulse = time.monotonic() + interval
                 if self._watch.progressed():
-                    pulses += 1
-                    with contextlib.suppress(OSError):
-                        files.write_bytes(self._folder.of_rank(self._number, "pulse"), b"%d" % pulses)
+                    self._link.send(pulse=True)
             if time.monotonic() >= next_stray_check:
                 next_stray_check = time.monotonic() + _STRAY_CHECK_S
                 self._check_strays()
+            self._publish_output()
             pause = min(_POLL_S, next_pulse - time.monotonic(), self._kill_at - time.monotonic())
-            self._heed(self._signals.wait(pause if pause > 0 else 0.05)[0])
-        return self._finish(code)
+            listened = [] if self._link.is_closed else [self._link.socket.fileno()]
+            self._heed(signals.wait(pause if pause > 0 else 0.05, *listened)[0])
+            messages = self._link.receive()
+            if self._link.is_closed:
+                self._kill_at = 0
+        ended = time.time()
+        if self._is_remote and self._stop is None:  # The scheduler's signal may have reached the rank before us.
+            self._signaller.wait_for_spread(code)
+            self._heed(signals.wait(0)[0])
+        return self._finish(code, ended)
 
     def _heed(self, received: set[int]) -> None:
         if ORPHANED in received:
             self._kill_at = 0
+        for signum in received.intersection(WARNINGS) if self._is_remote else ():
+            self._warn(signum)
         for signum, reason in _STOP_SIGNALS.items():
             if signum in received and self._stop is None:
-                self._write("stop", Instruction(stop=reason))
+                self._link.send(stop=reason)
                 self._begin_stop(reason)
 
-    def _obey(self, instruction: Instruction) -> None:
+    def _obey(self, message: dict[str, Any]) -> None:
+        if "warning" in message:
+            self._warn(message["warning"])
+            return
+        instruction = files.decode(Instruction, message["instruction"])
         if instruction.abort:
-            outcome = files.read(Outcome, self._folder.of_rank(self._number, "outcome"))
-            self._kill_at = min(self._kill_at, time.monotonic() + (_CLEAN_UP_S if outcome else 0))
+            self._kill_at = min(self._kill_at, time.monotonic() + (_CLEAN_UP_S if self._outcome() else 0))
             self._check_strays()
         elif instruction.stop and self._stop is None:
             self._begin_stop(instruction.stop)
         elif instruction.look > self._looked:
             self._looked = instruction.look
-            self._write("sample", self._watch.sample(instruction.look))
+            # No client answers this from its cache. If it blocks, the supervisor knows not to blame a rank.
+            with self._using_files(), contextlib.suppress(OSError):
+                os.statvfs(self._folder.path)
+            self._link.send(sample=self._watch.sample(instruction.look))
+
+    def _warn(self, signum: int) -> None:
+        if self._stop is None and self._signaller.warn(signum, self._job.settings.reaction_s):
+            self._link.send(is_reacting=True)
 
     def _begin_stop(self, reason: Stop) -> None:
         """A program without a handler dies of the signal at once; one with a handler has its grace."""
         self._stop = reason
         self._kill_at = min(self._kill_at, time.monotonic() + self._job.settings.stop_grace_s)
-        self._signalled = not self._folder.of_rank(self._number, "outcome").exists()
-        if self._canary:
-            time.sleep(_SIGNAL_SPREAD_S)
-            if system.has_pending_signal(self._canary):
-                return
-        if not self._signalled:
-            return
-        natural = {Stop.INTERRUPT: signal.SIGINT, Stop.TIMEOUT: signal.SIGUSR2}.get(reason)
-        handled = (self._watch.ask(probe.QUICK) or {}).get("handles", []) if natural else []
-        processes.send(self._pid, natural if natural and natural in handled else signal.SIGTERM)
-        processes.send(self._pid, signal.SIGCONT)
+        if self._outcome() is None:
+            self._signaller.stop(reason)
+
+    def _outcome(self) -> Outcome | None:
+        """The rank writes it on this host, so it is safe to look for by name."""
+        with self._using_files():
+            return files.read_if_whole(Outcome, self._folder.of_rank(self._number, "outcome"))
+
+    def _log_sizes(self) -> list[int]:
+        """The rank shares these descriptors, so their offsets tell without a word to the file server."""
+        return [os.lseek(fd, 0, os.SEEK_CUR) for fd in self._logs]
+
+    def _publish_output(self) -> None:
+        """NFS holds written data back for 30 s, unless a descriptor of the file is closed."""
+        sizes = self._log_sizes() if self._is_remote else self._flushed
+        grown = [index for index in (0, 1) if sizes[index] != self._flushed[index]]
+        if grown:
+            with self._using_files(), contextlib.suppress(OSError):
+                for index in grown:
+                    os.close(os.dup(self._logs[index]))
+            self._flushed = sizes
+            self._link.send(grown=[self._log_paths[index].name for index in grown])
+
+    @contextlib.contextmanager
+    def _using_files(self) -> Iterator[None]:
+        """Tell the supervisor, which could not otherwise tell a stalled file system from a dead node."""
+        self._link.send(is_using_files=True)
+        try:
+            yield
+        finally:
+            self._link.send(is_using_files=False)
 
     def _check_strays(self) -> None:
         if self._others_gpus and not self._strays:
             self._strays = [gpu.id for gpu in gpus.describe(self._others_gpus) if self._pid in gpu.pids]
             if self._strays:
-                warning = hints.stray_context(self._number, self._strays)
-                files.append(self._folder.log(self._number, "err"), f"warning: {warning}")
+                with self._using_files(), contextlib.suppress(OSError):
+                    os.write(self._logs[1], f"warning: {hints.stray_context(self._number, self._strays)}\n".encode())
 
-    def _finish(self, code: int) -> int:
-        ended = time.time()
-        if self._scheduler_signals and -code in _STOP_SIGNALS and self._stop is None:
-            time.sleep(_SIGNAL_SPREAD_S)
-        if self._scheduler_signals and self._stop is None:
-            self._heed(self._signals.wait(0)[0])
+    def _finish(self, code: int, ended: float) -> int:
         processes.end_descendants()
         shutil.rmtree(self._sockets, ignore_errors=True)
+        self._publish_output()
+        outcome = self._outcome()
+        with self._using_files():
+            last_words = files.tail(self._log_paths[1]) if code else ""
         record = Exit(
             ended,
             code,
             killed=self._killed and code == -signal.SIGKILL,
-            signalled=self._signalled,
+            signalled=self._signaller.was_signalled(outcome.time if outcome else ended),
             traceback=self._watch.crash_stack() if code < 0 else "",
-            last_words=files.tail(self._folder.log(self._number, "err")) if code else "",
+            last_words=last_words,
             stray_gpus=self._strays,
         )
-        return 0 if self._write("exit", record) else 1
+        self._record("exit", record, outcome=outcome)
+        while not self._link.is_closed:  # To close with a message unread would reset the link, and lose ours.
+            self._link.receive(wait=True)
+        return 0
 
-    def _write(self, name: str, record: object) -> bool:
-        return files.try_write(self._folder.of_rank(self._number, name), record)
+    def _record(self, name: str, record: object, **more: object) -> None:
+        with self._using_files():
+            files.try_write(self._folder.of_rank(self._number, name), record)
+        self._link.send(**{name: record}, **more)

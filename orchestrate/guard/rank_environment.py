@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from orchestrate.runs.records import Attempt, Job, Size
 from orchestrate.util import gpus, system
-from orchestrate.util.environment import AGENT_STORE, CORES, LOCAL_RANK, OWN_GPUS, VISIBLE
+from orchestrate.util.environment import AGENT_STORE, CORES, LOCAL_RANK, OWN_GPUS
 
 
 def own_gpus(node_gpus: list[str], size: Size, local_rank: int) -> list[str]:
@@ -18,9 +18,10 @@ def for_rank(inherited: Mapping[str, str], job: Job, attempt: Attempt, rank: int
     """Return the variables to set. `inherited` names the job's GPUs on this node."""
     size = job.size
     node, local_rank = divmod(rank, size.tasks_per_node)
-    node_gpus = gpus.parse_visible(inherited.get(VISIBLE, ""))
+    node_gpus = gpus.named(inherited) or []
     own = own_gpus(node_gpus, size, local_rank)
-    alone = bool(own) and (job.settings.gpu_visibility == "own" or own == node_gpus)
+    has_slices = any(id.startswith("MIG-") for id in node_gpus)  # Of those, CUDA uses only the first that it sees.
+    alone = bool(own) and (job.settings.gpu_visibility == "own" or own == node_gpus or has_slices)
     cores = size.cores_per_task or max(1, int(inherited.get("SLURM_CPUS_ON_NODE", 1)) // size.tasks_per_node)
     visible = own if alone else node_gpus
     env: dict[str, object] = {
@@ -43,7 +44,7 @@ def for_rank(inherited: Mapping[str, str], job: Job, attempt: Attempt, rank: int
         CORES: cores,
     }
     if node_gpus:
-        env[VISIBLE] = ",".join(visible)
+        env[gpus.variable(inherited)] = ",".join(visible)
     defaults: dict[str, object] = {"PYTHONUNBUFFERED": 1, "OMP_NUM_THREADS": cores}
     if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in inherited:  # That is the variable's older name.
         defaults["TORCH_FR_BUFFER_SIZE"] = 2000  # Stall reports read the flight recorder, which 2.8 has off for gloo.

@@ -6,7 +6,7 @@ import operator
 import os
 import select
 import time
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -22,9 +22,9 @@ _BUSY_BYTES = 32_768
 
 
 class RankWatch:
-    def __init__(self, pid: int, connection: int, dumps: int, outputs: list[Path]) -> None:
+    def __init__(self, pid: int, connection: int, dumps: int, log_sizes: Callable[[], list[int]]) -> None:
         """`connection` leads to the probe; the rank and its workers write faulthandler's dumps to `dumps`."""
-        self._pid, self._connection, self._dumps, self._outputs = pid, connection, dumps, outputs
+        self._pid, self._connection, self._dumps, self._log_sizes = pid, connection, dumps, log_sizes
         self._seen: dict[str, Any] = {}
         self._usage: dict[int, tuple[float, float, int]] = {}
         self._checked = time.monotonic()
@@ -33,7 +33,7 @@ class RankWatch:
     def progressed(self) -> bool:
         """Since the last call. The cheapest evidence is tried first, so a healthy rank is hardly disturbed."""
         rank_busy, children_busy = self._busy()
-        if self._changed("output", [os.path.getsize(path) for path in self._outputs if os.path.exists(path)]):
+        if self._changed("output", self._log_sizes()):
             return True
         if children_busy or (answer := self.ask(probe.QUICK)) is None:
             return rank_busy or children_busy

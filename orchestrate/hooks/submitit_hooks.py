@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from orchestrate.util import environment
+from orchestrate.util import environment, gpus
 
 
 def batch_script(executor: Any) -> str:
@@ -27,7 +27,7 @@ def install() -> None:
     def export(self: Any, set_cuda_visible_devices: bool = True, overwrite: bool = False) -> Any:
         self.master_addr, self.local_rank = os.environ["MASTER_ADDR"], int(os.environ["LOCAL_RANK"])
         if set_cuda_visible_devices and os.environ[environment.OWN_GPUS]:
-            os.environ[environment.VISIBLE] = os.environ[environment.OWN_GPUS]
+            gpus.show_only(os.environ, os.environ[environment.OWN_GPUS].split(","))
         return self
 
     TorchDistributedEnvironment.export = export  # type: ignore[method-assign]

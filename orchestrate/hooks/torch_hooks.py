@@ -227,7 +227,7 @@ def outlast_stop_signals_in_worker() -> None:
     from torch.utils.data._utils import signal_handling
 
     original = signal_handling._set_worker_signal_handlers
-    stops = (signal.SIGTERM, signal.SIGUSR2)
+    stops = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
     def set_handlers() -> None:
         original()

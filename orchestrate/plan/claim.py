@@ -95,7 +95,10 @@ def require_free(run: RunFolder, name: str | None = None) -> None:
         raise Taken(f"{run} holds another run.")
     launcher = run.read().launcher
     if (launcher and launcher != ProcessId.own() and launcher.alive()) or control.is_live(run):
-        raise Taken(f"the run in {run} is live. Wait for it or `cancel` it, or use another hydra.sweep.dir.")
+        raise Taken(
+            f"the run in {run} is live, or cannot be seen from here. "
+            "Wait for it or `cancel` it, or use another hydra.sweep.dir."
+        )
 
 
 def number_attempts(run: RunFolder, jobs: Sequence[Job]) -> list[Job]:

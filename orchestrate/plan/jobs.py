@@ -114,8 +114,13 @@ class Planner:
             raise Refused(explain.located(keys[0] if keys else "", self._source.origins) + str(refusal)) from None
         if note:
             self.notes[note] = None
-        if size.gpus_per_node and self._torch_is_cpu_only:
+        if size.gpus_per_node and not gpus.torch_platform():
             self.notes["warning: GPUs are assigned, but this torch is a CPU-only build and cannot use them"] = None
+        asks_for_cpu = 0 in (settings.gpus_per_node, settings.gpus_per_task)
+        if gpus.torch_platform() and not (size.gpus_per_node or asks_for_cpu):
+            self.notes[
+                f"warning: this torch can use GPUs, but the job runs on the CPU: {self._backend.why_no_gpu()}"
+            ] = None
         if settings.gpus_per_task and size.tasks_per_node > 1 and settings.gpu_visibility == "all":
             self.notes[_SEES_ALL] = None
         env = {
@@ -124,15 +129,15 @@ class Planner:
             if "env:" not in str(raw)
         }
         dir = self._within_run(os.path.join(str(hydra.sweep.dir), str(hydra.sweep.subdir)))
-        return Job(number, overrides, dir, self._backend.name, size, settings, env)
-
-    @functools.cached_property
-    def _torch_is_cpu_only(self) -> bool:
-        return gpus.torch_is_cpu_only()
+        return Job(number, overrides, dir, self._backend.name, size, settings, env, typed=self._typed_keys(overrides))
 
     def _within_run(self, path: str) -> str:
         absolute = Path(os.path.abspath(path))
         return str(absolute.relative_to(self._run.path) if absolute.is_relative_to(self._run.path) else absolute)
+
+    def _typed_keys(self, overrides: list[str]) -> list[str]:
+        keys = map(key_of, (*self._hydra_overrides, *overrides))
+        return [key.removeprefix("hydra.launcher.") for key in keys if key.startswith("hydra.launcher.")]
 
     def _sources(self, hydra: DictConfig, overrides: list[str]) -> tuple[set[str], set[str]]:
         """Return the size keys that were typed, and those from the experiment file, directly or by interpolation."""

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import os
+import re
 import sys
 from typing import Any
 
@@ -42,7 +43,13 @@ def detect(task_function: Any) -> Program:
 def record(run: RunFolder, program: Program, code: Snapshot | None, context: HydraContext, task_function: Any) -> int:
     """Record the program, its snapshot and Hydra's state. Return the number of this launch."""
     launch = run.launch(number := run.new_launch())
-    files.write(launch.record, dataclasses.replace(program, snapshot=code.write(launch) if code else {}))
+    snapshot = code.write(launch) if code else {}
+    library = os.path.dirname(os.__file__)
+    pythons = [
+        library,
+        *(entry for entry in program.sys_path if re.search(r"(site|dist)-packages|python\d+\.zip$", entry)),
+    ]
+    files.write(launch.record, dataclasses.replace(program, snapshot=snapshot, python_folders=pythons))
     if program.kind != "script":
         files.write_bytes(launch.state, _hydra_state(context, task_function if program.kind == "function" else None))
     return number

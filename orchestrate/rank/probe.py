@@ -19,6 +19,7 @@ from orchestrate.util.activity import activity
 from orchestrate.workers import clean
 
 QUICK, FULL = b"q", b"f"
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def start(connection: int) -> None:
@@ -55,9 +56,13 @@ def _observe(main_thread: int, full: bool) -> dict[str, Any]:
     own = [frame for frame in stacks.walk(main) if stacks.is_users(frame.f_code.co_filename)]
     answer = {
         "stack": stacks.frames_of(main),
-        "position": [activity.replaced_workers, *((frame.f_code.co_name, frame.f_lasti) for frame in own)],
+        "position": [
+            activity.replaced_workers,
+            activity.logged,
+            *((frame.f_code.co_name, frame.f_lasti) for frame in own),
+        ],
         "collectives": torch_hooks.collective_counts(),
-        "handles": [int(signum) for signum in (signal.SIGINT, signal.SIGUSR2) if _has_own_handler(signum)],
+        "handles": [int(signum) for signum in _STOP_SIGNALS if has_own_handler(signum)],
     }
     if full:
         answer |= {
@@ -72,7 +77,7 @@ def _observe(main_thread: int, full: bool) -> dict[str, Any]:
     return answer
 
 
-def _has_own_handler(signum: int) -> bool:
+def has_own_handler(signum: int) -> bool:
     handler = signal.getsignal(signum)
     ours = getattr(handler, "__module__", "") == "orchestrate.rank.rank"
     return callable(handler) and handler is not signal.default_int_handler and not ours

@@ -37,7 +37,7 @@ def run(run: RunFolder, job: Job, env: dict[str, str], record: Record, leave: Ca
     program = launch.program()
     copies = launch.copies() if job.use_snapshot else {}
     os.chdir(program.cwd)
-    sys.path[:] = [relocate(entry, copies) for entry in program.sys_path]
+    sys.path[:] = [relocate(entry, copies) for entry in _search_path(program, job)]
     if copies:
         sys.meta_path.insert(0, SnapshotFinder(copies))
         if entries := os.environ.get("PYTHONPATH"):  # The programs that it starts must find the snapshot too.
@@ -81,6 +81,15 @@ def run(run: RunFolder, job: Job, env: dict[str, str], record: Record, leave: Ca
         f"{program.target} ended without calling {program.task}. Each rank runs the program again "
         "up to that call, so it must not depend on being the first run."
     )
+
+
+def _search_path(program: Program, job: Job) -> list[str]:
+    """Under another Python, only the project's own folders come from the launcher."""
+    is_same_python = os.path.dirname(os.__file__) in program.python_folders or not program.python_folders
+    if is_same_python and not (job.settings.python or job.settings.wrapper):
+        return program.sys_path
+    pythons = tuple(folder + os.sep for folder in program.python_folders)
+    return [*(entry for entry in program.sys_path if not (entry + os.sep).startswith(pythons)), *sys.path]
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from orchestrate.hooks import submitit_hooks, torch_hooks
@@ -22,20 +23,23 @@ from orchestrate.util.activity import activity
 from orchestrate.workers import clean
 
 
+@dataclass(frozen=True)
+class Descriptors:
+    """The guard has opened these for its rank."""
+
+    out: int
+    err: int
+    probe: int
+    dumps: int
+
+
 def main(
-    run: RunFolder,
-    job: Job,
-    folder: AttemptFolder,
-    number: int,
-    env: dict[str, str],
-    to_guard: tuple[int, int],
-    scheduler_signals: bool,
+    run: RunFolder, job: Job, folder: AttemptFolder, number: int, env: dict[str, str], fds: Descriptors, is_remote: bool
 ) -> NoReturn:
-    """`to_guard` has the descriptors for the probe's answers and for stack dumps."""
-    guard, dumps = to_guard
     system.redirect(0, os.devnull)
-    system.redirect(1, folder.log(number, "out"))
-    system.redirect(2, folder.log(number, "out" if job.settings.stderr_to_stdout else "err"))
+    for fd, standard in ((fds.out, 1), (fds.err, 2)):
+        os.dup2(fd, standard)
+        os.close(fd)
     for stream in (sys.stdout, sys.stderr):  # A line is one write, so workers' lines cannot tear it.
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
         _notice_failed_writes(stream.buffer)
@@ -44,14 +48,15 @@ def main(
     tempfile.tempdir = None
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if scheduler_signals:
-        signal.signal(signal.SIGUSR2, _as_sigterm)
-    faulthandler.enable(dumps)
-    faulthandler.register(system.DUMP_STACK, dumps)
+    if is_remote:
+        signal.signal(signal.SIGUSR1, _on_warning)
+        signal.signal(signal.SIGUSR2, _on_warning)
+    faulthandler.enable(fds.dumps)
+    faulthandler.register(system.DUMP_STACK, fds.dumps)
     if "PYTHONBREAKPOINT" not in os.environ:
         sys.breakpointhook = _no_breakpoint
     processes.unblock_signals()
-    probe.start(guard)
+    probe.start(fds.probe)
 
     def joining() -> None:
         with contextlib.suppress(OSError):
@@ -94,9 +99,11 @@ def _notice_failed_writes(file: Any) -> None:
     file.write = checked
 
 
-def _as_sigterm(*_: object) -> None:
-    """Pass Slurm's time-limit warning on to a program that knows only SIGTERM."""
-    signal.raise_signal(signal.SIGTERM)
+def _on_warning(signum: int, _: object) -> None:
+    """A program that knows only SIGTERM gets the time-limit warning as that. One without a handler runs on."""
+    activity.was_warned = True
+    if signum == signal.SIGUSR2 and probe.has_own_handler(signal.SIGTERM):
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _no_breakpoint(*_: object, **__: object) -> None:

@@ -2,17 +2,22 @@
 
 import contextlib
 import dataclasses
+import errno
 import functools
 import json
 import os
+import re
 import shutil
+import time
 import types
 import typing
 import uuid
+from collections.abc import Callable
 from enum import EnumMeta
 from pathlib import Path
 from typing import Any, TypeVar
 
+from orchestrate.util import system
 from orchestrate.util.errors import Refused
 
 R = TypeVar("R")
@@ -25,11 +30,50 @@ class Damaged(Refused):
 def read(kind: type[R], path: Path) -> R | None:
     """Return None if there is no such record. Fields that a later release added are passed over."""
     try:
-        return _build(kind, json.loads(path.read_bytes()))  # type: ignore[no-any-return]
+        return decode(kind, json.loads(read_bytes(path)))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, TypeError, AttributeError, IsADirectoryError) as error:
         raise Damaged(f"{path} is damaged ({error}). Restore it from a copy.") from None
+
+
+def decode(kind: type[R], value: Any) -> R:
+    """Build a record from its JSON."""
+    return _build(kind, value)  # type: ignore[no-any-return]
+
+
+def read_bytes(path: str | Path, offset: int = 0, most: int | None = None) -> bytes:
+    """Read a file as it is on the server. A client may remember its size, or a handle that has been replaced."""
+
+    def once() -> bytes:
+        with open(path, "rb", buffering=0) as file:
+            system.refresh_attributes(file.fileno())
+            size = file.seek(0, os.SEEK_END) - offset
+            return os.pread(file.fileno(), size if most is None else min(size, most), offset) if size > 0 else b""
+
+    return _despite_stale_handles(once)
+
+
+def listing(folder: Path, pattern: str = r"[^.].*") -> list[str]:
+    """Return the names that match. Anything else is a stray file, such as a user's backup.
+
+    Open a name only once this has shown it: NFS remembers for 30 s and more that a name did not exist.
+    """
+    try:
+        return list(filter(re.compile(pattern).fullmatch, _despite_stale_handles(lambda: os.listdir(folder))))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _despite_stale_handles(action: Callable[[], R]) -> R:
+    for pause in (0, 0.1, 0.5, 1, 2):
+        try:
+            return action()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        time.sleep(pause)
+    return action()
 
 
 def read_if_whole(kind: type[R], path: Path) -> R | None:

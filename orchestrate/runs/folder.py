@@ -1,34 +1,25 @@
 """Every path in a run folder. docs/formats.md shows the tree.
 
-Changes are noticed by listing folders and opening files, which NFS revalidates; `stat` it may not.
+No name is looked up until a listing has shown it, because NFS remembers that a name did not exist.
 """
 
 import contextlib
 import fcntl
-import itertools
 import os
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrate.runs import files, records
-from orchestrate.runs.records import Attempt, Job, Program, Run, State, Verdict
+from orchestrate.runs.records import Attempt, Job, Placement, Program, Run, State, Verdict
 from orchestrate.util.errors import Refused
 
 MARKER = ".orchestrate"
 JOB_ID = "{job-id}"  # It stands in a job's folder name until the job has an id.
 _NUMBER = "(0|[1-9][0-9]*)"
-
-
-def _listing(folder: Path, pattern: str = r"[^.].*") -> list[str]:
-    """Return the names that match. Anything else is a stray file, such as a user's backup."""
-    try:
-        return list(filter(re.compile(pattern).fullmatch, os.listdir(folder)))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
 
 
 class RunFolder:
@@ -84,7 +75,7 @@ class RunFolder:
         return False
 
     def launch_numbers(self) -> list[int]:
-        return sorted(map(int, _listing(self.meta / "launches", _NUMBER)))
+        return sorted(map(int, files.listing(self.meta / "launches", _NUMBER)))
 
     def new_launch(self) -> int:
         number = max(self.launch_numbers(), default=-1) + 1
@@ -129,11 +120,24 @@ class RunFolder:
     def cancel_request(self, job: Job) -> Path:
         return self._jobs / f"{job.number}.cancel-{job.first_attempt}"
 
+    def bad_nodes(self) -> list[str]:
+        """Return the nodes that this run's jobs must stay away from."""
+        return sorted(name.removeprefix("bad-node.") for name in files.listing(self.meta, r"bad-node\.[\w.-]+"))
+
+    def bad_node(self, name: str) -> Path:
+        return self.meta / f"bad-node.{name}"
+
+    def is_cancelled(self, job: Job) -> bool:
+        return bool(files.listing(self._jobs, re.escape(self.cancel_request(job).name)))
+
+    def why_waiting(self) -> str:
+        return files.tail(self.waiting) if self.waiting.name in files.listing(self.meta) else ""
+
     def metrics(self, number: int) -> Path:
         return self.meta / "metrics" / str(number)
 
     def attempt_names(self) -> list[str]:
-        return _listing(self._attempts, rf"{_NUMBER}\.{_NUMBER}")
+        return files.listing(self._attempts, rf"{_NUMBER}\.{_NUMBER}")
 
     def attempt_named(self, name: str) -> "AttemptFolder":
         job, _, attempt = name.partition(".")
@@ -150,13 +154,9 @@ class RunFolder:
         return found
 
     def attempts_of(self, job: Job) -> list["AttemptFolder"]:
-        """Return one job's attempts, without listing all. Those of earlier submissions may have been removed."""
-        found = [each for n in range(job.first_attempt) if (each := self.attempt(job.number, n)).path.exists()]
-        for number in itertools.count(job.first_attempt):
-            if not self.attempt(job.number, number).path.exists():
-                break
-            found.append(self.attempt(job.number, number))
-        return found
+        """Return one job's attempts, oldest first."""
+        names = files.listing(self._attempts, rf"{job.number}\.{_NUMBER}")
+        return sorted(map(self.attempt_named, names), key=lambda attempt: attempt.number)
 
     def next_attempt(self, job: Job, earlier: Sequence["AttemptFolder"]) -> "AttemptFolder":
         return self.attempt(job.number, max([job.first_attempt, *(each.number + 1 for each in earlier)]))
@@ -211,8 +211,13 @@ class AttemptFolder:
         return self.path / "attempt.json"
 
     @property
-    def instruction(self) -> Path:
-        return self.path / "order.json"
+    def cancel_request(self) -> Path:
+        return self.path / "cancel.request"
+
+    @property
+    def growth(self) -> Path:
+        """Each line names logs that have grown, so that the console need not look at them all."""
+        return self.path / "growth.txt"
 
     @property
     def verdict_record(self) -> Path:
@@ -258,23 +263,35 @@ class AttemptFolder:
     def rank_records(self) -> dict[str, set[int]]:
         """Return, for each kind of record, the ranks that have one."""
         found = defaultdict(set)
-        for name in _listing(self.ranks, rf"{_NUMBER}\..+"):
+        for name in files.listing(self.ranks, rf"{_NUMBER}\..+"):
             rank, _, record = name.partition(".")
             found[record].add(int(rank))
         return found
 
     def names(self) -> list[str]:
-        return _listing(self.path)
+        return files.listing(self.path)
 
-    def read(self) -> Attempt | None:
-        return files.read_if_whole(Attempt, self.record)
+    def has_started(self) -> bool:
+        return self.record.name in self.names()
 
-    def verdict(self) -> Verdict | None:
+    def read(self, names: Collection[str] | None = None) -> Attempt | None:
+        """`names` spares a listing, where the caller has one."""
+        names = self.names() if names is None else names
+        return files.read_if_whole(Attempt, self.record) if self.record.name in names else None
+
+    def placements(self) -> dict[int, Placement]:
+        found = {
+            r: files.read_if_whole(Placement, self.of_rank(r, "placement")) for r in self.rank_records()["placement"]
+        }
+        return {rank: found_one for rank, found_one in sorted(found.items()) if found_one}
+
+    def verdict(self, names: Collection[str] | None = None) -> Verdict | None:
+        names = self.names() if names is None else names
         try:
-            own = files.read(Verdict, self.verdict_record)
-            if own and not own.again:
-                return own
-            return files.read(Verdict, self.observed_verdict) or own
+            own = files.read(Verdict, self.verdict_record) if self.verdict_record.name in names else None
+            if (own is None or own.again) and self.observed_verdict.name in names:
+                return files.read(Verdict, self.observed_verdict)
+            return own
         except files.Damaged as damage:
             return Verdict(State.UNKNOWN, note=f"{damage} Or `resume` runs the job again.")
 

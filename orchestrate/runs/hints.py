@@ -7,7 +7,12 @@ NEVER_JOINED = (
     "Use -n 1, or call torch.distributed.init_process_group"
 )
 OUTPUT_GAP = "the disk was full or failed for a while, so the logs and metrics may have gaps"
+_GPU_FAULT = (
+    r"uncorrectable (ECC|NVLink) error|\bXid\b|fallen off the bus|GPU is lost|CUDA driver initialization failed"
+    r"|CUDA unknown error|hardware stack error|was given GPU .* cannot use it"
+)
 _HINTS = {
+    _GPU_FAULT: "The GPU or its driver has failed, not the program. Tell the machine's administrator, and `resume`.",
     r"CUDA out of memory|CUDA error: out of memory|OutOfMemoryError": (
         "The GPU's memory ran out. Lower the batch size (accumulate gradients to keep its effect), use "
         "mixed precision, or run `doctor` to see who else uses the GPU."
@@ -47,6 +52,10 @@ def fix_for(text: str, gpu_visibility: str) -> str | None:
     if gpu_visibility == "own" and re.search(r"invalid device ordinal|your machine only has", text):
         return _HIDDEN_GPU
     return next((fix for pattern, fix in _HINTS.items() if re.search(pattern, text)), None)
+
+
+def is_gpu_fault(text: str) -> bool:
+    return bool(re.search(_GPU_FAULT, text))
 
 
 def stray_context(rank: int, gpus: list[str]) -> str:

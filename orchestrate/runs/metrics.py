@@ -9,6 +9,8 @@ from typing import Any
 
 from orchestrate.runs import files
 
+_CHUNK = 1 << 22
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -58,11 +60,13 @@ def history(folder: Path) -> list[dict[str, Any]]:
 
 
 def _ranks(folder: Path) -> list[int]:
-    return sorted(int(path.stem) for path in folder.glob("*.jsonl") if path.stem.isdecimal())
+    return sorted(int(name.removesuffix(".jsonl")) for name in files.listing(folder, r"[0-9]+\.jsonl"))
 
 
 def _summarise(folder: Path) -> Summary:
-    summary = files.read_if_whole(Summary, folder / "summary.json") or Summary()
+    summary = Summary()
+    if "summary.json" in files.listing(folder):
+        summary = files.read_if_whole(Summary, folder / "summary.json") or summary
     for rank in _ranks(folder):
         for row, end in _rows(file_of(folder, rank), summary.offsets.get(str(rank), 0)):
             summary.values.setdefault(str(rank), {}).update(row["metrics"])
@@ -71,13 +75,17 @@ def _summarise(folder: Path) -> Summary:
 
 
 def _rows(path: Path, offset: int) -> Iterator[tuple[dict[str, Any], int]]:
-    with path.open("rb") as file:
-        file.seek(offset)
-        for line in file:
-            offset += len(line)
+    """Yield each row with the offset of its end."""
+    rest = b""
+    while chunk := files.read_bytes(path, offset + len(rest), _CHUNK):
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in lines:
+            offset += len(line) + 1
             try:
                 row = json.loads(line)
-            except ValueError:  # The line is still being written, or was cut by a full disk.
+            except ValueError:  # The line was cut by a full disk.
                 continue
             if isinstance(row, dict) and isinstance(row.get("metrics"), dict):
                 yield row, offset
+        if len(chunk) < _CHUNK:
+            return

@@ -20,7 +20,7 @@ class State(str, Enum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     STOPPED = "stopped"
-    UNKNOWN = "unknown"  # A record is damaged. This state is never written.
+    UNKNOWN = "unknown"  # A record is damaged, or the job cannot be seen from here. This state is never written.
 
     @property
     def live(self) -> bool:
@@ -60,6 +60,7 @@ class Program:
     sys_path: list[str]
     task: str = ""  # It names the task function, with its module.
     # It leads from each folder that was copied to its copy's name.
+    python_folders: list[str] = field(default_factory=list)  # The launcher's Python and its packages are in these.
     snapshot: dict[str, str] = field(default_factory=dict)
 
 
@@ -96,6 +97,8 @@ class Job:
     first_attempt: int = 0  # The latest submission begins with this attempt.
     owner: ProcessId | None = None  # This process is to start the job: the local queue, or the submitter.
     slurm_id: str | None = None
+    cluster: str | None = None  # Another cluster may have a job with the same id.
+    typed: list[str] = field(default_factory=list)  # The user has set these launcher keys.
 
 
 @dataclass(frozen=True)
@@ -121,7 +124,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Instruction:
-    """The supervisor writes it, and the guards obey it."""
+    """The supervisor sends it, and the guards obey it."""
 
     stop: Stop | None = None
     abort: bool = False
@@ -197,6 +200,7 @@ class Failure:
     rank: int | None
     kind: str  # It is exception, signal, exit, hang, timeout, scheduler or lost.
     message: str
+    host: str | None = None
 
 
 @dataclass(frozen=True)
@@ -210,3 +214,4 @@ class Verdict:
     stop: Stop | None = None
     again: bool = False  # Another attempt is expected.
     warnings: list[str] = field(default_factory=list)  # Reasons not to trust the job's result or its logs.
+    blames_host: bool = False  # The failure's host was lost, or its GPU has failed.

@@ -66,6 +66,7 @@ class Settings:
     snapshot_max_mb: float = _at_least(0, default=200)
     max_jobs: int = _at_least(1, default=100_000)
     warm_start: bool = True
+    wrapper: str | None = None
     console_ranks: list[int] | None = None
     detach: bool = False
     dry_run: bool = False
@@ -84,6 +85,11 @@ class Settings:
         for key, value in values.items():
             _check_limits(key, value, known[key].metadata)
         return cls(**values)
+
+    @property
+    def reaction_s(self) -> float:
+        """Return for how long after a warning a program's end is taken for its answer to that."""
+        return max(600, self.stop_grace_s, self.signal_delay_s + 90)
 
     @property
     def pulse_interval_s(self) -> float:

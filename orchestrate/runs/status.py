@@ -10,6 +10,7 @@ from orchestrate.runs.records import Attempt, Job, Size, State, Verdict
 from orchestrate.runs.settings import Settings
 
 CANCELLED = Verdict(State.CANCELLED, note="it was cancelled")
+_SILENT_S = 120  # A supervisor touches its record every 10 s, and the hosts' clocks may differ.
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,22 @@ def read(run: RunFolder, number: int, attempts: list[AttemptFolder]) -> JobStatu
 def _from_records(job: Job, attempts: list[AttemptFolder]) -> JobStatus:
     if not attempts or attempts[-1].number < job.first_attempt:
         return JobStatus(job, State.PENDING, attempts)
-    verdict, attempt = attempts[-1].verdict(), attempts[-1].read()
+    names = attempts[-1].names()
+    verdict, attempt = attempts[-1].verdict(names), attempts[-1].read(names)
     if verdict and not verdict.again:
         return JobStatus(job, verdict.state, attempts, attempt, verdict)
     if attempt and not verdict:
         return JobStatus(job, State.RUNNING, attempts, attempt)
     return JobStatus(job, State.PENDING, attempts, attempt)
+
+
+def unseen(found: JobStatus, why: str) -> JobStatus:
+    """Return the status of a job that its backend cannot see from here. That proves nothing, so nothing is written."""
+    if found.state is State.RUNNING:
+        with contextlib.suppress(OSError):
+            if time.time() - found.attempts[-1].record.stat().st_mtime < _SILENT_S:
+                return found
+    return replace(found, state=State.UNKNOWN, reason=f"{why}. If it has ended, `cancel` it and then `resume`")
 
 
 def record_end(run: RunFolder, job: Job, verdict: Verdict) -> JobStatus:

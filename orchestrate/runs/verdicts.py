@@ -41,12 +41,16 @@ class RankEnd:
     outcome: Outcome | None = None
     exit: Exit | None = None
     joining: bool = False  # It has called init_process_group.
-    lost: bool = False  # Its guard is gone, and left no record.
+    lost: float = 0  # At this time its guard was found gone, without a record.
 
     @property
     def time(self) -> float:
         record = self.outcome or self.exit
-        return record.time if record else math.inf
+        return record.time if record else self.lost or math.inf
+
+    @property
+    def host(self) -> str | None:
+        return self.placement.host if self.placement else None
 
     @property
     def error(self) -> str | None:
@@ -109,11 +113,12 @@ def judge(
         first, *rest = hang.lines
         if rest and rest[0].startswith(" "):  # That is the line at which the culprit stands.
             first = f"{first} {rest.pop(0).strip()}"
-        return Verdict(State.FAILED, 0, Failure(hang.culprit, hang.kind, first), "\n".join(rest), "The job hung.")
+        failure = Failure(hang.culprit, hang.kind, first, None if hang.culprit is None else ends[hang.culprit].host)
+        return Verdict(State.FAILED, 0, failure, "\n".join(rest), "The job hung.", blames_host=hang.kind == "lost")
     if not stop and (left := deserter(ends)):
         how = "returned" if left.outcome and left.outcome.exit_code is None else "exited with status 0"
         needed = "others still needed it" if victims else "others waited for it in init_process_group"
-        failure = Failure(left.rank, "exit", f"{left} {how} while {needed}")
+        failure = Failure(left.rank, "exit", f"{left} {how} while {needed}", left.host)
         detail = [left.outcome.traceback if left.outcome else "", "Every rank must take part in every collective."]
         return Verdict(State.FAILED, 0, failure, "\n".join(filter(None, detail)), _stopped_with(left, ends))
     if not stop and victims:
@@ -169,6 +174,8 @@ def _blame(end: RankEnd, ends: Sequence[RankEnd], gpu_visibility: str) -> Verdic
     elif end.outcome and end.outcome.exit_code:
         kind, what = "exit", how_ended(end.outcome.exit_code)
         detail = f"{end.outcome.traceback}\n{_quote(last_words)}"
+    elif end.exit is None and end.placement is None:
+        kind, what, detail = "lost", "never started", "The scheduler's log, or queue.log in the run folder, says why."
     elif end.exit is None:
         kind, what, detail = "lost", "was lost: its guard or its node died, and left no record", ""
     elif end.exit.code > 0:
@@ -183,7 +190,11 @@ def _blame(end: RankEnd, ends: Sequence[RankEnd], gpu_visibility: str) -> Verdic
     fixes = [hints.fix_for(evidence, gpu_visibility)]
     fixes += [hints.stray_context(e.rank, e.exit.stray_gpus) for e in ends if e.exit and e.exit.stray_gpus]
     detail = "\n".join(filter(None, [detail.strip("\n"), *fixes]))
-    return Verdict(State.FAILED, 0, Failure(end.rank, kind, f"{end} {what}"), detail, _stopped_with(end, ends))
+    failure, is_hardware = (
+        Failure(end.rank, kind, f"{end} {what}", end.host),
+        kind == "lost" or hints.is_gpu_fault(evidence),
+    )
+    return Verdict(State.FAILED, 0, failure, detail, _stopped_with(end, ends), blames_host=is_hardware)
 
 
 def _quote(last_words: str) -> str:

@@ -46,7 +46,8 @@ class DebugLauncher:
         self._request, self._program, self._origins = request, known, origins
         self._listener = store.reserve_port(1, 1)
         idle = sorted(gpus.available(), key=lambda gpu: bool(gpu.pids) and not gpus.named_by_user())
-        inherited = {**environment.without_stale(os.environ), environment.VISIBLE: idle[0].id if idle else ""}
+        inherited = environment.without_stale(os.environ)
+        gpus.show_only(inherited, [gpu.id for gpu in idle[:1]])
         job = Job(0, [], "", _OneRank.name, _OneRank().size(Settings(), Sizing(1))[0], Settings())
         attempt = Attempt(0, "debug", "", system.ProcessId.own(), 1, *self._listener.getsockname())
         os.environ.clear()

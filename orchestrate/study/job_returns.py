@@ -11,6 +11,7 @@ from omegaconf import open_dict
 from orchestrate.console import endings
 from orchestrate.hydra import hydra_hooks
 from orchestrate.plan.jobs import Planned
+from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import State, Verdict
 
@@ -30,7 +31,7 @@ def of(run: RunFolder, planned: Planned, verdict: Verdict, own_exception: bool) 
         hydra_cfg = hydra_hooks.split_off_hydra(config)
     returned = JobReturn(working_dir=dir, task_name=hydra_cfg.hydra.job.name, status=JobStatus.COMPLETED)
     try:
-        returned = pickle.loads(folder.result.read_bytes())
+        returned = pickle.loads(files.read_bytes(folder.result))
     except Exception as error:  # A script saves none, or a class cannot be rebuilt here.
         returned.return_value = verdict.result
         if verdict.state is State.COMPLETED and folder.result.exists():

@@ -86,4 +86,10 @@ def _changed(job: Job, changes: dict[str, Any], backend: Backend, count: int) ->
     settings = Settings.checked(asdict(job.settings) | changes | {"additional_parameters": extra})
     keeps_size = backend.name == job.backend and not changes.keys() & {*sizes.SIZE_KEYS, "cpus_per_task"}
     sizing = Sizing(count, changes, set(sizes.SIZE_KEYS) - changes.keys(), job.size if keeps_size else None)
-    return replace(job, backend=backend.name, settings=settings, size=backend.size(settings, sizing)[0])
+    return replace(
+        job,
+        backend=backend.name,
+        settings=settings,
+        size=backend.size(settings, sizing)[0],
+        typed=[*job.typed, *changes],
+    )

@@ -1,25 +1,47 @@
 """What the supervisor needs from the backend on which its job runs."""
 
-import socket
+import shlex
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from orchestrate.runs.folder import AttemptFolder
 from orchestrate.runs.records import Stop
+from orchestrate.runs.settings import Settings
+from orchestrate.util import processes
 
 
 class Allocation(ABC):
     job_id: str
     time_limit_s: float | None = None  # The supervisor has to enforce it.
-    guards_are_children = False  # Then a signal can tell them of a new instruction at once.
+    is_remote = True  # A scheduler starts the guards, and they may be on other hosts than the console.
 
     @abstractmethod
-    def start(self, folder: AttemptFolder, listener: socket.socket) -> dict[int, list[int]]:
-        """Start the guards. Return each child process, with the ranks that end with it."""
+    def start(self, folder: AttemptFolder, in_child: Callable[[], None]) -> dict[int, list[int]]:
+        """Start the guards, and return each child process with the ranks that end with it.
+
+        Each child must call `in_child` first. That sets the variable by which a guard finds the supervisor.
+        """
+
+    def warning_delay_s(self) -> float:
+        """Return by how much the time-limit warning that has just come is too early."""
+        return 0
 
     def settle(self, stop: Stop) -> tuple[Stop, bool]:
         """Return the true reason for a stop, and whether the job will be started again."""
         return stop, False
 
+    def exclude(self, host: str) -> tuple[bool, str]:
+        """Keep the run off a host that has failed. Return whether that was done, and a note for the user."""
+        return False, ""
+
     def requeue(self) -> None:
-        """This is called once the verdict is on record, if `settle` said that the job starts again."""
+        """This is called once the verdict is on record, if the job is to start again in a new allocation."""
         return
+
+
+def guard_command(settings: Settings, *arguments: object) -> list[str]:
+    """The user's `wrapper` and `python` are shell text. Our own arguments stay as they are."""
+    command = processes.engine_command("guard", *arguments)
+    if not (settings.wrapper or settings.python):
+        return command
+    return ["bash", "-c", f"exec {settings.wrapper or ''} {settings.python or 'python'} {shlex.join(command[1:])}"]

@@ -1,5 +1,6 @@
 """The supervisor: one process for each job. It runs attempts, and decides on restarts and requeues."""
 
+import contextlib
 import os
 import time
 from dataclasses import replace
@@ -9,37 +10,45 @@ from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, State, Stop, Verdict
 from orchestrate.runs.verdicts import lost
 from orchestrate.supervisor.allocation import Allocation
-from orchestrate.supervisor.attempt import KILL_NOW, STOP_SIGNALS, RunningAttempt
+from orchestrate.supervisor.attempt import SIGNALS, RunningAttempt
 from orchestrate.util import processes, system
 
 
 def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict:
     """Run attempts until one needs no restart."""
-    signals = processes.Signals(KILL_NOW, *STOP_SIGNALS)
+    signals = processes.Signals(*SIGNALS)
     system.adopt_orphans()
     anchor = os.open(run.path, os.O_RDONLY)
     while True:
         earlier = run.attempts_of(job)
         folder = run.next_attempt(job, earlier)
         attempt = RunningAttempt(run, job, folder, allocation, signals, earlier)
-        found, stop = attempt.run(), attempt.instruction.stop
+        found, stop, requeue = attempt.run(), attempt.stop, False
         if run.is_gone():
             return _conclude_elsewhere(anchor, run, folder)
-        requeue = False
         if stop and found.stop:
-            stop, requeue = (Stop.CANCEL, False) if run.cancel_request(job).exists() else allocation.settle(stop)
+            stop, requeue = (Stop.CANCEL, False) if run.is_cancelled(job) else allocation.settle(stop)
             found = attempt.judge(stop)
-        verdicts = [each.verdict() for each in earlier if each.number >= job.first_attempt]
-        crashes = sum(1 for verdict in verdicts if verdict and verdict.failure and not verdict.stop)
-        restart = found.state is State.FAILED and not stop and crashes < job.settings.max_restarts
+        restart = found.state is State.FAILED and not stop and _crashes(job, earlier) < job.settings.max_restarts
+        if found.blames_host and not stop and found.failure and found.failure.host:
+            is_excluded, note = allocation.exclude(found.failure.host)
+            found = replace(found, note=f"{found.note} {note}".strip())
+            if is_excluded and restart:
+                restart, requeue = False, True
         found = replace(found, time=time.time(), again=restart or requeue)
-        metrics.save_summary(run.metrics(job.number))
+        with contextlib.suppress(OSError):
+            metrics.save_summary(run.metrics(job.number))
         files.try_write(folder.verdict_record, found)
         if requeue:
             allocation.requeue()
         if not restart:
             links.remove_if_finished(run)
             return found
+
+
+def _crashes(job: Job, earlier: list[AttemptFolder]) -> int:
+    verdicts = [each.verdict() for each in earlier if each.number >= job.first_attempt]
+    return sum(1 for verdict in verdicts if verdict and verdict.failure and not verdict.stop)
 
 
 def _conclude_elsewhere(anchor: int, run: RunFolder, folder: AttemptFolder) -> Verdict:

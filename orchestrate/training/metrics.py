@@ -8,10 +8,12 @@ from typing import Any
 
 from orchestrate.runs import metrics
 from orchestrate.util import environment
+from orchestrate.util.activity import activity
 
 
 def log(step: int | None = None, **values: Any) -> None:
     """Record metrics for `status` and `plot`. Values are numbers, one-element tensors or short texts."""
+    activity.logged += 1
     if (file := _file()) is not None:
         os.write(file, (_encode({"step": step, "metrics": values}) + "\n").encode())
 

@@ -33,11 +33,11 @@ class _Agreement:
     def __init__(self, rank: int, world_size: int) -> None:
         self._rank, self._world_size = rank, world_size
         self._calls = 0
-        self._signalled = self._holding = False
+        self._signalled, self._holding = activity.was_warned, False
         self._stop_at: int | None = None
         self._counting, self._decided = threading.Lock(), threading.Event()
         activity.asks_to_stop = True
-        for signum in (signal.SIGTERM, signal.SIGUSR2):
+        for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(signum, functools.partial(self._on_signal, signal.getsignal(signum)))
         if world_size > 1:
             self._store = dist.PrefixStore("orchestrate/stop", torch_hooks.default_store())

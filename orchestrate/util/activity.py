@@ -11,6 +11,8 @@ class Activity:
     passes: int = 0
     batches: int = 0
     replaced_workers: int = 0
+    logged: int = 0
+    was_warned: bool = False  # A request to save came before the program listened.
     asks_to_stop: bool = False
     told_to_stop: bool = False
     warnings: set[str] = field(default_factory=set)  # They go into the verdict.

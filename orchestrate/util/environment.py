@@ -12,7 +12,7 @@ OWN_GPUS = "ORCHESTRATE_GPUS"
 CORES = "ORCHESTRATE_CORES"
 SOCKETS = "ORCHESTRATE_SOCKETS"
 AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
-VISIBLE = "CUDA_VISIBLE_DEVICES"
+SUPERVISOR = "ORCHESTRATE_SUPERVISOR"
 
 _OF_A_RANK = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_|GLOBAL_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)"
@@ -44,5 +44,5 @@ def read_at_import(env: Mapping[str, str]) -> dict[str, str]:
 
 def own_device_index(env: Mapping[str, str]) -> int | None:
     """Return where this rank's first GPU stands among those it sees."""
-    visible, own = gpus.parse_visible(env.get(VISIBLE, "")), gpus.parse_visible(env.get(OWN_GPUS, ""))
+    visible, own = gpus.named(env) or [], gpus.parse_visible(env.get(OWN_GPUS, ""))
     return visible.index(own[0]) if own and own[0] in visible else None

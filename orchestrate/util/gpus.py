@@ -1,16 +1,21 @@
 """Which GPUs this machine offers, and who uses them. Asks NVML, and never touches CUDA."""
 
 import contextlib
+import functools
 import importlib.util
 import itertools
 import os
-import runpy
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from orchestrate.util import system
 from orchestrate.util.errors import Refused
+
+CUDA, ROCR, _HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+VARIABLES = (CUDA, ROCR, _HIP, "GPU_DEVICE_ORDINAL")
 
 
 @dataclass(frozen=True)
@@ -28,22 +33,72 @@ def parse_visible(value: str) -> list[str]:
     return list(itertools.takewhile(lambda id: id.isdecimal() or id.startswith(("GPU-", "MIG-")), ids))
 
 
+def is_amd(env: Mapping[str, str]) -> bool:
+    """Slurm may set the variables of both makers, so torch's build decides where it can."""
+    if platform := torch_platform():
+        return platform == "hip"
+    return ROCR in env and CUDA not in env
+
+
+def variable(env: Mapping[str, str]) -> str:
+    """Return the variable through which we assign GPUs."""
+    return ROCR if is_amd(env) else CUDA
+
+
+def named(env: Mapping[str, str]) -> list[str] | None:
+    """Return the GPUs that an environment allows, in its order, or None if it does not say."""
+    if not is_amd(env):
+        return parse_visible(env[CUDA]) if CUDA in env else None
+    outer, inner = env.get(ROCR), env.get(_HIP, env.get(CUDA))
+    if outer is None or inner in (None, outer):  # Slurm gives each of them the same list.
+        either = inner if outer is None else outer
+        return None if either is None else parse_visible(either)
+    ids = parse_visible(outer)  # HIP's indices count within ROCr's list.
+    return [ids[int(index)] for index in parse_visible(str(inner)) if index.isdecimal() and int(index) < len(ids)]
+
+
+def show_only(env: MutableMapping[str, str], ids: list[str]) -> None:
+    if not is_amd(env):
+        if CUDA not in env and ids:  # We have numbered them as NVML does, and CUDA must agree.
+            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+        env[CUDA] = ",".join(ids)
+        return
+    for name in VARIABLES:
+        env.pop(name, None)
+    env[ROCR] = ",".join(ids)
+    if not ids:  # torch counts one device in an empty list of ROCr's.
+        env[_HIP] = ""
+
+
 def named_by_user() -> bool:
-    return "CUDA_VISIBLE_DEVICES" in os.environ
+    return named(os.environ) is not None
 
 
 def available() -> list[Gpu]:
-    """Return the GPUs of the inherited CUDA_VISIBLE_DEVICES in its order, or else all that NVML finds."""
-    if not named_by_user():
-        return [gpu for device in _inventory() for gpu in device]
-    ids = parse_visible(os.environ["CUDA_VISIBLE_DEVICES"])
+    """Return the GPUs that the environment names, or else all that the driver has."""
+    ids = named(os.environ)
+    if ids is None:
+        return _all_amd() if is_amd(os.environ) else _all_nvidia()
     if len(set(ids)) < len(ids):
-        raise Refused(f"CUDA_VISIBLE_DEVICES={','.join(ids)} names a GPU twice. Name each once.")
+        raise Refused(f"{variable(os.environ)}={','.join(ids)} names a GPU twice. Name each once.")
     return describe(ids)
 
 
+def _all_nvidia() -> list[Gpu]:
+    """Name them by index, which vLLM and DeepSpeed need. Beside a MIG slice, CUDA's indices are not NVML's."""
+    devices = _inventory()
+    found = [gpu for device in devices for gpu in device]
+    if any(len(device) != 1 or device[0].id.startswith("MIG-") for device in devices):
+        return found
+    return [replace(gpu, id=str(index)) for index, gpu in enumerate(found)]
+
+
+def _all_amd() -> list[Gpu]:
+    return [Gpu(str(index)) for index in range(system.count_amd_gpus())]
+
+
 def describe(ids: list[str]) -> list[Gpu]:
-    known = _inventory() if ids else []
+    known = _inventory() if ids and not is_amd(os.environ) else []
     described = []
     for id in ids:
         if id.isdecimal():
@@ -89,8 +144,10 @@ def _instances(nvml: Any, index: int) -> Iterator[Gpu]:
             yield Gpu(uuid, uuid, ask("Name", handle, default=""), exclusive, pids)
 
 
-def torch_is_cpu_only() -> bool:
-    """Read that from torch's files, without importing it."""
+@functools.cache
+def torch_platform() -> str | None:
+    """Return cuda, hip, or None for a CPU-only build. It is read from torch's files, without importing torch."""
     spec = importlib.util.find_spec("torch")
-    version = runpy.run_path(str(Path(spec.origin).with_name("version.py"))) if spec and spec.origin else {}
-    return not (version.get("cuda") or version.get("hip"))
+    source = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
+    found = re.search(r"""(?m)^(cuda|hip)\b.*= ['"]""", source)
+    return found[1] if found else None

@@ -23,6 +23,7 @@ PACKAGE = Path(__file__).resolve().parent.parent
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _MFD_CLOEXEC = 1
+_AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_SIZE = 0x1000, 0x2000, 0x200
 _HELPER_THREAD = "orchestrate"
 _SYSTEM_CALLS = {"x86_64": ("202", "288"), "aarch64": ("98", "242"), "ppc64le": ("221", "344")}
 _FUTEX, _ACCEPT = _SYSTEM_CALLS.get(os.uname().machine, ("", ""))
@@ -82,8 +83,8 @@ def catches(pid: int, signum: int) -> bool:
     return bool(int(_status(pid, "SigCgt"), 16) >> (signum - 1) & 1)
 
 
-def has_pending_signal(pid: int) -> bool:
-    return int(_status(pid, "ShdPnd"), 16) & ~(1 << (signal.SIGCONT - 1)) != 0
+def has_pending_signal(pid: int, signum: int) -> bool:
+    return bool(int(_status(pid, "ShdPnd"), 16) >> (signum - 1) & 1)
 
 
 def is_frozen(pid: int) -> bool:
@@ -176,6 +177,20 @@ def duplicate_open_files() -> dict[int, int]:
             if is_wanted and not is_torchs and fd not in found.values():
                 found[fd] = os.dup(fd)
     return found
+
+
+def count_amd_gpus() -> int:
+    """The driver lists CPUs too, and GPUs that a container may not open."""
+    count = 0
+    for node in Path("/sys/class/kfd/kfd/topology/nodes").glob("*/properties"):
+        with contextlib.suppress(OSError):
+            count += bool(re.search(r"(?m)^simd_count [1-9]", node.read_text()))
+    return count
+
+
+def refresh_attributes(fd: int) -> None:
+    """Make a network file system ask its server for an open file's size, which it may remember for seconds."""
+    _libc.statx(fd, b"", _AT_EMPTY_PATH | _AT_STATX_FORCE_SYNC, _STATX_SIZE, ctypes.create_string_buffer(256))
 
 
 def cores() -> int:

@@ -90,8 +90,9 @@ def test_gpus_come_from_nvml_and_busy_ones_are_passed_over_unless_named(project)
         project, [{"uuid": "GPU-a", "pids": [1]}, {"uuid": "GPU-b"}, {"uuid": "GPU-c", "mig": ["MIG-x", "MIG-y"]}]
     )
     launch = ["-l", "--app", project.app(HOLDS), COLD]
-    project.run(*launch, "hydra.launcher.tasks_per_node=auto", env=env)
-    assert project.jobs()[0]["result"][0] == ["GPU-b", "MIG-x", "MIG-y"]
+    said = project.run(*launch, "hydra.launcher.tasks_per_node=auto", env=env).err
+    assert "rank 2 on" in said and "GPU MIG-y" in said and "NCCL cannot join MIG slices" in said
+    assert project.jobs()[0]["result"][0] == ["GPU-b"]
     project.run(*launch, env=env | {"CUDA_VISIBLE_DEVICES": "0"})
 
     waiting = project.start(*launch, "-n4", env=env)
@@ -124,7 +125,7 @@ def test_a_context_on_another_ranks_gpu_is_named(project):
     launch.shows("holding", 2)
     pid = int(launch.out.split("pid 1 ")[1].split()[0])
     nvml(project, [{"uuid": "GPU-a", "pids": [pid]}, {"uuid": "GPU-b", "pids": [pid]}])
-    launch.shows("rank 1 holds a CUDA context on GPU GPU-a")
+    launch.shows("rank 1 holds a CUDA context on GPU 0")
     project.write("go", "")
     assert "gpu_visibility=own" in launch.ends().err
 
@@ -158,3 +159,38 @@ def test_a_lease_folder_that_others_control_is_refused(tmp_path, monkeypatch, tr
     monkeypatch.setenv(leases.FOLDER_VARIABLE, str(tmp_path / ("link" if trap == "link" else "theirs")))
     with pytest.raises(Refused, match=leases.FOLDER_VARIABLE):
         leases.folder()
+
+
+@pytest.mark.parametrize(
+    ("shell", "expected"),
+    [
+        ({"ROCR_VISIBLE_DEVICES": "2,3"}, ["2", "3"]),
+        ({"ROCR_VISIBLE_DEVICES": "4,5,6", "HIP_VISIBLE_DEVICES": "2,0"}, ["6", "4"]),
+    ],
+)
+def test_each_rank_gets_an_amd_gpu(project, shell, expected):
+    app = project.app("print(*(f'{k}={v}' for k, v in os.environ.items() if k.endswith('VISIBLE_DEVICES')))")
+    own = "hydra.launcher.gpu_visibility=own"
+    done = project.run("-l", "-n2", "--app", app, own, COLD, env=shell | {"CUDA_VISIBLE_DEVICES": None})
+    assert sorted(done.out.splitlines()) == [f"[rank {r}] ROCR_VISIBLE_DEVICES={id}" for r, id in enumerate(expected)]
+
+
+def test_gpus_that_nvml_found_are_named_by_index_in_its_order(project):
+    env = nvml(project, [{"uuid": "GPU-a", "pids": [1]}, {"uuid": "GPU-b"}])
+    app = project.app("return [os.environ['CUDA_VISIBLE_DEVICES'], os.environ['CUDA_DEVICE_ORDER']]")
+    project.run("-l", "--app", app, COLD, env=env)
+    assert project.jobs()[0]["result"] == ["1", "PCI_BUS_ID"]
+
+
+@pytest.mark.parametrize(
+    ("build", "launch", "words"),
+    [
+        ("cuda = '13.0'", ["-l"], "CUDA_VISIBLE_DEVICES in this shell allow none"),
+        ("cuda = None\nhip: str = '7.0'", ["-g"], "it asks for none"),
+        ("cuda = '13.0'", ["-l", "hydra.launcher.gpus_per_node=0"], None),
+    ],
+)
+def test_a_gpu_build_on_the_cpu_is_told_why(project, build, launch, words):
+    project.write("torch/__init__.py", ""), project.write("torch/version.py", build)
+    said = project.run(*launch, "--dry-run", "--app", project.app("pass")).err
+    assert words in said if words else "CPU" not in said

@@ -72,9 +72,9 @@ b1|long|drain|128|(null)
 c1|old|alloc|8|gpu:2080:2
 """
     a1, a2, b1 = scheduler.Node(64, 7, True), scheduler.Node(32, 8, False), scheduler.Node(128, 0, False)
-    assert scheduler.parse_nodes(reply, None) == [a1, a2]
-    assert scheduler.parse_nodes(reply, "gpu,long") == [a1, a2, b1]
-    assert scheduler.parse_nodes(reply, "old") == [scheduler.Node(8, 2, True)]
+    assert scheduler.parse_nodes(reply, None) == {"a1": a1, "a2": a2}
+    assert scheduler.parse_nodes(reply, "gpu,long") == {"a1": a1, "a2": a2, "b1": b1}
+    assert scheduler.parse_nodes(reply, "old") == {"c1": scheduler.Node(8, 2, True)}
 
 
 @pytest.mark.parametrize("head", ["\ufeff# @package hydra.launcher", "# Ours\r\n# @package hydra.launcher", "---"])

@@ -43,18 +43,61 @@ def test_a_program_with_a_handler_gets_the_signal_and_one_without_is_requeued_to
     assert [(job["result"], job["attempts"]) for job in project.jobs()] == [("again", 2)] * 2
 
 
-def test_time_limits_count_against_max_num_timeout(project):
+def test_a_short_limit_ends_nothing_early_and_counts_against_max_num_timeout(project):
     body = """
-        while not (cfg.saves and orchestrate.should_stop()):
+        began = time.time()
+        while not (cfg.case == "saves" and orchestrate.should_stop()):
             time.sleep(0.1)
+            if time.time() > began + {"fits": 48, "saves": 600}.get(cfg.case, 0 if RESTARTED else 600):
+                return "done"
+        print("saved after", int(time.time() - began))
     """
-    limits = ["hydra.launcher.timeout_min=2", "hydra.launcher.max_num_timeout=1"]
-    launch = project.start("-g", "--app", project.app(body, "import orchestrate"), "+saves=true,false", *limits)
-    launch.shows("reached its time limit, and is requeued", 2, timeout=150)
+    app = project.app(body, "import orchestrate\nRESTARTED = 'SLURM_RESTART_COUNT' in os.environ")
+    limits = ["hydra.launcher.timeout_min=1", "hydra.launcher.max_num_timeout=1"]
+    done = project.run("-g", "--app", app, "+case=fits,saves,overruns", *limits, code=1)
+    found = [(job["state"], job["attempts"]) for job in project.jobs()]
+    assert found == [("completed", 1), ("stopped", 2), ("completed", 2)]
+    assert done.err.count("reached its time limit, and is requeued") == 2
+    assert all(int(line.split()[-1]) > 25 for line in done.out.splitlines())
+
+
+def test_usr1_asks_a_program_to_save_and_harms_none(project):
+    body = """
+        if "SLURM_RESTART_COUNT" in os.environ:
+            return "again"
+        if cfg.case == "handles":
+            signal.signal(signal.SIGUSR1, lambda *_: (print("handler"), time.sleep(2), sys.exit(0)))
+        for step in range(10**6):
+            if cfg.case == "asks" and orchestrate.should_stop():
+                return
+            if "go" in os.listdir():
+                return "unharmed"
+            print("ready") if step == 0 else time.sleep(0.1)
+    """
+    launch = project.start("-g", "--app", project.app(body, "import signal, orchestrate"), "+case=handles,asks,deaf")
+    launch.shows("ready", 3)
+    for job, scope in zip(project.jobs(), (["--full"], ["--batch"], []), strict=True):
+        slurm("scancel", "--signal=USR1", *scope, job["slurm_id"])
+    launch.shows("was stopped by Slurm", 2)
+    project.write("go", "")
+    assert launch.ends().out.count("handler") == 1
+    assert [job["result"] for job in project.jobs()] == ["again", "again", "unharmed"]
+
+
+def test_a_job_that_is_cancelled_while_it_saves_is_not_requeued(project):
+    body = """
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(signal.SIGUSR2, lambda *_: (print("saving"), time.sleep(4), sys.exit(0)))
+        print("ready")
+        time.sleep(600)
+    """
+    launch = project.start("-g", "--app", project.app(body, "import signal"))
+    launch.shows("ready")
+    slurm("scancel", "--signal=USR2", id := project.jobs()[0]["slurm_id"])
+    launch.shows("saving")
+    slurm("scancel", id)
     launch.ends(1)
-    saves, does_not = project.jobs()
-    assert (saves["attempts"], does_not["attempts"], does_not["failure"]["kind"]) == (2, 2, "timeout")
-    assert saves["state"] == "stopped"
+    assert [(job["state"], job["attempts"]) for job in project.jobs()] == [("cancelled", 1)]
 
 
 def test_a_signal_that_slurm_has_delivered_is_not_passed_on_again(project):

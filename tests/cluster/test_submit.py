@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 import sys
@@ -7,7 +8,7 @@ import pytest
 from harness import ROOT, lab, slurm, wait_for
 
 pytestmark = pytest.mark.cluster
-WAITS = "print('up', cfg.get('n', ''))\nwhile not os.path.exists('go'):\n    time.sleep(0.1)\nprint('done')"
+WAITS = "print('up', cfg.get('n', ''))\nwhile 'go' not in os.listdir():\n    time.sleep(0.1)\nprint('done')"
 
 
 def test_the_default_task_trains_on_two_nodes(project):
@@ -207,6 +208,7 @@ def test_a_dead_node_is_noticed(project):
     lab("crash", "node2")
     try:
         assert "ended as NODE_FAIL" in launch.ends(1).err
+        assert project.jobs()[0]["failure"]["host"] == "node2"
     finally:
         lab("revive", "node2")
 
@@ -214,3 +216,5 @@ def test_a_dead_node_is_noticed(project):
 def test_doctor_checks_an_allocation(project):
     said = project.run("doctor", "-g", "--nodes=2", env={"GLOO_SOCKET_IFNAME": "nope0"}, code=1).out
     assert "2 node(s) see the run folder" in said and "It passed with GLOO_SOCKET_IFNAME=eth0" in said
+    listed, polled = re.search(r"after ([\d.]+) s in a listing, and after \D*([\d.]+) s", said).groups()
+    assert float(listed) < float(polled) - 1

@@ -2,7 +2,6 @@
 
 import os
 import time
-from pathlib import Path
 
 from orchestrate.reference.data import digits
 
@@ -17,7 +16,7 @@ class Digits:
 
     def __getitem__(self, index):
         self.loads += 1
-        if self.loads > self.gate and not Path("go").exists():
+        if self.loads > self.gate and "go" not in os.listdir():
             print("at the gate")
             time.sleep(0.01)  # slowly on, so that a signal finds the job in mid-epoch
         with open(f"loaded-{os.environ['WORLD_SIZE']}", "a") as file:

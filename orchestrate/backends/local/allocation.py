@@ -2,8 +2,8 @@
 
 import functools
 import os
-import socket
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from orchestrate import compat
 from orchestrate.guard import guard
@@ -11,7 +11,7 @@ from orchestrate.hooks import submitit_hooks
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.supervisor import supervisor
-from orchestrate.supervisor.allocation import Allocation
+from orchestrate.supervisor.allocation import Allocation, guard_command
 from orchestrate.util import processes
 
 
@@ -32,7 +32,7 @@ LocalRun.__module__ = compat.MODULE_OF_LOCAL_RUN
 
 
 class _LocalAllocation(Allocation):
-    guards_are_children = True
+    is_remote = False
 
     def __init__(self, run: RunFolder, job: Job, fork: bool) -> None:
         self._run, self._job, self._fork = run, job, fork
@@ -40,15 +40,17 @@ class _LocalAllocation(Allocation):
         if job.settings.timeout_min:
             self.time_limit_s = job.settings.timeout_min * 60
 
-    def start(self, folder: AttemptFolder, listener: socket.socket) -> dict[int, list[int]]:
-        starters = [functools.partial(self._start_guard, folder, listener, r) for r in range(self._job.size.ranks)]
+    def start(self, folder: AttemptFolder, in_child: Callable[[], None]) -> dict[int, list[int]]:
+        starters = [functools.partial(self._start_guard, folder, in_child, r) for r in range(self._job.size.ranks)]
         return {processes.fork(start, guard.ORPHANED): [rank] for rank, start in enumerate(starters)}
 
-    def _start_guard(self, folder: AttemptFolder, listener: socket.socket, rank: int) -> int:
-        listener.close()
+    def _start_guard(self, folder: AttemptFolder, in_child: Callable[[], None], rank: int) -> int:
+        in_child()
         os.setsid()  # A program that signals its process group then reaches only itself and its guard.
         os.environ.update(submitit_hooks.local_variables(self.job_id, self._job.size.ranks, rank))
         arguments = (str(self._run.path), str(self._job.number), str(folder.number), str(rank))
-        if not self._fork:
-            processes.become(processes.engine_command("guard", *arguments), {**os.environ, **self._job.env})
+        settings = self._job.settings
+        if settings.wrapper or not self._fork:  # Without a wrapper, `python` is a key for the cluster only.
+            command = guard_command(settings if settings.wrapper else replace(settings, python=None), *arguments)
+            processes.become(command, {**os.environ, **self._job.env})
         return guard.main(*arguments)

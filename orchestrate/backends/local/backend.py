@@ -1,7 +1,7 @@
 """The local backend, as the command sees it."""
 
 import functools
-import time
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +16,6 @@ from orchestrate.runs.records import Job, Size, State, Verdict
 from orchestrate.runs.settings import Settings
 from orchestrate.runs.status import JobStatus
 from orchestrate.util import gpus, processes, system
-
-_SILENT_S = 300  # After this long without a heartbeat, a supervisor on another host counts as dead.
 
 
 class LocalBackend(Backend):
@@ -34,12 +32,21 @@ class LocalBackend(Backend):
 
     @functools.cached_property
     def _machine(self) -> Machine:
-        count = len(gpus.available())
+        found = gpus.available()
+        count, has_slices = len(found), any(gpu.id.startswith("MIG-") for gpu in found)
         foreign = len(leases.acquire(count + 1, 1).foreign) if count else 0
-        return Machine(system.cores(), count, count - foreign)
+        return Machine(system.cores(), count, count - foreign, has_slices)
 
     def size(self, settings: Settings, sizing: Sizing) -> tuple[Size, str | None]:
-        return fit(settings, self._machine, sizing)
+        size, note = fit(settings, self._machine, sizing)
+        if size.gpus_per_node > 1 and self._machine.has_slices:
+            note = "warning: NCCL cannot join MIG slices, and a process uses only one. If the job fails, use -n 1"
+        return size, note
+
+    def why_no_gpu(self) -> str:
+        if gpus.named_by_user():
+            return f"{' and '.join(name for name in gpus.VARIABLES if name in os.environ)} in this shell allow none"
+        return "the driver shows none. Is it loaded, and does this container have the GPUs? `doctor -l` checks"
 
     def check(self, run: RunFolder, jobs: list[Job]) -> None:
         """Any job that has been given a size can run here."""
@@ -54,7 +61,7 @@ class LocalBackend(Backend):
     def submit(self, run: RunFolder, jobs: list[Job], package: Path) -> Submission:
         from orchestrate.backends.local.executor import QueueExecutor  # Importing submitit would slow `status` down.
 
-        warm = any(job.settings.warm_start for job in jobs)
+        warm = any(job.settings.warm_start and not job.settings.wrapper for job in jobs)
         if not (self._queue and self._queue.suits(warm, package)):
             if self._queue:
                 self._queue.close()
@@ -84,7 +91,7 @@ def _checked(run: RunFolder, found: JobStatus) -> JobStatus:
         return status.record_end(run, found.job, Verdict(State.CANCELLED, note=note))
     supervisor_lives = found.attempt.supervisor.alive()
     if supervisor_lives is None:
-        supervisor_lives = time.time() - found.attempts[-1].record.stat().st_mtime < _SILENT_S
+        return status.unseen(found, f"its process on {found.attempt.supervisor.host} cannot be seen from here")
     if supervisor_lives or queue_lives:  # A live queue clears up after a dead supervisor, and then says so.
         return found
     verdict = status.lost(run, "it left no record: it was killed, or its machine or disk failed")

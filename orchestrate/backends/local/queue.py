@@ -19,7 +19,7 @@ from orchestrate.runs import files, status
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, State, Verdict
 from orchestrate.supervisor.attempt import KILL_NOW
-from orchestrate.util import environment, processes, system
+from orchestrate.util import environment, gpus, processes, system
 
 # Nothing else: other packages may read their rank when they are imported.
 _PRELOADED = (
@@ -172,7 +172,8 @@ class _Queue:
 
     def _supervise(self, entry: _Entry, ids: list[str]) -> None:
         self._launcher.close()
-        env = {**environment.without_stale(os.environ), environment.VISIBLE: ",".join(ids)}
+        env = environment.without_stale(os.environ)
+        gpus.show_only(env, ids)
         os.environ.clear()
         os.environ.update(env)
         same_imports = environment.read_at_import({**env, **entry.job.env}) == self._imported_under

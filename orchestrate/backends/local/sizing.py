@@ -18,6 +18,7 @@ class Machine:
     cores: int
     gpus: int
     idle_gpus: int  # No one else computes on these.
+    has_slices: bool = False  # Some of the GPUs are MIG instances.
 
 
 def fit(settings: Settings, machine: Machine, sizing: Sizing) -> tuple[Size, str | None]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orchestrate.backends import sizes
 from orchestrate.backends.protocol import Backend, Sizing, Submission
-from orchestrate.backends.slurm import scheduler
+from orchestrate.backends.slurm import nodes, scheduler
 from orchestrate.runs import status
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Failure, Job, Size, State, Verdict
@@ -56,9 +56,12 @@ class SlurmBackend(Backend):
         from orchestrate.backends.slurm import submit
 
         jobs = submit.submit(run, jobs, package)
-        arrays = dict.fromkeys(str(job.slurm_id).partition("_")[0] for job in jobs)
-        numbers = numbered("job", (job.number for job in jobs))
-        return Submission(jobs, f"{numbers} submitted as Slurm job {', '.join(arrays)}")
+        arrays = dict.fromkeys(job.slurm_id.partition("_")[0] for job in jobs if job.slurm_id)
+        taken, left = [job.number for job in jobs if job.slurm_id], [job.number for job in jobs if not job.slurm_id]
+        notes = [f"{numbered('job', taken)} submitted as Slurm job {', '.join(arrays)}"] if taken else []
+        if left:
+            notes.append(f"{numbered('job', left)} will be submitted from this host as the site's limit makes room")
+        return Submission(jobs, "\n".join(notes))
 
     def state(self, run: RunFolder, live: Sequence[JobStatus]) -> list[JobStatus]:
         """A job that is found dead gets its verdict now, as Slurm soon forgets."""
@@ -69,14 +72,28 @@ class SlurmBackend(Backend):
         except scheduler.Unreachable as problem:
             return [replace(each, reason=str(problem)) for each in live]
         if any(entry.ended for entry in queue.values()):
+            here = scheduler.cluster_name()
+            queue |= {
+                each.job.slurm_id: scheduler.Entry()
+                for each in live
+                if each.job.slurm_id and _is_elsewhere(each.job, here)
+            }
             time.sleep(_LATE_RECORD_S)
         return [_checked(run, each, queue) for each in live]
 
     def cancel(self, live: Sequence[JobStatus]) -> None:
+        """On another cluster the same id is another job. There, the request in the run folder has to do."""
+        here = scheduler.cluster_name()
         try:
-            scheduler.cancel([each.job.slurm_id for each in live if each.job.slurm_id])
+            scheduler.cancel(
+                [each.job.slurm_id for each in live if each.job.slurm_id and not _is_elsewhere(each.job, here)]
+            )
         except scheduler.Unreachable as problem:
             raise Refused(f"could not cancel: {problem}. Try again from a login node.") from None
+
+
+def _is_elsewhere(job: Job, cluster: str | None) -> bool:
+    return bool(job.cluster and cluster and job.cluster != cluster)
 
 
 def _with_id(found: JobStatus) -> JobStatus:
@@ -89,9 +106,13 @@ def _with_id(found: JobStatus) -> JobStatus:
 def _checked(run: RunFolder, found: JobStatus, queue: dict[str, scheduler.Entry]) -> JobStatus:
     if found.job.slurm_id is None:
         if found.job.owner and found.job.owner.alive() is not False:
+            return replace(found, reason="it has yet to be submitted")
+        if run.job(found.job.number).slurm_id:  # Its submitter has done that, and ended, since we looked.
             return found
         return status.record_end(run, found.job, Verdict(State.CANCELLED, note="its launcher ended before it started"))
     entry = queue[found.job.slurm_id]
+    if not entry.state:
+        return status.unseen(found, f"Slurm does not list job {found.job.slurm_id} here")
     if entry.ended:
         return status.record_end(run, found.job, _verdict_of(run, found, entry))
     if entry.state in ("RUNNING", "COMPLETING"):
@@ -102,14 +123,15 @@ def _checked(run: RunFolder, found: JobStatus, queue: dict[str, scheduler.Entry]
 
 def _verdict_of(run: RunFolder, found: JobStatus, entry: scheduler.Entry) -> Verdict:
     name = f"Slurm job {found.job.slurm_id}"
-    if entry.state == "CANCELLED" or (not entry.state and found.state is State.PENDING):
+    if entry.state == "CANCELLED":
         return Verdict(State.CANCELLED, note=f"{name} was cancelled")
     if entry.state == "PREEMPTED":
         return Verdict(State.STOPPED, note=f"{name} was preempted, and not requeued")
-    if not entry.state:
-        return status.lost(run, f"{name} has ended without a record, and Slurm no longer knows why")
     kind, fix = _FAILURES.get(entry.state, ("scheduler", ""))
     said = scheduler.batch_log(run.path / found.job.settings.submitit_folder, str(found.job.slurm_id))
     if not (said or found.attempt or fix):
         fix = "It wrote nothing: do the compute nodes see the run folder?"
-    return Verdict(State.FAILED, 0, Failure(None, kind, f"{name} ended as {entry.state}"), f"{said}\n{fix}".strip())
+    host = nodes.lost_in(found.attempts[-1]) if entry.state == "NODE_FAIL" and found.attempt else None
+    failure = Failure(None, kind, f"{name} ended as {entry.state}", host)
+    note = nodes.exclude(run, found.job, host)[1] if host else ""
+    return Verdict(State.FAILED, 0, failure, f"{said}\n{fix}".strip(), note, blames_host=host is not None)

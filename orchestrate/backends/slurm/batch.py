@@ -2,19 +2,19 @@
 
 import contextlib
 import os
-import shlex
-import socket
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from orchestrate.backends.slurm import scheduler
+from orchestrate.backends.slurm import nodes, scheduler
 from orchestrate.guard import guard
+from orchestrate.runs import files, status
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, State, Stop
 from orchestrate.supervisor import supervisor
-from orchestrate.supervisor.allocation import Allocation
+from orchestrate.supervisor.allocation import Allocation, guard_command
 from orchestrate.util import processes
 
 _EARLY_WARNING_S = 90  # Slurm sends the time-limit warning up to a minute early.
@@ -35,8 +35,14 @@ class BatchRun:
             return
         job = replace(job, first_attempt=self.first_attempt)  # This node may still see an earlier record.
         earlier = [each for each in run.attempts_of(job) if each.number >= self.first_attempt]
-        verdict = earlier[-1].verdict() if earlier else None
+        # Only the job's own verdict counts. An observer may have been wrong, and must not keep it from running.
+        verdict = earlier[-1].verdict({earlier[-1].verdict_record.name} & {*earlier[-1].names()}) if earlier else None
         if verdict is None or verdict.again:  # Otherwise Slurm has requeued a job that had just ended.
+            if run.is_cancelled(job):
+                status.record_end(run, job, status.CANCELLED)
+                return
+            if earlier and verdict is None and (host := nodes.lost_in(earlier[-1])):
+                files.append(earlier[-1].notes, nodes.exclude(run, job, host)[1])
             verdict = supervisor.supervise(run, job, _SlurmAllocation(run, job))
         if verdict.state is State.FAILED and not verdict.again:
             sys.exit(1)
@@ -48,11 +54,20 @@ def settle(stop: Stop, fields: dict[str, str], seconds_left: float, warning_s: f
     Preemption, scancel and a requeue all send SIGTERM, and may all show as COMPLETING. Those count as
     a preemption here; whoever follows the job learns from Slurm if it does not come back.
     """
-    if fields.get("JobState") == "CANCELLED":
+    state, preempted = fields.get("JobState"), fields.get("PreemptTime", "None") != "None"
+    if state == "CANCELLED":
         return Stop.CANCEL
-    preempted = fields.get("PreemptTime", "None") != "None"
-    warned = stop is Stop.TIMEOUT and seconds_left <= warning_s + _EARLY_WARNING_S
-    return Stop.TIMEOUT if fields.get("Reason") == "TimeLimit" or (warned and not preempted) else Stop.PREEMPT
+    if _is_past_limit(fields) or (
+        stop is Stop.TIMEOUT and seconds_left <= warning_s + _EARLY_WARNING_S and not preempted
+    ):
+        return Stop.TIMEOUT
+    if state == "RUNNING" and stop is not Stop.TIMEOUT and not preempted:  # Someone has sent the signal by hand.
+        return stop
+    return Stop.PREEMPT
+
+
+def _is_past_limit(fields: dict[str, str]) -> bool:
+    return fields.get("Reason") == "TimeLimit" or fields.get("JobState") == "TIMEOUT"
 
 
 class _SlurmAllocation(Allocation):
@@ -61,42 +76,59 @@ class _SlurmAllocation(Allocation):
 
         self._run, self._job = run, job
         self.job_id = submitit.JobEnvironment().job_id
-        self._ours_to_requeue = False
 
-    def start(self, folder: AttemptFolder, listener: socket.socket) -> dict[int, list[int]]:
+    def start(self, folder: AttemptFolder, in_child: Callable[[], None]) -> dict[int, list[int]]:
         settings, size = self._job.settings, self._job.size
-        command = processes.engine_command(
-            "guard", self._run.path, self._job.number, folder.number, "SLURM_PROCID", guard.SIGNALLED
-        )
-        if settings.python:
-            command = ["bash", "-c", f"exec {settings.python} {shlex.join(command[1:])}"]
+        command = guard_command(settings, self._run.path, folder.job, folder.number, "SLURM_PROCID", guard.REMOTE)
         options = [f"--ntasks={size.ranks}", f"--ntasks-per-node={size.tasks_per_node}", "--distribution=block"]
         options += ["--kill-on-bad-exit=1", "--export=ALL", "--input=none"]
+        options.append("--wait=0")  # A site's WaitTime would end the ranks that outlive the first.
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # In Slurm 22.05 to 23.02, srun does not inherit it.
             options.append(f"--cpus-per-task={cpus}")
-        srun = ["srun", *options, *(settings.srun_args or []), *command]
-        return {processes.fork(lambda: processes.become(srun)): list(range(size.ranks))}
+
+        def become_srun() -> None:
+            in_child()
+            processes.become(["srun", *options, *(settings.srun_args or []), *command])
+
+        return {processes.fork(become_srun): list(range(size.ranks))}
+
+    def warning_delay_s(self) -> float:
+        fields, left = self._look()
+        if fields.get("PreemptTime", "None") != "None":
+            return 0
+        early = left - scheduler.warning_s(self._job)
+        return early if 1 < early <= _EARLY_WARNING_S else 0
 
     def settle(self, stop: Stop) -> tuple[Stop, bool]:
-        fields, left = {}, 0.0
-        with contextlib.suppress(scheduler.Unreachable, KeyError, ValueError):
-            fields = scheduler.parse_fields(scheduler.ask("scontrol", "show", "job", self.job_id))
-            left = datetime.fromisoformat(fields["EndTime"]).timestamp() - time.time()
-        stop = settle(stop, fields, left, self._job.settings.signal_delay_s)
-        self._ours_to_requeue = fields.get("JobState", "RUNNING") == "RUNNING" or stop is Stop.TIMEOUT
+        stop = settle(stop, *self._look(), scheduler.warning_s(self._job))
         if stop is not Stop.TIMEOUT:
             return stop, stop is Stop.PREEMPT
         earlier = [each for each in self._run.attempts_of(self._job) if each.number >= self._job.first_attempt]
         timeouts = sum(1 for attempt in earlier if (verdict := attempt.verdict()) and verdict.stop is Stop.TIMEOUT)
         return stop, timeouts < self._job.settings.max_num_timeout
 
+    def exclude(self, host: str) -> tuple[bool, str]:
+        return nodes.exclude(self._run, self._job, host)
+
     def requeue(self) -> None:
-        for _ in range(10 if self._ours_to_requeue else 0):
+        """Look first: a job that is ending for any other reason than its limit was cancelled, or Slurm requeues it."""
+        for _ in range(10):
             try:
-                scheduler.ask("scontrol", "requeue", self.job_id)
+                fields = scheduler.job_fields(self.job_id)
+                if fields.get("JobState") == "RUNNING" or _is_past_limit(fields):
+                    scheduler.ask("scontrol", "requeue", self.job_id)
+                nodes.update_pending(self._run, [replace(self._job, slurm_id=self.job_id)])
+                return
             except scheduler.Unreachable as problem:
                 print(f"could not requeue: {problem}", file=sys.stderr)
-                if "contact" in str(problem) or "does not answer" in str(problem):
-                    time.sleep(5)
-                    continue
-            return
+                if not ("contact" in str(problem) or "does not answer" in str(problem)):
+                    return
+                time.sleep(5)
+
+    def _look(self) -> tuple[dict[str, str], float]:
+        """Return what Slurm says of this job, and the seconds to its limit."""
+        fields, left = {}, 0.0
+        with contextlib.suppress(scheduler.Unreachable, KeyError, ValueError):
+            fields = scheduler.job_fields(self.job_id)
+            left = datetime.fromisoformat(fields["EndTime"]).timestamp() - time.time()
+        return fields, left

@@ -1,5 +1,6 @@
 """Slurm's commands, and the parsing of their replies."""
 
+import math
 import os
 import re
 import shutil
@@ -9,12 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrate.runs import files
-from orchestrate.util import environment
+from orchestrate.runs.records import Job, Size
+from orchestrate.util import environment, gpus
 from orchestrate.util.errors import Refused
 
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
-_ENDED |= {"TIMEOUT", ""}
-_OUTPUT_FORMATS = ("SQUEUE_", "SACCT_", "SINFO_")
+_ENDED |= {"TIMEOUT"}
+_OUTPUT_FORMATS = ("SQUEUE_", "SACCT_", "SINFO_", "SLURM_TIME_FORMAT")
 
 
 class Unreachable(Exception):
@@ -23,7 +25,7 @@ class Unreachable(Exception):
 
 @dataclass(frozen=True)
 class Entry:
-    state: str = ""  # It is empty for a job that Slurm has forgotten.
+    state: str = ""  # It is empty for a job that Slurm has forgotten, or does not show to us.
     reason: str = ""
 
     @property
@@ -37,6 +39,9 @@ class Node:
     gpus: int
     in_service: bool
 
+    def fits(self, size: Size) -> bool:
+        return self.cpus >= size.tasks_per_node * (size.cores_per_task or 1) and self.gpus >= size.gpus_per_node
+
 
 def require() -> None:
     if not (shutil.which("sbatch") and shutil.which("srun")):
@@ -46,13 +51,13 @@ def require() -> None:
 def clean_environment() -> dict[str, str]:
     """Return the environment without the variables of an enclosing allocation, or the user's output formats."""
     env = environment.without_stale(os.environ)
-    return {k: v for k, v in env.items() if k != environment.VISIBLE and not k.startswith(_OUTPUT_FORMATS)}
+    return {k: v for k, v in env.items() if k not in gpus.VARIABLES and not k.startswith(_OUTPUT_FORMATS)}
 
 
-def ask(*command: str, stdin: str = "", timeout: float = 15) -> str:
+def ask(*command: str, stdin: str = "", timeout: float = 15, env: dict[str, str] | None = None) -> str:
     try:
         done = subprocess.run(
-            command, input=stdin, capture_output=True, errors="replace", timeout=timeout, env=clean_environment()
+            command, input=stdin, capture_output=True, errors="replace", timeout=timeout, env=env or clean_environment()
         )
     except subprocess.TimeoutExpired:
         raise Unreachable(f"Slurm does not answer ({command[0]} took over {timeout:g} s)") from None
@@ -105,29 +110,72 @@ def parse_fields(reply: str) -> dict[str, str]:
     return dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", reply.partition("\n")[2])))
 
 
-def parse_nodes(reply: str, partitions: str | None) -> list[Node]:
+def parse_nodes(reply: str, partitions: str | None) -> dict[str, Node]:
     """Parse lines of `name|partition|state|cpus|gres`. A star marks the default partition."""
     found = {}
     for name, partition, state, cpus, gres in re.findall(r"(?m)^(\S+)\|(\S+)\|(\S+)\|(\d+)\+?\|(.*)", reply):
         if partition.rstrip("*") in partitions.split(",") if partitions else partition.endswith("*"):
             gpus = sum(map(int, re.findall(r"\bgpu:(?:[^:,(]+:)*(\d+)", gres)))
             found[name] = Node(int(cpus), gpus, state.rstrip("-+") in ("idle", "mix", "alloc", "comp"))
-    return list(found.values())
+    return found
 
 
-def nodes(partitions: str | None) -> list[Node]:
+def nodes(partitions: str | None) -> dict[str, Node]:
     try:
         return parse_nodes(ask("sinfo", "--noheader", "--Node", "--format=%N|%P|%t|%c|%G"), partitions)
     except Unreachable:
-        return []
+        return {}
+
+
+def down_nodes() -> set[str]:
+    try:
+        return set(
+            ask("sinfo", "--noheader", "--Node", "--all", "--states=down,no_respond,fail", "--format=%N").split()
+        )
+    except Unreachable:
+        return set()
+
+
+def expand(hosts: str | None) -> set[str]:
+    """Return the names in a list such as `node[1-3]`."""
+    try:
+        return set(ask("scontrol", "show", "hostnames", hosts).split()) if hosts else set()
+    except Unreachable:
+        return set()
+
+
+def job_fields(id: str) -> dict[str, str]:
+    return parse_fields(ask("scontrol", "show", "job", id))
+
+
+def partition_of(job: Job) -> str | None:
+    return job.settings.partition or os.environ.get("SLURM_JOB_PARTITION") or os.environ.get("SBATCH_PARTITION")
+
+
+def minutes_of(job: Job) -> int:
+    return math.ceil(job.settings.timeout_min or 60)
+
+
+def warning_s(job: Job) -> int:
+    """Return how long before its limit a job is warned. The usual two minutes would be most of a short limit."""
+    share = 2 if "signal_delay_s" in job.typed else 4
+    return min(job.settings.signal_delay_s, minutes_of(job) * 60 // share)
+
+
+def cluster_name() -> str | None:
+    found = re.search(r"(?m)^ClusterName\s*= (\S+)", _config())
+    return found[1] if found else None
+
+
+def _config() -> str:
+    try:
+        return ask("scontrol", "show", "config")
+    except Unreachable:
+        return ""
 
 
 def max_array_size() -> int:
-    try:
-        config = ask("scontrol", "show", "config")
-    except Unreachable:
-        return 1001
-    limits = re.findall(r"^MaxArraySize\s*= (\d+)|max_array_tasks=(\d+)", config, re.MULTILINE)
+    limits = re.findall(r"^MaxArraySize\s*= (\d+)|max_array_tasks=(\d+)", _config(), re.MULTILINE)
     return max(1, min((int("".join(limit)) for limit in limits), default=1001))
 
 

@@ -1,74 +1,31 @@
-"""Turns jobs into submitit's Slurm parameters, has Slurm check them, and submits them as arrays."""
+"""Has Slurm check jobs, and submits them as arrays."""
 
 import contextlib
 import json
-import math
 import os
 import re
 import shlex
+import subprocess
+import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import submitit
 from submitit.core.utils import FailedJobError
 
-from orchestrate.backends.slurm import scheduler
+from orchestrate.backends.slurm import nodes, options, scheduler
 from orchestrate.backends.slurm.batch import BatchRun
 from orchestrate.hooks import submitit_hooks
-from orchestrate.runs import files, links
+from orchestrate.runs import files, links, status
 from orchestrate.runs.folder import RunFolder
-from orchestrate.runs.records import Job
+from orchestrate.runs.records import Failure, Job, State, Verdict
 from orchestrate.util import processes, system
 from orchestrate.util.errors import Refused
 
-_AS_THEY_ARE = ["partition", "qos", "comment", "constraint", "exclude", "gres", "account", "cpus_per_task"]
-_AS_THEY_ARE += ["mem_per_gpu", "mem_per_cpu", "stderr_to_stdout", "array_parallelism"]
-# A failing line ends the job. A failure inside a file that a line sources is that file's own affair.
-_STRICT = """trap '(( ${#BASH_SOURCE[@]} > 1 )) || { echo "a setup line failed: $BASH_COMMAND" >&2; exit 1; }' ERR"""
-_KEYS_BY_COMPLAINT = {
-    "partition": "partition",
-    "account": "account",
-    "qos": "qos",
-    "time limit": "timeout_min",
-    "feature": "constraint",
-    "memory": "mem_gb",
-    "gres|generic resource": "gpus_per_node or .gres",
-    "node count": "nodes",
-    "node configuration|processors|cpu": "nodes, .tasks_per_node, .gpus_per_node, .cpus_per_task or .mem_gb",
-}
-
-
-def parameters(job: Job) -> dict[str, Any]:
-    settings, size = job.settings, job.size
-    minutes = math.ceil(settings.timeout_min or 60)
-    extra = {"requeue": True, "cpus-per-gpu": settings.cpus_per_gpu}
-    extra |= {key.replace("_", "-"): value for key, value in settings.additional_parameters.items()}
-    if extra.get("no-requeue"):
-        del extra["requeue"]
-    found = {key: getattr(settings, key) for key in _AS_THEY_ARE} | {
-        "job_name": settings.name,
-        "time": minutes,
-        "nodes": size.nodes,
-        "ntasks_per_node": size.tasks_per_node,
-        # Per node, never per task: with cgroups that would keep NCCL from reaching the peers' GPUs.
-        "gpus_per_node": None if "gpu" in (settings.gres or "") else size.gpus_per_node or None,
-        "mem": None if settings.mem_gb is None else f"{settings.mem_gb}GB",
-        "signal_delay_s": min(settings.signal_delay_s, minutes * 30),  # A longer one would fire at once.
-        "setup": [_STRICT, *settings.setup, "trap - ERR"] if settings.setup else None,
-        "use_srun": False,  # The supervisor calls srun.
-        "additional_parameters": {k: v for k, v in extra.items() if v is not None and v is not False},
-    }
-    found = {key: value for key, value in found.items() if value is not None}
-    for key, value in (found | extra).items():
-        if re.search(r"[\x00-\x1f\\]", f"{key}{value if isinstance(value, str) else ''}"):
-            name = "name" if key == "job_name" else key
-            raise Refused(f"hydra.launcher: {name!r} holds a line break or a backslash, which sbatch cannot take.")
-    if any(not re.fullmatch(r"[\w-]+", key) for key in extra):
-        raise Refused("a key of hydra.launcher.additional_parameters must be an sbatch option, such as mail-type.")
-    return found
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 2, 60
 
 
 def scripts(run: RunFolder, jobs: list[Job]) -> list[tuple[list[Job], str]]:
@@ -78,7 +35,8 @@ def scripts(run: RunFolder, jobs: list[Job]) -> list[tuple[list[Job], str]]:
             f"Slurm cannot write to a path with %, a backslash or a line break in it: {str(run.path)!r}. "
             "Choose another --name or hydra.sweep.dir."
         )
-    return [(group, _Executor(run, group[0], system.PACKAGE).script()) for group in _by_resources(jobs)]
+    groups = _by_resources(jobs)
+    return [(group, submitit_hooks.batch_script(_Executor(run, group[0], system.PACKAGE))) for group in groups]
 
 
 def check(run: RunFolder, jobs: list[Job]) -> None:
@@ -86,30 +44,32 @@ def check(run: RunFolder, jobs: list[Job]) -> None:
     scheduler.require()
     for group, script in scripts(run, jobs):
         try:
-            scheduler.ask("sbatch", "--test-only", stdin=script, timeout=90)
+            scheduler.ask("sbatch", "--test-only", stdin=script, timeout=90, env=options.environment(group[0]))
         except scheduler.Unreachable as problem:
             if not _can_run_later(group[0], str(problem)):
-                raise _refusal(str(problem)) from None
+                raise options.refusal(str(problem)) from None
 
 
 def _can_run_later(job: Job, complaint: str) -> bool:
     """`--test-only` has the same words for a request that no node fits, and for one whose nodes are out just now."""
+    if options.submit_limit(complaint) or re.search(
+        "Required node not available|reservation not usable now", complaint
+    ):
+        return True
     if "node configuration is not available" not in complaint:
-        return "Required node not available" in complaint
-    size = job.size
-    cpus = size.tasks_per_node * (size.cores_per_task or 1)
-    nodes = scheduler.nodes(job.settings.partition or os.environ.get("SBATCH_PARTITION"))
-    fitting = [node for node in nodes if node.cpus >= cpus and node.gpus >= size.gpus_per_node]
-    return len(fitting) >= size.nodes and not all(node.in_service for node in fitting)
+        return False
+    fitting = [node for node in scheduler.nodes(scheduler.partition_of(job)).values() if node.fits(job.size)]
+    is_reserved = job.settings.additional_parameters.get("reservation") or os.environ.get("SBATCH_RESERVATION")
+    return len(fitting) >= job.size.nodes and bool(is_reserved or not all(node.in_service for node in fitting))
 
 
 def submit(run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
-    """All or nothing. The records come first, so that a job is never lost track of."""
-    me = system.ProcessId.own()
-    run.write_jobs([replace(job, owner=me) for job in jobs])
+    """Submit all or nothing, except that jobs beyond the site's limit on submitted jobs go to a feeder process."""
+    cluster, me = scheduler.cluster_name(), system.ProcessId.own()
+    jobs = [replace(job, owner=me, cluster=cluster) for job in jobs]
+    run.write_jobs(jobs)  # The records come first, so that a job is never lost track of.
     links.make(run, jobs)
-    limit = scheduler.max_array_size() if len(jobs) > 1 else 1
-    arrays = [group[i : i + limit] for group in _by_resources(jobs) for i in range(0, len(group), limit)]
+    arrays = _arrays(jobs, scheduler.max_array_size() if len(jobs) > 1 else 1)
     # Slurm throttles each array by itself. So arrays share the allowance, in lanes, and queue in their lane.
     allowance = jobs[0].settings.array_parallelism
     lanes = min(allowance, len(arrays))
@@ -120,32 +80,81 @@ def submit(run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
             executor = _Executor(run, array[0], package)
             if len(jobs) > allowance:
                 executor.throttle(allowance // lanes, after=array_ids[index - lanes] if index >= lanes else None)
-            with _outside_allocation():
-                handles = executor.submit_array([BatchRun(str(run.path), j.number, j.first_attempt) for j in array])
-            array_ids.append(handles[0].job_id.partition("_")[0])
-            for job, handle in zip(array, handles, strict=True):
-                submitted.append(replace(job, slurm_id=handle.job_id))
-                files.write(run.job_record(job.number), submitted[-1])
+            submitted += executor.submit_jobs(array)
+            array_ids.append(str(submitted[-1].slurm_id).partition("_")[0])
     except BaseException as error:
+        if isinstance(error, FailedJobError) and options.submit_limit(str(error)):
+            return submitted + _hand_to_feeder(run, [job for array in arrays[index:] for job in array], package)
         scheduler.cancel(array_ids)
         if isinstance(error, FailedJobError):
-            raise _refusal(str(error)) from None
+            raise options.refusal(str(error)) from None
         raise
     return submitted
+
+
+def _hand_to_feeder(run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
+    """The feeder outlives the command. It begins when its input ends, by when the jobs name it as their owner."""
+    with run.queue_log.open("a") as log:
+        command = processes.engine_command("feed", run.path, package)
+        feeder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+    assert feeder.stdin
+    with feeder.stdin:
+        jobs = [replace(job, owner=system.ProcessId.of(feeder.pid)) for job in jobs]
+        run.write_jobs(jobs)
+        feeder.stdin.write(json.dumps([job.number for job in jobs]).encode())
+    return jobs
+
+
+def feeder_main(run: str, package: str) -> int:
+    _feed(RunFolder(run), Path(package), json.load(sys.stdin))
+    return 0
+
+
+def _feed(run: RunFolder, package: Path, numbers: list[int]) -> None:
+    """Runs in the feeder: submit jobs as the site's limit makes room, and within the run's own parallelism."""
+    waiting, longest = [run.job(number) for number in numbers], scheduler.max_array_size()
+    size, pause = longest, _SHORTEST_PAUSE_S
+    while waiting and not run.is_gone():
+        attempts = run.attempts()
+        live = {n for n in run.job_numbers() if status.read(run, n, attempts[n]).verdict is None}
+        waiting = [job for job in waiting if job.number in live]  # The others have been cancelled.
+        room = waiting[0].settings.array_parallelism - (len(live) - len(waiting)) if waiting else 0
+        array = _arrays(waiting, min(size, room))[0] if room > 0 else []
+        try:
+            submitted = _Executor(run, array[0], package).submit_jobs(array) if array else []
+        except FailedJobError as error:
+            submitted = []
+            if limit := options.submit_limit(str(error)):
+                files.write_bytes(
+                    run.waiting, f"Slurm's {limit} is reached. Jobs are submitted as others end.".encode()
+                )
+            elif "contact" not in str(error) and "timed out" not in str(error):
+                failure = Failure(None, "scheduler", "Slurm refused it")
+                for job in array:
+                    status.record_end(run, job, Verdict(State.FAILED, 0, failure, str(options.refusal(str(error)))))
+            if len(array) > 1:
+                size = len(array) // 2
+                continue
+        if submitted:
+            waiting = [job for job in waiting if job not in array]
+            size, pause = min(longest, size * 2), _SHORTEST_PAUSE_S
+        elif waiting:
+            time.sleep(pause)
+            pause = min(_LONGEST_PAUSE_S, pause * 3 // 2)
+    run.waiting.unlink(missing_ok=True)
 
 
 class _Executor(submitit.SlurmExecutor):
     def __init__(self, run: RunFolder, job: Job, package: Path) -> None:
         python = "exec " + shlex.join(processes.engine_command("batch", package=package))
         super().__init__(run.path / job.settings.submitit_folder, python=python)
-        self.update_parameters(**parameters(job))
+        self.update_parameters(**options.parameters(job, nodes.excluded_for(run, job)))
+        self._run = run
 
     @classmethod
     def affinity(cls) -> int:
-        return 2  # A dry run needs no Slurm.
-
-    def script(self) -> str:
-        return submitit_hooks.batch_script(self)
+        """A dry run needs no Slurm."""
+        return 2
 
     def throttle(self, parallelism: int, after: str | None) -> None:
         extra = self.parameters["additional_parameters"]
@@ -153,26 +162,40 @@ class _Executor(submitit.SlurmExecutor):
             extra["dependency"] = ",".join(filter(None, [extra.get("dependency"), f"afterany:{after}"]))
         self.update_parameters(array_parallelism=parallelism, additional_parameters=extra)
 
+    def submit_jobs(self, jobs: list[Job]) -> list[Job]:
+        """Submit them as one array, and record their ids."""
+        with _environment(options.environment(jobs[0])):
+            handles = self.submit_array([BatchRun(str(self._run.path), job.number, job.first_attempt) for job in jobs])
+        submitted = [
+            replace(job, slurm_id=handle.job_id, owner=None) for job, handle in zip(jobs, handles, strict=True)
+        ]
+        try:
+            for job in submitted:
+                files.write(self._run.job_record(job.number), job)
+        except BaseException:
+            scheduler.cancel([handle.job_id for handle in handles])
+            raise
+        return submitted
+
 
 def _by_resources(jobs: list[Job]) -> list[list[Job]]:
     groups = defaultdict(list)
     for job in jobs:
-        groups[json.dumps([parameters(job), job.settings.submitit_folder])].append(job)
+        groups[json.dumps([options.parameters(job, job.settings.exclude), job.settings.submitit_folder])].append(job)
     return list(groups.values())
 
 
+def _arrays(jobs: list[Job], longest: int) -> list[list[Job]]:
+    return [group[start : start + longest] for group in _by_resources(jobs) for start in range(0, len(group), longest)]
+
+
 @contextlib.contextmanager
-def _outside_allocation() -> Iterator[None]:
-    before, clean = dict(os.environ), scheduler.clean_environment()
-    for name in before.keys() - clean.keys():
+def _environment(fewer: dict[str, str]) -> Iterator[None]:
+    """submitit calls sbatch with this process's own."""
+    before = dict(os.environ)
+    for name in before.keys() - fewer.keys():
         del os.environ[name]
     try:
         yield
     finally:
         os.environ.update(before)
-
-
-def _refusal(complaint: str) -> Refused:
-    keys = (keys for words, keys in _KEYS_BY_COMPLAINT.items() if re.search(words, complaint, re.IGNORECASE))
-    fix = f"Change hydra.launcher.{key}." if (key := next(keys, None)) else "--dry-run shows the batch script."
-    return Refused("\n  ".join(["Slurm refuses the job:", *complaint.strip().splitlines()]) + f"\n{fix}")

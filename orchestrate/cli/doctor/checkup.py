@@ -5,7 +5,9 @@ import os
 import signal
 import socket
 import time
+from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -13,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from orchestrate.cli.doctor import facts, ladder
-from orchestrate.cli.doctor.facts import OK, PROBLEM, Finding
+from orchestrate.cli.doctor.facts import OK, PROBLEM, WARNING, Finding
 from orchestrate.training.loading import auto_workers
 from orchestrate.util import environment, gpus, processes, system
 
@@ -40,6 +42,7 @@ def check(cfg: Any) -> list[Finding]:
         errors.append(list(filter(None, from_all(f"trial{len(passed)}", _try(trial, len(passed))))))
         passed.append(not errors[-1])
 
+    findings.append(_lateness(from_all))
     what = f"an all-reduce over {world_size} rank(s) with {backend}"
     if passed[0]:
         return [*findings, Finding(OK, f"{what} passed")]
@@ -49,11 +52,38 @@ def check(cfg: Any) -> list[Finding]:
     return [*findings, Finding(PROBLEM, f"{what} failed: {errors[0][0]}\n{advice}")]
 
 
+def _lateness(from_all: Callable[[str, Any], list[Any]]) -> Finding:
+    """Measure how late the last rank's node sees a file that the first rank's has made."""
+    if os.environ["GROUP_WORLD_SIZE"] == "1":
+        return Finding(OK, "to measure how late one node sees another's files, use -g --nodes 2")
+    rank, last = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]) - 1
+    folder = Path(os.environ[environment.JOB_DIR])
+    tests: list[Callable[[], bool]] = [lambda: "lateness" in os.listdir(folder), (folder / "lateness").exists]
+    if rank == last:
+        (folder / "lateness").exists()  # The client may remember this answer.
+    from_all("looked", None)
+    if rank == 0:
+        (folder / "lateness").touch()
+    from_all("made", None)
+    began, delays = time.time(), []
+    deadline = max(began + 2, float(os.environ[facts.DEADLINE]))
+    for is_shown in tests if rank == last else ():
+        while not (shown := is_shown()) and time.time() < deadline:
+            time.sleep(0.05)
+        delays.append([shown, time.time() - began])
+    (is_listed, listed_s), (is_found, found_s) = from_all("delays", delays)[last]
+    text = (
+        f"a new file shows on another node after {'' if is_listed else 'more than '}{listed_s:.1f} s in a listing, "
+        f"and after {'' if is_found else 'more than '}{found_s:.1f} s to a program that polls for its name"
+    )
+    return Finding(OK if is_listed and listed_s < 5 else WARNING, text)
+
+
 def _store(prefix: str) -> Any:
     if os.environ["WORLD_SIZE"] == "1":
         return dist.HashStore()
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    return dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=timedelta(seconds=30)))
+    return dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=timedelta(seconds=50)))
 
 
 def _node_facts(workers: Any) -> list[Finding]:

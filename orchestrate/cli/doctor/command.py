@@ -1,6 +1,7 @@
 """`doctor`: checks this machine or an allocation, through a real launch, within a minute."""
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -68,7 +69,12 @@ def _launch(options: argparse.Namespace) -> list[Finding]:
     command += ["hydra.launcher.snapshot=false", "hydra.launcher.timeout_min=5"]
     command += [*options.overrides, *flags.launcher_overrides(options)]
     try:
-        said = subprocess.run(command, capture_output=True, timeout=_LAUNCH_S).stderr
+        said = subprocess.run(
+            command,
+            capture_output=True,
+            timeout=_LAUNCH_S,
+            env=os.environ | {facts.DEADLINE: str(time.time() + _LAUNCH_S - 6)},
+        ).stderr
     except subprocess.TimeoutExpired as expired:
         said = (expired.stderr or b"") + b"It had not finished within a minute, and was cancelled."
     statuses = control.survey(run)

@@ -13,6 +13,7 @@ from orchestrate.util import environment, gpus, system
 from orchestrate.util.gpus import Gpu
 
 OK, WARNING, PROBLEM = "ok", "warning", "PROBLEM"
+DEADLINE = "ORCHESTRATE_DOCTOR_DEADLINE"  # The test launch must have measured all by this time.
 _LEAST_SHARED_MEMORY = 256 << 20
 _LEAST_OPEN_FILES = 4096
 
@@ -37,9 +38,11 @@ def stale_variables() -> Finding:
 
 def of_gpu(gpu: Gpu) -> Finding:
     title = f"GPU {gpu.id}" + (f" ({gpu.name})" if gpu.name else "")
+    if gpus.is_amd(os.environ) and gpus.torch_platform():
+        return Finding(OK, f"{title}: AMD; who else uses it is not known")
     if gpu.uuid is None:
         return Finding(WARNING, f"{title} is unknown to NVML: check CUDA_VISIBLE_DEVICES and the driver")
-    if gpus.torch_is_cpu_only():
+    if not gpus.torch_platform():
         return Finding(PROBLEM, f"{title} cannot be used by this CPU-only torch: install a CUDA build")
     mode = "admits one process" if gpu.exclusive else "default compute mode"
     users = ", ".join(map(_user_of, gpu.pids))

@@ -1,0 +1,49 @@
+"""Keeps a run's jobs off the nodes on which one was lost, or whose GPU has failed."""
+
+import contextlib
+from collections.abc import Iterable
+
+from orchestrate.backends.slurm import scheduler
+from orchestrate.runs import files
+from orchestrate.runs.folder import AttemptFolder, RunFolder
+from orchestrate.runs.records import Job
+
+MOST_EXCLUDED = 8  # If more nodes than this fail in one run, the fault is probably not theirs.
+
+
+def exclude(run: RunFolder, job: Job, host: str) -> tuple[bool, str]:
+    """Return whether the node is now excluded, and a note that says so."""
+    excluded = {*run.bad_nodes(), host}
+    if len(excluded) > MOST_EXCLUDED:
+        return False, f"{host} is not excluded, as {MOST_EXCLUDED} nodes already are."
+    known = scheduler.nodes(scheduler.partition_of(job))
+    left = (
+        {name for name, node in known.items() if node.fits(job.size)}
+        - excluded
+        - scheduler.expand(job.settings.exclude)
+    )
+    if len(left) < job.size.nodes:
+        return False, f"{host} is not excluded, as too few nodes would be left."
+    with contextlib.suppress(OSError):
+        run.bad_node(host).touch()
+    jobs = (files.read_if_whole(Job, run.job_record(number)) for number in run.job_numbers())
+    update_pending(run, filter(None, jobs))
+    return True, f"{host} is excluded from the rest of this run."
+
+
+def excluded_for(run: RunFolder, job: Job) -> str | None:
+    return ",".join(filter(None, [job.settings.exclude, *run.bad_nodes()])) or None
+
+
+def update_pending(run: RunFolder, jobs: Iterable[Job]) -> None:
+    """Slurm changes the jobs of an array that are pending, and complains of the others."""
+    arrays = {job.slurm_id.partition("_")[0]: job for job in jobs if job.slurm_id} if run.bad_nodes() else {}
+    for id, job in arrays.items():
+        with contextlib.suppress(scheduler.Unreachable):
+            scheduler.ask("scontrol", "update", f"JobId={id}", f"ExcNodeList={excluded_for(run, job)}")
+
+
+def lost_in(attempt: AttemptFolder) -> str | None:
+    """Return a node of that attempt which Slurm now has as down."""
+    down = scheduler.down_nodes()
+    return next((place.host for place in attempt.placements().values() if place.host in down), None)

@@ -1,0 +1,139 @@
+"""Runs in the supervisor: its links to the guards, and what each of them has said."""
+
+import contextlib
+import hmac
+import resource
+import secrets
+import selectors
+import socket
+import time
+from dataclasses import replace
+from typing import Any
+
+from orchestrate.guard.link import Link
+from orchestrate.runs import files
+from orchestrate.runs.records import Attempt, Exit, Instruction, Job, Outcome, Placement, Sample, Stop
+from orchestrate.runs.verdicts import RankEnd
+from orchestrate.util import environment
+
+_KEEP_ALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 15, socket.TCP_KEEPCNT: 18}  # That is five minutes.
+
+
+class Guards:
+    def __init__(self, job: Job, attempt: Attempt) -> None:
+        self.ends = [RankEnd(rank) for rank in range(job.size.ranks)]
+        self.instruction = Instruction()
+        self.samples: dict[int, Sample] = {}
+        self.stop: Stop | None = None  # A guard was signalled for this reason.
+        self.pulses = 0
+        self.reacts_until = 0.0  # Some rank has a handler for the warning that it got.
+        self.grown: set[str] = set()
+        self.unready = set(range(job.size.ranks))  # These have yet to connect, or wait for the file system.
+        self._greeting = {"job": job, "attempt": attempt}
+        self._reaction_s = job.settings.reaction_s
+        self._ranks: dict[Link, int] = {}
+        self._token = secrets.token_hex(16)
+        self._listener = socket.create_server(("127.0.0.1" if job.size.nodes == 1 else "", 0), backlog=4096)
+        self._listener.setblocking(False)
+        self.variables = {environment.SUPERVISOR: f"{attempt.address} {self._listener.getsockname()[1]} {self._token}"}
+        self._selector = selectors.EpollSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+
+    def fileno(self) -> int:
+        """It can be read when `listen` has something to do."""
+        return self._selector.fileno()
+
+    def allow_many(self) -> None:
+        """Call this once the guards have started, so that they keep the user's own limit on open files."""
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if len(self.ends) > 256:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+    def close(self) -> None:
+        for key in list(self._selector.get_map().values()):
+            key.fileobj.close()  # type: ignore[union-attr]
+        self._selector.close()
+
+    def instruct(self, **changes: Any) -> None:
+        self.instruction = replace(self.instruction, **changes)
+        for link in self._ranks:
+            link.send(instruction=self.instruction)
+
+    def warn(self, signum: int) -> None:
+        for link in self._ranks:
+            link.send(warning=signum)
+
+    def update(self, rank: int, **news: Any) -> None:
+        self.ends[rank] = replace(self.ends[rank], **news)
+
+    def listen(self) -> bool:
+        """Take in all that has arrived. Return whether any of it needs a decision at once."""
+        is_urgent = False
+        while ready := self._selector.select(0):
+            for key, _ in ready:
+                if key.data is None:
+                    self._accept()
+                    continue
+                for message in key.data.receive():
+                    self._note(key.data, message)
+                    is_urgent |= "stop" in message
+                if key.data.is_closed:
+                    self._drop(key.data)
+                    is_urgent = True
+        return is_urgent
+
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _KEEP_ALIVE.items():
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)
+        self._selector.register(connection, selectors.EVENT_READ, Link(connection))
+
+    def _note(self, link: Link, message: dict[str, Any]) -> None:
+        if link not in self._ranks:
+            self._greet(link, message)
+            return
+        rank = self._ranks[link]
+        for name, kind in (("placement", Placement), ("outcome", Outcome), ("exit", Exit)):
+            if message.get(name):
+                self.update(rank, **{name: files.decode(kind, message[name])})
+        if message.get("is_using_files"):
+            self.unready.add(rank)
+        else:
+            self.unready.discard(rank)
+        if "sample" in message:
+            self.samples[rank] = files.decode(Sample, message["sample"])
+        if "stop" in message:
+            self.stop = self.stop or Stop(message["stop"])
+        if "is_reacting" in message:
+            self.reacts_until = time.monotonic() + self._reaction_s
+        self.pulses += "pulse" in message
+        self.grown.update(message.get("grown", ()))
+        link.is_closed |= "exit" in message
+
+    def _greet(self, link: Link, message: dict[str, Any]) -> None:
+        """Anyone on the network can connect, but only our guards know the token."""
+        if link.is_closed or not hmac.compare_digest(ascii(message.get("token")), ascii(self._token)):
+            link.is_closed = True
+            return
+        self._ranks[link] = rank = message["rank"]
+        self.update(rank, placement=Placement(message["host"], [], 0))
+        link.send(**self._greeting, instruction=self.instruction)
+
+    def _drop(self, link: Link) -> None:
+        self._selector.unregister(link.socket)
+        with contextlib.suppress(OSError):
+            link.socket.shutdown(socket.SHUT_RDWR)  # The store may hold a copy of the descriptor.
+        link.socket.close()
+        rank = self._ranks.pop(link, None)
+        if rank is not None:
+            self.lose(rank)
+
+    def lose(self, rank: int) -> None:
+        """Note that a guard is gone. Without an exit record, its rank was lost."""
+        self.unready.discard(rank)
+        if self.ends[rank].exit is None and not self.ends[rank].lost:
+            self.update(rank, lost=time.time())

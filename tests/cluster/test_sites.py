@@ -1,0 +1,142 @@
+"""Slurm and its file system as sites set them up."""
+
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+import time
+
+import pytest
+from harness import slurm, wait_for
+
+pytestmark = pytest.mark.cluster
+WAITS = "print('up', os.getppid())\nwhile 'go' not in os.listdir():\n    time.sleep(0.1)"
+
+
+def with_commands(project, **scripts):
+    for name, script in scripts.items():
+        (project.path / project.write(f"bin/{name}", f"#!/bin/sh\n{script}")).chmod(0o755)
+    return {"PATH": f"{project.path}/bin:{os.environ['PATH']}"}
+
+
+@pytest.mark.parametrize(
+    "commands",
+    [
+        {"squeue": "true", "sacct": "true"},
+        {"squeue": "echo ${*##*=} | sed 's/.* //; s/$/|COMPLETED|None/'", "scontrol": "echo ClusterName = other"},
+    ],
+    ids=["hidden", "another cluster"],
+)
+def test_a_host_that_cannot_see_a_job_does_not_change_its_fate(project, commands):
+    app, blind = project.app("return 'ran'"), with_commands(project, **commands)
+    project.run("-g", "--app", app, "--detach", "+hydra.launcher.additional_parameters.hold=true")
+    assert all("1 unknown" in project.run(verb, env=blind).out for verb in ("status", "list"))
+    assert "cannot be seen from here" in project.refused("resume", env=blind)
+    slurm("scontrol", "release", project.jobs()[0]["slurm_id"])
+    project.run("wait")
+    assert project.jobs()[0]["result"] == "ran"
+
+
+def test_what_is_typed_beats_the_sites_variables_and_they_fill_the_rest(project):
+    site = {"SBATCH_PARTITION": "high", "SBATCH_TIMELIMIT": "7", "SBATCH_OUTPUT": "/nowhere/x"}
+    app = project.app("return os.popen('squeue -h -o %P/%l -j $SLURM_JOB_ID').read().strip()")
+    project.run("-g", "-p", "low", "--app", app, env=site)
+    assert project.jobs()[0]["result"] == "low/7:00"
+    project.run("-g", "--app", app, "hydra.launcher.timeout_min=60", env=site)
+    assert project.jobs()[0]["result"] == "high/1:00:00"
+
+
+@pytest.fixture
+def small_qos():
+    slurm("sacctmgr", "-i", "add", "qos", "small", "MaxSubmitJobsPerUser=2", "MaxWall=90", "Flags=DenyOnLimit")
+    slurm("sacctmgr", "-i", "modify", "user", "root", "set", "qos+=small")
+    wait_for(
+        lambda: (
+            not subprocess.run(
+                ["sbatch", "--test-only", "-q", "small", "-t", "1", "--wrap", ":"], capture_output=True
+            ).returncode
+        )
+    )
+    return "hydra.launcher.qos=small"
+
+
+def test_a_sweep_over_the_limit_on_submitted_jobs_is_fed_in_also_when_detached(project, small_qos):
+    launch = ["-g", "--app", project.app(WAITS), small_qos]
+    said = project.refused(*launch, "hydra.launcher.timeout_min=100")
+    assert "QOSMaxWallDurationPerJobLimit. Change hydra.launcher.timeout_min" in said
+    assert "as the site's limit makes room" in project.run(*launch, "+n=range(6)", "--detach").err
+    follower = project.start("logs", "-f")
+    follower.shows("up", 2), follower.shows("QOSMaxSubmitJobPerUserLimit is reached")
+    project.run("cancel", "--job=4")
+    project.write("go", "")
+    follower.ends(1)
+    assert [job["attempts"] for job in project.jobs() if job["state"] == "completed"] == [1] * 5
+
+
+def test_a_future_reservation_is_waited_for(project):
+    slurm("scontrol", "create", "reservation=later", "start=now+1hour", "duration=10", "users=root", "nodes=node2")
+    try:
+        reserved = ["+hydra.launcher.additional_parameters.reservation=later", "hydra.launcher.timeout_min=5"]
+        project.run("-g", "--app", project.app("pass"), *reserved, "--detach")
+        assert project.jobs()[0]["state"] == "pending"
+        project.run("cancel")
+    finally:
+        wait_for(lambda: not subprocess.run(["scontrol", "delete", "reservation=later"], check=False).returncode)
+
+
+def test_a_wrapped_task_has_its_own_pythons_packages_and_may_outlive_its_peer(project, tmp_path):
+    """The second environment reaches our packages through a link, so that the test need not install torch twice."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", other := tmp_path / "other"], check=True)
+    (packages,) = other.glob("lib/*/site-packages")
+    (tmp_path / "linked").symlink_to(ours := sysconfig.get_path("purelib"))
+    (packages / "rest.pth").write_text(str(tmp_path / "linked"))
+    (packages / "tqdm.py").write_text("WHERE = 'other'")
+    project.write("helper.py", "")
+    body = "import helper, tqdm\ntime.sleep(4 * rank)\nreturn [tqdm.WHERE, os.environ['WRAPPED'], sys.path]"
+    wrapper = f"hydra.launcher.wrapper='env WRAPPED=yes PATH={other}/bin:$PATH'"
+    for where in (["-g", "--nodes=2"], ["-l"]):
+        project.run(*where, "--app", project.app(body), wrapper)
+        where, wrapped, path = project.jobs()[0]["result"]
+        assert (where, wrapped) == ("other", "yes") and ours not in path
+
+
+@pytest.mark.parametrize(
+    "fault", ["os.kill(os.getppid(), 9)", "raise RuntimeError('uncorrectable ECC error encountered')"]
+)
+def test_a_bad_node_is_excluded_from_restarts_and_pending_jobs(project, fault):
+    body = f"if os.environ['SLURMD_NODENAME'] == 'node1':\n    {fault}\nreturn os.environ['SLURMD_NODENAME']"
+    keys = ["hydra.launcher.max_restarts=1", "hydra.launcher.array_parallelism=1"]
+    said = project.run("-g", "--app", project.app(body), "+n=0,1", *keys).err
+    assert said.count("node1 is excluded from the rest of this run") == 1
+    assert [(job["result"], job["attempts"]) for job in project.jobs()] == [("node2", 2), ("node2", 1)]
+
+
+def test_a_users_exception_excludes_nothing_and_neither_does_a_node_that_is_needed(project):
+    app = project.app("assert cfg.lost\nif rank == 1:\n    os.kill(os.getppid(), 9)\ntime.sleep(600)")
+    said = project.run("-g", "--nodes=2", "--app", app, "+lost=0,1", code=1).err
+    assert project.jobs()[1]["failure"].items() >= {"rank": 1, "kind": "lost", "host": "node2"}.items()
+    assert said.count("excluded") == 1 and "too few nodes would be left" in said
+
+
+def test_a_file_system_that_stalls_ends_no_job_and_blames_no_rank(project, file_servers):
+    body = """
+        dist.init_process_group("gloo")
+        while not (done := torch.tensor(int("go" in os.listdir())), dist.all_reduce(done))[0]:
+            print("step")
+            time.sleep(0.2)
+    """
+    app = project.app(body, "import torch, torch.distributed as dist")
+    launch = project.start(
+        "-g", "--nodes=2", "--app", app, "hydra.launcher.stall_kill_s=3", "hydra.launcher.stall_report_s=3"
+    )
+    launch.shows("[rank 1] step")
+    for hosts in (["node2"], ["node1", "node2"]):
+        for host in hosts:
+            file_servers[host].send_signal(signal.SIGSTOP)
+        time.sleep(12)  # This is the stall itself, four times as long as the job may make no progress.
+        for host in hosts:
+            file_servers[host].send_signal(signal.SIGCONT)
+        launch.shows("[rank 1] step", launch.out.count("[rank 1] step") + 10)
+    project.write("go", "")
+    assert "the file system does not answer" in launch.ends().err
