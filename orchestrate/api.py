@@ -88,7 +88,7 @@ class Job:
     overrides: list[str]
     result: Any
     metrics: dict[str, Any]
-    failure: Any  # It is None, or has `rank`, `kind` and `message`.
+    failure: Any  # It is None, or has `rank`, `kind`, `message` and `host`.
     warnings: list[str]
     dir: Path
     _folder: RunFolder = field(repr=False, compare=False)

@@ -90,3 +90,49 @@ def test_a_rank_that_spins_in_nccl_makes_no_progress(project):
         "-l", "-n2", "--app", project.app(body, "import torch, orchestrate"), "hydra.launcher.stall_kill_s=15", code=1
     )
     assert (project.jobs()[0]["failure"]["kind"], project.jobs()[0]["failure"]["rank"]) == ("hang", 1)
+
+
+# NCCL refuses two ranks on one card, unless it takes them for separate hosts. The launcher is told to assign no GPU.
+ON_ONE_CARD = """
+    import datetime, os, sys, time
+    rank = int(os.environ["RANK"])
+    os.environ.update(CUDA_VISIBLE_DEVICES=os.environ["CARD"], NCCL_HOSTID=f"host{rank}", NCCL_IB_DISABLE="1")
+    import torch, torch.distributed as dist
+    case, one = sys.argv[1], torch.ones(1, device="cuda")
+    dist.init_process_group("nccl", timeout=datetime.timedelta(seconds=25 if case == "watchdog" else 600))
+    pair = dist.new_group([1, 2])
+    if case != "connecting":
+        dist.all_reduce(one), rank and dist.all_reduce(one, group=pair), torch.cuda.synchronize()
+    if case == "assert" and rank == 2:
+        one[torch.tensor([5], device="cuda")].item()
+    if case == "size":
+        one = torch.ones(1 + (rank == 2) * 10**6, device="cuda")
+    elif rank == 2:
+        time.sleep(600)  # the culprit
+    if case == "chain" and rank == 1:
+        dist.all_reduce(one, group=pair)
+    elif case == "batch" and rank == 1:
+        dist.batch_isend_irecv([dist.P2POp(dist.irecv, one, 2)])[0].wait()
+    else:
+        dist.all_reduce(one)
+    one.sum().item()
+"""
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        *((case, "# the culprit") for case in ("chain", "batch", "connecting", "watchdog")),
+        ("size", "1000001 Float elements"),
+        ("assert", "device-side assert"),
+    ],
+)
+def test_trouble_among_three_nccl_ranks_on_one_card_is_explained(project, case, words):
+    card = (os.environ.get("CUDA_VISIBLE_DEVICES") or "0").split(",")[0]
+    limits = ["stall_report_s=0"] if case == "watchdog" else ["stall_report_s=10", "stall_kill_s=20"]
+    keys = [f"hydra.launcher.{key}" for key in ("gpus_per_node=0", *limits)]
+    project.run(
+        "-l", "-n3", "--script", project.write("s.py", ON_ONE_CARD), *keys, "--", case, env={"CARD": card}, code=1
+    )
+    failure = project.jobs()[0]["failure"]
+    assert failure["rank"] == 2 and words in failure["message"]

@@ -14,8 +14,8 @@ for _name in backends.KINDS:
     ConfigStore.instance().store(f"orchestrate_{_name}", schema.of(_name), "hydra/launcher", provider="orchestrate")
 
 
-class LocalLauncher(Launcher):
-    backend = "local"
+class _Launcher(Launcher):
+    backend: str
 
     def __init__(self, **_: Any) -> None:
         """The keys are read from each job's own config, where a sweep may have changed them."""
@@ -31,5 +31,9 @@ class LocalLauncher(Launcher):
         return self._launcher.launch(job_overrides, initial_job_idx)
 
 
-class SlurmLauncher(LocalLauncher):
+class LocalLauncher(_Launcher):
+    backend = "local"
+
+
+class SlurmLauncher(_Launcher):
     backend = "slurm"

@@ -26,7 +26,7 @@ class Sizing:
 
 
 class Backend(Protocol):
-    name: str
+    name: str  # It is the backend's key in `KINDS`.
     runs_on_this_machine: bool = False  # Its helpers then load our package at once, and need no copy of it.
     longest_pause_s: float = 30  # The console asks for `state` at least this often.
 

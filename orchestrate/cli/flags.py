@@ -11,6 +11,7 @@ VERBS = {
     "status": "show a run's jobs, results and metrics",
     "logs": "show or follow a run's output",
     "stacks": "show what each rank of a live run is doing",
+    "profile": "show where each rank's time goes, and which rank the others wait for",
     "cancel": "cancel a run, or some of its jobs",
     "resume": "run the jobs that did not complete",
     "wait": "wait for a run to end, and exit as its launch would have",
@@ -150,7 +151,7 @@ def _verb_parser(verb: str) -> argparse.ArgumentParser:
     parser.set_defaults(verb=verb)
     if verb not in ("list", "doctor"):
         parser.add_argument("run", nargs="?", help="its folder or name; by default the latest")
-    if verb in ("logs", "stacks", "cancel", "resume"):
+    if verb in ("logs", "stacks", "profile", "cancel", "resume"):
         parser.add_argument("-j", "--job", type=_numbers, action="extend", metavar="N", help="such as 3, 0,2 or 4-7")
     if verb in ("resume", "doctor"):
         _add_where(parser)
@@ -168,6 +169,8 @@ def _verb_parser(verb: str) -> argparse.ArgumentParser:
     elif verb == "resume":
         parser.add_argument("--current-code", action="store_true", help="today's code, not the snapshot")
         parser.add_argument("--detach", action="store_true")
+    elif verb == "profile":
+        parser.add_argument("--seconds", type=float, default=5, help="how long to sample (default 5)")
     elif verb == "plot":
         parser.add_argument("-m", "--metric", help="by default the first that was logged")
         parser.add_argument("-o", "--output", metavar="FILE", help="by default METRIC.png in the run folder")

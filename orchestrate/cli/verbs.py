@@ -12,19 +12,20 @@ from typing import Any
 from orchestrate.api import Run
 from orchestrate.backends import control
 from orchestrate.cli import flags
-from orchestrate.console import endings, plot, report, tables
+from orchestrate.console import endings, plot, profiles, report, tables
 from orchestrate.console.follow import Follower
 from orchestrate.console.screen import Screen
 from orchestrate.plan.request import Resumption
 from orchestrate.runs import files, find
-from orchestrate.runs.folder import RunFolder, shown
-from orchestrate.runs.records import State
+from orchestrate.runs.folder import AttemptFolder, RunFolder, shown
+from orchestrate.runs.records import Profile, State
 from orchestrate.runs.status import JobStatus
 from orchestrate.study import entry
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import numbered, plain
 
 _ANSWER_S, _CANCEL_S, _RECENT_RUNS = 15, 5, 20
+_LONGEST_PROFILE_S = 600
 
 
 def _print(text: str) -> None:
@@ -92,24 +93,54 @@ def do_wait(options: argparse.Namespace) -> int:
 
 
 def do_stacks(options: argparse.Namespace) -> int:
+    requests = {folder: folder.report_request for folder in _running(options)}
+    answered = _ask(requests, "", _ANSWER_S)
+    for folder in answered:
+        lines = files.read_bytes(folder.report).decode(errors="replace").split("\n")
+        _print("\n  ".join(map(plain, [f"job {folder.job}:", *lines, f"Full stacks: {shown(folder.stacks)}"])))
+    return int(len(answered) < len(requests))
+
+
+def do_profile(options: argparse.Namespace) -> int:
+    if not 0 < options.seconds <= _LONGEST_PROFILE_S:
+        raise Refused(f"--seconds is {options.seconds:g}. Give a number above 0, up to {_LONGEST_PROFILE_S}.")
+    requests = {folder: folder.profile_request for folder in _running(options)}
+    answered = _ask(requests, str(options.seconds), options.seconds + _ANSWER_S)
+    for folder in answered:
+        records = json.loads(files.read_bytes(folder.profile))
+        found = {int(rank): files.decode(Profile, record) for rank, record in records.items()}
+        hosts = {rank: place.host for rank, place in folder.placements().items()}
+        if not found:
+            _print(f"job {folder.job}: no rank has answered")
+            continue
+        table = profiles.table(found, hosts)
+        omitted = f" ({len(found) - len(table) + 1} more ranks are much like the others)" * (len(table) <= len(found))
+        _print(f"job {folder.job}{omitted}:\n{tables.render(table, sys.stdout)}")
+        _print(plain(profiles.conclusion(found, hosts)))
+    return int(len(answered) < len(requests))
+
+
+def _running(options: argparse.Namespace) -> list[AttemptFolder]:
     run = find.find(options.run)
     folders = [each.attempts[-1] for each in control.survey(run, options.job) if each.state is State.RUNNING]
     if not folders:
-        raise Refused(f"no job of {run} is running, so there are no stacks. `status` shows its state.")
-    for folder in folders:
-        folder.report_request.touch()
-    deadline, answered = time.monotonic() + _ANSWER_S, True
-    for folder in folders:
-        while folder.report_request.name in folder.names() and not folder.verdict() and time.monotonic() < deadline:
+        raise Refused(f"no job of {run} is running. `status` shows its state.")
+    return folders
+
+
+def _ask(requests: dict[AttemptFolder, Path], text: str, seconds: float) -> list[AttemptFolder]:
+    """Leave a request for each supervisor, which removes it when it has answered. Return those that have."""
+    for request in requests.values():
+        files.write_bytes(request, text.encode())
+    deadline, answered = time.monotonic() + seconds, []
+    for folder, request in requests.items():
+        while request.name in folder.names() and not folder.verdict() and time.monotonic() < deadline:
             time.sleep(0.1)
-        if folder.report_request.name in folder.names():
-            answered = False
+        if request.name in folder.names():
             _print(f"job {folder.job} {'has ended' if folder.verdict() else 'does not answer'}")
         else:
-            lines = files.read_bytes(folder.report).decode(errors="replace").split("\n")
-            lines = [f"job {folder.job}:", *lines, f"Full stacks: {shown(folder.stacks)}"]
-            _print("\n  ".join(map(plain, lines)))
-    return 0 if answered else 1
+            answered.append(folder)
+    return answered
 
 
 def do_cancel(options: argparse.Namespace) -> int:

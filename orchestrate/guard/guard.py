@@ -12,6 +12,8 @@ from typing import Any
 
 from orchestrate.guard import rank_environment
 from orchestrate.guard.link import Link
+from orchestrate.guard.profiler import Profiler
+from orchestrate.guard.progress import Progress
 from orchestrate.guard.rank_watch import RankWatch
 from orchestrate.guard.signalling import WARNINGS, Signaller
 from orchestrate.rank import rank
@@ -63,13 +65,15 @@ class _Guard:
         self._killed = False
         self._kill_at = float("inf")
         self._looked = 0
+        self._profiler: Profiler | None = None
+        self._gpu_was_used = False
         self._strays: list[str] = []
         self._flushed = [0, 0]
         system.adopt_orphans()
 
     def start_rank(self, attempt: Attempt) -> None:
         env = self._environment(attempt)
-        own = gpus.parse_visible(env[environment.OWN_GPUS])
+        own = self._own_gpus = gpus.parse_visible(env[environment.OWN_GPUS])
         self._others_gpus = [id for id in gpus.named({**os.environ, **env}) or [] if id not in own]
         streams = ("out", "out" if self._job.settings.stderr_to_stdout else "err")
         self._log_paths = [self._folder.log(self._number, stream) for stream in streams]
@@ -86,7 +90,8 @@ class _Guard:
 
         self._pid = processes.fork(become_rank)
         os.close(theirs)
-        self._watch = RankWatch(self._pid, ours, dumps, self._log_sizes)
+        self._watch = RankWatch(self._pid, ours, dumps)
+        self._progress = Progress(self._watch, self._log_sizes, self._job.settings.pulse_interval_s)
         self._signaller = Signaller(self._pid, self._watch, self._is_remote)
         self._record("placement", Placement(_host(), own, self._pid))
 
@@ -112,13 +117,18 @@ class _Guard:
                 processes.send(self._pid, signal.SIGKILL)
             elif time.monotonic() >= next_pulse and self._kill_at == float("inf"):
                 next_pulse = time.monotonic() + interval
-                if self._watch.progressed():
-                    self._link.send(pulse=True)
+                self._link.send(pulse=self._progress.pulse())
             if time.monotonic() >= next_stray_check:
                 next_stray_check = time.monotonic() + _STRAY_CHECK_S
                 self._check_strays()
+                self._check_use()
             self._publish_output()
             pause = min(_POLL_S, next_pulse - time.monotonic(), self._kill_at - time.monotonic())
+            if self._profiler and (profile := self._profiler.step()):
+                self._link.send(profile=profile)
+                self._profiler = None
+            elif self._profiler:
+                pause = self._profiler.pause()
             listened = [] if self._link.is_closed else [self._link.socket.fileno()]
             self._heed(signals.wait(pause if pause > 0 else 0.05, *listened)[0])
             messages = self._link.receive()
@@ -150,12 +160,15 @@ class _Guard:
             self._check_strays()
         elif instruction.stop and self._stop is None:
             self._begin_stop(instruction.stop)
+        elif instruction.look > self._looked and instruction.profile_s:
+            self._looked = instruction.look
+            self._profiler = Profiler(self._watch, self._own_gpus, instruction.look, instruction.profile_s)
         elif instruction.look > self._looked:
             self._looked = instruction.look
             # No client answers this from its cache. If it blocks, the supervisor knows not to blame a rank.
             with self._using_files(), contextlib.suppress(OSError):
                 os.statvfs(self._folder.path)
-            self._link.send(sample=self._watch.sample(instruction.look))
+            self._link.send(sample=self._watch.sample(instruction.look, self._progress.is_computing))
 
     def _warn(self, signum: int) -> None:
         if self._stop is None and self._signaller.warn(signum, self._job.settings.reaction_s):
@@ -204,13 +217,18 @@ class _Guard:
                 with self._using_files(), contextlib.suppress(OSError):
                     os.write(self._logs[1], f"warning: {hints.stray_context(self._number, self._strays)}\n".encode())
 
+    def _check_use(self) -> None:
+        """A child of the rank may be the one that computes on the GPU."""
+        if self._own_gpus and not self._gpu_was_used:
+            self._gpu_was_used = any(gpu.pids for gpu in gpus.describe(self._own_gpus))
+
     def _finish(self, code: int, ended: float) -> int:
         processes.end_descendants()
         shutil.rmtree(self._sockets, ignore_errors=True)
         self._publish_output()
         outcome = self._outcome()
         with self._using_files():
-            last_words = files.tail(self._log_paths[1]) if code else ""
+            last_words = hints.last_words(files.tail(self._log_paths[1], 2000)) if code else ""
         record = Exit(
             ended,
             code,
@@ -219,6 +237,7 @@ class _Guard:
             traceback=self._watch.crash_stack() if code < 0 else "",
             last_words=last_words,
             stray_gpus=self._strays,
+            left_gpu_idle=bool(self._own_gpus and outcome and not (outcome.used_cuda or self._gpu_was_used)),
         )
         self._record("exit", record, outcome=outcome)
         while not self._link.is_closed:  # To close with a message unread would reset the link, and lose ours.

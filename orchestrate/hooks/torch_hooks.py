@@ -1,8 +1,7 @@
-"""Every use of torch's internals, in the rank. tests/hooks/test_internals.py fails when one of them moves."""
+"""Every use of torch's internals, beside torch_collectives.py. tests/hooks/test_internals.py checks them."""
 
 import functools
 import importlib
-import json
 import os
 import signal
 import sys
@@ -12,7 +11,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from orchestrate.hooks import python_hooks
+from orchestrate.hooks import python_hooks, torch_collectives
 from orchestrate.util import environment
 from orchestrate.util.activity import activity
 
@@ -20,7 +19,6 @@ _kept_groups: list[object] = []
 _WORKER_CHECK_S = 0.1
 # Whoever holds this may kill and reap a loader worker without torch taking that for a crash.
 hiding_worker_deaths = threading.RLock()
-_RECORDERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 
 
 def install(context_for: Callable[[Any], Any] | None, on_join: Callable[[], None]) -> None:
@@ -32,6 +30,8 @@ def install(context_for: Callable[[Any], Any] | None, on_join: Callable[[], None
     _start_workers_safely(context_for)
     _replace_workers_while_waiting()
     _count_batches()
+    _refuse_ranks_within_ranks()
+    torch_collectives.install()
 
     def use_own_gpu() -> None:
         if index := environment.own_device_index(os.environ):
@@ -160,6 +160,24 @@ def _start_workers_safely(context_for: Callable[[Any], Any] | None) -> None:
     DataLoader.__iter__ = __iter__  # type: ignore[method-assign]
 
 
+def _refuse_ranks_within_ranks() -> None:
+    """Lightning's spawned processes would each take their parent's RANK, train wrongly, and then hang."""
+    import torch.multiprocessing
+
+    original, ranks = torch.multiprocessing.start_processes, int(os.environ["WORLD_SIZE"])
+
+    @functools.wraps(original)
+    def start_processes(fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **kwargs: Any) -> Any:
+        if ranks > 1 and nprocs > 1 and "lightning" in getattr(fn, "__module__", ""):
+            raise RuntimeError(
+                f"Lightning's ddp_spawn would start {nprocs} processes in each of the {ranks} ranks that run already. "
+                "Use strategy='ddp', which takes those ranks as they are."
+            )
+        return original(fn, args, nprocs, *rest, **kwargs)
+
+    torch.multiprocessing.start_processes = start_processes
+
+
 def _replace_workers_while_waiting() -> None:
     """torch waits for a batch five seconds at a time, and raises when any worker is killed."""
     from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL, signal_handling
@@ -274,38 +292,38 @@ def uncompiled(module: Any) -> Any:
     return getattr(module, "_orig_mod", module)
 
 
+def warn_of_hidden_gpus(after_import: Callable[[str, Callable[[], None]], None]) -> None:
+    """Warn where a library takes the one GPU that this rank sees for all those of its node."""
+
+    def warn(what: str) -> None:
+        print(f"warning: under gpu_visibility=own {what}. Set hydra.launcher.gpu_visibility=all", file=sys.stderr)
+
+    def watch(modules: list[str], name: str, is_misled: Callable[..., bool], what: str) -> None:
+        original = getattr(sys.modules[modules[0]], name)
+
+        @functools.wraps(original)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if is_misled(*args, **kwargs):
+                warn(what)
+            return original(*args, **kwargs)
+
+        for module in modules:
+            setattr(sys.modules[module], name, watched)
+
+    def lacks_size(group_size: int | None = None, *_: Any, **__: Any) -> bool:
+        return group_size is None
+
+    subgroups = ["torch.distributed.distributed_c10d", "torch.distributed"]
+    watch(subgroups, "new_subgroups", lacks_size, "new_subgroups() makes groups of one rank, not of one node")
+    fsdp, shards = (
+        "torch.distributed.fsdp._init_utils",
+        "FSDP's hybrid sharding takes each rank for a node, and shards nothing",
+    )
+    after_import(fsdp, lambda: watch([fsdp], "_init_intra_and_inter_node_groups", lambda *_, **__: True, shards))
+    after_import("accelerate", lambda: warn("Accelerate takes every rank for its node's local main process"))
+
+
 def default_store() -> Any:
     from torch.distributed.distributed_c10d import _get_default_store
 
     return _get_default_store()
-
-
-def _flight_records(entries: bool) -> dict[str, Any]:
-    """Return each backend's flight record, if this torch keeps one."""
-    c10d = sys.modules.get("torch._C._distributed_c10d") if activity.joins or _kept_groups else None
-    dumps = {backend: getattr(c10d, name, None) for backend, name in _RECORDERS.items()}
-    return {backend: json.loads(dump(includeCollectives=entries)) for backend, dump in dumps.items() if dump}
-
-
-def collective_counts() -> dict[str, Any]:
-    return {backend: record.get("pg_status") for backend, record in _flight_records(entries=False).items()}
-
-
-def open_collective() -> dict[str, Any] | None:
-    """Return the oldest collective that has not finished. `retired` tells; `state` does not."""
-    torch = sys.modules.get("torch")
-    if activity.joins and torch and torch.cuda.is_initialized():  # The dump asks CUDA, and this thread is on GPU 0.
-        torch.cuda.set_device(environment.own_device_index(os.environ) or 0)
-    entries = [entry for record in _flight_records(entries=True).values() for entry in record.get("entries", [])]
-    opened = [entry for entry in entries if not entry.get("retired", True)]
-    if not opened:
-        return None
-    entry = min(opened, key=lambda entry: entry["time_created_ns"])
-    backend, _, name = entry["profiling_name"].partition(":")
-    return {
-        "name": name,
-        "number": None if entry["is_p2p"] else entry["collective_seq_id"],
-        "group": entry["process_group"][0],
-        "nccl": backend == "nccl",
-        "finished": len(entries) - len(opened),
-    }

@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import dataclasses
 import inspect
 import json
 import select
@@ -13,12 +14,13 @@ import time
 from types import FrameType
 from typing import Any
 
-from orchestrate.hooks import torch_hooks
-from orchestrate.util import stacks
+from orchestrate.hooks import torch_collectives, torch_hooks
+from orchestrate.util import stacks, system
 from orchestrate.util.activity import activity
 from orchestrate.workers import clean
 
 QUICK, FULL = b"q", b"f"
+_POOLS = ("futures/thread.py", "futures/_base.py", "multiprocessing/pool.py")
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -46,33 +48,32 @@ def _serve(connection: socket.socket, main_thread: int, started: threading.Event
                 if not (questions := connection.recv(4096)):
                     return
                 answer = _observe(main_thread, full=questions.endswith(FULL))
-            connection.sendall(json.dumps(answer | {"own_cpu": time.thread_time()}).encode() + b"\n")
+            connection.sendall(
+                json.dumps(answer | {"own_cpu": time.thread_time()}, default=dataclasses.asdict).encode() + b"\n"
+            )
 
 
 def _observe(main_thread: int, full: bool) -> dict[str, Any]:
     threads = sys._current_frames()
     del threads[threading.get_ident()]
-    main = threads.pop(main_thread)
-    own = [frame for frame in stacks.walk(main) if stacks.is_users(frame.f_code.co_filename)]
+    main = stacks.walk(threads.pop(main_thread))
+    own = [frame for frame in main if stacks.is_users(frame.f_code.co_filename)]
+    steps = [activity.replaced_workers, activity.logged, activity.printed]
     answer = {
-        "stack": stacks.frames_of(main),
-        "position": [
-            activity.replaced_workers,
-            activity.logged,
-            *((frame.f_code.co_name, frame.f_lasti) for frame in own),
-        ],
-        "collectives": torch_hooks.collective_counts(),
+        "stack": stacks.frames_of(main[-1]),
+        "position": [*steps, *((frame.f_code.co_name, frame.f_lasti) for frame in own)],
+        "collectives": torch_collectives.counts(),
         "handles": [int(signum) for signum in _STOP_SIGNALS if has_own_handler(signum)],
     }
     if full:
+        facts = {"joined": activity.joins > 0, "passes": activity.passes, "batches": activity.batches}
         answer |= {
             "threads": [stacks.frames_of(frame) for frame in threads.values()],
-            "counters": [_counters(frame) for frame in own],
-            "open": torch_hooks.open_collective(),
+            "variables": _digest(main),
+            "others_variables": sorted(_digest(stacks.walk(frame)) for frame in threads.values()),
+            "socket_bytes": system.socket_bytes(),
             "worker": torch_hooks.awaited_worker(activity.fetching),
-            "joined": activity.joins > 0,
-            "passes": activity.passes,
-            "batches": activity.batches,
+            "facts": facts | torch_collectives.observe(main),
         }
     return answer
 
@@ -83,10 +84,14 @@ def has_own_handler(signum: int) -> bool:
     return callable(handler) and handler is not signal.default_int_handler and not ours
 
 
-def _counters(frame: FrameType) -> int:
-    """Return a digest of a frame's integers. A loop that mostly sleeps stands on one line, but its counter moves."""
-    variables = frame.f_locals
-    digest = hash(tuple(value for value in list(variables.values()) if type(value) is int))
-    if isinstance(variables, dict) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and not frame.f_trace:
-        variables.clear()  # Before Python 3.13 this is a copy, which would keep tensors alive.
-    return digest
+def _digest(stack: list[FrameType]) -> int:
+    """Return a digest of a thread's variables. A loop that mostly sleeps stands on one line, but its variable moves."""
+    values: list[object] = []
+    for frame in stack:
+        if stacks.is_users(frame.f_code.co_filename) or frame.f_code.co_filename.endswith(_POOLS):
+            variables = frame.f_locals
+            # A float is left out, as it is most often the time in a loop that polls.
+            values += [v if type(v) in (int, str) else id(v) for v in list(variables.values()) if type(v) is not float]
+            if isinstance(variables, dict) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and not frame.f_trace:
+                variables.clear()  # Before Python 3.13 this is a copy, which would keep tensors alive.
+    return hash(tuple(values))

@@ -8,6 +8,7 @@ import reprlib
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from orchestrate.rank import import_hooks, probe, program, shutdown
 from orchestrate.runs import files, hints
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Outcome
-from orchestrate.util import processes, stacks, system
+from orchestrate.util import environment, processes, stacks, system
 from orchestrate.util.activity import activity
 from orchestrate.workers import clean
 
@@ -42,7 +43,7 @@ def main(
         os.close(fd)
     for stream in (sys.stdout, sys.stderr):  # A line is one write, so workers' lines cannot tear it.
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
-        _notice_failed_writes(stream.buffer)
+        _watch_writes(stream.buffer)
     system.line_buffer_c_stdout()
     os.environ.update(env)
     tempfile.tempdir = None
@@ -66,6 +67,8 @@ def main(
         from orchestrate.workers import context
 
         torch_hooks.install(lambda loader: context.for_loader(loader, job.settings.start_method), joining)
+        if job.settings.gpu_visibility == "own" and env[environment.OWN_GPUS] and job.size.tasks_per_node > 1:
+            torch_hooks.warn_of_hidden_gpus(import_hooks.after_import)
 
     recorder = _Recorder(folder, number)
     try:
@@ -82,11 +85,12 @@ def main(
     recorder.leave()
 
 
-def _notice_failed_writes(file: Any) -> None:
-    """Loggers and progress bars swallow the error, and Python ignores a write that was cut short."""
-    write = file.write
+def _watch_writes(file: Any) -> None:
+    """Count the main thread's output, and note a failed write: loggers swallow the error, and Python a short one."""
+    write, main_thread = file.write, threading.get_ident()
 
     def checked(data: bytes) -> int:
+        activity.printed += threading.get_ident() == main_thread
         try:
             written: int = write(data)
         except OSError:
@@ -141,8 +145,9 @@ class _Recorder:
             if self._number == 0:
                 activity.warnings.add(f"its result, {reprlib.repr(result)}, cannot be held as JSON, and shows as null")
             result = None
+        used_cuda = system.has_opened_a_gpu()
         stopping = activity.asks_to_stop, activity.told_to_stop
-        outcome = Outcome(when, message, text, exit_code, result, *stopping, sorted(activity.warnings))
+        outcome = Outcome(when, message, text, exit_code, result, *stopping, sorted(activity.warnings), used_cuda)
         files.try_write(self._folder.of_rank(self._number, "outcome"), outcome)
         if self._code:
             files.append(self._folder.log(self._number, "traceback"), text)

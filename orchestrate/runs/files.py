@@ -125,7 +125,7 @@ def append(path: Path, text: str) -> None:
 def tail(path: Path, lines: int = 12) -> str:
     try:
         with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 8192))
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 700 * lines))
             text = file.read().decode(errors="backslashreplace")
     except OSError:
         return ""

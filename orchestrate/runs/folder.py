@@ -250,6 +250,15 @@ class AttemptFolder:
         return self.path / "report.request"
 
     @property
+    def profile(self) -> Path:
+        return self.path / "profile.json"
+
+    @property
+    def profile_request(self) -> Path:
+        """It holds the number of seconds."""
+        return self.path / "profile.request"
+
+    @property
     def ranks(self) -> Path:
         return self.path / "ranks"
 

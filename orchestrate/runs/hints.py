@@ -6,6 +6,8 @@ NEVER_JOINED = (
     "no rank has joined a process group, so the ranks are separate copies of the program that share one folder. "
     "Use -n 1, or call torch.distributed.init_process_group"
 )
+IDLE_GPU = "it held a GPU and never used it. Move the model there, or set hydra.launcher.gpus_per_node=0"
+_LAST_LINES = 12
 OUTPUT_GAP = "the disk was full or failed for a while, so the logs and metrics may have gaps"
 _GPU_FAULT = (
     r"uncorrectable (ECC|NVLink) error|\bXid\b|fallen off the bus|GPU is lost|CUDA driver initialization failed"
@@ -36,6 +38,22 @@ _HINTS = {
         "The program cannot work with this number of ranks. Change -n (ranks on each node) or --nodes, or the "
         "program's own count of devices."
     ),
+    r"device-side assert": (
+        "A kernel met a bad value, most often a class label or an embedding index out of range. The line shown may be "
+        "a later one: run again with +hydra.job.env_set.CUDA_LAUNCH_BLOCKING=1, or on the CPU."
+    ),
+    r"illegal memory access": (
+        "A kernel read or wrote out of bounds. Find it with +hydra.job.env_set.CUDA_LAUNCH_BLOCKING=1."
+    ),
+    r"Duplicate GPU detected": "Two ranks use one GPU. Use cuda:LOCAL_RANK, or set hydra.launcher.gpu_visibility=own.",
+    r"ncclSystemError|ncclInternalError|NET/(IB|Socket)|no socket interface found": (
+        "NCCL could not use the network or shared memory. Run `doctor`, which tries the usual settings."
+    ),
+    r"ncclUnhandledCudaError|unhandled cuda error": (
+        "CUDA failed inside NCCL, often for lack of GPU memory or with a driver that is too old. "
+        "+hydra.job.env_set.NCCL_DEBUG=WARN shows its own error."
+    ),
+    r"ncclInvalid(Usage|Argument)": "NCCL was called wrongly. +hydra.job.env_set.NCCL_DEBUG=WARN says how.",
     r"BdbQuit": "A debugger needs the terminal. Run the same command with --debug.",
     r"killed by (signal: Killed|SIGKILL)": (
         "Nothing of ours sent that SIGKILL. The usual cause is that memory ran out (see `dmesg`): use a "
@@ -52,6 +70,13 @@ def fix_for(text: str, gpu_visibility: str) -> str | None:
     if gpu_visibility == "own" and re.search(r"invalid device ordinal|your machine only has", text):
         return _HIDDEN_GPU
     return next((fix for pattern, fix in _HINTS.items() if re.search(pattern, text)), None)
+
+
+def last_words(stderr: str) -> str:
+    """Return the end of a rank's stderr. NCCL's watchdog buries its message under C++ frames and later lines."""
+    lines = [line[:1000] for line in stderr.split("\n") if line.strip() and not re.search(r"frame #\d+: ", line)]
+    buried = [line for line in lines[-200:-_LAST_LINES] if "Watchdog caught collective" in line]
+    return "\n".join([*buried[-1:], *lines[-_LAST_LINES:]])
 
 
 def is_gpu_fault(text: str) -> bool:

@@ -129,6 +129,7 @@ class Instruction:
     stop: Stop | None = None
     abort: bool = False
     look: int = 0  # The supervisor raises this number to ask for a Sample.
+    profile_s: float = 0  # With this, the answer is a Profile over that many seconds.
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,7 @@ class Outcome:
     asks_to_stop: bool = False  # It calls should_stop().
     told_to_stop: bool = False  # That call has returned true.
     warnings: list[str] = field(default_factory=list)
+    used_cuda: bool = True
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,7 @@ class Exit:
     traceback: str = ""
     last_words: str = ""  # This is the end of its stderr.
     stray_gpus: list[str] = field(default_factory=list)  # It held a context on these GPUs of other ranks.
+    left_gpu_idle: bool = False
 
 
 @dataclass(frozen=True)
@@ -174,6 +177,9 @@ class Collective:
     name: str
     number: int | None = None
     group: str = ""
+    members: list[int] = field(default_factory=list)  # It is empty for all the job's ranks.
+    peer: int | None = None  # Only a send or a receive has one.
+    sizes: str = ""  # It is set only where the ranks must agree in that.
 
 
 @dataclass(frozen=True)
@@ -189,10 +195,34 @@ class Sample:
     joining: bool = False
     collective: Collective | None = None
     finished_collectives: int | None = None
+    entered: dict[str, int] = field(default_factory=dict)  # This is the latest collective's number in each group.
+    is_computing: bool = False
     worker: int | None = None  # It waits for this loader worker.
     worker_where: str = ""
     passes: int = 0  # It has taken this many whole passes over a loader.
     batches: int = 0  # The latest of those had this many batches.
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """A guard reports with this how its rank has fared since the last one."""
+
+    has_advanced: bool  # The main thread has, or what that waits for.
+    has_worked: bool  # There was any sign of work at all.
+    waited_s: float = 0  # It has waited for other ranks at one place for this long.
+    collective: Collective | None = None
+
+
+@dataclass(frozen=True)
+class Profile:
+    """It tells in which shares a rank's time has gone to loading data, waiting for other ranks and computing."""
+
+    look: int
+    data: float
+    ranks: float
+    computing: float
+    busiest_line: str
+    gpu: str = ""
 
 
 @dataclass(frozen=True)

@@ -95,9 +95,7 @@ class Settings:
     def pulse_interval_s(self) -> float:
         """Return how often a guard looks for progress: ten times within the shortest stall limit."""
         limits = [seconds for seconds in (self.stall_report_s, self.stall_kill_s) if seconds]
-        if not limits:
-            return float("inf")
-        return min(5.0, max(0.4, min(limits) / 10))
+        return min(5.0, max(0.4, min(limits, default=60) / 10))
 
 
 def _count_or_auto(key: str, value: Any) -> Any:

@@ -1,11 +1,22 @@
-"""From what each rank is doing to a short report on who holds the others up. These functions are pure."""
+"""Works out who holds the others up, from what each rank is doing. These functions are pure.
+
+Each rank that waits points to the ranks that have not joined it there. The culprit is where those chains end.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 
 from orchestrate.runs.records import Collective, Sample
 from orchestrate.util.words import numbered
+
+_JOINING = Collective("init_process_group")
+_OPPOSITES = {"send": "recv", "recv": "send"}
+_TRANSPORT = (
+    "Every rank is in its first collective, or NCCL is still connecting, so the transport is at fault: often the "
+    "network interface, peer-to-peer under ACS or the IOMMU, or a small /dev/shm. Run `doctor`."
+)
 
 
 @dataclass(frozen=True)
@@ -16,93 +27,185 @@ class Diagnosis:
     kind: str = "hang"  # The failure gets this kind, if the job is ended.
 
 
+class _Role(IntEnum):
+    """The report has the ranks in this order."""
+
+    UNREACHABLE = 0
+    CULPRIT = 1
+    WAITER = 2
+    BYSTANDER = 3
+
+
 def diagnose(
     samples: Mapping[int, Sample | None],
     hosts: Mapping[int, str],
     finished: Collection[int] = (),
-    timed_out: Collection[int] = (),
+    timed_out: Mapping[int, Collective | None] | None = None,
 ) -> Diagnosis:
-    """`samples` has every live rank, with None for one that did not answer."""
+    """`samples` has every live rank, with None for one that did not answer. `timed_out` has where others died."""
     answered = {rank: sample for rank, sample in samples.items() if sample}
     waits = {rank: wait for rank, sample in answered.items() if (wait := _wait(sample))}
-    awaited = _awaited(waits, answered)
-    majority = [rank for rank, wait in waits.items() if _same(wait, awaited)]
-    passes = min((answered[rank].passes for rank in majority), default=None)
+    waits |= {rank: wait or Collective("a collective") for rank, wait in (timed_out or {}).items()}
+    everyone = {*samples, *finished, *waits}
+    missed = _culprits(waits, answered, everyone)
+    if not waits:
+        missed = dict.fromkeys(samples)
 
-    groups: dict[tuple[int, str], list[int]] = defaultdict(list)
-    for rank, sample in sorted(samples.items()):
-        groups[_describe(sample, rank in majority, awaited, passes)].append(rank)
-    if finished and (waits or timed_out):
-        groups[2, "\0has already finished"] = sorted(finished)
-    if timed_out:
-        groups[5, "timed out waiting"] = sorted(timed_out)
-
+    groups: dict[tuple[_Role, str], list[int]] = defaultdict(list)
+    for rank in sorted(everyone):
+        if rank in missed and rank not in samples:
+            groups[_Role.CULPRIT, "\0has already finished"].append(rank)
+        elif rank in samples:
+            groups[_describe(rank, samples[rank], missed, waits, answered)].append(rank)
+        elif rank in waits:
+            groups[_Role.WAITER, f"timed out in {_name(waits[rank])}"].append(rank)
     ordered = sorted(groups.items(), key=lambda group: (group[0][0], len(group[1]), group[1]))
-    lines = [line for (order, text), ranks in ordered for line in _phrase(text, ranks, hosts, odd=order < 4)]
-    culprit = ordered[0][1][0] if ordered and ordered[0][0][0] < 4 else None
-    if culprit is None and answered and all(_in_first_collective(sample) for sample in answered.values()):
-        lines.append("Every rank is in its first collective, so the transport is at fault: run `doctor`.")
-    waiting = bool(waits or timed_out) or any(sample.worker is not None for sample in answered.values())
-    gone = len(answered) < len(samples)  # Slurm misses a node that restarts quickly.
-    hopeless = (waiting or gone) and not any(sample.debugged for sample in answered.values())
-    return Diagnosis(lines, culprit, hopeless, "lost" if gone else "hang")
+    lines = [line for (role, text), ranks in ordered for line in _phrase(text, ranks, hosts, role < _Role.WAITER)]
+    culprit = ordered[0][1][0] if ordered and ordered[0][0][0] < _Role.WAITER else None
+    if culprit is None and len(set(map(_what, waits.values()))) > 1:
+        lines.append(
+            "They wait for each other. All ranks must make the same calls in the same order, with equal sizes."
+        )
+    elif culprit is None and answered and all(map(_is_connecting, answered.values())):
+        lines.append(_TRANSPORT)
+    is_waiting = bool(waits) or any(sample.worker is not None for sample in answered.values())
+    is_gone = len(answered) < len(samples)  # Slurm misses a node that restarts quickly.
+    hopeless = (is_waiting or is_gone) and not any(sample.debugged for sample in answered.values())
+    return Diagnosis(lines, culprit, hopeless, "lost" if is_gone else "hang")
 
 
 def _wait(sample: Sample) -> Collective | None:
     if sample.frozen or sample.worker is not None:
         return None
-    return Collective("init_process_group") if sample.joining else sample.collective
+    return _JOINING if sample.joining else sample.collective
 
 
-def _same(one: Collective, other: Collective | None) -> bool:
-    return other is not None and (one.name, one.number) == (other.name, other.number)
+def _what(wait: Collective) -> tuple[object, ...]:
+    return wait.name, wait.number, wait.group, wait.peer, wait.sizes
 
 
-def _awaited(waits: Mapping[int, Collective], samples: Mapping[int, Sample]) -> Collective | None:
-    """Return the collective that most ranks are in. In a tie, that of those still in their pass over the data."""
-    votes = Counter((wait.name, wait.number) for wait in waits.values())
-    ranks = sorted(waits, key=lambda r: (samples[r].passes, -votes[waits[r].name, waits[r].number], r))
-    return waits[ranks[0]] if ranks else None
+def _culprits(
+    waits: Mapping[int, Collective], samples: Mapping[int, Sample], everyone: set[int]
+) -> dict[int, int | None]:
+    """Return each rank at the end of a chain of waits, with one of the ranks that wait for it."""
+    alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
+    for rank, wait in sorted(waits.items()):
+        alike[(*_what(wait), rank if wait.peer is not None else None)].append(rank)
+    parties = sorted(alike.values(), key=len, reverse=True)
+    awaited = {party[0]: _awaited(party, waits, samples, everyone) for party in parties}
+    is_certain = {first: waits[first].number is not None or waits[first].peer is not None for first in awaited}
+    for firsts in ([first for first in awaited if is_certain[first]], list(awaited)):
+        ends = {rank: first for first in reversed(firsts) for rank in awaited[first] if rank not in waits}
+        if ends:
+            return dict(ends)
+    return _odd_ones_in_a_circle(parties, awaited, samples)
 
 
-def _in_first_collective(sample: Sample) -> bool:
-    return sample.joining or (sample.collective is not None and sample.finished_collectives == 0)
+def _awaited(
+    party: list[int], waits: Mapping[int, Collective], samples: Mapping[int, Sample], everyone: set[int]
+) -> set[int]:
+    """Return the ranks without which a party of ranks that wait in the same call cannot go on."""
+    wait = waits[party[0]]
+    if wait.peer is not None:
+        theirs = waits.get(wait.peer)
+        is_matched = theirs and (theirs.name, theirs.peer) == (_OPPOSITES.get(wait.name), party[0])
+        return set() if is_matched else {wait.peer}
+    absent = (set(wait.members) or everyone) - set(party)
+    if wait.number is None:
+        return absent
+    # A rank that has gone past the collective, as the root of a broadcast may, holds no one up.
+    has_entered = {rank for rank in absent & samples.keys() if samples[rank].entered.get(wait.group, 0) >= wait.number}
+    disagrees = {
+        rank for rank in absent & waits.keys() if (waits[rank].group, waits[rank].number) == (wait.group, wait.number)
+    }
+    return (absent - has_entered) | disagrees
 
 
-def _name(collective: Collective) -> str:
-    return collective.name if collective.number is None else f"{collective.name} #{collective.number}"
+def _odd_ones_in_a_circle(
+    parties: list[list[int]], awaited: Mapping[int, set[int]], samples: Mapping[int, Sample]
+) -> dict[int, int | None]:
+    """Where all wait, blame those that ran out of data first, or else a clear minority. A tie blames no one."""
+    while len(inner := [p for p in parties if awaited[p[0]] and any(awaited[q[0]] & set(p) for q in parties)]) < len(
+        parties
+    ):
+        parties = inner  # The others only wait for the circle.
+    if len(parties) < 2:
+        return {}
+
+    def oddness(party: list[int]) -> tuple[int, int]:
+        return min(samples[rank].passes if rank in samples else 0 for rank in party), -len(party)
+
+    usual, *others = sorted(parties, key=oddness)
+    if oddness(usual) == oddness(others[0]):
+        return {}
+    return {rank: usual[0] for party in others for rank in party if rank in awaited[usual[0]]}
+
+
+def _is_connecting(sample: Sample) -> bool:
+    """While NCCL connects, a rank spins in a call of which the flight recorder has no entry yet."""
+    if sample.joining or sample.collective is None:
+        return sample.joining
+    return sample.finished_collectives == 0 or (sample.collective.number is None and sample.is_computing)
+
+
+def _name(wait: Collective) -> str:
+    if wait.peer is not None:
+        return f"{wait.name} {'to' if wait.name == 'send' else 'from'} rank {wait.peer}"
+    number = "" if wait.number is None else f" #{wait.number}"
+    return wait.name + number + (f" among {numbered('rank', wait.members)}" if wait.members else "")
 
 
 def _describe(
-    sample: Sample | None, with_majority: bool, awaited: Collective | None, passes: int | None
-) -> tuple[int, str]:
-    """Return how early in the report a rank belongs, and its words. A NUL marks each verb that must agree in number."""
+    rank: int,
+    sample: Sample | None,
+    missed: Mapping[int, int | None],
+    waits: Mapping[int, Collective],
+    samples: Mapping[int, Sample],
+) -> tuple[_Role, str]:
+    """Return a rank's role and its words. A NUL marks each verb that must agree in number."""
     if sample is None:
-        return 0, "\0does not answer: the node or the guard may be down"
+        return _Role.UNREACHABLE, "\0does not answer: the node or the guard may be down"
     at = f" at {sample.where}" if sample.where else ""
     if sample.frozen:
-        return 0, "\0is suspended by a signal (SIGSTOP)"
+        return _Role.UNREACHABLE, "\0is suspended by a signal (SIGSTOP)"
     if sample.debugged:
-        return 0, f"\0is in a debugger{at}"
-    if with_majority and awaited:
-        return 4, f"\0waits in {_name(awaited)}{at}"
-    late = f"\0has not entered {_name(awaited)}. \0It is" if awaited else "\0is"
+        return _Role.UNREACHABLE, f"\0is in a debugger{at}"
+    if rank in waits and rank not in missed:
+        return _Role.WAITER, f"\0waits in {_name(waits[rank])}{_sizes_if_they_differ(waits[rank], waits)}{at}"
+    role, waiter = _Role.CULPRIT if rank in missed else _Role.BYSTANDER, missed.get(rank)
+    opening = "\0is"
+    if waiter is not None:
+        opening = f"{_omission(sample, waiter, waits, samples)}. \0It is"
     if sample.worker is not None:
         which = f", which is at\n  {sample.worker_where}" if sample.worker_where else at
-        return 1, f"{late} waiting for loader worker {sample.worker}{which}"
-    if awaited and passes is not None and sample.passes > passes:
-        late = f"ran out of batches after {sample.batches}, before the others. \0It is"
-    if wait := _wait(sample):
-        return 3, f"{late} in {_name(wait)}{at}"
-    if awaited and awaited.name == "init_process_group" and not sample.joined:
-        late = "never reached init_process_group. \0It is"
-    return 1, f"{late} at\n  {sample.where or 'an unknown line'}"
+        return role, f"{opening} waiting for loader worker {sample.worker}{which}"
+    if rank in waits:
+        return role, f"{opening} in {_name(waits[rank])}{_sizes_if_they_differ(waits[rank], waits)}{at}"
+    return role, f"{opening}{' computing' if sample.is_computing else ''} at\n  {sample.where or 'an unknown line'}"
 
 
-def _phrase(text: str, ranks: list[int], hosts: Mapping[int, str], odd: bool) -> list[str]:
+def _omission(sample: Sample, waiter: int, waits: Mapping[int, Collective], samples: Mapping[int, Sample]) -> str:
+    wait = waits[waiter]
+    if wait == _JOINING and not sample.joined:
+        return "never reached init_process_group"
+    if waiter in samples and sample.worker is None and sample.passes > samples[waiter].passes:
+        return f"ran out of batches after {sample.batches}, before the others"
+    if wait.peer is not None:
+        return f"\0has not {'received from' if wait.name == 'send' else 'sent to'} rank {waiter}"
+    if wait.name.startswith("store."):
+        return f"\0has not set what rank {waiter} waits for in {wait.name}"
+    return f"\0has not entered {_name(wait)}{_sizes_if_they_differ(wait, waits)}"
+
+
+def _sizes_if_they_differ(wait: Collective, waits: Mapping[int, Collective]) -> str:
+    sizes = Counter(other.sizes for other in waits.values() if _what(other)[:3] == _what(wait)[:3])
+    return f" of {wait.sizes}" if len(sizes) > 1 else ""
+
+
+def _phrase(text: str, ranks: list[int], hosts: Mapping[int, str], names_host: bool) -> list[str]:
     verbs = {"is": "are", "has": "have", "does": "do", "waits": "wait", "It is": "They are"}
     for one, many in verbs.items():
         text = text.replace(f"\0{one}", one if len(ranks) == 1 else many)
     places = {hosts.get(rank) for rank in ranks}
-    host = f" ({places.pop()})" if odd and len(places) == 1 and None not in places else ""
+    host = f" ({places.pop()})" if names_host and len(places) == 1 and None not in places else ""
     return f"{numbered('rank', ranks)}{host} {text}".split("\n")

@@ -135,6 +135,8 @@ def warnings(verdict: Verdict, ends: Sequence[RankEnd], disk_was_full: bool) -> 
         found.add(hints.OUTPUT_GAP)
     if verdict.state is State.COMPLETED and len(ends) > 1 and not any(end.joining for end in ends):
         found.add(hints.NEVER_JOINED)
+    if verdict.state is State.COMPLETED and all(end.exit and end.exit.left_gpu_idle for end in ends):
+        found.add(hints.IDLE_GPU)
     return sorted(found)
 
 

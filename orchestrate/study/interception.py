@@ -5,6 +5,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from orchestrate import backends
 from orchestrate.hydra import hydra_hooks, schema
 from orchestrate.plan import explain
 from orchestrate.plan.request import Request
@@ -12,7 +13,7 @@ from orchestrate.study.launcher import TIMESTAMP
 from orchestrate.util.errors import exit_on_refusal
 from orchestrate.util.words import key_of, quoted
 
-_REPLACED = ("submitit_local", "submitit_slurm", "orchestrate_local", "orchestrate_slurm")
+_REPLACED = ("submitit_local", "submitit_slurm", *(f"orchestrate_{name}" for name in backends.KINDS))
 _HYDRAS_SWEEP_DIR = "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 Compose = Callable[[list[str]], Any]
 

@@ -100,7 +100,8 @@ class SweepLauncher:
         if self._setting("detach") and not is_basic:
             raise Refused("this sweeper needs each batch's results, so it cannot detach. Run it under nohup.")
         if not self._setting("dry_run"):
-            self._backend.prepare(self._setting("warm_start"))
+            warm = OmegaConf.select(self._config, "hydra.launcher.warm_start", throw_on_resolution_failure=False)
+            self._backend.prepare(warm is not False)
         return sweep.points(self._config, self._context.config_loader, self._setting("max_jobs")) if is_basic else None
 
     def _folder(self) -> Path:

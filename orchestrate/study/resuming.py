@@ -60,7 +60,7 @@ def _plan(run: RunFolder, jobs: list[Job], changes: dict[str, Any], request: Res
 
 def _changes(overrides: list[str]) -> dict[str, Any]:
     """Return the launcher keys to change, with values of the right types."""
-    known = OmegaConf.structured(schema.LocalSettings)
+    known = OmegaConf.structured(schema.of("any"))
     keys = []
     for override in OverridesParser.create().parse_overrides(list(map(experiment.checked, overrides))):
         key = override.key_or_group.removeprefix("hydra.launcher.")

@@ -13,7 +13,7 @@ from orchestrate.util import processes
 class Allocation(ABC):
     job_id: str
     time_limit_s: float | None = None  # The supervisor has to enforce it.
-    is_remote = True  # A scheduler starts the guards, and they may be on other hosts than the console.
+    is_remote = True  # Guards are not our own children, and share their files with the console over a network.
 
     @abstractmethod
     def start(self, folder: AttemptFolder, in_child: Callable[[], None]) -> dict[int, list[int]]:

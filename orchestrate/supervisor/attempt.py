@@ -1,12 +1,13 @@
 """Runs in the supervisor: one attempt, from the start of its guards to its verdict."""
 
 import contextlib
+import json
 import math
 import os
 import signal
 import socket
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from orchestrate.runs import files, hints, metrics, stall, verdicts
 from orchestrate.runs.folder import JOB_ID, AttemptFolder, RunFolder
@@ -14,7 +15,7 @@ from orchestrate.runs.records import Attempt, Job, Outcome, State, Stop, Verdict
 from orchestrate.supervisor import store
 from orchestrate.supervisor.allocation import Allocation
 from orchestrate.supervisor.guards import Guards
-from orchestrate.supervisor.stall_watch import StallClock, save_stacks
+from orchestrate.supervisor.stall_watch import StallWatch, save_stacks
 from orchestrate.util import processes, system
 from orchestrate.util.words import numbered
 
@@ -41,13 +42,13 @@ class RunningAttempt:
         earlier: list[AttemptFolder],
     ) -> None:
         self._run, self._job, self._folder, self._allocation, self._signals = run, job, folder, allocation, signals
-        self._clock = StallClock(job.settings.pulse_interval_s)
+        self._watch = StallWatch(job.settings)
         self._hang: stall.Diagnosis | None = None
         self._store_pid = self._beats = 0
         self._store_end: int | None = None  # This is the store's exit code, if it died while the job needed it.
-        self._reported = self._disk_was_full = False
-        self._next_look = self._victim_since = 0.0
-        self._give_up_at = self._warn_at = math.inf
+        self._disk_was_full = False
+        self._victim_since = 0.0
+        self._give_up_at = self._warn_at = self._profile_due = math.inf
         self._tasks: dict[int, list[int]] = {}
         self._began = time.monotonic()
 
@@ -184,6 +185,7 @@ class RunningAttempt:
             files.append(self._folder.growth, " ".join(sorted(self._guards.grown)))
             self._guards.grown.clear()
         self._read_ranks_own_records()
+        self._serve_profile(self._folder.profile_request.name in names)
         if self._folder.report_request.name in names and not self._is_aborted:
             text = "\n".join(self._diagnose().lines)
             with contextlib.suppress(OSError):
@@ -235,7 +237,7 @@ class RunningAttempt:
             return  # Those that are saving keep their grace.
         elif any(end.timed_out for end in ends):
             diagnosis = self._diagnose()
-            if diagnosis.culprit is not None:
+            if diagnosis.culprit is not None or len(diagnosis.lines) > 1:  # Else the rank's own error says more.
                 self._hang = diagnosis
             self._abort()
         elif any(end.is_victim for end in ends):
@@ -246,29 +248,37 @@ class RunningAttempt:
             self._abort()
 
     def _check_stall(self) -> None:
-        self._clock.tick((self._guards.pulses, len(self._live())))
-        idle, settings = self._clock.idle, self._job.settings
-        self._reported &= idle > 0
-        report = 0 < settings.stall_report_s <= idle and not self._reported
-        kill = 0 < settings.stall_kill_s <= idle and time.monotonic() >= self._next_look
-        if self.stop or not (report or kill) or not self._live():
+        live, work = self._live(), self._guards.signs_of_work
+        waited_s = max((pulse.waited_s for rank, pulse in self._guards.pulses.items() if rank in live), default=0)
+        report, kill = self._watch.tick(self._guards.advances - len(live), work - len(live), waited_s)
+        if self.stop or not (report or kill) or not live:
             return
-        pulses, diagnosis = self._guards.pulses, self._diagnose()
-        if self._guards.pulses != pulses:  # It has moved on while we looked.
-            return
+        diagnosis = self._diagnose()
         if report:
-            self._reported = True
-            headline = f"job {self._job.number} has made no progress for {settings.stall_report_s:g} s"
+            headline = f"job {self._job.number} has made no progress for {self._job.settings.stall_report_s:g} s"
             files.append(self._folder.notes, "\n  ".join([headline, *diagnosis.lines]))
-        if kill:
-            self._next_look = time.monotonic() + settings.stall_kill_s
-            if diagnosis.hopeless:
-                self._hang = diagnosis
-                self._abort()
+        if kill and diagnosis.hopeless and self._guards.signs_of_work == work:
+            self._hang = diagnosis
+            self._abort()
+
+    def _serve_profile(self, is_requested: bool) -> None:
+        """The job is watched as ever while its guards take their samples."""
+        if is_requested and self._profile_due == math.inf:
+            with contextlib.suppress(OSError, ValueError):
+                seconds = float(files.read_bytes(self._folder.profile_request))
+                self._guards.profiles.clear()
+                self._guards.instruct(look=self._guards.instruction.look + 1, profile_s=seconds)
+                self._profile_due = time.monotonic() + seconds + _LOOK_S
+        elif is_requested and (self._live() <= self._guards.profiles.keys() or time.monotonic() > self._profile_due):
+            self._profile_due = math.inf
+            found = {rank: asdict(profile) for rank, profile in self._guards.profiles.items()}
+            with contextlib.suppress(OSError):
+                files.write_bytes(self._folder.profile, json.dumps(found).encode())
+                self._folder.profile_request.unlink()
 
     def _diagnose(self) -> stall.Diagnosis:
         look = self._guards.instruction.look + 1
-        self._guards.instruct(look=look)
+        self._guards.instruct(look=look, profile_s=0)
         deadline = time.monotonic() + _LOOK_S
         while True:
             self._wait(0.1)
@@ -286,5 +296,5 @@ class RunningAttempt:
             {rank: samples[rank] for rank in self._live() & samples.keys()},
             hosts={end.rank: end.placement.host for end in ends if end.placement},
             finished=[end.rank for end in ends if end.finished],
-            timed_out=[end.rank for end in ends if end.is_victim],
+            timed_out={end.rank: self._guards.last_wait(end.rank) for end in ends if end.is_victim},
         )

@@ -12,7 +12,19 @@ from typing import Any
 
 from orchestrate.guard.link import Link
 from orchestrate.runs import files
-from orchestrate.runs.records import Attempt, Exit, Instruction, Job, Outcome, Placement, Sample, Stop
+from orchestrate.runs.records import (
+    Attempt,
+    Collective,
+    Exit,
+    Instruction,
+    Job,
+    Outcome,
+    Placement,
+    Profile,
+    Pulse,
+    Sample,
+    Stop,
+)
 from orchestrate.runs.verdicts import RankEnd
 from orchestrate.util import environment
 
@@ -25,7 +37,9 @@ class Guards:
         self.instruction = Instruction()
         self.samples: dict[int, Sample] = {}
         self.stop: Stop | None = None  # A guard was signalled for this reason.
-        self.pulses = 0
+        self.profiles: dict[int, Profile] = {}
+        self.pulses: dict[int, Pulse] = {}  # This has each rank's latest.
+        self.advances = self.signs_of_work = 0
         self.reacts_until = 0.0  # Some rank has a handler for the warning that it got.
         self.grown: set[str] = set()
         self.unready = set(range(job.size.ranks))  # These have yet to connect, or wait for the file system.
@@ -62,6 +76,10 @@ class Guards:
     def warn(self, signum: int) -> None:
         for link in self._ranks:
             link.send(warning=signum)
+
+    def last_wait(self, rank: int) -> Collective | None:
+        """Return where a rank stood at its last pulse. One that a timeout has killed can no longer say."""
+        return self.pulses[rank].collective if rank in self.pulses else None
 
     def update(self, rank: int, **news: Any) -> None:
         self.ends[rank] = replace(self.ends[rank], **news)
@@ -110,7 +128,12 @@ class Guards:
             self.stop = self.stop or Stop(message["stop"])
         if "is_reacting" in message:
             self.reacts_until = time.monotonic() + self._reaction_s
-        self.pulses += "pulse" in message
+        if "profile" in message:
+            self.profiles[rank] = files.decode(Profile, message["profile"])
+        if "pulse" in message and not self.ends[rank].failed:
+            pulse = self.pulses[rank] = files.decode(Pulse, message["pulse"])
+            self.advances += pulse.has_advanced
+            self.signs_of_work += pulse.has_worked
         self.grown.update(message.get("grown", ()))
         link.is_closed |= "exit" in message
 

@@ -6,25 +6,33 @@ from collections.abc import Mapping
 from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder
 from orchestrate.runs.records import Sample
+from orchestrate.runs.settings import Settings
+
+_LONGEST_STEP_S = 1.0
 
 
-class StallClock:
-    """It counts the time that we watched without seeing progress. Time spent suspended or blocked does not count."""
+class StallWatch:
+    """It counts the time that we watched without seeing a change. Time spent suspended or blocked does not count."""
 
-    def __init__(self, pulse_interval_s: float) -> None:
-        self._longest_step = min(pulse_interval_s + 0.5, 1.5)
-        self._progress: object = None
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._checked = time.monotonic()
-        self.idle = 0.0
+        self._advances = self._work = 0
+        self._still_s = self._idle_s = 0.0
+        self._has_reported = False
 
-    def tick(self, progress: object) -> None:
-        """`progress` is anything that changes when the job does."""
-        elapsed = time.monotonic() - self._checked
-        self._checked += elapsed
-        if progress == self._progress:
-            self.idle += min(elapsed, self._longest_step)
-        else:
-            self._progress, self.idle = progress, 0.0
+    def tick(self, advances: int, signs_of_work: int, waited_s: float) -> tuple[bool, bool]:
+        """Take the counts so far, and the longest that a rank has waited. Return whether to report, and to end."""
+        step, self._checked = min(time.monotonic() - self._checked, _LONGEST_STEP_S), time.monotonic()
+        self._still_s = self._still_s + step if advances == self._advances else 0.0
+        self._idle_s = self._idle_s + step if signs_of_work == self._work else 0.0
+        self._advances, self._work = advances, signs_of_work
+        is_stalled = 0 < self._settings.stall_report_s <= max(self._still_s, waited_s)
+        report, self._has_reported = is_stalled and not self._has_reported, is_stalled
+        kill = 0 < self._settings.stall_kill_s <= self._idle_s
+        if kill:  # If the job turns out not to be hopeless, we look again after as long.
+            self._idle_s = 0.0
+        return report, kill
 
 
 def save_stacks(folder: AttemptFolder, samples: Mapping[int, Sample | None]) -> None:

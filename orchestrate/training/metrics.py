@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from orchestrate.util.activity import activity
 
 def log(step: int | None = None, **values: Any) -> None:
     """Record metrics for `status` and `plot`. Values are numbers, one-element tensors or short texts."""
-    activity.logged += 1
+    activity.logged += threading.current_thread() is threading.main_thread()
     if (file := _file()) is not None:
         os.write(file, (_encode({"step": step, "metrics": values}) + "\n").encode())
 

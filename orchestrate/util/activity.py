@@ -12,6 +12,7 @@ class Activity:
     batches: int = 0
     replaced_workers: int = 0
     logged: int = 0
+    printed: int = 0  # The main thread has written this often.
     was_warned: bool = False  # A request to save came before the program listened.
     asks_to_stop: bool = False
     told_to_stop: bool = False

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrate.util import system
 from orchestrate.util.errors import Refused
@@ -108,6 +108,29 @@ def describe(ids: list[str]) -> list[Gpu]:
         found = matches[0] if matches else Gpu(id)
         described.append(Gpu(id, found.uuid, found.name, found.exclusive, found.pids))
     return described
+
+
+class Load(NamedTuple):
+    used_bytes: int
+    total_bytes: int
+    percent: float
+
+
+def load(ids: list[str]) -> list[Load]:
+    """Return how full and how busy those GPUs are, as far as NVML says."""
+    import pynvml
+
+    found = []
+    with contextlib.suppress(pynvml.NVMLError):  # There is no driver, or a MIG slice cannot tell.
+        for uuid in [gpu.uuid for gpu in describe(ids) if gpu.uuid]:
+            pynvml.nvmlInit()
+            try:
+                device = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+                memory = pynvml.nvmlDeviceGetMemoryInfo(device)
+                found.append(Load(memory.used, memory.total, pynvml.nvmlDeviceGetUtilizationRates(device).gpu))
+            finally:
+                pynvml.nvmlShutdown()
+    return found
 
 
 def _inventory() -> list[list[Gpu]]:

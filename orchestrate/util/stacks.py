@@ -20,7 +20,14 @@ _IN_A_SNAPSHOT = re.compile(
     r"/orchestrate/(rank|guard|supervisor|backends|workers|hooks|hydra|training|study|util|cli)/"
 )
 _BUILT_IN_TASK = re.compile(r"/orchestrate/reference/(trainer|data|models)\.py$")
-_COLLECTIVE = re.compile(r"(all_|reduce|broadcast|gather|scatter|barrier|monitored_|send|recv|new_group)\w*")
+_DISTRIBUTED = ("distributed/distributed_c10d.py", "distributed/utils.py", "hooks/torch_collectives.py")
+_COLLECTIVE = re.compile(
+    r"(all_|reduce|broadcast|gather|scatter|barrier|monitored_|send|recv|batch_isend|new_group)\w*|init_process_group"
+    r"|_verify_param_shape_across_processes|_sync_params_and_buffers|(store|work)\.\w+"
+)
+_HELPERS = re.compile(
+    r"/(concurrent/futures|multiprocessing|asyncio|joblib|utils/data)/|/(queue|subprocess|socket|ssl|http/client)\.py$"
+)
 _DEBUGGER = re.compile(r"/(bdb|pdb|ipdb|pudb|pydevd\w*)(\.py|/)|/debugpy/")
 _preloaded: list[str] = []
 
@@ -106,11 +113,21 @@ def render_exception(error: BaseException) -> str:
 def distributed_call(stack: Sequence[Frame]) -> str | None:
     """Return the function of torch.distributed in which this stack blocks."""
     for frame in stack:
-        if frame.file.endswith("distributed/distributed_c10d.py") and (
-            frame.function == "init_process_group" or _COLLECTIVE.fullmatch(frame.function)
-        ):
+        if frame.file.endswith(_DISTRIBUTED) and _COLLECTIVE.fullmatch(frame.function):
             return frame.function
     return None
+
+
+def waits_for_helpers(stack: Sequence[Frame]) -> bool:
+    """Return whether the thread waits for the work of others: a pool, a queue, a process or a socket."""
+    return any(
+        _HELPERS.search(frame.file) or (frame.function == "join" and frame.file.endswith("/threading.py"))
+        for frame in stack
+    )
+
+
+def loads_data(stack: Sequence[Frame]) -> bool:
+    return any(frame.file.endswith(("utils/data/dataloader.py", "workers/client.py")) for frame in stack)
 
 
 def waits_for_worker(stack: Sequence[Frame]) -> bool:

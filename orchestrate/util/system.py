@@ -10,6 +10,7 @@ import shutil
 import signal
 import socket
 import stat
+import struct
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -186,6 +187,33 @@ def count_amd_gpus() -> int:
         with contextlib.suppress(OSError):
             count += bool(re.search(r"(?m)^simd_count [1-9]", node.read_text()))
     return count
+
+
+def has_opened_a_gpu() -> bool:
+    """Return whether this process has mapped a GPU's memory, as any library does that computes on one."""
+    return bool(re.search(rb"/dev/(nvidia-uvm|nvidia\d|kfd|dxg)", Path("/proc/self/maps").read_bytes()))
+
+
+def main_thread_usage(pid: int) -> tuple[float, int]:
+    """Return for how long a process's main thread has run or waited for a core, and how many bytes it has moved."""
+    with contextlib.suppress(OSError):
+        text = Path(f"/proc/{pid}/task/{pid}/io").read_text()
+        return seconds_awake(pid), sum(map(int, re.findall(r"(?m)^[rw]char: (\d+)", text)))
+    return seconds_awake(pid), 0
+
+
+def is_running(pid: int) -> bool:
+    return _status(pid, "State") == "R"
+
+
+def socket_bytes() -> int:
+    """Return how many bytes this process's open TCP sockets have carried. /proc/PID/io does not count those."""
+    total, info, size = 0, ctypes.create_string_buffer(136), ctypes.c_uint()
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        size.value = len(info)
+        if _libc.getsockopt(fd, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size)) == 0:
+            total += sum(struct.unpack_from("QQ", info, 120))  # These are tcpi_bytes_acked and tcpi_bytes_received.
+    return total
 
 
 def refresh_attributes(fd: int) -> None:

@@ -133,6 +133,8 @@ def _is_users(module: types.ModuleType) -> bool:
 def _describe(value: Any) -> str:
     if variables.is_plain(value):
         return repr(value)
+    if type(value) is types.FunctionType and not stacks.is_users(value.__code__.co_filename):
+        return value.__qualname__  # A package may wrap its own functions later, as torch._dynamo does.
     if type(value) is types.FunctionType:
         return f"{value.__code__.co_filename}:{value.__code__.co_firstlineno}"
     return value.__qualname__ if issubclass(type(value), type) else type(value).__qualname__

@@ -22,6 +22,8 @@ HOOKS = {
     "torch.distributed.distributed_c10d:_get_default_store": [],
     "torch.utils.data.dataloader:_DatasetKind.create_fetcher": ["dataset"],
     "hydra.plugins.config_source:ConfigSource._get_header_dict": ["config_text"],
+    "torch.distributed.fsdp._init_utils:_init_intra_and_inter_node_groups": ["num_devices_per_node"],
+    "torch.distributed.utils:_verify_param_shape_across_processes": [],
     "threading:_shutdown": [],
     "torch.cuda:_lazy_call": ["callable"],
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._get_data": [],

@@ -60,3 +60,15 @@ def nvmlDeviceGetName(device):
 
 def nvmlDeviceGetComputeRunningProcesses(device):
     return [SimpleNamespace(pid=pid) for pid in device.get("pids", [])]
+
+
+def nvmlDeviceGetHandleByUUID(uuid):
+    return next(device for device in _devices() if device["uuid"] == uuid)
+
+
+def nvmlDeviceGetMemoryInfo(device):
+    return SimpleNamespace(used=device.get("used", 0), total=80 << 30)
+
+
+def nvmlDeviceGetUtilizationRates(device):
+    return SimpleNamespace(gpu=device.get("percent", 0))

@@ -57,3 +57,12 @@ def test_optuna_ends_at_a_failed_trial_by_default_as_under_the_stock_launcher(pr
         project.app(TRIAL, "import psutil"), "-m", "hydra/launcher=orchestrate_local", *OPTUNA, code=1
     ).err
     assert len(project.jobs()) == 4 and "a bad trial" in said and said.count("Traceback") == 1
+
+
+def test_lightnings_ddp_spawn_is_explained_instead_of_hanging(project):
+    script = """
+        import lightning
+        lightning.Trainer(strategy="ddp_spawn", devices=2, accelerator="cpu").fit(lightning.LightningModule())
+    """
+    project.run("-l", "-n2", "--script", project.write("spawns.py", script), code=1)
+    assert "Use strategy='ddp'" in project.jobs()[0]["failure"]["message"]

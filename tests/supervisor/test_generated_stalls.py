@@ -1,0 +1,55 @@
+"""Seeded hangs name the right rank and line, and slow but healthy jobs are never ended."""
+
+import http.server
+import re
+import threading
+
+import pytest
+from harness import log_of, stand_in_gpus, wait_for
+from programs import generated_stalls
+
+IMPATIENT = ["hydra.launcher.stall_report_s=3", "hydra.launcher.stall_kill_s=4"]
+
+
+def launch(project, seeds, hangs, **env):
+    app, keys = project.copy("generated_stalls.py"), [f"+seed={','.join(map(str, seeds))}", f"+hangs={hangs}"]
+    return project.start("-l", "-n4", "--app", app, *keys, *IMPATIENT, env=stand_in_gpus(4 * 7) | env)
+
+
+def batches(size):
+    return [range(size), *(pytest.param(range(n, n + 7), marks=pytest.mark.long) for n in range(size, 105, 7))]
+
+
+@pytest.mark.parametrize("seeds", batches(7), ids=str)
+def test_each_hang_is_reported_with_its_rank_and_line(project, seeds):
+    running = launch(project, seeds, True)
+    wait_for(lambda: len(set(re.findall(r"job (\d+) has made no progress", running.err))) == len(seeds), timeout=150)
+    jobs = project.jobs()
+    project.run("cancel"), running.ends(1)
+    for seed, job in zip(seeds, jobs, strict=True):
+        rank, _, call, trouble, _ = generated_stalls.plan(seed, generated_stalls.HANGS)
+        _, culprit, line, *_ = log_of(job, "notes.txt").splitlines()
+        assert culprit.startswith(f"  rank {rank} (") and f"in {trouble.__name__}:" in line, (seed, call)
+        assert job["failure"] is None or job["failure"]["rank"] == rank
+
+
+@pytest.mark.parametrize("seeds", batches(7), ids=str)
+def test_no_healthy_job_is_ended(project, seeds):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), generated_stalls.SlowServer) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        launch(project, seeds, False, SLOW_SERVER=f"http://127.0.0.1:{server.server_port}/", no_proxy="*").ends()
+        server.shutdown()
+
+
+@pytest.mark.parametrize(("body", "is_reported"), [("threading.Event().wait()", True), ("chatter(20)", False)])
+def test_only_the_main_threads_output_is_progress(project, body, is_reported):
+    top = """
+        import threading
+        def chatter(count):
+            any(print("alive") or time.sleep(0.2) for _ in [None] * count)
+    """
+    app = project.app(f"threading.Thread(target=chatter, args=[10**6], daemon=True).start()\n{body}", top)
+    running = project.start("-l", "--app", app, "hydra.launcher.warm_start=false", "hydra.launcher.stall_report_s=2")
+    if is_reported:
+        running.shows("Event().wait()"), project.run("cancel")
+    assert ("no progress" in running.ends(None).err) == is_reported
