@@ -162,6 +162,11 @@ def built_in_task():
 
 
 @benchmark
+def background_save():
+    return {"a save of 500 MB blocks (s) / a plain save": figures([*OURS, "-l", "-n2", "--script", "saves.py"])}
+
+
+@benchmark
 def quick_commands():
     run([*OURS, "-l", "--app", "empty.py"])
     torch = seconds([sys.executable, "-c", "import torch"])

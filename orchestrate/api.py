@@ -31,14 +31,16 @@ def launch(
     *,
     app: PathLike | None = None,
     script: PathLike | None = None,
+    module: str | None = None,
     args: Sequence[object] = (),
     name: str | None = None,
     experiment: PathLike | None = None,
     config_dir: PathLike | None = None,
 ) -> "Run":
     """Submit a run as the command's `--detach` does, and return it. The run outlives this process."""
-    if app and script:
-        raise Refused("give either app= or script=, not both.")
+    if sum(map(bool, (app, script, module))) > 1:
+        raise Refused("give only one of app=, script= and module=.")
+    script = script or module
     if args and not script:
         raise Refused("args= is for script=. An app takes overrides.")
     request = Request(
@@ -46,6 +48,7 @@ def launch(
         _words(overrides, "overrides"),
         app=os.fspath(app) if app else None,
         script=os.fspath(script) if script else None,
+        runner="module" if module else "",
         script_arguments=_words(args, "args"),
         experiment=os.fspath(experiment) if experiment else None,
         name=name,

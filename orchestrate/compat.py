@@ -18,6 +18,8 @@ MOVED = {
 }
 # `resume` may start the queue from a snapshot of an older release, which knows our message only by its old module.
 MODULE_OF_LOCAL_RUN = "orchestrate.backends.local.site"
+# conf/ has gained these keys, and an older job ran as if it had these values.
+ADDED_TO_CONF = {"task.parallel": "ddp", "task.init_from": None}
 
 
 def current_name(target: str) -> str:

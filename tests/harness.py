@@ -182,3 +182,8 @@ def slurm(*command):
 
 def lab(action, host):
     subprocess.run([ROOT / "tests/cluster/lab", action, os.environ["TEST_CLUSTER"], host], check=True)
+
+
+def steps_of(done, job):
+    """The steps that each rank of a job of programs/stacks.py has taken, over all its attempts."""
+    return [[int(n) for n in re.findall(rf"\[job {job} rank {rank}\] step (\d+)", done.out)] for rank in range(2)]

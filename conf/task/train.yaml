@@ -1,5 +1,7 @@
 _target_: orchestrate.reference.trainer.train
 epochs: 15
+parallel: ddp # or fsdp, which shards the model and the optimizer
+init_from: null # a checkpoint whose weights to start from
 accumulate: 1 # parts that each batch is split into, to save memory
 clip: 0.0 # the gradient's largest norm; 0 is no limit
 precision: auto # fp32, bf16 or fp16; auto is mixed on a GPU and fp32 on the CPU

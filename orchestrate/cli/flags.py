@@ -36,6 +36,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser = launch_parser()
     split = argv.index("--") if "--" in argv else len(argv)
     options, unknown = parser.parse_known_intermixed_args(argv[:split])
+    options.runner = next((name for name in ("module", "exec") if getattr(options, name)), "")
+    options.script = options.script or options.module or options.exec
     if unknown:
         hint = " A script's own arguments follow --." if options.script else ""
         parser.error(f"there is no option {unknown[0]}.{hint}")
@@ -87,6 +89,7 @@ def request_of(options: argparse.Namespace) -> Request:
         overrides=[*options.overrides, *launcher_overrides(options)],
         app=options.app,
         script=options.script,
+        runner=options.runner,
         script_arguments=options.script_args,
         experiment=options.experiment,
         name=options.name,
@@ -119,6 +122,8 @@ def launch_parser() -> argparse.ArgumentParser:
     program = parser.add_mutually_exclusive_group()
     program.add_argument("--app", metavar="FILE", help="a @hydra.main program, or its module, in place of conf/")
     program.add_argument("--script", metavar="FILE", help="any Python program; its arguments follow --")
+    program.add_argument("--module", metavar="NAME", help="as --script, for python -m NAME")
+    program.add_argument("--exec", metavar="PROGRAM", help="as --script, for a program that is not Python")
     parser.add_argument("--name", help="name the run")
     parser.add_argument("--detach", action="store_true", help="print the run's folder once it is submitted, and return")
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and start nothing")

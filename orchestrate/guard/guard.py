@@ -15,9 +15,10 @@ from orchestrate.guard.link import Link
 from orchestrate.guard.profiler import Profiler
 from orchestrate.guard.progress import Progress
 from orchestrate.guard.rank_watch import RankWatch
+from orchestrate.guard.scraper import Scraper
 from orchestrate.guard.signalling import WARNINGS, Signaller
 from orchestrate.rank import rank
-from orchestrate.runs import files, hints
+from orchestrate.runs import files, hints, metrics
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Attempt, Exit, Instruction, Job, Outcome, Placement, Stop
 from orchestrate.util import environment, gpus, processes, system
@@ -92,6 +93,11 @@ class _Guard:
         os.close(theirs)
         self._watch = RankWatch(self._pid, ours, dumps)
         self._progress = Progress(self._watch, self._log_sizes, self._job.settings.pulse_interval_s)
+        patterns, metrics_file = (
+            self._job.settings.metric_patterns,
+            metrics.file_of(self._run.metrics(self._job.number), self._number),
+        )
+        self._scraper = Scraper(patterns, self._log_paths, metrics_file) if patterns else None
         self._signaller = Signaller(self._pid, self._watch, self._is_remote)
         self._record("placement", Placement(_host(), own, self._pid))
 
@@ -100,11 +106,12 @@ class _Guard:
             gpus.show_only(os.environ, ids)
         env = rank_environment.for_rank(os.environ, self._job, attempt, self._number)
         env["TORCHELASTIC_RESTART_COUNT"] = str(self._folder.number - self._job.first_attempt)
+        env[environment.JOB_ID] = attempt.id
         env[environment.JOB_DIR] = os.path.normpath(self._run.path / attempt.dir)
         env[environment.METRICS] = str(self._run.metrics(self._job.number))
         env["SUBMITIT_FOLDER"] = str(self._run.path / self._job.settings.submitit_folder)
         env[environment.SOCKETS] = self._sockets = system.private_folder()
-        return env
+        return env if self._job.settings.rank_variables else environment.without_ranks(env)
 
     def run(self, signals: processes.Signals, messages: list[dict[str, Any]]) -> int:
         interval = self._job.settings.pulse_interval_s
@@ -190,15 +197,17 @@ class _Guard:
         """The rank shares these descriptors, so their offsets tell without a word to the file server."""
         return [os.lseek(fd, 0, os.SEEK_CUR) for fd in self._logs]
 
-    def _publish_output(self) -> None:
+    def _publish_output(self, is_last: bool = False) -> None:
         """NFS holds written data back for 30 s, unless a descriptor of the file is closed."""
-        sizes = self._log_sizes() if self._is_remote else self._flushed
-        grown = [index for index in (0, 1) if sizes[index] != self._flushed[index]]
-        if grown:
+        sizes = self._log_sizes()
+        grown, self._flushed = [index for index in (0, 1) if sizes[index] != self._flushed[index]], sizes
+        if self._scraper and (grown or is_last):
+            with self._using_files(), contextlib.suppress(OSError):
+                self._scraper.read(to_the_end=is_last)
+        if grown and self._is_remote:
             with self._using_files(), contextlib.suppress(OSError):
                 for index in grown:
                     os.close(os.dup(self._logs[index]))
-            self._flushed = sizes
             self._link.send(grown=[self._log_paths[index].name for index in grown])
 
     @contextlib.contextmanager
@@ -225,7 +234,7 @@ class _Guard:
     def _finish(self, code: int, ended: float) -> int:
         processes.end_descendants()
         shutil.rmtree(self._sockets, ignore_errors=True)
-        self._publish_output()
+        self._publish_output(is_last=True)
         outcome = self._outcome()
         with self._using_files():
             last_words = hints.last_words(files.tail(self._log_paths[1], 2000)) if code else ""

@@ -47,8 +47,8 @@ class Progress:
         if answer and self._changed("collectives", answer["collectives"]):
             return Pulse(has_advanced=True, has_worked=True)
         answer = answer and self._watch.ask(probe.FULL, 1.0)
-        if not answer or "facts" not in answer:  # C code holds the GIL.
-            return Pulse(self.is_computing or main_moves_data or children_work, has_worked or rank_computes)
+        if not answer or "facts" not in answer:  # C code holds the GIL, or the program is not Python.
+            return Pulse(self.is_computing or has_worked, has_worked or rank_computes)
 
         stack = [Frame(*frame) for frame in answer["stack"]]
         has_moved = self._changed("position", (answer["position"], answer["variables"]))

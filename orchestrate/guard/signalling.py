@@ -28,7 +28,7 @@ class Signaller:
             return
         natural = {Stop.INTERRUPT: signal.SIGINT, Stop.TIMEOUT: signal.SIGUSR2}.get(reason)
         if not self._was_delivered(signal.SIGTERM):
-            processes.send(self._pid, natural if natural and natural in (self._handled() or []) else signal.SIGTERM)
+            processes.send(self._pid, natural if natural and natural in self._handled() else signal.SIGTERM)
             processes.send(self._pid, signal.SIGCONT)
 
     def warn(self, signum: int, reaction_s: float) -> bool:
@@ -37,11 +37,15 @@ class Signaller:
             return False
         self._warned_at[signum] = time.time()
         handled = self._handled()
-        listens = handled is None or signum in handled or (signum == signal.SIGUSR2 and signal.SIGTERM in handled)
+        listens = signum in handled or (signum == signal.SIGUSR2 and signal.SIGTERM in handled)
         if listens:
             self._reacts_until = time.time() + reaction_s
-        if not self._was_delivered(signum):
+        if self._was_delivered(signum):
+            return listens
+        if system.catches(self._pid, signum):
             processes.send(self._pid, signum)
+        elif listens:
+            processes.send(self._pid, signal.SIGTERM)
         return listens
 
     def was_signalled(self, ended: float) -> bool:
@@ -52,10 +56,12 @@ class Signaller:
         if -code in (signal.SIGTERM, signal.SIGINT):
             time.sleep(_SPREAD_S)
 
-    def _handled(self) -> list[int] | None:
-        """Return the signals for which the program has a handler of its own, or None if it does not answer."""
+    def _handled(self) -> list[int]:
+        """Return the signals that the program handles. If it is no Python or does not answer, ask the kernel."""
         answer = self._watch.ask(probe.QUICK)
-        return answer["handles"] if answer else None
+        if answer:
+            return list(answer["handles"])
+        return [signum for signum in (signal.SIGTERM, *WARNINGS) if system.catches(self._pid, signum)]
 
     def _was_delivered(self, signum: int) -> bool:
         if self._canary is None:

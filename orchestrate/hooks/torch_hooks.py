@@ -76,7 +76,7 @@ def _meet_at_our_store(on_join: Callable[[], None]) -> None:
 
     rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
     original = rendezvous._create_c10d_store
-    address, our_port, ranks = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"], os.environ["WORLD_SIZE"]
+    address, our_port, ranks = (os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE"))
 
     def create(host: str, port: int, rank: int, world_size: int, timeout: timedelta, *args: Any, **kwargs: Any) -> Any:
         activity.joins += 1
@@ -101,7 +101,7 @@ def _keep_groups_alive(on_join: Callable[[], None]) -> None:
     import torch.distributed as dist
     from torch.distributed import distributed_c10d as c10d
 
-    make, destroy, ranks = c10d._new_process_group_helper, c10d.destroy_process_group, os.environ["WORLD_SIZE"]
+    make, destroy, ranks = c10d._new_process_group_helper, c10d.destroy_process_group, os.environ.get("WORLD_SIZE", "1")
 
     def create(size: int, *args: Any, **kwargs: Any) -> Any:
         _release_unused_groups()
@@ -114,6 +114,7 @@ def _keep_groups_alive(on_join: Callable[[], None]) -> None:
 
     @functools.wraps(destroy)
     def destroy_process_group(*args: Any, **kwargs: Any) -> None:
+        activity.finish()  # A save in the background needs its group.
         destroy(*args, **kwargs)
         _release_unused_groups()
 
@@ -164,7 +165,8 @@ def _refuse_ranks_within_ranks() -> None:
     """Lightning's spawned processes would each take their parent's RANK, train wrongly, and then hang."""
     import torch.multiprocessing
 
-    original, ranks = torch.multiprocessing.start_processes, int(os.environ["WORLD_SIZE"])
+    original: Any = torch.multiprocessing.start_processes
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
 
     @functools.wraps(original)
     def start_processes(fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **kwargs: Any) -> Any:

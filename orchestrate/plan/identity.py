@@ -40,6 +40,7 @@ def recorded(run: RunFolder, number: int) -> Identity:
 def differences(before: Identity, now: Identity) -> list[str]:
     """Return a line for each key that differs."""
     old, new = dict(_flat(before)), dict(_flat(now))
+    old |= {key: value for key, value in compat.ADDED_TO_CONF.items() if key in new and key not in old}
     lines = [
         f"{key}: {_shown(old.get(key, _UNSET))} there, {_shown(new.get(key, _UNSET))} here"
         for key in old | new

@@ -109,6 +109,8 @@ class Planner:
         try:
             settings = Settings.checked(given)
             size, note = self._backend.size(settings, Sizing(count, *self._sources(hydra, overrides)))
+            if size.ranks > 1 and not settings.rank_variables:
+                raise Refused("hydra.launcher.rank_variables is false, which is for one rank. Add -n 1.")
         except Refused as refusal:
             keys = re.findall(r"hydra\.launcher\.\w+", str(refusal))
             raise Refused(explain.located(keys[0] if keys else "", self._source.origins) + str(refusal)) from None

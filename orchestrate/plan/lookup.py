@@ -32,6 +32,19 @@ def problem_with(target: str) -> str | None:
     return None
 
 
+def problem_with_module(name: str) -> str | None:
+    """Return why `python -m NAME` would find nothing to run, or None."""
+    top, *rest = name.split(".")
+    spec = find_spec(top) if top.isidentifier() and top != "__main__" else None
+    for part in rest:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    if spec is None:
+        return "there is no such module, in this directory or installed."
+    if spec.submodule_search_locations and not PathFinder.find_spec("__main__", list(spec.submodule_search_locations)):
+        return "it is a package without a __main__.py."
+    return None
+
+
 def _lacks(file: Path, name: str) -> str | None:
     """Only the user's own plain modules are judged."""
     if file.suffix != ".py" or not file.is_file() or {"site-packages", "dist-packages"} & set(file.parts):

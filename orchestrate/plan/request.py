@@ -10,6 +10,7 @@ class Request:
     overrides: list[str] = field(default_factory=list)
     app: str | None = None
     script: str | None = None
+    runner: str = ""  # With `module` or `exec`, `script` names one of those.
     script_arguments: list[str] = field(default_factory=list)
     experiment: str | None = None
     name: str | None = None
@@ -24,6 +25,8 @@ class Request:
         return bool(self.hydra_flags.keys() & {"help", "hydra-help", "cfg", "info"})
 
     def run_name(self) -> str:
+        if self.runner == "module" and not (self.name or self.experiment):
+            return str(self.script)
         return self.name or Path(self.experiment or self.app or self.script or "train").stem
 
 

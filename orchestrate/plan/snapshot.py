@@ -52,7 +52,9 @@ class Snapshot:
 
 def survey(program: Program, max_mb: float) -> Snapshot:
     """The program's project must fit. Other source on the path is taken if it does."""
-    home = Path(program.cwd if program.kind in ("module", "function") else os.path.dirname(program.target))
+    home = Path(
+        program.cwd if program.kind in ("module", "function") or program.runner else os.path.dirname(program.target)
+    )
     project = _project_of(home)
     extra = [*map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))]
     if program.kind == "function":

@@ -35,7 +35,7 @@ def load_config(run: RunFolder, job: Job) -> tuple[DictConfig, list[str]]:
     config, targets = _unpickle(run.job_config(job.number))
     setup_globals()
     with open_dict(config.hydra):
-        config.hydra.job.id = os.environ["TORCHELASTIC_RUN_ID"]
+        config.hydra.job.id = os.environ[environment.JOB_ID]
         config.hydra.runtime.output_dir = os.environ[environment.JOB_DIR]
         for name in config.hydra.job.env_copy:  # These were left out of the pickle, which is no place for secrets.
             config.hydra.job.env_set[name] = literal(os.environ.get(name, ""))
@@ -79,7 +79,7 @@ def run(
         with contextlib.suppress(ImportError):  # The task will say so, if it needs this one.
             hydra.utils.get_object(target)
     ready()
-    first = os.environ["RANK"] == "0"
+    first = os.environ.get("RANK", "0") == "0"
     if not first:
         context = dataclasses.replace(context, callbacks=type(context.callbacks)())
         _leave_files_to_rank_zero(config)

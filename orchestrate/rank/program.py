@@ -11,6 +11,7 @@ import builtins
 import contextlib
 import importlib.util
 import os
+import signal
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -45,9 +46,10 @@ def run(run: RunFolder, job: Job, env: dict[str, str], record: Record, leave: Ca
             os.environ["PYTHONPATH"] = os.pathsep.join(moved)
     sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     vars(sys.modules["__main__"])["__builtins__"] = builtins
-    target = program.target if program.kind == "module" else relocate(program.target, copies)
+    target = program.target if "module" in (program.kind, program.runner) else relocate(program.target, copies)
     sys.argv = [target, *program.argv]
-    serve = client.start_if_clean if job.settings.start_method in ("auto", "forkserver") else lambda: None
+    has_server = job.settings.start_method in ("auto", "forkserver") and program.runner != "exec"
+    serve = client.start_if_clean if has_server else lambda: None
 
     if program.kind == "script":
         os.makedirs(os.environ[environment.JOB_DIR], exist_ok=True)
@@ -114,8 +116,13 @@ def _arguments_in_snapshot(copies: dict[str, str]) -> Iterator[None]:
 def execute(program: Program, target: str, after_imports: Callable[[], None] = lambda: None) -> None:
     """Run a file or a module in `__main__`, pausing once its imports and definitions are done."""
     namespace = vars(sys.modules["__main__"])
-    if program.kind == "module":
+    if program.runner == "exec":
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        os.execv(target, sys.argv)
+    if "module" in (program.kind, program.runner):
         spec = importlib.util.find_spec(target)
+        if spec and spec.submodule_search_locations:
+            spec = importlib.util.find_spec(f"{target}.__main__")
         assert spec and spec.origin, f"there is no module {target}"
         namespace.update(__spec__=spec, __package__=spec.parent, __loader__=spec.loader)
         sys.argv[0] = target = spec.origin

@@ -2,6 +2,8 @@
 
 import contextlib
 import faulthandler
+import functools
+import importlib
 import json
 import os
 import reprlib
@@ -78,11 +80,25 @@ def main(
         stacks.note_preloaded()
         import_hooks.after_import("torch", install_torch_hooks)
         import_hooks.after_import("submitit", submitit_hooks.install)
+        if job.settings.frameworks:
+            _watch_for_frameworks()
+        if run.launch(job.launch).program().runner == "exec":  # We will not see whether it joins.
+            joining()
         program.run(run, job, env, recorder.record, recorder.leave)
         recorder.record(None, None)
     except BaseException as error:
         recorder.record(None, error)
     recorder.leave()
+
+
+def _watch_for_frameworks() -> None:
+    def install(name: str, *arguments: str) -> None:
+        importlib.import_module(f"orchestrate.frameworks.{name}").install(*arguments)
+
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        import_hooks.after_import(f"{package}.trainer.trainer", functools.partial(install, "lightning", package))
+    import_hooks.after_import("transformers.trainer", functools.partial(install, "hugging_face"))
+    import_hooks.after_import("torch.utils.tensorboard.writer", functools.partial(install, "tensorboard"))
 
 
 def _watch_writes(file: Any) -> None:
@@ -123,6 +139,11 @@ class _Recorder:
         """Called as early as can be: peers fail within moments of us, and the first on record is blamed."""
         if self._code or (self._code == 0 and (error is None or isinstance(error, SystemExit))):
             return
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            try:
+                activity.finish()
+            except Exception as failure:  # A save in the background has failed, so the job has.
+                error = failure
         when, message, text, exit_code = time.time(), None, "", None
         if isinstance(error, SystemExit):
             exit_code = error.code & 255 if isinstance(error.code, int) else int(error.code is not None)

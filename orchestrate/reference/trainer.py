@@ -1,4 +1,4 @@
-"""The built-in task: DDP training of a classifier. Copy it as the start of your own."""
+"""The built-in task: training of a classifier, with DDP or FSDP. Copy it as the start of your own."""
 
 import contextlib
 import itertools
@@ -44,14 +44,15 @@ def train(cfg: DictConfig) -> float | None:
         Reporter(me, 0).metrics(step, f"step {step}", **scores)
         return scores["val_accuracy"]
 
+    if task.get("init_from"):  # An older run's config lacks these two keys.
+        orchestrate.Checkpoints(model=model).load(task.init_from)
+    is_sharded = _is_sharded(task.get("parallel", "ddp"))
+    parallel = _sharded(model, me) if is_sharded else _replicated(model, me, train_set)
     task.total_steps = task.epochs * math.ceil(len(batches) / task.accumulate)  # type: ignore[arg-type]
     optimizer = instantiate(cfg.optimizer, model.parameters(), _convert_="all")
     scheduler = instantiate(cfg.scheduler, optimizer, _convert_="all") if cfg.get("scheduler") else None
     scaler = torch.amp.GradScaler(me.device.type, enabled=dtype is torch.float16)
-    ddp = DistributedDataParallel(model)
-    if me.device.type == "cpu" and me.world_size > 2:
-        _settle_buckets(ddp, train_set)
-    forward = torch.compile(ddp) if task.compile else ddp
+    forward = torch.compile(parallel) if task.compile else parallel
     torch.manual_seed(cfg.seed + 1 + me.rank)  # Each rank has its own dropout.
     checkpoints = orchestrate.Checkpoints(
         keep=task.keep, model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler, batches=batches
@@ -69,7 +70,7 @@ def train(cfg: DictConfig) -> float | None:
         while parts := list(itertools.islice(remaining, accumulate)):
             for index, (inputs, targets) in enumerate(parts, 1):
                 inputs, targets = (inputs.to(me.device, non_blocking=True), targets.to(me.device, non_blocking=True))
-                with ddp.no_sync() if index < len(parts) else contextlib.nullcontext():
+                with parallel.no_sync() if index < len(parts) and not is_sharded else contextlib.nullcontext():
                     with autocast:
                         loss = cross_entropy(forward(inputs), targets, reduction="sum")
                     scaler.scale(loss * weight).backward()
@@ -109,10 +110,12 @@ def train(cfg: DictConfig) -> float | None:
 
 
 @torch.no_grad()
-def _evaluate(model: torch.nn.Module, batches: Any, device: torch.device, autocast: Any) -> dict[str, float]:
+def _evaluate(model: Any, batches: Any, device: torch.device, autocast: Any) -> dict[str, float]:
     for buffer in model.buffers():  # Each rank has its own batch norm statistics; the checkpoint has rank 0's.
         dist.broadcast(buffer, 0)
     model.eval()
+    # The ranks of a sharded model must all call it equally often, and some may have a batch fewer.
+    calls = _most_over_ranks(len(batches), device) if hasattr(model, "reshard") else 0
     sums = torch.zeros(3, dtype=torch.float64, device=device)
     for inputs, targets in batches:
         with autocast:
@@ -120,6 +123,10 @@ def _evaluate(model: torch.nn.Module, batches: Any, device: torch.device, autoca
         sums[0] += cross_entropy(scores, targets, reduction="sum")
         sums[1] += (scores.argmax(1) == targets).sum()
         sums[2] += len(targets)
+    for _ in range(len(batches), calls):
+        model(torch.utils.data.default_collate([batches.dataset[0]])[0].to(device))
+    if hasattr(model, "reshard"):
+        model.reshard()
     model.train()
     loss, correct, count = _sum_over_ranks(sums.tolist(), device)
     return {"val_loss": loss / count, "val_accuracy": correct / count}
@@ -129,6 +136,36 @@ def _sum_over_ranks(values: list[float], device: torch.device) -> list[float]:
     sums = torch.tensor(values, dtype=torch.float64, device=device)
     dist.all_reduce(sums)
     return sums.tolist()
+
+
+def _most_over_ranks(value: int, device: torch.device) -> int:
+    dist.all_reduce(most := torch.tensor(value, device=device), dist.ReduceOp.MAX)
+    return int(most)
+
+
+def _is_sharded(parallel: str) -> bool:
+    if parallel not in ("ddp", "fsdp"):
+        raise ValueError(f"task.parallel is {parallel!r}. Set it to ddp or fsdp.")
+    return parallel == "fsdp"
+
+
+def _replicated(model: torch.nn.Module, me: Any, dataset: Any) -> Any:
+    ddp = DistributedDataParallel(model)
+    if me.device.type == "cpu" and me.world_size > 2:
+        _settle_buckets(ddp, dataset)
+    return ddp
+
+
+def _sharded(model: torch.nn.Module, me: Any) -> Any:
+    """Each layer of a Sequential is gathered only while it runs."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(me.device.type, (me.world_size,))
+    for layer in model.children() if isinstance(model, torch.nn.Sequential) else ():
+        if next(layer.parameters(), None) is not None:
+            fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
 
 
 def _require_finite(loss: torch.Tensor, step: int) -> None:

@@ -3,6 +3,7 @@
 Every Hydra program imports this module through the plugin, so it stays light.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -67,6 +68,9 @@ class Settings:
     max_jobs: int = _at_least(1, default=100_000)
     warm_start: bool = True
     wrapper: str | None = None
+    frameworks: bool = True
+    metric_patterns: Any = None  # It is a regular expression, or a list of them.
+    rank_variables: bool = True
     console_ranks: list[int] | None = None
     detach: bool = False
     dry_run: bool = False
@@ -84,6 +88,8 @@ class Settings:
             values[key] = _count_or_auto(key, values[key])
         for key, value in values.items():
             _check_limits(key, value, known[key].metadata)
+        if values.get("metric_patterns") is not None:
+            values["metric_patterns"] = _patterns(values["metric_patterns"])
         return cls(**values)
 
     @property
@@ -104,6 +110,18 @@ def _count_or_auto(key: str, value: Any) -> Any:
     if value not in (None, AUTO) and type(value) is not int:
         raise Refused(f"hydra.launcher.{key} is {value!r}. Set it to a whole number, or to auto.")
     return value
+
+
+def _patterns(value: Any) -> list[str]:
+    patterns = list(map(str, value if isinstance(value, list) else [value]))
+    for pattern in patterns:
+        try:
+            names = re.compile(pattern).groupindex.keys() - {"step"}
+        except re.error as error:
+            raise Refused(f"hydra.launcher.metric_patterns: {pattern!r} is no regular expression ({error}).") from None
+        if not names:
+            raise Refused(f"hydra.launcher.metric_patterns: {pattern!r} names no metric. Write (?P<loss>...) in it.")
+    return patterns
 
 
 def _check_limits(key: str, value: Any, limits: Mapping[str, Any]) -> None:

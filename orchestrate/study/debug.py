@@ -53,6 +53,8 @@ class DebugLauncher:
         os.environ.clear()
         os.environ.update(inherited | rank_environment.for_rank(inherited, job, attempt, 0))
         os.environ.update(submitit_hooks.local_variables("debug", ranks=1, rank=0))
+        if any(override.endswith("hydra.launcher.rank_variables=false") for override in request.overrides):
+            _drop_rank_variables()
         import_hooks.after_import("torch", lambda: torch_hooks.install(None, lambda: None))
         import_hooks.after_import("submitit", submitit_hooks.install)
 
@@ -61,6 +63,8 @@ class DebugLauncher:
         self.was_set_up = True
         with exit_on_refusal():
             planned, folder = self._plan(config, hydra_context.config_loader)
+        if not planned.job.settings.rank_variables:
+            _drop_rank_variables()
         config = pickle.loads(planned.config)[0]
         os.environ[environment.JOB_DIR] = os.environ["SUBMITIT_FOLDER"] = str(folder.path)
         with open_dict(config.hydra):
@@ -100,3 +104,8 @@ class DebugLauncher:
         (planned,) = Planner(source, RunFolder("outputs/debug"), _OneRank()).plan([points[number]], number)
         Path("outputs/debug").mkdir(parents=True, exist_ok=True)
         return planned, RunFolder(tempfile.mkdtemp(prefix=f"{self._request.run_name()}-", dir="outputs/debug"))
+
+
+def _drop_rank_variables() -> None:
+    for name in os.environ.keys() - environment.without_ranks(os.environ).keys():
+        del os.environ[name]

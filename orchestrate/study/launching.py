@@ -5,6 +5,7 @@ import gc
 import importlib.util
 import os
 import re
+import shutil
 import sys
 import types
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from typing import Any
 
 from orchestrate import backends
 from orchestrate.backends.protocol import Backend
+from orchestrate.plan import lookup
 from orchestrate.plan.request import Request
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Program
@@ -26,7 +28,9 @@ def launch(request: Request) -> RunFolder | None:
     name = request.run_name()
     if not re.fullmatch(r"[^/\x00-\x1f]{1,200}", name) or name in (".", "..") or "${" in name:
         raise Refused(f"{name!r} cannot name a run's folder. Give a --name without slashes, line breaks or ${{.")
-    is_cold = program.kind == "script" and _is_better_cold(program.target)
+    is_cold = program.runner == "exec" or (
+        program.kind == "script" and not program.runner and _is_better_cold(program.target)
+    )
     if backend.runs_on_this_machine and not (request.only_shows or request.dry_run or request.debug_job is not None):
         # This comes before our own imports. It is a guess at `warm_start`, which the config decides.
         backend.prepare(warm=not is_cold and "hydra.launcher.warm_start=false" not in request.overrides)
@@ -89,11 +93,19 @@ def _program(request: Request) -> Program:
     if given is None:  # The user's modules are found in the working directory.
         return Program("function", cwd, [], cwd, list(dict.fromkeys([cwd, *path])))
     rest = path[1:] + path[:1]  # Ours goes last: the program's own folder takes its place.
-    if os.path.isfile(given):
+    if request.runner == "exec":
+        if (found := shutil.which(given) or shutil.which(os.path.abspath(given))) is None:
+            raise Refused(f"there is no executable {given}, here or on the PATH. A file needs chmod +x.")
+        return Program("script", os.path.abspath(found), request.script_arguments, cwd, [cwd, *rest], runner="exec")
+    if os.path.isfile(given) and not request.runner:
         target = os.path.abspath(given)
         kind = "file" if request.app else "script"
         return Program(kind, target, request.script_arguments, cwd, [os.path.dirname(os.path.realpath(target)), *rest])
     sys.path[:] = [cwd, *rest]
+    if request.runner == "module":
+        if problem := lookup.problem_with_module(given):
+            raise Refused(f"--module {given}: {problem}")
+        return Program("script", given, request.script_arguments, cwd, list(sys.path), runner="module")
     if request.app and re.fullmatch(r"\w+(\.\w+)*", given) and not given.endswith(".py"):
         try:
             spec = importlib.util.find_spec(given)

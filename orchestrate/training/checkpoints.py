@@ -1,10 +1,9 @@
 """`orchestrate.Checkpoints`: atomic saves, and resumes that are exact."""
 
 import os
-import re
-import warnings
-import zipfile
+import secrets
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +11,19 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from orchestrate.hooks import torch_hooks
-from orchestrate.training import group
+from orchestrate.training import checkpoint_folder, group, shards
 from orchestrate.util import randomness
+from orchestrate.util.activity import activity
 
-FORMAT = 1
-_SHARDED = {"DTensor", "ShardedTensor", "FlatParameter", "FullyShardedDataParallel", "ZeroRedundancyOptimizer"}
+WHOLE_FORMAT, SHARDED_FORMAT = 1, 2
+_SHARDED_OTHERWISE = {"FlatParameter", "FullyShardedDataParallel", "ShardedTensor", "ZeroRedundancyOptimizer"}
+_writer = ThreadPoolExecutor(1, "orchestrate-save")  # One thread keeps all background saves in order.
 
 
 class Checkpoints:
     """Saves and restores `parts`, each with a `state_dict`, and every rank's random state.
 
-    Every rank must call `save` and `load`. Rank 0 writes, so the parts must be the same on all ranks.
+    Every rank must call `save` and `load`. Each writes its shards of any DTensor, and rank 0 writes the rest.
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None, keep: int = 3, **parts: Any) -> None:
@@ -32,46 +33,66 @@ class Checkpoints:
         self._keep = keep
         self._parts = {name: _unwrapped(part) for name, part in parts.items() if part is not None}
         self._best: float | None = None
+        self._buffers: dict[shards.Key, Any] = {}
 
-    def save(self, step: int, score: float | None = None) -> None:
-        """The checkpoint with the highest `score` is also kept, as best.pt."""
-        self._refuse_sharded_parts()
-        states = group.from_all_ranks(randomness.get_state())
+    def save(self, step: int, score: float | None = None, background: bool = False) -> None:
+        """The checkpoint with the highest `score` is also kept, as best.pt.
+
+        With `background`, return once the state is copied. The next save, and the program's end, wait for the rest.
+        """
+        self.wait()
+        self._refuse_other_sharding()
+        content: dict[str, Any] = {
+            "format": WHOLE_FORMAT,
+            "step": int(step),
+            "random": group.from_all_ranks(randomness.get_state()),
+        }
         is_best = score is not None and float(score) > (-float("inf") if self._best is None else self._best)
         if is_best and score is not None:
             self._best = float(score)
-        if group.position()[0] == 0:
-            parts = {name: part.state_dict() for name, part in self._parts.items()}
-            content = {"format": FORMAT, "step": int(step), "best": self._best, "random": states, "parts": parts}
-            path = self._folder / f"step-{step:09}.pt"
-            self._folder.mkdir(parents=True, exist_ok=True)
-            if is_best:  # This comes first, or a kill in between would leave a best score without its weights.
-                _write(self._folder / "best.pt", content)
-            _write(path, content)
-            self._prune(path)
-        group.true_everywhere(True)  # No rank leaves before the file is safe.
+        is_first, background = group.position()[0] == 0, background and not activity.told_to_stop
+        states = {name: part.state_dict() for name, part in self._parts.items()}
+        whole, sharded = shards.split(states)
+        if background:
+            sharded = shards.staged({"sharded": sharded}, self._buffers)["sharded"]
+            whole = shards.staged({"whole": whole}, self._buffers)["whole"] if is_first else {}
+        content |= {"best": self._best, "parts": whole}
+        writers = None
+        if sharded:  # The name is new, so that the same step's earlier shards stay whole until these are.
+            name = group.from_rank_zero(f"{checkpoint_folder.SHARDS}{step:09}-{secrets.token_hex(4)}")
+            content |= {"format": SHARDED_FORMAT, "shards": name}
+            writers = group.for_saving()
+
+        def write() -> None:
+            if sharded:
+                shards.write(sharded, self._folder / name, writers)
+            if is_first:
+                checkpoint_folder.commit(self._folder, content, is_best, self._keep)
+
+        if background:
+            activity.unfinished.append(_writer.submit(write).result)
+        else:
+            write()
+            group.true_everywhere(True)  # No rank leaves before the file is safe.
+
+    def wait(self) -> None:
+        """Return when this rank's part of any save in the background is written, or raise its error."""
+        activity.finish()
 
     def load(self, path: str | os.PathLike[str] | None = None) -> int:
-        """Restore the latest checkpoint, or the one given. Returns its step, or 0 if there is none yet."""
-        self._refuse_sharded_parts()
-        first = group.position()[0] == 0
-        chosen = group.from_rank_zero((Path(path) if path else self._latest_readable()) if first else None)
-        if chosen is None:
+        """Restore the latest checkpoint, or the one given. Return its step, or 0 if there is none yet."""
+        self.wait()
+        self._refuse_other_sharding()
+        chosen = Path(path) if path else None
+        if chosen is None and group.position()[0] == 0:
+            chosen = checkpoint_folder.latest_readable(self._folder)
+        if (chosen := group.from_rank_zero(chosen)) is None:
             return 0
-        content = torch.load(chosen, map_location="cpu", weights_only=True)
-        if not isinstance(content, dict) or not isinstance(content.get("format"), int):
-            raise ValueError(f"{chosen} was not written by orchestrate.Checkpoints. Load it with torch.load.")
-        if content["format"] > FORMAT:
-            raise ValueError(f"{chosen} has format {content['format']}, which is newer. Upgrade hydra-orchestrate.")
-        if problems := [p for name, part in self._parts.items() for p in _differences(name, part, content["parts"])]:
-            more = f", and {len(problems) - 4} more" if len(problems) > 4 else ""
-            raise ValueError(
-                f"{chosen} is of another model: {'; '.join(problems[:4])}{more}. "
-                "Use the config that wrote it, or another folder."
-            )
-        for name, part in self._parts.items():
-            part.load_state_dict(content["parts"][name])
-        self._best = self._best_in_folder() if path else content["best"]
+        content = self._read(chosen)
+        folder = chosen.resolve().parent / content["shards"] if "shards" in content else None
+        for name, state in shards.joined(content["parts"], self._parts, folder).items():
+            self._parts[name].load_state_dict(state)
+        self._best = checkpoint_folder.best_score(self._folder) if path else content["best"]
         rank, world_size = group.position()
         if len(content["random"]) == world_size:
             randomness.set_state(content["random"][rank])
@@ -79,94 +100,35 @@ class Checkpoints:
             randomness.seed(randomness.derive(torch.initial_seed(), content["step"], rank))
         return int(content["step"])
 
-    def _prune(self, latest: Path) -> None:
-        """Checkpoints of later steps are from a past that the program has left, so no resume may find them."""
-        saved = self._saved()
-        for later in reversed(saved[: saved.index(latest)]):  # The highest goes last, in case we are killed meanwhile.
-            later.replace(later.with_suffix(".abandoned"))
-        for old in [*self._saved(), *sorted(self._folder.glob("step-*.abandoned"), reverse=True)][self._keep :]:
-            old.unlink()
-
-    def _best_in_folder(self) -> float | None:
-        best = self._folder / "best.pt"
-        if not (best.exists() and zipfile.is_zipfile(best)):
-            return None
-        score: float | None = torch.load(best, map_location="meta", weights_only=True).get("best")
-        return score
-
-    def _refuse_sharded_parts(self) -> None:
-        for name, part in self._parts.items():
-            if _is_sharded(part):
-                raise ValueError(
-                    f"{name} is sharded among the ranks, and Checkpoints would save only rank 0's shard. "
-                    "Save it with torch.distributed.checkpoint."
-                )
-
-    def _saved(self) -> list[Path]:
-        """Return the checkpoints, the highest step first."""
-        steps = {p: int(m[1]) for p in self._folder.glob("step-*.pt") if (m := re.fullmatch(r"step-(\d+)\.pt", p.name))}
-        return sorted(steps, key=steps.__getitem__, reverse=True)
-
-    def _latest_readable(self) -> Path | None:
-        saved = self._saved()
-        for index, path in enumerate(saved):
-            if _is_intact(path):
-                for damaged in saved[:index]:  # Move it away, so that it is not kept in place of a good one.
-                    warnings.warn(f"{damaged} is unreadable; resuming from {path.name}", stacklevel=3)
-                    damaged.replace(damaged.with_suffix(".damaged"))
-                return path
-        if saved:
-            raise ValueError(f"no checkpoint in {self._folder} is readable. Remove them to start afresh.")
-        return None
-
-
-def _is_intact(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None  # torch.load does not check the sums.
-    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
-        return False
-
-
-def _write(path: Path, content: dict[str, Any]) -> None:
-    temporary = path.with_name(".saving")
-    try:
-        with temporary.open("wb") as file:
-            try:
-                torch.save(content, file)
-            except RuntimeError as error:  # torch buries a full disk under an error of its own.
-                raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
-            file.flush()
-            os.fsync(file.fileno())
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(temporary):
-            raise TypeError(
-                f"the checkpoint holds {', '.join(unsafe)}, which could not be loaded safely. "
-                "Have state_dict() return tensors and plain Python values."
+    def _read(self, path: Path) -> dict[str, Any]:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+        if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+            raise ValueError(f"{path} was not written by orchestrate.Checkpoints. Load it with torch.load.")
+        if content["format"] > SHARDED_FORMAT:
+            raise ValueError(f"{path} has format {content['format']}, which is newer. Upgrade hydra-orchestrate.")
+        if "shards" in content and not (path.resolve().parent / content["shards"]).is_dir():
+            raise ValueError(f"{path} needs the folder {content['shards']} beside it. Copy that too.")
+        if problems := [p for name, part in self._parts.items() for p in _differences(name, part, content["parts"])]:
+            more = f", and {len(problems) - 4} more" if len(problems) > 4 else ""
+            raise ValueError(
+                f"{path} is of another model: {'; '.join(problems[:4])}{more}. "
+                "Use the config that wrote it, or another folder."
             )
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+        return content
 
-
-def _is_sharded(part: Any) -> bool:
-    """The classes are known by name, as importing them all takes a second."""
-    if isinstance(part, torch.nn.Module):
-        pieces = [*part.modules(), *part.parameters(), *part.buffers()]
-    elif isinstance(part, torch.optim.Optimizer):
-        pieces = [part, *(parameter for each in part.param_groups for parameter in each["params"])]
-    else:
-        pieces = [part.state_dict()]
-        for piece in pieces:
-            if isinstance(piece, Mapping):
-                pieces.extend(piece.values())
-            elif isinstance(piece, list | tuple) and piece and not isinstance(piece[0], int | float):
-                pieces.extend(piece)
-    return any(kind.__name__ in _SHARDED for each in set(map(type, pieces)) for kind in each.__mro__)
+    def _refuse_other_sharding(self) -> None:
+        """The classes are known by name, as importing them all takes a second."""
+        for name, part in self._parts.items():
+            pieces = [part]
+            if isinstance(part, torch.nn.Module):
+                pieces = [*part.modules(), *part.parameters()]
+            elif isinstance(part, torch.optim.Optimizer):
+                pieces += [parameter for each in part.param_groups for parameter in each["params"]]
+            if any(kind.__name__ in _SHARDED_OTHERWISE for each in set(map(type, pieces)) for kind in each.__mro__):
+                raise ValueError(
+                    f"{name} is sharded by FSDP1 or ZeRO, and Checkpoints would save only rank 0's shard. "
+                    "Use fully_shard, or save it with torch.distributed.checkpoint."
+                )
 
 
 def _unwrapped(part: Any) -> Any:
@@ -185,6 +147,6 @@ def _differences(name: str, part: Any, saved_parts: Mapping[str, Any]) -> list[s
     found += [f"it has an extra {name}.{key}" for key in saved if key not in here]
     for key in here.keys() & saved.keys():
         sized = isinstance(here[key], torch.Tensor) and not torch.nn.parameter.is_lazy(here[key])
-        if sized and here[key].shape != saved[key].shape:
-            found.append(f"{name}.{key} is {list(saved[key].shape)} there and {list(here[key].shape)} here")
+        if sized and shards.shape_of(here[key]) != shards.shape_of(saved[key]):
+            found.append(f"{name}.{key} is {shards.shape_of(saved[key])} there and {list(here[key].shape)} here")
     return sorted(found)

@@ -67,9 +67,14 @@ def position() -> tuple[int, int]:
 
 
 @functools.cache
-def _side_group(world: object) -> Any:
+def _side_group(world: object, purpose: str = "") -> Any:
     """On the CPU, so it never waits for the GPU; and patient, as one rank may be downloading."""
     return dist.new_group(backend="gloo", timeout=timedelta(hours=24))
+
+
+def for_saving() -> Any:
+    """Return a group of its own for writing shards, as another thread may do that."""
+    return _side_group(dist.group.WORLD, "saving")
 
 
 def from_rank_zero(value: T) -> T:

@@ -14,6 +14,11 @@ from orchestrate.util.activity import activity
 
 def log(step: int | None = None, **values: Any) -> None:
     """Record metrics for `status` and `plot`. Values are numbers, one-element tensors or short texts."""
+    activity.logged_names.update(values)
+    write(step, values)
+
+
+def write(step: int | None, values: dict[str, Any]) -> None:
     activity.logged += threading.current_thread() is threading.main_thread()
     if (file := _file()) is not None:
         os.write(file, (_encode({"step": step, "metrics": values}) + "\n").encode())

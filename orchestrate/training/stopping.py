@@ -7,6 +7,7 @@ publishes how many calls it has made. All then stop at the call after the highes
 import atexit
 import contextlib
 import functools
+import itertools
 import signal
 import threading
 import time
@@ -18,45 +19,53 @@ from orchestrate.hooks import torch_hooks
 from orchestrate.training import group
 from orchestrate.util.activity import activity
 
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_agreements = itertools.count()
+
 
 def should_stop() -> bool:
     """Call once a step, on every rank. When true, save and return: the job is requeued or can be resumed."""
     return _agreement().next_step()
 
 
+def is_in_use() -> bool:
+    """Return whether the program has called `should_stop`."""
+    return _agreement.cache_info().currsize > 0
+
+
 @functools.cache
-def _agreement() -> "_Agreement":
-    return _Agreement(*group.position())
+def _agreement() -> "Agreement":
+    return Agreement(*group.position())
 
 
-class _Agreement:
+class Agreement:
     def __init__(self, rank: int, world_size: int) -> None:
         self._rank, self._world_size = rank, world_size
         self._calls = 0
-        self._signalled, self._holding = activity.was_warned, False
+        self.is_signalled, self._holding = activity.was_warned, False
         self._stop_at: int | None = None
         self._counting, self._decided = threading.Lock(), threading.Event()
         activity.asks_to_stop = True
-        for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        for signum in SIGNALS:
             signal.signal(signum, functools.partial(self._on_signal, signal.getsignal(signum)))
         if world_size > 1:
-            self._store = dist.PrefixStore("orchestrate/stop", torch_hooks.default_store())
+            self._store = dist.PrefixStore(f"orchestrate/stop{next(_agreements)}", torch_hooks.default_store())
             self._leaving = threading.Event()
             self._thread = threading.Thread(target=self._watch, name="orchestrate-stop", daemon=True)
             self._thread.start()
-            atexit.register(self._leave)
+            atexit.register(self.leave)
 
     def _on_signal(self, earlier: Any, signum: int, frame: Any) -> None:
-        self._signalled = True
+        self.is_signalled = True
         if callable(earlier):
             earlier(signum, frame)
 
     def next_step(self) -> bool:
         if self._world_size == 1:
-            activity.told_to_stop = self._signalled
-            return self._signalled
+            activity.told_to_stop = self.is_signalled
+            return self.is_signalled
         with self._counting:
-            hold = self._holding or self._signalled
+            hold = self._holding or self.is_signalled
             if not hold:
                 self._calls += 1
                 return False
@@ -68,7 +77,7 @@ class _Agreement:
     def _watch(self) -> None:
         pause = min(1.0, max(0.25, self._world_size / 300))  # This keeps the store's load even as jobs grow.
         with contextlib.suppress(dist.DistError):  # The store has gone, and the job with it.
-            while not (self._signalled or self._store.check(["asked"])):
+            while not (self.is_signalled or self._store.check(["asked"])):
                 if self._leaving.wait(pause):
                     self._publish()  # The others may yet be asked, and must not wait for us.
                     return
@@ -87,13 +96,14 @@ class _Agreement:
 
     def _store_is_gone(self) -> None:
         """Where rank 0 hosts the store, it goes when rank 0 has finished. Then a signal alone decides."""
-        while not (self._signalled or self._holding or self._leaving.wait(0.1)):
+        while not (self.is_signalled or self._holding or self._leaving.wait(0.1)):
             pass
         self._decided.set()
 
     def _publish(self) -> None:
         self._store.set(str(self._rank), str(self._calls))
 
-    def _leave(self) -> None:
-        self._leaving.set()
-        self._thread.join(2)
+    def leave(self) -> None:
+        if self._world_size > 1:
+            self._leaving.set()
+            self._thread.join(2)

@@ -1,5 +1,6 @@
 """What this rank has done so far: noted by the hooks and the training kit, read by the probe."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +15,17 @@ class Activity:
     logged: int = 0
     printed: int = 0  # The main thread has written this often.
     was_warned: bool = False  # A request to save came before the program listened.
+    logged_names: set[str] = field(default_factory=set)  # The program has given these to `log` itself.
+    framework_logs: bool = False  # What goes to TensorBoard would then be recorded twice.
+    unfinished: list[Callable[[], None]] = field(default_factory=list)  # Each waits for a background save.
     asks_to_stop: bool = False
     told_to_stop: bool = False
     warnings: set[str] = field(default_factory=set)  # They go into the verdict.
+
+    def finish(self) -> None:
+        """Wait for the work in the background, and raise its error."""
+        while self.unfinished:
+            self.unfinished.pop()()
 
 
 activity = Activity()

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from orchestrate.util import gpus
 
 JOB_DIR = "ORCHESTRATE_JOB_DIR"
+JOB_ID = "ORCHESTRATE_JOB_ID"
 METRICS = "ORCHESTRATE_METRICS"
 LOCAL_RANK = "ORCHESTRATE_LOCAL_RANK"
 OWN_GPUS = "ORCHESTRATE_GPUS"
@@ -35,6 +36,11 @@ def without_stale(env: Mapping[str, str]) -> dict[str, str]:
     if "SLURM_JOB_ID" in env or "SLURM_JOBID" in env:
         return {name: value for name, value in kept.items() if not _OF_AN_ALLOCATION.fullmatch(name)}
     return kept
+
+
+def without_ranks(env: Mapping[str, str]) -> dict[str, str]:
+    """Return `env` without torchrun's variables, as a program finds it under plain `python`."""
+    return {k: v for k, v in env.items() if not _OF_A_RANK.fullmatch(k) or k.startswith(("ORCHESTRATE_", "SUBMITIT_"))}
 
 
 def read_at_import(env: Mapping[str, str]) -> dict[str, str]:

@@ -17,7 +17,7 @@ from orchestrate.util.system import PACKAGE
 
 _LIBRARIES = tuple({os.path.realpath(sysconfig.get_path(name)) + os.sep for name in ("stdlib", "platstdlib")})
 _IN_A_SNAPSHOT = re.compile(
-    r"/orchestrate/(rank|guard|supervisor|backends|workers|hooks|hydra|training|study|util|cli)/"
+    r"/orchestrate/(rank|guard|frameworks|supervisor|backends|workers|hooks|hydra|training|study|util|cli)/"
 )
 _BUILT_IN_TASK = re.compile(r"/orchestrate/reference/(trainer|data|models)\.py$")
 _DISTRIBUTED = ("distributed/distributed_c10d.py", "distributed/utils.py", "hooks/torch_collectives.py")

@@ -47,22 +47,8 @@ def test_what_is_typed_beats_the_sites_variables_and_they_fill_the_rest(project)
     assert project.jobs()[0]["result"] == "high/1:00:00"
 
 
-@pytest.fixture
-def small_qos():
-    slurm("sacctmgr", "-i", "add", "qos", "small", "MaxSubmitJobsPerUser=2", "MaxWall=90", "Flags=DenyOnLimit")
-    slurm("sacctmgr", "-i", "modify", "user", "root", "set", "qos+=small")
-    wait_for(
-        lambda: (
-            not subprocess.run(
-                ["sbatch", "--test-only", "-q", "small", "-t", "1", "--wrap", ":"], capture_output=True
-            ).returncode
-        )
-    )
-    return "hydra.launcher.qos=small"
-
-
-def test_a_sweep_over_the_limit_on_submitted_jobs_is_fed_in_also_when_detached(project, small_qos):
-    launch = ["-g", "--app", project.app(WAITS), small_qos]
+def test_a_sweep_over_the_limit_on_submitted_jobs_is_fed_in_also_when_detached(project):
+    launch = ["-g", "--app", project.app(WAITS), "hydra.launcher.qos=small"]
     said = project.refused(*launch, "hydra.launcher.timeout_min=100")
     assert "QOSMaxWallDurationPerJobLimit. Change hydra.launcher.timeout_min" in said
     assert "as the site's limit makes room" in project.run(*launch, "+n=range(6)", "--detach").err

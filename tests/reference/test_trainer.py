@@ -128,3 +128,17 @@ def test_the_kit_works_under_torchrun(project):
     ]
     done = project.python(*torchrun, project.write("kit.py", KIT), env={"GLOO_SOCKET_IFNAME": "lo"})
     assert sorted(done.out.splitlines()) == ["0 of 2 resumes at 2", "1 of 2 resumes at 2"]
+
+
+@pytest.mark.slow
+def test_fsdp_has_ddps_losses_resumes_exactly_and_can_be_fine_tuned(project):
+    project.copy("interruptible.py")
+    launch = ["-n2", *RANDOM_EVERYTHING, "task.clip=1", "task.accumulate=2", "data.batch_size=180"]
+    stop_in_mid_epoch(project, *launch, "task.parallel=fsdp")
+    project.run("resume")
+    resumed = project.jobs()[0]
+    project.run("-l", *launch, "task.parallel=fsdp,ddp")
+    fsdp, ddp = project.jobs()
+    assert resumed["metrics"] == fsdp["metrics"] == pytest.approx(ddp["metrics"], rel=1e-3)
+    project.run("-l", *launch, "task.epochs=1", "optimizer.lr=0", f"task.init_from={fsdp['dir']}/checkpoints/best.pt")
+    assert project.jobs()[0]["metrics"]["loss"] < 1.05 * fsdp["metrics"]["loss"]

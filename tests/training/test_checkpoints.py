@@ -123,21 +123,16 @@ def test_going_back_to_an_earlier_step_keeps_a_better_best(tmp_path):
     assert loaded(tmp_path, tmp_path / "best.pt") == 2
 
 
-def test_sharded_parts_are_refused_on_every_rank(project):
-    body = """
-        orchestrate.init()
-        model = fully_shard(torch.nn.Linear(4, 4))
-        zero = ZeroRedundancyOptimizer(torch.nn.Linear(4, 4).parameters(), torch.optim.SGD)
-        average = types.SimpleNamespace(state_dict=lambda: {"weights": [model.weight.detach()]})
-        for part in (model, torch.optim.SGD(model.parameters()), zero, average):
-            try:
-                orchestrate.Checkpoints(part=part).save(1)
-            except ValueError as error:
-                print(error)
-    """
-    top = """
-        import types, torch, orchestrate
-        from torch.distributed.fsdp import fully_shard
-        from torch.distributed.optim import ZeroRedundancyOptimizer
-    """
-    assert project.run("-l", "-n2", "--app", project.app(body, top)).out.count("part is sharded") == 8
+def test_a_background_save_has_the_state_of_its_moment_and_its_error_is_raised(tmp_path):
+    model = torch.nn.Linear(4, 4)
+    checkpoints = orchestrate.Checkpoints(tmp_path / "folder", model=model)
+    for step in (1, 2):
+        torch.nn.init.constant_(model.weight, step)
+        checkpoints.save(step, background=True)
+        torch.nn.init.constant_(model.weight, -1)
+        assert loaded(tmp_path / "folder") == step
+    (tmp_path / "file").touch()
+    checkpoints = orchestrate.Checkpoints(tmp_path / "file", model=model)
+    checkpoints.save(1, background=True)
+    with pytest.raises(FileExistsError):
+        checkpoints.wait()

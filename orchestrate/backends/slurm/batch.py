@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -112,6 +113,7 @@ class _SlurmAllocation(Allocation):
 
     def requeue(self) -> None:
         """Look first: a job that is ending for any other reason than its limit was cancelled, or Slurm requeues it."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # The requeue's own signal must not end scontrol.
         for _ in range(10):
             try:
                 fields = scheduler.job_fields(self.job_id)

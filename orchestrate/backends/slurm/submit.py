@@ -56,11 +56,13 @@ def _can_run_later(job: Job, complaint: str) -> bool:
         "Required node not available|reservation not usable now", complaint
     ):
         return True
+    is_reserved = job.settings.additional_parameters.get("reservation") or os.environ.get("SBATCH_RESERVATION")
+    if is_reserved and "Invalid time specified" in complaint:  # These are its words for one that has not begun.
+        return True
     if "node configuration is not available" not in complaint:
         return False
     fitting = [node for node in scheduler.nodes(scheduler.partition_of(job)).values() if node.fits(job.size)]
-    is_reserved = job.settings.additional_parameters.get("reservation") or os.environ.get("SBATCH_RESERVATION")
-    return len(fitting) >= job.size.nodes and bool(is_reserved or not all(node.in_service for node in fitting))
+    return len(fitting) >= job.size.nodes and not all(node.in_service for node in fitting)
 
 
 def submit(run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:

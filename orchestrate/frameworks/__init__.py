@@ -1,0 +1,1 @@
+"""Runs in the rank: lets Lightning and Hugging Face programs save at a stop, and takes their metrics."""

@@ -1,0 +1,58 @@
+"""The Hugging Face Trainer saves one of its own checkpoints at a stop."""
+
+import sys
+from typing import Any
+
+from orchestrate.frameworks import common
+from orchestrate.runs import files
+from orchestrate.training import group
+from orchestrate.util.activity import activity
+
+_LINE = "trainer.train(resume_from_checkpoint=transformers.trainer_utils.get_last_checkpoint(trainer.args.output_dir))"
+
+
+def install() -> None:
+    module = sys.modules["transformers.trainer"]
+    base: Any = module.TrainerCallback
+    marker = group.job_dir() / "stopped-at-step.txt"
+
+    class SaveAtStop(base):  # type: ignore[misc]
+        _watch: common.StopWatch | None = None
+        _is_stopping = False
+
+        def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            common.announce("The Trainer")
+            if not getattr(args, "enable_jit_checkpoint", False):  # With that, it answers a stop itself.
+                self._watch = common.StopWatch()
+            if state.global_step == 0 and state.is_world_process_zero and marker.name in files.listing(marker.parent):
+                warning = (
+                    f"it had saved at step {marker.read_text()}, and starts again from 0. To go on, write: {_LINE}"
+                )
+                print(f"warning: {warning}", file=sys.stderr)
+                activity.warnings.add(warning)
+
+        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            if self._watch and state.global_step < state.max_steps:
+                self._is_stopping = self._is_stopping or self._watch.should_stop()
+            if self._is_stopping:
+                control.should_save = True
+
+        def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            """Leave at once. If `train` returned, the program would evaluate and publish a half-trained model."""
+            if not self._is_stopping:
+                return
+            if state.is_world_process_zero:
+                files.write_bytes(marker, b"%d" % state.global_step)
+                print(f"the next attempt goes on from there if the program says: {_LINE}", file=sys.stderr)
+            print(f"saved at step {state.global_step}, and stopping", file=sys.stderr)
+            raise SystemExit(0)
+
+        def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+            if state.is_world_process_zero:
+                common.record(state.global_step, logs or {})
+
+        def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            if self._watch:
+                self._watch.close()
+
+    module.DEFAULT_CALLBACKS.append(SaveAtStop)

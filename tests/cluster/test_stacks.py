@@ -1,0 +1,41 @@
+"""Today's training stacks lose no step to Slurm."""
+
+import re
+
+import pytest
+from harness import ROOT, slurm, steps_of
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
+
+
+def preempt():
+    slurm("sbatch", "-p", "high", "-N2", "--exclusive", "-o", "/dev/null", "--wrap", "sleep 1")
+
+
+@pytest.mark.parametrize("cause", ["preemption", pytest.param("time limit", marks=pytest.mark.long)])
+def test_lightning_trainer_and_fsdp_take_each_step_once(project, cause):
+    keys = ["+kind=lightning,trainer,fsdp", "hydra.launcher.max_num_timeout=1"]
+    if cause == "time limit":
+        keys.append("hydra.launcher.timeout_min=3")
+    script = project.copy("stacks.py")
+    crawl = {"CRAWL_S": "2" if cause == "preemption" else "5"}
+    launch = project.start("-g", "--nodes=2", "--script", script, *keys, "--", "${kind}", env=crawl)
+    for job in range(3):
+        launch.shows(f"[job {job} rank 0] crawling", timeout=200)
+    if cause == "preemption":
+        preempt()
+    launch.ends(timeout=600)
+    assert [steps_of(launch, job) for job in range(3)] == [[list(range(1, 41))] * 2] * 3
+    assert [job["attempts"] for job in project.jobs()] == [2] * 3
+
+
+@pytest.mark.long
+def test_distilgpt2_preempted_ends_with_the_loss_of_an_unbroken_run(project):
+    script = ["--script", ROOT / "examples/distilgpt2.py", "--", "${job_dir}"]
+    project.run("-l", "-n2", "--name=unbroken", *script, env={"OMP_NUM_THREADS": "1"})  # This also downloads it.
+    launch = project.start("-g", "--nodes=2", *script, env={"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"})
+    launch.shows("'loss'", 3, timeout=200)
+    preempt()
+    (step,) = set(re.findall(r"saved at step (\d+)", launch.ends(timeout=400).err))
+    preempted, unbroken = project.jobs()[0], project.jobs("unbroken")[0]
+    assert int(step) < 20 and preempted["metrics"]["eval_loss"] == unbroken["metrics"]["eval_loss"]

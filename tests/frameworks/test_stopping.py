@@ -1,0 +1,47 @@
+"""Unchanged Lightning and Trainer programs keep their work."""
+
+import signal
+
+import pytest
+from harness import stand_in_gpus, steps_of
+
+import orchestrate
+
+pytestmark = pytest.mark.slow
+KINDS = ["lightning", "trainer", "forgetful_trainer"]
+
+
+def launch_of(project, kinds, *more):
+    return ["-l", "-n2", "--script", project.copy("stacks.py"), f"+kind={','.join(kinds)}", *more, "--", "${kind}"]
+
+
+def losses(run, job):
+    return [row["loss"] for row in run.metrics() if row["job"] == job and "loss" in row]
+
+
+def test_they_save_at_ctrl_c_and_go_on_from_that_step(project):
+    launch = project.start(*launch_of(project, KINDS), env=stand_in_gpus(6) | {"CRAWL_S": "2"})
+    for job in range(3):
+        launch.shows(f"[job {job} rank 0] crawling", timeout=150)
+    launch.send_signal(signal.SIGINT)
+    assert launch.ends(130).err.count("and stopping") == 6 and "finished" not in launch.out
+    assert [job["state"] for job in project.jobs()] == ["stopped"] * 3
+    assert launch.err.count("frameworks=false") == 3
+
+    project.write("go", "")
+    said = project.run("resume", env=stand_in_gpus(6)).err
+    done, resumed = project.run("logs"), orchestrate.Run(project.status()["dir"])
+    assert steps_of(done, 0) == steps_of(done, 1) == [list(range(1, 41))] * 2
+    assert "warning: job 2: it had saved at step" in said
+    assert any("resume_from_checkpoint" in warning for warning in resumed.jobs[2].warnings)
+    assert len(losses(resumed, 0)) == 40 and losses(resumed, 1) == losses(resumed, 2)
+
+
+def test_turning_it_off_changes_no_number(project):
+    project.write("go", "")
+    done = project.run(*launch_of(project, ["trainer"], "+on=true,false", "hydra.launcher.frameworks=${on}"))
+    on, off = (
+        [line.split("] ")[1] for line in done.out.splitlines() if f"job {n} rank 0] {{'loss" in line] for n in (0, 1)
+    )
+    assert on == off and len(on) == 40
+    assert [bool(job["metrics"]) for job in project.jobs()] == [True, False]
