@@ -59,10 +59,9 @@ class Program:
     cwd: str
     sys_path: list[str]
     task: str = ""  # It names the task function, with its module.
-    # It leads from each folder that was copied to its copy's name.
     runner: str = ""  # A script may also be a `module`, or any program to `exec`.
     python_folders: list[str] = field(default_factory=list)  # The launcher's Python and its packages are in these.
-    snapshot: dict[str, str] = field(default_factory=dict)
+    snapshot: dict[str, str] = field(default_factory=dict)  # Each folder that was copied has its copy's name.
 
 
 @dataclass(frozen=True)
