@@ -12,14 +12,13 @@ from typing import Any
 
 from orchestrate import backends
 from orchestrate.backends import control
-from orchestrate.console import frames, report, tables
-from orchestrate.plan.request import Request, Resumption
-from orchestrate.runs import find
+from orchestrate.console import frames, plot, report, tables
+from orchestrate.plan.request import Request, Resumption, SearchRequest
+from orchestrate.runs import cleaning, find
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import State
 from orchestrate.study import entry
 from orchestrate.util.errors import Refused
-from orchestrate.util.system import ProcessId
 from orchestrate.util.words import plain
 
 PathLike = str | os.PathLike[str]
@@ -36,12 +35,22 @@ def launch(
     name: str | None = None,
     experiment: PathLike | None = None,
     config_dir: PathLike | None = None,
+    into: "Run | PathLike | None" = None,
+    from_job: "Job | PathLike | None" = None,
+    continue_: bool = False,
+    search: int | None = None,
+    maximize: str | None = None,
+    minimize: str | None = None,
+    pruner: str | None = None,
+    search_seed: int | None = None,
 ) -> "Run":
     """Submit a run as the command's `--detach` does, and return it. The run outlives this process."""
     if sum(map(bool, (app, script, module))) > 1:
         raise Refused("give only one of app=, script= and module=.")
     script = script or module
-    if args and not script:
+    if search is None and (maximize or minimize or pruner or search_seed):
+        raise Refused("maximize=, minimize=, pruner= and search_seed= go with search=.")
+    if args and not (script or into or from_job):
         raise Refused("args= is for script=. An app takes overrides.")
     request = Request(
         _known(backend),
@@ -54,8 +63,16 @@ def launch(
         name=name,
         detach=True,
         hydra_flags={"config-dir": os.fspath(config_dir)} if config_dir else {},
+        into=_path_of(into),
+        from_job=_path_of(from_job),
+        continues=continue_,
+        search=None if search is None else SearchRequest(search, maximize, minimize, pruner, search_seed),
     )
     return Run(entry.serve_in_child(request))
+
+
+def _path_of(given: "Run | Job | PathLike | None") -> str | None:
+    return None if given is None else os.fspath(given.dir if isinstance(given, Run | Job) else given)
 
 
 def _known(backend: str) -> str:
@@ -94,11 +111,18 @@ class Job:
     failure: Any  # It is None, or has `rank`, `kind`, `message` and `host`.
     warnings: list[str]
     dir: Path
+    parent: Path | None
     _folder: RunFolder = field(repr=False, compare=False)
 
     @functools.cached_property
     def config(self) -> Any:
         return _Keys(frames.config(self._folder, {"number": self.number, "dir": self.dir}))
+
+    def diff(self, other: "Job") -> dict[str, Any]:
+        """Return what differs in their `config`, `code` and `packages`, and what is `unknown`."""
+        from orchestrate.study import comparing
+
+        return comparing.differences(self.dir, other.dir)
 
 
 class Run:
@@ -119,7 +143,7 @@ class Run:
         """Return once every job has ended, however it did. Raise TimeoutError after `timeout` seconds."""
         began, numbers = time.monotonic(), None
         while True:
-            may_grow = self._may_grow()  # This comes first, or the last jobs could be added unseen.
+            may_grow = control.may_grow(self._folder)  # This comes first, or the last jobs could be added unseen.
             live = [each.job for each in control.survey(self._folder, numbers) if each.state.live]
             if not (live or may_grow):
                 return self
@@ -133,6 +157,8 @@ class Run:
 
     def cancel(self, jobs: Iterable[int] | None = None) -> "Run":
         """Cancel those jobs, or all. A program that saves has its grace, so `wait` for the end."""
+        if jobs is None:
+            control.cancel_search(self._folder)
         control.cancel(self._folder, control.survey(self._folder, jobs))
         return self
 
@@ -145,46 +171,54 @@ class Run:
         entry.serve_in_child(Resumption(str(self.dir), backend and _known(backend), changes, numbers, detach=True))
         return self
 
-    def table(self) -> list[dict[str, Any]]:
-        """Return a flat row for each job, with its overrides, its latest metrics and its result."""
-        return frames.table(report.rows(self._folder))
+    def table(self, at: str | None = None) -> list[dict[str, Any]]:
+        """Return a flat row for each job: its overrides, its result, and each metric `at` its last, max or min."""
+        return frames.table(report.rows(self._folder, at))
 
     def metrics(self) -> list[dict[str, Any]]:
         """Return a flat row for each job and step."""
-        return frames.history(self._folder, report.rows(self._folder))
+        return frames.history(report.rows(self._folder))
 
-    def best(self, metric: str, mode: str = "max") -> Job:
-        """Return the job with the best latest value of a metric, or of `result`. Completed jobs go before others."""
+    def plot(self, metric: str | None = None, output: PathLike | None = None, group: str | None = None) -> Path:
+        """Draw a metric's curves, or with `group` their means over that key. Return the picture's path."""
+        return plot.draw([self._folder], report.rows(self._folder), metric, Path(output) if output else None, group)
+
+    def clean(self) -> list[Path]:
+        """Remove the completed jobs' checkpoints other than the last and the best, and return their paths."""
+        paths = cleaning.removable(self._folder, control.survey(self._folder))
+        cleaning.remove(paths)
+        return paths
+
+    def best(self, metric: str, mode: str = "max", at: str | None = None) -> Job:
+        """Return the job with the best value of a metric, or of `result`. Completed jobs go before others."""
         if mode not in ("max", "min"):
             raise Refused(f"mode is {mode!r}. Set it to max or min.")
-        ranked = report.sort(report.rows(self._folder), metric, descending=mode == "max")
+        ranked = report.sort(report.rows(self._folder, at), metric, descending=mode == "max")
         rivals = [row for row in ranked if isinstance(report.value_of(row, metric), int | float)]
         return self._job(next((row for row in rivals if row["state"] == State.COMPLETED), rivals[0]))
 
     def __repr__(self) -> str:
         rows = report.rows(self._folder)
-        return (
-            f"{plain(str(self._folder))}: {report.tally(rows)}\n{tables.render(tables.job_table(rows), io.StringIO())}"
-        )
+        return f"{plain(str(self._folder))}: {report.tally(rows)}\n{tables.results(rows, io.StringIO())}"
 
     def _repr_html_(self) -> str:
         """Jupyter shows this."""
         rows = report.rows(self._folder)
-        header, *body = tables.without_empty_columns(tables.job_table(rows))
+        header, *body = tables.without_empty_columns(tables.job_table(rows, report.metric_names(rows)))
         lines = [_html_row("th", header), *(_html_row("td", cells) for cells in body)]
         caption = html.escape(f"{self._folder}: {report.tally(rows)}")
         return f"<table><caption>{caption}</caption>{''.join(lines)}</table>"
 
-    def _may_grow(self) -> bool:
-        """Return whether its launcher has yet to submit jobs, or may submit more."""
-        record = self._folder.read()
-        is_launching = bool(record.launcher and record.launcher != ProcessId.own() and record.launcher.alive())
-        return is_launching and (record.is_open_ended or not record.jobs)
-
     def _job(self, row: report.Row) -> Job:
         failure = row["failure"] and _Keys(row["failure"])
         values = {name: row[name] for name in ("number", "state", "overrides", "result", "metrics", "warnings")}
-        return Job(**values, failure=failure, dir=Path(row["dir"]), _folder=self._folder)
+        return Job(
+            **values,
+            failure=failure,
+            dir=Path(row["dir"]),
+            parent=row["parent"] and Path(row["parent"]),
+            _folder=self._folder,
+        )
 
 
 def _html_row(tag: str, cells: Iterable[str]) -> str:

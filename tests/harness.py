@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from orchestrate.cli import flags, verbs
+from orchestrate.cli import flags, results
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
@@ -122,7 +122,7 @@ class Project:
         with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as out:
             patch.chdir(self.path)
             patch.setenv("XDG_STATE_HOME", self.env["XDG_STATE_HOME"])
-            verbs.do_status(flags.parse(["status", "--json", *map(str, args)]))
+            results.do_status(flags.parse(["status", "--json", *map(str, args)]))
         return json.loads(out.getvalue())
 
     def jobs(self, *args):

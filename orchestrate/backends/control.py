@@ -8,6 +8,7 @@ from orchestrate.runs import links, status
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import State
 from orchestrate.runs.status import JobStatus
+from orchestrate.util.system import ProcessId
 
 
 def survey(run: RunFolder, numbers: Iterable[int] | None = None) -> list[JobStatus]:
@@ -24,6 +25,20 @@ def survey(run: RunFolder, numbers: Iterable[int] | None = None) -> list[JobStat
 def is_live(run: RunFolder) -> bool:
     """A job whose state is unknown may be live."""
     return not all(each.verdict for each in survey(run))
+
+
+def may_grow(run: RunFolder) -> bool:
+    """Return whether a command is choosing jobs for the run, or may choose more."""
+    record = run.read()
+    choosers = [record.planner, record.launcher if record.is_open_ended or not record.jobs else None]
+    return any(each and each != ProcessId.own() and each.alive() for each in choosers)
+
+
+def cancel_search(run: RunFolder) -> bool:
+    """Have a search start no more trials. Return whether one was at work here."""
+    if run.search():
+        run.search_cancel_request.touch()
+    return bool(run.search()) and may_grow(run)
 
 
 def cancel(run: RunFolder, statuses: Sequence[JobStatus]) -> None:

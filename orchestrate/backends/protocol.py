@@ -14,6 +14,8 @@ if TYPE_CHECKING:  # The command starts a backend before it imports anything els
     from orchestrate.runs.settings import Settings
     from orchestrate.runs.status import JobStatus
 
+_DEFAULT_SLOTS = 4
+
 
 @dataclass(frozen=True)
 class Sizing:
@@ -61,6 +63,11 @@ class Backend(Protocol):
     def preview(self, run: RunFolder, jobs: list[Job]) -> list[str]:
         """Return what a dry run shows beside its table."""
         return []
+
+    def slots(self, job: Job) -> int:
+        """Return how many trials of this size a search runs at once. With too many, none could learn from another."""
+        parallelism = job.settings.array_parallelism
+        return _DEFAULT_SLOTS if parallelism == type(job.settings).array_parallelism else parallelism
 
     def starts_at_once(self, job: Job) -> bool:
         """A job that may start later needs a snapshot of the code."""

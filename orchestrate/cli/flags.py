@@ -3,10 +3,10 @@
 import argparse
 
 from orchestrate import backends
-from orchestrate.plan.request import Request
+from orchestrate.plan.request import PRUNERS, Request, SearchRequest
 from orchestrate.util.words import command_name, did_you_mean, quoted
 
-# Each verb is served by `do_VERB` in verbs.py, and has its options in `_verb_parser` below.
+# Each verb is served by `do_VERB` in verbs.py or results.py, and has its options in `_verb_parser` below.
 VERBS = {
     "status": "show a run's jobs, results and metrics",
     "logs": "show or follow a run's output",
@@ -16,6 +16,9 @@ VERBS = {
     "resume": "run the jobs that did not complete",
     "wait": "wait for a run to end, and exit as its launch would have",
     "plot": "draw a metric's curves",
+    "metrics": "print the history of all metrics, as CSV or JSON",
+    "diff": "show how two jobs' configs, code and packages differ",
+    "clean": "show a run's size, and remove completed jobs' intermediate checkpoints",
     "list": "list recent runs",
     "doctor": "check this machine (-l) or an allocation (-g)",
 }
@@ -58,10 +61,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
             parser.error(f"'{word}' is neither a verb nor an override (key=value).{hint}")
     if not (options.backend or options.debug or shows):
         parser.error("say where to run: -l (this machine), -g (Slurm) or --debug")
-    if options.script_args and not options.script:
+    if options.script_args and not (options.script or options.into or options.from_job):
         parser.error("arguments after -- are for --script; write overrides before it")
     if options.debug and (options.detach or options.dry_run):
         parser.error("--debug runs in the foreground; leave out --detach and --dry-run")
+    if options.search is None and (options.maximize or options.minimize or options.pruner or options.search_seed):
+        parser.error("--maximize, --minimize, --pruner and --search-seed go with --search N")
     if options.job is not None and not options.debug:
         parser.error("--job chooses the job for --debug")
     return options
@@ -84,6 +89,7 @@ def launcher_overrides(options: argparse.Namespace) -> list[str]:
 
 def request_of(options: argparse.Namespace) -> Request:
     hydra_flags = {name: getattr(options, name.replace("-", "_")) for name in _HYDRAS_FLAGS}
+    search = SearchRequest(options.search, options.maximize, options.minimize, options.pruner, options.search_seed)
     return Request(
         backend=options.backend or next(iter(backends.KINDS)),
         overrides=[*options.overrides, *launcher_overrides(options)],
@@ -97,6 +103,10 @@ def request_of(options: argparse.Namespace) -> Request:
         dry_run=options.dry_run,
         debug_job=(options.job or 0) if options.debug else None,
         hydra_flags={name: value for name, value in hydra_flags.items() if value},
+        into=options.into,
+        from_job=options.from_job,
+        continues=options.continues,
+        search=None if options.search is None else search,
     )
 
 
@@ -127,6 +137,15 @@ def launch_parser() -> argparse.ArgumentParser:
     parser.add_argument("--name", help="name the run")
     parser.add_argument("--detach", action="store_true", help="print the run's folder once it is submitted, and return")
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and start nothing")
+    study = parser.add_argument_group("studies")
+    study.add_argument("--into", metavar="RUN", help="add jobs to that run, and skip those that it has completed")
+    study.add_argument("--from", dest="from_job", metavar="JOB_DIR", help="that job again, with the overrides on top")
+    study.add_argument("--continue", dest="continues", action="store_true", help="begin with a copy of its files")
+    study.add_argument("--search", type=int, metavar="N", help="try N points of the sweep, and prune weak ones")
+    study.add_argument("--maximize", metavar="METRIC", help="what to search for; `result` is one too")
+    study.add_argument("--minimize", metavar="METRIC")
+    study.add_argument("--pruner", choices=PRUNERS, help=f"by default {PRUNERS[0]}")
+    study.add_argument("--search-seed", type=int, metavar="N", help="by default 0")
     hydra = parser.add_argument_group("Hydra's own")
     hydra.add_argument("-cn", "--config-name", metavar="NAME")
     hydra.add_argument("-cp", "--config-path", metavar="DIR")
@@ -148,27 +167,48 @@ def _numbers(text: str) -> list[int]:
     return [number for span in spans for number in range(span[0], span[-1] + 1)]
 
 
-_numbers.__name__ = "list of numbers"  # argparse puts this in its message.
+def _count(text: str) -> int:
+    if not 0 <= int(text) < 1 << 32:
+        raise ValueError(text)
+    return int(text)
+
+
+_numbers.__name__, _count.__name__ = "list of numbers", "count"  # argparse puts these in its messages.
 
 
 def _verb_parser(verb: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"{command_name()} {verb}", description=VERBS[verb], allow_abbrev=False)
     parser.set_defaults(verb=verb)
-    if verb not in ("list", "doctor"):
+    if verb in ("status", "metrics", "plot"):
+        parser.add_argument("runs", nargs="*", metavar="run", help="their folders or names; by default the latest")
+    elif verb not in ("list", "doctor", "diff"):
         parser.add_argument("run", nargs="?", help="its folder or name; by default the latest")
     if verb in ("logs", "stacks", "profile", "cancel", "resume"):
         parser.add_argument("-j", "--job", type=_numbers, action="extend", metavar="N", help="such as 3, 0,2 or 4-7")
+    if verb in ("status", "metrics"):
+        formats = parser.add_mutually_exclusive_group()
+        formats.add_argument("--json", action="store_true")
+        formats.add_argument("--csv", action="store_true")
+    if verb in ("status", "plot"):
+        parser.add_argument("--group", nargs="?", const="seed", metavar="KEY", help="average over KEY (seed)")
     if verb in ("resume", "doctor"):
         _add_where(parser)
         parser.add_argument("overrides", nargs="*", metavar="hydra.launcher.key=value")
     if verb == "doctor":
         parser.add_argument("-cd", "--config-dir", metavar="DIR", help="add a folder of configs, for site=NAME")
     elif verb == "status":
-        parser.add_argument("--json", action="store_true")
+        parser.add_argument("--metrics", type=lambda text: text.split(","), metavar="A,B", help="show just these")
+        parser.add_argument("--at", choices=["last", "max", "min"], help="which value of each metric, with its step")
         parser.add_argument("--sort", metavar="METRIC", help="smallest first; `result` is one too")
         parser.add_argument("--descending", action="store_true")
-        parser.add_argument("--group", nargs="?", const="seed", metavar="KEY", help="average over KEY (seed)")
+    elif verb == "diff":
+        parser.add_argument("first", metavar="JOB_DIR")
+        parser.add_argument("second", metavar="JOB_DIR")
+    elif verb == "clean":
+        parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
     elif verb == "logs":
+        parser.add_argument("--tail", type=_count, metavar="N", help="only the last N lines of each job")
+        parser.add_argument("--timestamps", action="store_true", help="show when each line was written")
         parser.add_argument("-f", "--follow", action="store_true")
         parser.add_argument("-r", "--rank", type=_numbers, action="extend", metavar="N")
     elif verb == "resume":

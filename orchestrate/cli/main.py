@@ -18,10 +18,10 @@ def main() -> None:
 
             entry.serve(flags.request_of(options))
         else:
-            from orchestrate.cli import verbs
+            from orchestrate.cli import results, verbs
 
             with exit_on_refusal():
-                code = getattr(verbs, f"do_{options.verb}")(options)
+                code = (vars(results) | vars(verbs))[f"do_{options.verb}"](options)
         sys.stdout.flush()
     except KeyboardInterrupt:
         code = 130

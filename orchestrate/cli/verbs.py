@@ -1,19 +1,18 @@
-"""The verbs. Each returns the command's exit status. Those that only read a run unpickle nothing."""
+"""The verbs that follow or steer a run. Each returns the command's exit status. Only `resume` unpickles anything."""
 
 import argparse
 import json
 import os
 import sys
 import time
-from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from orchestrate.api import Run
 from orchestrate.backends import control
 from orchestrate.cli import flags
-from orchestrate.console import endings, plot, profiles, report, tables
+from orchestrate.console import endings, profiles, report, tables
 from orchestrate.console.follow import Follower
+from orchestrate.console.replay import Replay
 from orchestrate.console.screen import Screen
 from orchestrate.plan.request import Resumption
 from orchestrate.runs import files, find
@@ -24,36 +23,12 @@ from orchestrate.study import entry
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import numbered, plain
 
-_ANSWER_S, _CANCEL_S, _RECENT_RUNS = 15, 5, 20
+_ANSWER_S, _CANCEL_S = 15, 5
 _LONGEST_PROFILE_S = 600
 
 
 def _print(text: str) -> None:
     Screen().table(text, "out")
-
-
-def do_status(options: argparse.Namespace) -> int:
-    run = find.find(options.run)
-    jobs = report.rows(run)
-    groups = report.group(jobs, options.group) if options.group else None
-    if options.sort:
-        jobs = report.sort(jobs, options.sort, options.descending)
-        groups = groups and report.sort(groups, options.sort, options.descending)
-    if options.json:
-        print(json.dumps({**_about(run), "jobs": jobs, **({"groups": groups} if groups else {})}, indent=1))
-        return 0
-    table = tables.group_table(groups, options.sort) if groups else tables.job_table(jobs, options.sort)
-    _print(f"{plain(str(run))}: {report.tally(jobs)}\n{tables.render(table, sys.stdout)}".strip())
-    for row in jobs:  # The table has no room for what to do about these.
-        if row["note"] and (row["state"] == State.UNKNOWN or "Restore it" in row["note"]):
-            _print(plain(f"job {row['number']}: {row['note']}"))
-    return 0
-
-
-def _about(run: RunFolder) -> dict[str, Any]:
-    record = run.read()
-    about = {"name": record.name, "dir": str(run.path), "format": record.format, "created": record.created}
-    return about | {"git_commit": record.git_commit, "git_dirty": record.git_dirty}
 
 
 def do_logs(options: argparse.Namespace) -> int:
@@ -67,15 +42,24 @@ def do_logs(options: argparse.Namespace) -> int:
     for each in statuses:
         if each.is_damaged:
             screen.say(f"job {each.job.number}: {each.reason}", alarm=True)
-    follower = Follower(run, jobs, screen, is_sweep, options.rank, history=True)
+    is_sweep = is_sweep or run.read().is_open_ended
+    follower = Follower(run, jobs, screen, is_sweep, options.rank, Replay(options.tail, options.timestamps))
+
+    def add_new_jobs() -> bool:
+        may_grow = control.may_grow(run)  # This comes first, or the last jobs could be added unseen.
+        if new := [run.job(number) for number in run.job_numbers()[len(jobs) :]]:
+            jobs.extend(new)
+            follower.add(new)
+        return may_grow
+
     if options.follow:
-        follower.follow()
+        follower.follow(add_new_jobs if run.read().is_open_ended and not options.job else lambda: None)
     else:
         follower.catch_up()
     ended = [job for job in jobs if job.number in follower.verdicts]
     for text, failed in endings.summary(run, ended, follower.verdicts, is_sweep):
         screen.say(text, alarm=failed)
-    return int(options.follow and any(v.state is not State.COMPLETED for v in follower.verdicts.values()))
+    return int(options.follow and not all(each.state.is_done for each in follower.verdicts.values()))
 
 
 def do_wait(options: argparse.Namespace) -> int:
@@ -89,7 +73,12 @@ def do_wait(options: argparse.Namespace) -> int:
     for each in statuses:
         if each.verdict is None:
             Screen().say(f"job {each.job.number} {each.state.value}: {each.reason}", alarm=True)
-    return int(any(each.state is not State.COMPLETED for each in statuses))
+    if run.search():
+        best = report.best_of_search(run, report.rows(run))
+        Screen().say(best or "no trial of the search has a value", alarm=not best)
+        if not best:
+            return 1
+    return int(not all(each.state.is_done for each in statuses))
 
 
 def do_stacks(options: argparse.Namespace) -> int:
@@ -145,6 +134,8 @@ def _ask(requests: dict[AttemptFolder, Path], text: str, seconds: float) -> list
 
 def do_cancel(options: argparse.Namespace) -> int:
     run = find.find(options.run)
+    if not options.job and control.cancel_search(run):
+        _print("the search starts no more trials")
     numbers = _live_numbers(control.survey(run, options.job))
     if not numbers:
         _print(f"nothing to cancel: {'those jobs' if options.job else 'all jobs'} of {run} have ended")
@@ -168,36 +159,6 @@ def do_resume(options: argparse.Namespace) -> int:
         run, overrides = None, [run, *overrides]
     entry.serve(Resumption(run, options.backend, overrides, options.job, options.current_code, options.detach))
     return 0
-
-
-def do_plot(options: argparse.Namespace) -> int:
-    run, output = find.find(options.run), Path(options.output) if options.output else None
-    _print(plain(shown(plot.draw(run, report.rows(run), options.metric, output))))
-    return 0
-
-
-def do_list(options: argparse.Namespace) -> int:
-    runs = [_listed(run) for run in find.recent()[: None if options.all else _RECENT_RUNS]]
-    if options.json:
-        print(json.dumps(runs, indent=1))
-        return 0
-    table = [["name", "started", "jobs", "folder"]]
-    for run in runs:
-        if run["error"]:
-            table.append(["?", "", "unreadable: `status` says why", shown(Path(run["dir"]))])
-        else:
-            started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run["created"]))
-            states = ", ".join(f"{count} {state}" for state, count in run["states"].items()) or "no jobs"
-            table.append([run["name"], started, states, shown(Path(run["dir"]))])
-    _print(tables.render(table, sys.stdout) if runs else "no run was launched from this directory")
-    return 0
-
-
-def _listed(run: RunFolder) -> dict[str, Any]:
-    try:
-        return {**_about(run), "states": Counter(each.state.value for each in control.survey(run)), "error": None}
-    except (Refused, OSError) as error:
-        return {"name": None, "dir": str(run.path), "created": None, "states": {}, "error": str(error)}
 
 
 def do_doctor(options: argparse.Namespace) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from orchestrate.console import endings
 from orchestrate.console.monitor import Monitor
+from orchestrate.console.replay import LastLines, Replay
 from orchestrate.console.screen import Screen
 from orchestrate.console.stream import AttemptStream
 from orchestrate.runs.folder import AttemptFolder, RunFolder
@@ -27,32 +28,43 @@ class Follower:
         screen: Screen,
         is_sweep: bool,
         ranks: Collection[int] | None = None,
-        history: bool = False,
+        history: Replay | None = None,
     ) -> None:
         """With `history`, the attempts from before the jobs' latest submission are shown too."""
         self.verdicts: dict[int, Verdict] = {}
         self._run, self._screen, self._is_sweep, self._ranks, self._history = (run, screen, is_sweep, ranks, history)
-        self._jobs = {job.number: job for job in jobs}
-        self._unfinished = dict(self._jobs)
+        self.jobs = {job.number: job for job in jobs}
+        self._unfinished = dict(self.jobs)
         self._names: set[str] = set()
         # These attempts of each job have not been shown to their end.
         self._backlog: dict[int, list[AttemptFolder]] = {}
         self._streams: dict[int, AttemptStream] = {}
+        self._last_lines: dict[int, LastLines] = {}
+        if history and history.tail is not None:
+            self._last_lines = {number: LastLines(history.tail) for number in self.jobs}
         self._monitor = Monitor(run, self._unfinished)
         self._waiting, self._files_per_job = "", 2
         self._began = time.monotonic()
 
-    def follow(self, each_round: Callable[[], None] = lambda: None) -> None:
+    def add(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            self.jobs[job.number] = self._unfinished[job.number] = job
+            self._names -= {name for name in self._names if name.startswith(f"{job.number}.")}
+            self._monitor.hurry()
+
+    def follow(self, each_round: Callable[[], object] = lambda: None) -> None:
+        """`each_round` may `add` jobs. While it returns true, more may come."""
         self._monitor.start()
         try:
-            while self._unfinished:
+            while True:
                 began = time.thread_time()
-                each_round()
                 more = self._round()
+                if not (each_round() or self._unfinished):
+                    return
                 if self._screen.is_terminal:
                     live = [line for stream in self._streams.values() for line in stream.live_lines()]
                     self._screen.show_live([*live, *self._summary()])
-                if self._unfinished and not more:
+                if not more:
                     time.sleep(self._pause(time.thread_time() - began))
         finally:
             self._monitor.close()
@@ -60,7 +72,7 @@ class Follower:
 
     def _pause(self, round_s: float) -> float:
         """Look less often at many ranks or jobs, to spare a core and the file server."""
-        ranks = sum(self._jobs[number].size.ranks for number in self._streams)
+        ranks = sum(self.jobs[number].size.ranks for number in self._streams)
         for_core = min(round_s, _LOOK_S * ranks) / _IDLE_SHARE
         pause = min(_LONGEST_PAUSE_S, max(_PAUSE_S, for_core, len(self._streams) / _JOBS_PER_S))
         self._files_per_job = max(2, int(_FILES_PER_S * pause / max(1, len(self._streams))))
@@ -114,8 +126,14 @@ class Follower:
         folder, *later = self._backlog[number]
         names = set(folder.names())
         verdict = folder.verdict(names)  # It is read first: once there is one, the logs are complete.
-        if number not in self._streams and (attempt := folder.read(names)):
+        if stream := self._streams.get(number):
+            stream.mark_time()
+        elif attempt := folder.read(names):
             self._streams[number] = self._open(folder, attempt.ranks)
+            self._show_past(number, has_ended=bool(verdict or later))
+        if not later and (last_lines := self._last_lines.pop(number, None)):
+            for line in last_lines.lines:
+                self._screen.lines(*line)
         if not (verdict or later):
             return number in self._streams and self._streams[number].pump(names, self._files_per_job)
         self._close(number)
@@ -123,15 +141,19 @@ class Follower:
             self._backlog[number] = later
         else:
             del self._backlog[number]
-        if verdict and not verdict.again and not later and folder.number >= self._jobs[number].first_attempt:
+        if verdict and not verdict.again and not later and folder.number >= self.jobs[number].first_attempt:
             self._conclude(number, verdict, folder)
         else:
-            self._screen.say(endings.interim(self._jobs[number], verdict, folder), bool(verdict and verdict.failure))
+            self._screen.say(endings.interim(self.jobs[number], verdict, folder), bool(verdict and verdict.failure))
             self._monitor.hurry()
         return bool(later)
 
+    def _show_past(self, number: int, has_ended: bool) -> None:
+        if self._history:
+            self._streams[number].show_past(self._history, self._last_lines.get(number), has_ended)
+
     def _open(self, folder: AttemptFolder, ranks: int) -> AttemptStream:
-        title = endings.title(self._jobs[folder.job], self._is_sweep)
+        title = endings.title(self.jobs[folder.job], self._is_sweep)
         title += f", attempt {folder.number + 1}" if folder.number else ""
         label = f"job {folder.job} " if self._is_sweep else ""
         return AttemptStream(folder, ranks, title, label, self._ranks, self._screen)
@@ -152,7 +174,7 @@ class Follower:
             return []
         counts = Counter(verdict.state for verdict in self.verdicts.values())
         running, left = len(self._streams), len(self._unfinished)
-        done, failed = counts[State.COMPLETED], counts[State.FAILED]
+        done, failed = counts[State.COMPLETED] + counts[State.PRUNED], counts[State.FAILED]
         text = f"{done} done, {running} running, {left - running} queued, {failed} failed"
         if self.verdicts:
             text += f", about {duration((time.monotonic() - self._began) / len(self.verdicts) * left)} left"

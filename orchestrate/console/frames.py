@@ -1,42 +1,73 @@
 """A run's results as flat rows, for pandas, with each override under its own name and with its own type."""
 
 import contextlib
+import csv
 import functools
 import json
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+from orchestrate.console import report
 from orchestrate.console.report import Row
 from orchestrate.runs import files, metrics
-from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.folder import RunFolder, shown
 from orchestrate.runs.records import Identity
-from orchestrate.util.words import key_of
+from orchestrate.util.words import plain
 
-_OWN_COLUMNS = ("job", "state", "step", "result", "failure", "seconds", "dir")
+_OWN_COLUMNS = ("run", "job", "state", "step", "time", "attempt", "result", "failure", "seconds", "dir")
 
 
 def table(jobs: list[Row]) -> list[Row]:
     """Return a row for each job. All have the same columns."""
-    rows, keys = [], _override_columns(jobs)
-    for job in jobs:
-        row = {"job": job["number"], "state": job["state"], **_overrides(job)}
-        row |= _metrics(job["metrics"], keys) | _flat("result", job["result"])
+    rows, (leads, keys) = [], _leads(jobs)
+    for job, lead in zip(jobs, leads, strict=True):
+        row = {name: lead[name] for name in ("run", "job") if name in lead} | {"state": job["state"]} | lead
+        row |= _metrics(job["metrics"], keys)
+        row |= {f"{name}.step": job["steps"][name] for name in job["metrics"] if "steps" in job}
         failure = job["failure"] and job["failure"]["message"]
-        rows.append(row | {"failure": failure, "seconds": job["seconds"], "dir": job["dir"]})
+        rows.append(
+            row | _flat("result", job["result"]) | {"failure": failure} | {n: job[n] for n in ("seconds", "dir")}
+        )
     columns = dict.fromkeys(name for row in rows for name in row)
     return [columns | row for row in rows]
 
 
-def history(run: RunFolder, jobs: list[Row]) -> list[Row]:
-    """Return a row for each job and step."""
-    keys = _override_columns(jobs)
+def groups(found: list[Row]) -> list[Row]:
+    """Return a row for each group of jobs, with each metric's mean and deviation."""
+    leads, keys = _leads(found)
     return [
-        {"job": job["number"], **overrides, "step": logged["step"], **_metrics(logged["metrics"], keys)}
-        for job, overrides in zip(jobs, map(_overrides, jobs), strict=True)
-        for logged in metrics.history(run.metrics(job["number"]))
+        lead
+        | {"completed": group["completed"]}
+        | _metrics(group["metrics"], keys)
+        | {f"{name}.deviation": value for name, value in group["deviations"].items()}
+        for group, lead in zip(found, leads, strict=True)
     ]
+
+
+def history(jobs: list[Row]) -> list[Row]:
+    """Return a row for each job and step."""
+    leads, keys = _leads(jobs)
+    return [
+        lead | {name: logged[name] for name in ("step", "time", "attempt")} | _metrics(logged["metrics"], keys)
+        for job, lead in zip(jobs, leads, strict=True)
+        for logged in metrics.history(RunFolder(job["run"]).metrics(job["number"]))
+    ]
+
+
+def write_csv(rows: list[Row], file: TextIO) -> None:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_as_text, columns))
+    writer.writerows([_as_text(row.get(name)) for name in columns] for row in rows)
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet takes a text that begins with one of these signs for a formula."""
+    if not isinstance(value, str):
+        return value
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + plain(value)
 
 
 def config(run: RunFolder, job: Row) -> dict[str, Any]:
@@ -56,13 +87,14 @@ def config(run: RunFolder, job: Row) -> dict[str, Any]:
     return dict(raw)
 
 
-def _override_columns(jobs: list[Row]) -> set[str]:
-    return {name for job in jobs for name in _overrides(job)}
-
-
-def _overrides(job: Row) -> Row:
-    values = {key_of(override): _typed(override) for override in job["overrides"]}
-    return {f"config.{key}" if key in _OWN_COLUMNS else key: value for key, value in values.items()}
+def _leads(jobs: list[Row]) -> tuple[list[Row], set[str]]:
+    """Return the first cells of each row, which say whose it is, and the names of all those columns."""
+    leads, with_run = [], report.has_several_runs(jobs)
+    for job, overrides in zip(jobs, report.settings(jobs), strict=True):
+        lead = {"run": shown(Path(job["run"]))} if with_run else {}
+        lead |= {"job": job["number"]} if "number" in job else {}
+        leads.append(lead | {f"config.{k}" if k in _OWN_COLUMNS else k: _typed(text) for k, text in overrides.items()})
+    return leads, {name for lead in leads for name in lead}
 
 
 def _metrics(values: Mapping[str, Any], taken: Collection[str]) -> Row:

@@ -2,26 +2,55 @@
 
 import math
 import os
+import shlex
 import statistics
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from orchestrate.backends.control import survey
-from orchestrate.runs import metrics
+from orchestrate.runs import files, metrics
 from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.records import Identity, State
 from orchestrate.runs.status import JobStatus
 from orchestrate.util.errors import Refused
-from orchestrate.util.words import did_you_mean, plain
+from orchestrate.util.words import did_you_mean, key_of, plain, short
 
 Row = dict[str, Any]
 
 
-def rows(run: RunFolder) -> list[Row]:
-    """Return the jobs of `status --json`. These names are public: add to them, but change none."""
-    return [_row(run, status) for status in survey(run)]
+def rows(run: RunFolder, at: str | None = None) -> list[Row]:
+    """Return the jobs of `status --json`. These names are public: add to them, but change none.
+
+    With `at`, each metric has its `last`, `max` or `min`, and `steps` says where.
+    """
+    if at not in (None, "last", "max", "min"):
+        raise Refused(f"at is {at!r}. Set it to last, max or min.")
+    jobs = [_row(run, status) for status in survey(run)]
+    for row in jobs if at else ():
+        points = metrics.at(run.metrics(row["number"]), str(at))
+        row["metrics"] = {name: _finite(value) for name, (_, value) in points.items()}
+        row["steps"] = {name: step for name, (step, _) in points.items()}
+    return jobs
+
+
+def only(jobs: list[Row], names: list[str]) -> list[Row]:
+    """Return the rows with just those metrics, in that order."""
+    for name in names:
+        require_metric(jobs, name)
+    return [row | {"metrics": {n: row["metrics"][n] for n in names if n in row["metrics"]}} for row in jobs]
+
+
+def metric_names(jobs: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in jobs for name in row["metrics"]))
+
+
+def require_metric(jobs: Sequence[Row], name: str) -> None:
+    if name not in (names := metric_names(jobs)):
+        choices = f" Choose from: {plain(', '.join(names))}." if names else ""
+        raise Refused(f"no job has logged '{name}'.{did_you_mean(name, names)}{choices}")
 
 
 def _row(run: RunFolder, status: JobStatus) -> Row:
@@ -50,6 +79,8 @@ def _row(run: RunFolder, status: JobStatus) -> Row:
         "slurm_id": job.slurm_id,
         "note": note or None,
         "warnings": verdict.warnings if verdict else [],
+        "run": str(run.path),
+        "parent": job.parent,
     }
 
 
@@ -79,28 +110,63 @@ def sort(jobs: list[Row], name: str, descending: bool) -> list[Row]:
     return sorted(have, key=lambda row: value_of(row, name), reverse=descending) + rest
 
 
+def settings(jobs: Sequence[Row]) -> list[dict[str, str]]:
+    """Return each job's overrides by key. A key that only other jobs override has the value of this job's config."""
+    found = [{key_of(override): override for override in row["overrides"]} for row in jobs]
+    keys = dict.fromkeys(key for each in found for key in each)
+    for row, own in zip(jobs, found, strict=True):
+        if len(own) < len(keys) and "number" in row:
+            identity = files.read_if_whole(Identity, RunFolder(row["run"]).job_identity(row["number"]))
+            own |= {key: text for key in keys.keys() - own.keys() if identity and (text := _as_override(identity, key))}
+    return [{key: own[key] for key in keys if key in own} for own in found]
+
+
+def _as_override(identity: Identity, key: str) -> str | None:
+    value: Any = identity.config
+    for name in key.split("."):
+        value = value.get(name, {}) if isinstance(value, dict) else {}
+    if isinstance(value, int | float) or (isinstance(value, str) and value.isidentifier()):
+        return f"{key}={value}"
+    return None
+
+
 def differing(jobs: Sequence[Row]) -> list[str]:
-    """Return, for each job, those of its overrides that not all jobs share."""
-    shared = set.intersection(*(set(row["overrides"]) for row in jobs)) if len(jobs) > 1 else set()
-    return [" ".join(o for o in row["overrides"] if o not in shared) for row in jobs]
+    """Return, for each job, those of its overrides that not all jobs share. A lone job has all of its own."""
+    found = settings(jobs)
+    shared = set.intersection(*({o.lstrip("+") for o in own.values()} for own in found)) if len(jobs) > 1 else set()
+    return [" ".join(o for o in own.values() if o.lstrip("+") not in shared) for own in found]
+
+
+def has_several_runs(jobs: Sequence[Row]) -> bool:
+    return len({row["run"] for row in jobs}) > 1
+
+
+def overridden_keys(jobs: Sequence[Row]) -> set[str]:
+    return {key_of(override) for row in jobs for override in row["overrides"]}
+
+
+def grouped(jobs: list[Row], over: str) -> list[tuple[list[str], list[Row]]]:
+    """Return each set of one run's jobs that differ only in the key `over`, with the overrides that they share."""
+    if over not in (keys := overridden_keys(jobs)):
+        raise Refused(f"no job overrides '{over}'.{did_you_mean(over, keys)} Name the key of the seed.")
+    groups: dict[tuple[str, ...], tuple[list[str], list[Row]]] = {}
+    for row, own in zip(jobs, settings(jobs), strict=True):
+        shared = [override for key, override in own.items() if key != over]
+        groups.setdefault((row["run"], *(o.lstrip("+") for o in shared)), (shared, []))[1].append(row)
+    return list(groups.values())
 
 
 def group(jobs: list[Row], over: str) -> list[Row]:
     """Return one row for all the completed jobs that differ only in the key `over`, with means and deviations."""
-    keys = {override.partition("=")[0].lstrip("+") for row in jobs for override in row["overrides"]}
-    if over not in keys:
-        raise Refused(f"no job overrides '{over}'.{did_you_mean(over, keys)} Name the key of the seed.")
-    groups = defaultdict(list)
-    for row in jobs:
-        groups[tuple(o for o in row["overrides"] if o.partition("=")[0].lstrip("+") != over)].append(row)
     found = []
-    for overrides, members in groups.items():
+    for overrides, members in grouped(jobs, over):
         done = [row for row in members if row["state"] == "completed"]
         names = dict.fromkeys(["result", *(name for row in done for name in row["metrics"])])
         values = {n: v for n in names if (v := [x for r in done if isinstance(x := value_of(r, n), int | float)])}
         found.append(
             {
-                "overrides": list(overrides),
+                "run": members[0]["run"],
+                "overrides": overrides,
                 "jobs": [row["number"] for row in members],
                 "completed": len(done),
                 "metrics": {name: statistics.fmean(each) for name, each in values.items()},
@@ -112,3 +178,16 @@ def group(jobs: list[Row], over: str) -> list[Row]:
 
 def tally(jobs: list[Row]) -> str:
     return ", ".join(f"{count} {state}" for state, count in Counter(row["state"] for row in jobs).items()) or "no jobs"
+
+
+def best_of_search(run: RunFolder, jobs: list[Row]) -> str | None:
+    """Describe the best trial of the run's search, with overrides that a shell can take, if it has one."""
+    if (search := run.search()) is None:
+        return None
+    values = {row["number"]: value_of(row, search.metric) for row in jobs if row["state"] == State.COMPLETED}
+    values = {number: value for number, value in values.items() if isinstance(_finite(value), int | float)}
+    if not values:
+        return None
+    best = (max if search.maximizes else min)(values, key=values.__getitem__)
+    overrides = shlex.join(next(row["overrides"] for row in jobs if row["number"] == best))
+    return f"The best {plain(search.metric)} is {short(values[best], 20)}, of job {best}:\n  {plain(overrides)}"

@@ -5,8 +5,10 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Collection
+from datetime import datetime
 from pathlib import Path
 
+from orchestrate.console import replay
 from orchestrate.console.lines import LineSplitter
 from orchestrate.console.screen import Screen
 from orchestrate.runs import files
@@ -25,16 +27,16 @@ class Tail:
     """It opens its file for each read. That holds no descriptor, and makes NFS show what is new."""
 
     def __init__(self, path: Path) -> None:
-        self.name, self._path, self._offset = path.name, os.fspath(path), 0
+        self.name, self._path, self.offset = path.name, os.fspath(path), 0
         self.splitter = LineSplitter()
         self.bar_due = 0.0
 
-    def read(self) -> bytes:
+    def read(self, most: int = _CHUNK) -> bytes:
         try:
-            data = files.read_bytes(self._path, self._offset, _CHUNK)
+            data = files.read_bytes(self._path, self.offset, most)
         except FileNotFoundError:
             return b""
-        self._offset += len(data)
+        self.offset += len(data)
         return data
 
 
@@ -50,6 +52,27 @@ class AttemptStream:
         self._to_read: dict[str, None] = {}  # These logs may have grown. They take turns.
         self._unfinished: dict[tuple[int, str], Tail] = {}
         self._map_since: float | None = time.monotonic()
+        self._has_timestamps = False
+        self._written_at: float | None = None  # The lines that are being shown have this time, if it is known.
+        self._last_lines: replay.LastLines | None = None
+
+    def show_past(self, options: replay.Replay, last_lines: replay.LastLines | None, has_ended: bool) -> None:
+        """Show what has been written so far, in the order of time. `last_lines` takes the lines, if given."""
+        self._has_timestamps, self._last_lines = options.timestamps, last_lines
+        self._show_map()
+        names = set(self._folder.names())
+        for written_at, rank, stream, size in replay.writes(self._folder, self._ranks, names):
+            tail, self._written_at = self._tails[rank, stream], written_at
+            while tail.name in names and tail.offset < size and (data := tail.read(min(_CHUNK, size - tail.offset))):
+                self._show(rank, stream, tail.splitter.feed(data))
+        # The rest was written a moment ago, or by a release that kept no times.
+        for stream in ("err", "out"):
+            for rank in range(self._ranks):
+                while self._tails[rank, stream].name in names and self._read((rank, stream)):
+                    pass
+        if has_ended:
+            self.close()
+        self._last_lines = None
 
     def pump(self, names: Collection[str], most_files: int | None = None) -> bool:
         """Show what is new in the files of that listing. Return whether there is more at once."""
@@ -77,6 +100,10 @@ class AttemptStream:
             self._thin(key, tail)
         return len(data)
 
+    def mark_time(self) -> None:
+        """Take what comes next to have been written now."""
+        self._written_at = time.time()
+
     def close(self) -> None:
         self._show_map()
         self._map_since = None
@@ -97,8 +124,12 @@ class AttemptStream:
     def _show(self, rank: int, stream: str, text: str) -> None:
         if not self._is_shown(rank):
             text = "".join(_ERROR.findall(text)) if stream == "err" else ""
-        if text:
-            self._screen.lines(stream, f"{self._label}rank {rank}", rank, text)
+        if not text:
+            return
+        label = f"{self._label}rank {rank}"
+        if self._has_timestamps:
+            label = f"{_timestamp(self._written_at)} {label}"
+        (self._last_lines.add if self._last_lines else self._screen.lines)(stream, label, rank, text)
 
     def _thin(self, key: tuple[int, str], tail: Tail) -> None:
         if self._screen.is_terminal or not tail.splitter.is_bar:
@@ -120,3 +151,7 @@ class AttemptStream:
                 places[str(place)].append(rank)
         parts = [f"{numbered('rank', ranks)} on {place}" for place, ranks in places.items()]
         self._screen.say(f"{self._title}: " + "; ".join(parts if len(parts) <= 8 else [*parts[:7], "..."]))
+
+
+def _timestamp(seconds: float | None) -> str:
+    return "time unknown" if seconds is None else datetime.fromtimestamp(seconds).isoformat(" ", "milliseconds")

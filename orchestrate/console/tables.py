@@ -1,48 +1,86 @@
 """Lays out tables for the terminal."""
 
+import itertools
 import os
+import shutil
+import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TextIO
 
-from orchestrate.console.report import Row, differing
+from orchestrate.console import report
+from orchestrate.console.report import Row
+from orchestrate.runs.folder import shown
 from orchestrate.util.words import duration, plain, short
 
-_MOST_METRICS = 6
 _COLOURS = {"completed": 32, "failed": 31, "running": 36, "stopped": 33, "cancelled": 33}
+_PIPE_COLUMNS = 200
+_WRAPPED, _NARROWEST = ("run", "overrides", "note"), 22
+_LONGEST_NOTE, _LONGEST_LONE_OVERRIDES = 80, 60
 
 
-def job_table(jobs: list[Row], first_metric: str | None = None) -> list[list[str]]:
-    names = _metric_names(jobs, first_metric)
-    table = [["job", "overrides", "state", "attempts", "time", "result", *names, "note"]]
-    for row, overrides in zip(jobs, differing(jobs), strict=True):
+def job_table(jobs: list[Row], names: Sequence[str]) -> list[list[str]]:
+    """Return a table with a column for each of those metrics."""
+
+    def cell(row: Row, name: str) -> str:
+        step = row.get("steps", {}).get(name)
+        return short(row["metrics"].get(name), 20) + ("" if step is None else f" @ {step}")
+
+    table = [["run", "job", "overrides", "state", "attempts", "time", "result", *names, "note"]]
+    for row, run, overrides in zip(jobs, _runs(jobs), report.differing(jobs), strict=True):
         note = row["failure"]["message"] if row["failure"] else row["note"] or "; ".join(row["warnings"])
-        table.append(
-            [
-                *(str(row["number"]), overrides, row["state"], str(row["attempts"]), duration(row["seconds"])),
-                short(row["result"], 30),
-                *(short(row["metrics"].get(name), 20) for name in names),
-                note if len(note) <= 80 else note[:77] + "...",
-            ]
-        )
+        if len(jobs) == 1:  # They tell it from no other job.
+            overrides = _cut(overrides, _LONGEST_LONE_OVERRIDES)
+        lead = [run, str(row["number"]), overrides, row["state"], str(row["attempts"]), duration(row["seconds"])]
+        table.append([*lead, short(row["result"], 30), *(cell(row, n) for n in names), _cut(note, _LONGEST_NOTE)])
     return table
 
 
-def group_table(groups: list[Row], first_metric: str | None) -> list[list[str]]:
-    names = _metric_names(groups, first_metric)
-
+def group_table(groups: list[Row], names: Sequence[str]) -> list[list[str]]:
     def cell(row: Row, name: str) -> str:
         deviation = f" ± {row['deviations'][name]:.2g}" if name in row["deviations"] else ""
         return short(row["metrics"].get(name), 20) + deviation
 
-    return [["overrides", "completed", *names]] + [
-        [overrides, f"{row['completed']} of {len(row['jobs'])}", *(cell(row, name) for name in names)]
-        for row, overrides in zip(groups, differing(groups), strict=True)
+    return [["run", "overrides", "completed", *names]] + [
+        [run, overrides, f"{row['completed']} of {len(row['jobs'])}", *(cell(row, name) for name in names)]
+        for row, run, overrides in zip(groups, _runs(groups), report.differing(groups), strict=True)
     ]
 
 
-def _metric_names(jobs: Sequence[Row], first: str | None) -> list[str]:
-    names = dict.fromkeys(name for row in jobs for name in row["metrics"])
-    return sorted(names, key=lambda name: name != first)[:_MOST_METRICS]
+def _runs(rows: list[Row]) -> list[str]:
+    has_several = report.has_several_runs(rows)
+    return [shown(Path(row["run"])) if has_several else "" for row in rows]
+
+
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def results(rows: list[Row], stream: TextIO, first: str | None = None, has_all: bool = False) -> str:
+    """Lay out jobs or groups within the terminal's width. Name the metrics that have no room, unless `has_all`."""
+    names = sorted(report.metric_names(rows), key=lambda name: name != first)
+    make = group_table if rows and "jobs" in rows[0] else job_table
+    table, width = make(rows, names), shutil.get_terminal_size((_PIPE_COLUMNS, 0)).columns
+    start = len(table[0]) - len(names) - (make is job_table)  # The metrics' columns begin here.
+    columns = [list(map(plain, column)) for column in zip(*table, strict=True)]
+    widths = [max(map(len, column)) if any(column[1:]) else 0 for column in columns]
+    wrapped = [i for i, column in enumerate(columns) if column[0] in _WRAPPED and not start <= i < start + len(names)]
+
+    def excess(widths: list[int]) -> int:
+        return sum(each + 2 for each in widths if each) - 2 - width
+
+    left_out: list[str] = []
+    for index in () if has_all else reversed(range(start + 1, start + len(names))):
+        if excess([min(each, _NARROWEST) if i in wrapped else each for i, each in enumerate(widths)]) > 0:
+            left_out.insert(0, columns[index][0])
+            widths[index] = 0
+    while excess(widths) > 0 and widths[widest := max(wrapped, key=widths.__getitem__)] > _NARROWEST // 2:
+        widths[widest] -= 1
+    kept = [(column, each) for column, each in zip(columns, widths, strict=True) if each]
+    cells = [[[t] if len(t) <= each else textwrap.wrap(t, each) for t in column] for column, each in kept]
+    lines = [list(line) for row in zip(*cells, strict=True) for line in itertools.zip_longest(*row, fillvalue="")]
+    note = f"No room for {', '.join(left_out)}. Choose with --metrics, or see all with --csv." if left_out else ""
+    return "\n".join([render(lines, stream) if lines else "", *textwrap.wrap(note, width, break_long_words=False)])
 
 
 def without_empty_columns(table: list[list[str]]) -> list[list[str]]:

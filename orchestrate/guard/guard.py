@@ -12,6 +12,7 @@ from typing import Any
 
 from orchestrate.guard import rank_environment
 from orchestrate.guard.link import Link
+from orchestrate.guard.log_times import LogTimes
 from orchestrate.guard.profiler import Profiler
 from orchestrate.guard.progress import Progress
 from orchestrate.guard.rank_watch import RankWatch
@@ -30,6 +31,7 @@ _POLL_S = 0.5
 _CLEAN_UP_S = 1.2  # A rank that has raised gets this long for its atexit handlers.
 _STRAY_CHECK_S = 15
 _CONNECT_S = 120
+_SAVE_TIMES_S, _TIMES_SAVED_PER_S = 0.3, 10  # The second limit is for all of a job's ranks together.
 
 
 def main(run_path: str, job_number: str, attempt_number: str, rank_number: str, *options: str) -> int:
@@ -70,6 +72,7 @@ class _Guard:
         self._gpu_was_used = False
         self._strays: list[str] = []
         self._flushed = [0, 0]
+        self._times_due = 0.0
         system.adopt_orphans()
 
     def start_rank(self, attempt: Attempt) -> None:
@@ -93,11 +96,11 @@ class _Guard:
         os.close(theirs)
         self._watch = RankWatch(self._pid, ours, dumps)
         self._progress = Progress(self._watch, self._log_sizes, self._job.settings.pulse_interval_s)
-        patterns, metrics_file = (
-            self._job.settings.metric_patterns,
-            metrics.file_of(self._run.metrics(self._job.number), self._number),
-        )
-        self._scraper = Scraper(patterns, self._log_paths, metrics_file) if patterns else None
+        self._times = LogTimes(self._folder.log(self._number, "times"), self._log_paths, self._log_sizes)
+        self._scraper = None
+        if patterns := self._job.settings.metric_patterns:
+            metrics_file = metrics.file_of(self._run.metrics(self._job.number), self._number)
+            self._scraper = Scraper(patterns, self._log_paths, metrics_file, self._folder.number)
         self._signaller = Signaller(self._pid, self._watch, self._is_remote)
         self._record("placement", Placement(_host(), own, self._pid))
 
@@ -107,6 +110,9 @@ class _Guard:
         env = rank_environment.for_rank(os.environ, self._job, attempt, self._number)
         env["TORCHELASTIC_RESTART_COUNT"] = str(self._folder.number - self._job.first_attempt)
         env[environment.JOB_ID] = attempt.id
+        env[environment.ATTEMPT] = str(self._folder.number)
+        if self._job.parent:
+            env[environment.PARENT] = self._job.parent
         env[environment.JOB_DIR] = os.path.normpath(self._run.path / attempt.dir)
         env[environment.METRICS] = str(self._run.metrics(self._job.number))
         env["SUBMITIT_FOLDER"] = str(self._run.path / self._job.settings.submitit_folder)
@@ -137,7 +143,7 @@ class _Guard:
             elif self._profiler:
                 pause = self._profiler.pause()
             listened = [] if self._link.is_closed else [self._link.socket.fileno()]
-            self._heed(signals.wait(pause if pause > 0 else 0.05, *listened)[0])
+            self._heed(self._times.wait(signals, pause if pause > 0 else 0.05, *listened))
             messages = self._link.receive()
             if self._link.is_closed:
                 self._kill_at = 0
@@ -204,6 +210,10 @@ class _Guard:
         if self._scraper and (grown or is_last):
             with self._using_files(), contextlib.suppress(OSError):
                 self._scraper.read(to_the_end=is_last)
+        if is_last or (self._times.has_news and time.monotonic() >= self._times_due):
+            self._times_due = time.monotonic() + _SAVE_TIMES_S + self._job.size.ranks / _TIMES_SAVED_PER_S
+            with self._using_files():
+                self._times.save()
         if grown and self._is_remote:
             with self._using_files(), contextlib.suppress(OSError):
                 for index in grown:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import time
 from pathlib import Path
 
 from orchestrate.runs import files
@@ -11,8 +12,9 @@ _CHUNK = 1 << 20
 
 
 class Scraper:
-    def __init__(self, patterns: list[str], logs: list[Path], metrics_file: Path) -> None:
+    def __init__(self, patterns: list[str], logs: list[Path], metrics_file: Path, attempt: int) -> None:
         self._patterns, self._metrics_file = list(map(re.compile, patterns)), metrics_file
+        self._attempt = attempt
         self._offsets = dict.fromkeys(logs, 0)
 
     def read(self, to_the_end: bool = False) -> None:
@@ -35,5 +37,5 @@ class Scraper:
             for name, text in match.groupdict().items():
                 with contextlib.suppress(ValueError, TypeError):  # The group is empty, or holds no number.
                     values[name] = int(text) if text and text.isdecimal() else float(text)
-        step = values.pop("step", None)
-        return json.dumps({"step": step, "metrics": values}) if values else None
+        row = {"step": values.pop("step", None), "metrics": values, "time": time.time(), "attempt": self._attempt}
+        return json.dumps(row) if values else None

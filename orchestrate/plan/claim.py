@@ -18,6 +18,8 @@ from orchestrate.runs.records import Identity, Job, Run
 from orchestrate.util.errors import Refused
 from orchestrate.util.system import ProcessId
 
+_LONGEST_PLANNING_S = 120
+
 
 class Taken(Refused):
     """Another run holds the folder."""
@@ -59,7 +61,34 @@ def take(run: RunFolder, name: str, is_open_ended: bool = False) -> None:
             record = Run(records.FORMAT, name, time.time(), None, *_git_state())
         run.create()
         run.waiting.unlink(missing_ok=True)
-        files.write(run.record, replace(record, launcher=me, is_open_ended=is_open_ended))
+        files.write(run.record, replace(record, launcher=me, planner=me, is_open_ended=is_open_ended))
+
+
+def join(run: RunFolder, leads_search: bool = False) -> None:
+    """Wait until no other command is choosing jobs for the run, which may be live, and take that turn."""
+    run.require_ours()
+    me = ProcessId.own()
+    while True:
+        with run.locked():
+            record = run.read()
+            if record.is_open_ended and _is_another(record.launcher) and (leads_search or not run.search()):
+                raise Taken(f"a sweeper or a search is adding jobs to {run}. Wait for it, or `cancel` it.")
+            if not _is_being_planned(run, record):
+                record = replace(record, launcher=me, is_open_ended=True) if leads_search else record
+                files.write(run.record, replace(record, planner=me))
+                return
+        time.sleep(0.1)
+
+
+def _is_another(process: ProcessId | None) -> bool:
+    return bool(process and process != ProcessId.own() and process.alive())
+
+
+def _is_being_planned(run: RunFolder, record: Run) -> bool:
+    """A command on another host cannot be seen, and is waited for only so long."""
+    if record.planner and record.planner.alive() is None:
+        return time.time() - run.record.stat().st_mtime < _LONGEST_PLANNING_S
+    return _is_another(record.planner)
 
 
 @contextlib.contextmanager
@@ -74,6 +103,8 @@ def given_up_on_error(run: RunFolder) -> Iterator[None]:
                 run.path.rmdir()
                 if run.path.parent.parent.name in ("outputs", "multirun"):
                     run.path.parent.rmdir()
+        elif os.path.exists(run.record):
+            run.end_planning()
         raise
 
 
@@ -83,7 +114,7 @@ def require_same_jobs(run: RunFolder, identities: Mapping[int, Identity]) -> Non
         if lines := identity.differences(identity.recorded(run, number), identities[number]):
             raise Taken(
                 "\n  ".join([f"{run} holds the results of job {number} with another config:", *lines])
-                + "\nUse another hydra.sweep.dir, or `resume` to continue that run as it was."
+                + "\nUse another hydra.sweep.dir, --into to add to that run, or `resume` to continue it."
             )
 
 
@@ -93,8 +124,8 @@ def require_free(run: RunFolder, name: str | None = None) -> None:
         return
     if name and run.job_numbers() and run.read().name != name:
         raise Taken(f"{run} holds another run.")
-    launcher = run.read().launcher
-    if (launcher and launcher != ProcessId.own() and launcher.alive()) or control.is_live(run):
+    record = run.read()
+    if _is_another(record.launcher) or _is_another(record.planner) or control.is_live(run):
         raise Taken(
             f"the run in {run} is live, or cannot be seen from here. "
             "Wait for it or `cancel` it, or use another hydra.sweep.dir."

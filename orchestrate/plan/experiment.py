@@ -88,3 +88,10 @@ def merge(lines: list[Line], typed: list[str]) -> tuple[list[str], dict[str, str
             override = replaced[: replaced.index(key_of(replaced))] + override
         merged.append(override)
     return [*(line.override for line in kept), *merged], {key_of(line.override): line.origin for line in kept}
+
+
+def on_top(below: list[Line], above: list[Line]) -> list[Line]:
+    """Return both lists as one, in which the upper wins."""
+    overrides, origins = merge(below, [line.override for line in above])
+    origins |= {key_of(line.override): line.origin for line in above}
+    return [Line(override, origins[key_of(override)]) for override in overrides]

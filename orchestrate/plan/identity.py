@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -15,16 +16,28 @@ from orchestrate.runs.records import Identity, Program
 from orchestrate.util.words import short
 
 _MOST_SHOWN = 8
-_UNSET = object()
+UNSET = "(not set)"
 
 
-def of(config: DictConfig, program: Program) -> Identity:
+def of(config: DictConfig, program: Program, continued: str | None = None) -> Identity:
+    values, env = values_of(config), OmegaConf.to_container(config.hydra.job.env_set)
+    return replace(of_values(values, env, program), continued=continued)
+
+
+def values_of(config: DictConfig) -> Any:
     keys = [key for key in config if key != "hydra"]
-    values = OmegaConf.to_container(OmegaConf.masked_copy(config, keys), enum_to_str=True)  # type: ignore[arg-type]
-    env = OmegaConf.to_container(config.hydra.job.env_set)
+    return OmegaConf.to_container(OmegaConf.masked_copy(config, keys), enum_to_str=True)  # type: ignore[arg-type]
+
+
+def of_values(values: Any, env: Any, program: Program) -> Identity:
     values, env = json.loads(json.dumps([values, env], default=str))
     name = "" if program.kind == "function" else os.path.basename(program.target)
     return Identity(values, env, name, program.argv if program.kind == "script" else [])
+
+
+def key(identity: Identity) -> str:
+    """Return a text that is equal for two jobs just when they are the same job."""
+    return json.dumps(flat(identity), sort_keys=True)
 
 
 def recorded(run: RunFolder, number: int) -> Identity:
@@ -37,18 +50,27 @@ def recorded(run: RunFolder, number: int) -> Identity:
         raise files.Damaged(f"cannot read {run.job_config(number)} ({error}). Use another hydra.sweep.dir.") from None
 
 
+def pairs(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Return both values of each flat key that differs."""
+    found = {key: (old.get(key, UNSET), new.get(key, UNSET)) for key in old | new}
+    found = {key: pair for key, pair in found.items() if repr(pair[0]) != repr(pair[1])}
+    for key in found.keys() & compat.ADDED_TO_CONF.keys():
+        found[key] = (old.get(key, compat.ADDED_TO_CONF[key]), new.get(key, compat.ADDED_TO_CONF[key]))
+    return found
+
+
 def differences(before: Identity, now: Identity) -> list[str]:
     """Return a line for each key that differs."""
-    old, new = dict(_flat(before)), dict(_flat(now))
-    old |= {key: value for key, value in compat.ADDED_TO_CONF.items() if key in new and key not in old}
-    lines = [
-        f"{key}: {_shown(old.get(key, _UNSET))} there, {_shown(new.get(key, _UNSET))} here"
-        for key in old | new
-        if repr(old.get(key, _UNSET)) != repr(new.get(key, _UNSET))
-    ]
+    found = pairs(flat(before), flat(now))
+    lines = [f"{key}: {shown(old)} there, {shown(new)} here" for key, (old, new) in found.items()]
     if len(lines) > _MOST_SHOWN:
         return [*lines[:_MOST_SHOWN], f"and {len(lines) - _MOST_SHOWN} more"]
     return lines
+
+
+def flat(identity: Identity) -> dict[str, Any]:
+    """A key that conf/ has gained is left out while it has the value that older jobs had."""
+    return {key: value for key, value in _flat(identity) if compat.ADDED_TO_CONF.get(key, UNSET) != value}
 
 
 def _flat(identity: Identity) -> Iterator[tuple[str, Any]]:
@@ -61,10 +83,11 @@ def _flat(identity: Identity) -> Iterator[tuple[str, Any]]:
         else:
             yield key, value
     yield from (("the program", identity.program), ("the script's arguments", identity.arguments))
+    yield "the job that it continues", identity.continued
 
 
-def _shown(value: Any) -> str:
-    if value is _UNSET:
+def shown(value: Any) -> str:
+    if value is UNSET:
         return "not set"
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= 100 else short(value, 100)

@@ -1,11 +1,12 @@
 """Composes each point of a sweep, once, into a job that has been checked."""
 
 import functools
+import itertools
 import os
 import re
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from orchestrate.backends import sizes
 from orchestrate.backends.protocol import Backend, Sizing
 from orchestrate.hydra import hydra_hooks
 from orchestrate.plan import built_in, explain, identity, scripts
+from orchestrate.plan.pins import Pins
 from orchestrate.rank import hydra_job
 from orchestrate.runs.folder import JOB_ID, RunFolder
 from orchestrate.runs.records import Identity, Job, Program
@@ -24,6 +26,13 @@ from orchestrate.runs.settings import Settings
 from orchestrate.util import gpus, pickling
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import key_of, literal
+
+Numbering = Callable[[Identity], int | None]  # It gives a job its number, or None to leave it out.
+
+
+def counting_from(first: int) -> Numbering:
+    numbers = itertools.count(first)
+    return lambda _: next(numbers)
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,8 @@ class Source:
     program: Program
     is_built_in: bool = False  # The config is conf/.
     origins: Mapping[str, str] = field(default_factory=dict)  # Each key from an experiment file has its FILE:LINE.
+    pins: Pins | None = None
+    continued: str | None = None  # Each job begins with a copy of this folder.
 
 
 class Planner:
@@ -53,10 +64,12 @@ class Planner:
         self._defaults = functools.cache(lambda groups: self._compose(list(groups)))
         self.notes: dict[str, None] = {}
 
-    def plan(self, points: Sequence[Sequence[str]], first_number: int) -> list[Planned]:
+    def plan(self, points: Sequence[Sequence[str]], number_for: Numbering, together: int = 0) -> list[Planned]:
+        """`together` is how many jobs will share the machine, where that is more than these."""
         planned, said = [], time.monotonic()
         for index, overrides in enumerate(points):
-            planned.append(self._plan(list(overrides), first_number + index, len(points)))
+            if one := self._plan(list(overrides), number_for, together or len(points)):
+                planned.append(one)
             if time.monotonic() - said > 3:
                 said = time.monotonic()
                 print(f"checked {index + 1} of {len(points)} jobs", file=sys.stderr)
@@ -65,19 +78,26 @@ class Planner:
     def _compose(self, overrides: list[str]) -> DictConfig:
         return self._source.loader.load_sweep_config(self._master, overrides)  # type: ignore[no-any-return]
 
-    def _plan(self, overrides: list[str], number: int, count: int) -> Planned:
+    def _plan(self, overrides: list[str], number_for: Numbering, count: int) -> Planned | None:
         origins, arguments = self._source.origins, []
         try:
             config = self._compose(overrides)
         except explain.CONFIG_ERRORS as error:
             raise explain.refusal(error, overrides, self._compose, origins) from None
+        if self._source.pins and (pinned := self._source.pins.apply(config)):
+            self.notes[f"the config files have changed since; these keep their earlier values: {', '.join(pinned)}"] = (
+                None
+            )
         with open_dict(config.hydra):
-            config.hydra.job.num, config.hydra.job.id = number, JOB_ID
             # The run did not get the folder that its config names.
             if _raw(self._master.hydra.sweep)["dir"] == literal(self._run.path):
                 config.hydra.sweep.dir = literal(self._run.path)
             for name in config.hydra.job.env_copy:  # These may be secrets, and the rank has them in its environment.
                 del config.hydra.job.env_set[name]
+            known_as = identity.of(config, self._program, self._source.continued)
+            if (number := number_for(known_as)) is None:
+                return None
+            config.hydra.job.num, config.hydra.job.id = number, JOB_ID
         try:
             with hydra_hooks.current_config(config):
                 job = self._job(config, overrides, number, count)
@@ -99,7 +119,7 @@ class Planner:
         # The user's task comes first.
         targets = [found[key] for key in sorted(found, key=lambda key: key != "task._target_")]
         pickled = pickling.dumps((config, targets), same_program=self._program.kind != "function")
-        return Planned(job, pickled, identity.of(config, self._program), arguments)
+        return Planned(job, pickled, known_as, arguments)
 
     def _job(self, config: DictConfig, overrides: list[str], number: int, count: int) -> Job:
         hydra = config.hydra

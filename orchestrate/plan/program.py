@@ -15,7 +15,7 @@ from orchestrate.plan.snapshot import Snapshot
 from orchestrate.rank.program import task_name
 from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
-from orchestrate.runs.records import Program
+from orchestrate.runs.records import Program, Provenance
 from orchestrate.util import pickling
 from orchestrate.util.errors import Refused
 
@@ -40,10 +40,18 @@ def detect(task_function: Any) -> Program:
     return Program("function", os.path.abspath(source or "."), sys.argv[1:], os.getcwd(), _search_path())
 
 
-def record(run: RunFolder, program: Program, code: Snapshot | None, context: HydraContext, task_function: Any) -> int:
+def record(
+    run: RunFolder,
+    program: Program,
+    code: Snapshot | None,
+    origin: Provenance,
+    context: HydraContext,
+    task_function: Any,
+) -> int:
     """Record the program, its snapshot and Hydra's state. Return the number of this launch."""
     launch = run.launch(number := run.new_launch())
     snapshot = code.write(launch) if code else {}
+    files.write(launch.provenance, origin)
     library = os.path.dirname(os.__file__)
     pythons = [
         library,

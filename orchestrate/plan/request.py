@@ -3,6 +3,19 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+PRUNERS = ("halving", "median", "none")
+
+
+@dataclass(frozen=True)
+class SearchRequest:
+    """What is left out comes from the search that it adds to, or has its default."""
+
+    trials: int
+    maximize: str | None = None
+    minimize: str | None = None
+    pruner: str | None = None
+    seed: int | None = None
+
 
 @dataclass(frozen=True)
 class Request:
@@ -18,6 +31,11 @@ class Request:
     dry_run: bool = False
     debug_job: int | None = None
     hydra_flags: dict[str, str | bool] = field(default_factory=dict)  # They are keyed as in `config-name`.
+    into: str | None = None
+    from_job: str | None = None
+    continues: bool = False
+    search: SearchRequest | None = None
+    resumption: "Resumption | None" = None  # This request goes on with a search, for that `resume`.
 
     @property
     def only_shows(self) -> bool:

@@ -11,24 +11,29 @@ from orchestrate.hydra import hydra_hooks
 from orchestrate.util.errors import Refused
 
 
-def points(config: DictConfig, config_loader: Any, limit: int) -> list[list[str]]:
+def parsed(config: DictConfig, config_loader: Any) -> list[Override]:
+    """Return the sweep's overrides: those in the config, and those that were typed."""
     params = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
     typed: Any = OmegaConf.to_container(config.hydra.overrides.task, resolve=False)
-    overrides = OverridesParser.create(config_loader).parse_overrides([*params, *typed])
-    count = math.prod({override.get_key_element(): _count(override) for override in overrides}.values())
+    return OverridesParser.create(config_loader).parse_overrides([*params, *typed])
+
+
+def points(config: DictConfig, config_loader: Any, limit: int) -> list[list[str]]:
+    overrides = parsed(config, config_loader)
+    count = math.prod({override.get_key_element(): count_of(override) for override in overrides}.values())
     if count > limit:
         raise Refused(f"the sweep has {count:,} jobs, over the limit of {limit:,}. Raise hydra.launcher.max_jobs.")
     if count == 0:
-        empty = next(override.input_line for override in overrides if _count(override) == 0)
+        empty = next(override.input_line for override in overrides if count_of(override) == 0)
         raise Refused(f"'{empty}' has no values, so the sweep has no jobs. Give it at least one.")
     return hydra_hooks.expand(overrides)
 
 
-def _count(override: Override) -> int:
+def count_of(override: Override) -> int:
     if not override.is_sweep_override():
         return 1
     if not override.is_discrete_sweep():
-        raise Refused(f"'{override.input_line}' is an interval, which needs a sweeper such as hydra/sweeper=optuna.")
+        raise Refused(f"'{override.input_line}' is an interval, which needs --search, or a sweeper such as Optuna's.")
     if isinstance(sweep := override.value(), RangeSweep):
         if not sweep.step:
             raise Refused(f"'{override.input_line}' has a step of 0. Give it another.")

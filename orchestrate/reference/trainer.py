@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import math
+import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,13 +41,13 @@ def train(cfg: DictConfig) -> float | None:
     autocast = torch.autocast(me.device.type, dtype, enabled=dtype is not None)
 
     if task.evaluate:
-        step = orchestrate.Checkpoints(model=model).load(task.evaluate)
+        step = orchestrate.Checkpoints(model=model).load(_checkpoint(task.evaluate, me))
         scores = _evaluate(model, val_batches, me.device, autocast)
         Reporter(me, 0).metrics(step, f"step {step}", **scores)
         return scores["val_accuracy"]
 
     if task.get("init_from"):  # An older run's config lacks these two keys.
-        orchestrate.Checkpoints(model=model).load(task.init_from)
+        orchestrate.Checkpoints(model=model).load(_checkpoint(task.init_from, me))
     is_sharded = _is_sharded(task.get("parallel", "ddp"))
     parallel = _sharded(model, me) if is_sharded else _replicated(model, me, train_set)
     task.total_steps = task.epochs * math.ceil(len(batches) / task.accumulate)  # type: ignore[arg-type]
@@ -57,8 +59,13 @@ def train(cfg: DictConfig) -> float | None:
     checkpoints = orchestrate.Checkpoints(
         keep=task.keep, model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler, batches=batches
     )
+    keys = {"lr", "initial_lr", *cfg.optimizer}
+    groups = [{key: value for key, value in group.items() if key in keys} for group in optimizer.param_groups]
+    schedule = scheduler and scheduler.state_dict()
     if step := checkpoints.load():
         print(f"resuming from step {step}")
+        if me.parent:
+            _follow_new_config(optimizer, groups, scheduler, schedule, step)
 
     # Read once: a config look-up takes as long as a small layer.
     accumulate, clip, every, epochs = task.accumulate, task.clip, task.checkpoint_every, task.epochs
@@ -107,6 +114,24 @@ def train(cfg: DictConfig) -> float | None:
         scores = _evaluate(model, val_batches, me.device, autocast)
         reporter.metrics(step, f"step {step}", **scores)
     return scores["val_accuracy"]
+
+
+def _checkpoint(name: str, me: Any) -> Path:
+    """A job that was made `--from` another may name that one's checkpoint, as in `best.pt`."""
+    parents = me.parent and me.parent / "checkpoints" / name
+    return Path(parents if parents and parents.exists() else name)
+
+
+def _follow_new_config(optimizer: Any, groups: list[dict[str, Any]], scheduler: Any, schedule: Any, step: int) -> None:
+    """The parent's checkpoint holds its learning rate and schedule too. Put this job's own in their place."""
+    for group, configured in zip(optimizer.param_groups, groups, strict=True):
+        group.update(configured)
+    if scheduler:
+        scheduler.load_state_dict(schedule)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch expects a step of the optimizer in between.
+            for _ in range(step):
+                scheduler.step()
 
 
 @torch.no_grad()
@@ -171,7 +196,8 @@ def _sharded(model: torch.nn.Module, me: Any) -> Any:
 def _require_finite(loss: torch.Tensor, step: int) -> None:
     if not loss.isfinite():
         raise FloatingPointError(
-            f"the loss is not finite by step {step}. Lower optimizer.lr, set task.clip, or use task.precision=fp32."
+            f"the loss is not finite by step {step}. Lower optimizer.lr, set task.clip, or use task.precision=fp32: "
+            "launch with --from and this job's folder."
         )
 
 

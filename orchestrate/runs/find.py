@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from orchestrate.runs import files, records
-from orchestrate.runs.folder import MARKER, RunFolder
+from orchestrate.runs.folder import JOB_ID, MARKER, AttemptFolder, RunFolder
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import did_you_mean
 
@@ -41,19 +41,45 @@ def recent() -> list[RunFolder]:
 
 def find(word: str | None) -> RunFolder:
     """Return the run in that folder, or the latest of that name, or the latest of all."""
-    if word and (Path(word) / MARKER).exists():
-        runs = [RunFolder(word)]
-    elif word:
-        names = {run: _name(run) for run in recent()}
-        runs = [run for run, name in names.items() if name == word]
-        runs = runs or _newest_first({marker.parent for marker in Path(word).glob(f"*/{MARKER}")})
-        if not runs:
-            nearest = did_you_mean(word, names.values())
-            raise Refused(f"no run has the folder or the name '{word}'.{nearest} `list` shows the runs.")
-    elif not (runs := list(itertools.islice((run for run in recent() if _name(run) != DOCTOR), 1))):
+    if not (runs := matching(word)) and word:
+        nearest = did_you_mean(word, map(_name, recent()))
+        raise Refused(f"no run has the folder or the name '{word}'.{nearest} `list` shows the runs.")
+    if not runs:
         raise Refused("no run was launched from this directory. Give a run's folder.")
     runs[0].read()
     return runs[0]
+
+
+def matching(word: str | None) -> list[RunFolder]:
+    """Return the runs that a word may mean, the latest first."""
+    if not word:
+        return list(itertools.islice((run for run in recent() if _name(run) != DOCTOR), 1))
+    if (Path(word) / MARKER).exists():
+        return [RunFolder(word)]
+    named = [run for run in recent() if _name(run) == word]
+    return named or _newest_first({marker.parent for marker in Path(word).glob(f"*/{MARKER}")})
+
+
+def job_in(folder: str | os.PathLike[str]) -> tuple[RunFolder, records.Job]:
+    """Return the job that has this folder. A run's own folder will do where it has only one job."""
+    path = Path(folder).resolve()
+    run = next((RunFolder(above) for above in (path, *path.parents) if (above / MARKER).exists()), None)
+    if run is None:
+        raise Refused(f"{folder} is no job's folder. Give one such as outputs/NAME/TIME/0.")
+    numbers, attempts = run.job_numbers(), run.attempts()
+    jobs = [job for job in map(run.job, numbers) if dir_of(run, job, attempts[job.number]).resolve() == path]
+    if path == run.path and len(numbers) == 1:
+        return run, run.job(0)
+    if len(jobs) != 1:
+        whose = f"the folder of {len(jobs)} jobs" if jobs else "no job's folder"
+        raise Refused(f"{folder} is {whose}. `status --csv` shows each job's, as dir.")
+    return run, jobs[0]
+
+
+def dir_of(run: RunFolder, job: records.Job, attempts: list[AttemptFolder]) -> Path:
+    """A folder that is named after the job's id is known only from its first attempt."""
+    first = next(filter(None, (each.read() for each in attempts)), None) if JOB_ID in job.dir else None
+    return Path(os.path.normpath(run.path / (first or job).dir))
 
 
 def _name(run: RunFolder) -> str:

@@ -14,8 +14,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrate.runs import files, records
-from orchestrate.runs.records import Attempt, Job, Placement, Program, Run, State, Verdict
+from orchestrate.runs.records import Attempt, Job, Placement, Program, Run, Search, State, Verdict
 from orchestrate.util.errors import Refused
+from orchestrate.util.system import ProcessId
 
 MARKER = ".orchestrate"
 JOB_ID = "{job-id}"  # It stands in a job's folder name until the job has an id.
@@ -29,6 +30,10 @@ class RunFolder:
         self.record = self.meta / "run.json"
         self.queue_log = self.meta / "queue.log"
         self.waiting = self.meta / "waiting.txt"
+        self.search_record = self.meta / "search.json"
+        self.search_cancel_request = self.meta / "search.cancel"
+        self.search_log = self.meta / "search.log"
+        self.study = self.path / "optuna-journal.log"
         self._jobs = self.meta / "jobs"
         self._attempts = self.meta / "attempts"
 
@@ -98,8 +103,15 @@ class RunFolder:
         """New ones count all at once, so that a part of a sweep can never pass for the whole."""
         for job in jobs:
             files.write(self.job_record(job.number), job)
-        if (count := max(job.number for job in jobs) + 1) > (run := self.read()).jobs:
-            files.write(self.record, replace(run, jobs=count))
+        self.end_planning(max(job.number for job in jobs) + 1)
+
+    def end_planning(self, count: int = 0) -> None:
+        """Let the run have at least that many jobs, and let other commands add theirs."""
+        if (run := self.read()).planner == ProcessId.own() or count > run.jobs:
+            files.write(self.record, replace(run, jobs=max(count, run.jobs), planner=None))
+
+    def search(self) -> Search | None:
+        return files.read(Search, self.search_record) if self.search_record.name in files.listing(self.meta) else None
 
     def job_record(self, number: int) -> Path:
         return self._jobs / f"{number}.json"
@@ -177,6 +189,10 @@ class LaunchFolder:
         return self.path / "hydra.pkl"
 
     @property
+    def provenance(self) -> Path:
+        return self.path / "provenance.json"
+
+    @property
     def code(self) -> Path:
         return self.path / "code"
 
@@ -213,6 +229,10 @@ class AttemptFolder:
     @property
     def cancel_request(self) -> Path:
         return self.path / "cancel.request"
+
+    @property
+    def prune_request(self) -> Path:
+        return self.path / "prune.request"
 
     @property
     def growth(self) -> Path:
@@ -263,7 +283,7 @@ class AttemptFolder:
         return self.path / "ranks"
 
     def log(self, rank: int, stream: str) -> Path:
-        """`stream` is out, err or traceback."""
+        """`stream` is out, err, traceback or times."""
         return self.path / f"rank{rank}.{stream}"
 
     def of_rank(self, rank: int, record: str) -> Path:

@@ -16,7 +16,8 @@ _GPU_FAULT = (
 _HINTS = {
     _GPU_FAULT: "The GPU or its driver has failed, not the program. Tell the machine's administrator, and `resume`.",
     r"CUDA out of memory|CUDA error: out of memory|OutOfMemoryError": (
-        "The GPU's memory ran out. Lower the batch size (accumulate gradients to keep its effect), use "
+        "The GPU's memory ran out. Launch --from the job's folder, and "
+        "lower the batch size (accumulate gradients to keep its effect), use "
         "mixed precision, or run `doctor` to see who else uses the GPU."
     ),
     r"devices? (are|is|\(s\) is/are) busy or unavailable|device\(s\) is/are busy or unavailable": (

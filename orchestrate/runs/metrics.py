@@ -1,6 +1,7 @@
 """Reads what `orchestrate.log` wrote: a file of JSON lines for each rank that logs."""
 
 import json
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,7 +10,8 @@ from typing import Any
 
 from orchestrate.runs import files
 
-_CHUNK = 1 << 22
+_CHUNK = 1 << 18
+_NUMBERS = (int, float)
 
 
 @dataclass(frozen=True)
@@ -38,25 +40,79 @@ def save_summary(folder: Path) -> None:
 
 
 def curve(folder: Path, name: str) -> list[tuple[float, float]]:
-    """(step, value) pairs. A step that a later attempt took again has its later value."""
-    points = [(row["step"], row["metrics"].get(name)) for row in history(folder)]
-    return [(step, value) for step, value in points if isinstance(value, int | float)]
+    """Return (step, value) pairs in order. A step that a later attempt took again has its later value."""
+    return _numbers(_series(folder, name)[name])
+
+
+def at(folder: Path, mode: str) -> dict[str, tuple[Any, Any]]:
+    """Return each metric's `last`, `max` or `min` as a (step, value) pair. Of equal values the first counts."""
+    found = {}
+    for name, values in _series(folder).items():
+        numbers = [point for point in _numbers(values) if not math.isnan(point[1])]
+        if mode == "last" or not numbers:
+            found[name] = next(reversed(values.items()))
+        else:
+            found[name] = (max if mode == "max" else min)(numbers, key=lambda point: point[1])
+    return found
 
 
 def history(folder: Path) -> list[dict[str, Any]]:
-    """Return a row for each step, in order. A step that a later attempt took again has its later values.
+    """Return a row for each step, in order. A step that a later attempt took again has its later values."""
+    steps: dict[Any, dict[str, Any]] = {}
+    for step, name, row in _values(folder):
+        entry = steps.setdefault(step, {"step": step, "metrics": {}})
+        entry.update(time=row.get("time"), attempt=row.get("attempt"))
+        entry["metrics"][name] = row["metrics"][name]
+    return [steps[step] for step in sorted(steps, key=lambda step: (isinstance(step, str), step))]
 
-    Calls without a step are numbered for each metric as they come.
-    """
-    steps: dict[Any, dict[str, Any]] = defaultdict(dict)
+
+class Watcher:
+    """It reads one metric of a running job, bit by bit."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder, self._name = folder, name
+        self._offsets: Counter[int] = Counter()
+        self._values: dict[int, dict[Any, Any]] = defaultdict(dict)
+
+    def values(self) -> list[float]:
+        """Return one value for each step so far, from the lowest rank that logs the metric."""
+        for rank in _ranks(self._folder):
+            values = self._values[rank]
+            for rows, end in _rows(file_of(self._folder, rank), self._offsets[rank]):
+                self._offsets[rank] = end
+                for row in rows:
+                    if isinstance(value := row["metrics"].get(self._name), int | float):
+                        values[len(values) if row.get("step") is None else row["step"]] = value
+            if len(values) > (1 if rank else 0):  # Rank 0 may be only a moment behind.
+                return list(values.values())
+        return []
+
+
+def _numbers(values: dict[Any, Any]) -> list[tuple[float, float]]:
+    return sorted(pair for pair in values.items() if isinstance(pair[0], _NUMBERS) and isinstance(pair[1], _NUMBERS))
+
+
+def _series(folder: Path, only: str | None = None) -> dict[str, dict[Any, Any]]:
+    """Return each metric's value at each step, in the order in which they were last logged."""
+    series: dict[str, dict[Any, Any]] = defaultdict(dict)
+    for step, name, row in _values(folder):
+        if only is None or name == only:
+            series[name].pop(step, None)
+            series[name][step] = row["metrics"][name]
+    return series
+
+
+def _values(folder: Path) -> Iterator[tuple[Any, str, dict[str, Any]]]:
+    """Yield the step, name and row of each value, the lowest rank's last. Calls without a step are numbered."""
     for rank in reversed(_ranks(folder)):
         counts: Counter[str] = Counter()
-        for row, _ in _rows(file_of(folder, rank), 0):
-            for name, value in row["metrics"].items():
-                step = row.get("step")
-                steps[counts[name] if step is None else step][name] = value
-                counts[name] += 1
-    return [{"step": step, "metrics": steps[step]} for step in sorted(steps, key=lambda s: (isinstance(s, str), s))]
+        for rows, _ in _rows(file_of(folder, rank), 0):
+            for row in rows:
+                for name in row["metrics"]:
+                    if (step := row.get("step")) is None:
+                        step = counts[name]
+                        counts[name] += 1
+                    yield step, name, row
 
 
 def _ranks(folder: Path) -> list[int]:
@@ -68,24 +124,27 @@ def _summarise(folder: Path) -> Summary:
     if "summary.json" in files.listing(folder):
         summary = files.read_if_whole(Summary, folder / "summary.json") or summary
     for rank in _ranks(folder):
-        for row, end in _rows(file_of(folder, rank), summary.offsets.get(str(rank), 0)):
-            summary.values.setdefault(str(rank), {}).update(row["metrics"])
+        for rows, end in _rows(file_of(folder, rank), summary.offsets.get(str(rank), 0)):
+            for row in rows:
+                summary.values.setdefault(str(rank), {}).update(row["metrics"])
             summary.offsets[str(rank)] = end
     return summary
 
 
-def _rows(path: Path, offset: int) -> Iterator[tuple[dict[str, Any], int]]:
-    """Yield each row with the offset of its end."""
+def _rows(path: Path, offset: int) -> Iterator[tuple[list[dict[str, Any]], int]]:
+    """Yield the whole rows in batches, each with the offset of its end."""
     rest = b""
     while chunk := files.read_bytes(path, offset + len(rest), _CHUNK):
-        *lines, rest = (rest + chunk).split(b"\n")
-        for line in lines:
-            offset += len(line) + 1
-            try:
-                row = json.loads(line)
-            except ValueError:  # The line was cut by a full disk.
-                continue
-            if isinstance(row, dict) and isinstance(row.get("metrics"), dict):
-                yield row, offset
+        lines, newline, rest = (rest + chunk).rpartition(b"\n")
+        offset += len(lines) + len(newline)
+        yield [row for row in _parse(lines) if isinstance(row, dict) and isinstance(row.get("metrics"), dict)], offset
         if len(chunk) < _CHUNK:
             return
+
+
+def _parse(lines: bytes) -> list[Any]:
+    """One call for all the lines is several times faster than one for each."""
+    try:
+        return list(json.loads(b"[" + lines.replace(b"\n", b",") + b"]"))
+    except ValueError:  # A line was cut by a full disk.
+        return [row for line in lines.split(b"\n") for row in _parse(line)] if b"\n" in lines else []

@@ -20,11 +20,17 @@ class State(str, Enum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     STOPPED = "stopped"
+    PRUNED = "pruned"  # A search has cut it short.
     UNKNOWN = "unknown"  # A record is damaged, or the job cannot be seen from here. This state is never written.
 
     @property
     def live(self) -> bool:
         return self in (State.PENDING, State.RUNNING)
+
+    @property
+    def is_done(self) -> bool:
+        """Return whether the job has ended as it was meant to, so that nothing is left to run."""
+        return self in (State.COMPLETED, State.PRUNED)
 
 
 class Stop(str, Enum):
@@ -35,6 +41,7 @@ class Stop(str, Enum):
     CANCEL = "cancel"
     TIMEOUT = "timeout"
     PREEMPT = "preempt"
+    PRUNE = "prune"
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,26 @@ class Run:
     git_dirty: bool | None = None
     jobs: int = 0  # A record with a higher number is of a submission that was cut short.
     is_open_ended: bool = False  # Its sweeper may add jobs for as long as the launcher lives.
+    planner: ProcessId | None = None  # That process is choosing jobs, and no other may until it has recorded them.
+
+
+@dataclass(frozen=True)
+class Search:
+    metric: str
+    maximizes: bool
+    trials: int
+    pruner: str
+    seed: int
+    overrides: list[str]  # Those that sweep are its space.
+    launch: int = 0  # Its trials have this launch's program and snapshot.
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """A launch had this code and these packages."""
+
+    files: dict[str, str]  # Each source file has its checksum, under its path within the project.
+    packages: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -99,6 +126,9 @@ class Job:
     slurm_id: str | None = None
     cluster: str | None = None  # Another cluster may have a job with the same id.
     typed: list[str] = field(default_factory=list)  # The user has set these launcher keys.
+    parent: str | None = None  # It was made `--from` the job in this folder.
+    continues: bool = False  # It began with a copy of its parent's files.
+    trial: int | None = None  # It has this number in the run's Optuna study.
 
 
 @dataclass(frozen=True)
@@ -109,6 +139,7 @@ class Identity:
     env: dict[str, Any]
     program: str
     arguments: list[str]  # Only a script has them.
+    continued: str | None = None  # It began with a copy of this folder.
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ _WHY = {
     Stop.CANCEL: "it was cancelled",
     Stop.TIMEOUT: "it reached its time limit",
     Stop.PREEMPT: "Slurm preempted it",
+    Stop.PRUNE: "it did worse than other trials",
 }
 
 
@@ -165,6 +166,8 @@ def _stopped(ends: Sequence[RankEnd], stop: Stop) -> Verdict:
         failure = Failure(None, "timeout", _WHY[stop])
         fix = "Raise hydra.launcher.timeout_min, or save and return when orchestrate.should_stop() is true."
         return Verdict(State.FAILED, failure=failure, detail=fix, stop=stop)
+    if stop is Stop.PRUNE:
+        return Verdict(State.PRUNED, note=_WHY[stop], stop=stop)
     resumable = stop is not Stop.CANCEL and (saved or stop is Stop.PREEMPT)
     return Verdict(State.STOPPED if resumable else State.CANCELLED, note=_WHY[stop], stop=stop)
 

@@ -20,7 +20,7 @@ from orchestrate.guard import rank_environment
 from orchestrate.hooks import submitit_hooks, torch_hooks
 from orchestrate.hydra import hydra_hooks
 from orchestrate.plan import sweep
-from orchestrate.plan.jobs import Planned, Planner, Source
+from orchestrate.plan.jobs import Planned, Planner, Source, counting_from
 from orchestrate.plan.request import Request
 from orchestrate.rank import hydra_job, import_hooks, program
 from orchestrate.runs.folder import RunFolder
@@ -101,7 +101,9 @@ class DebugLauncher:
         if not 0 <= number < len(points):
             raise Refused(f"there is no job {number}. Give a --job from 0 to {len(points) - 1}.")
         source = Source(master, loader, self._program, self._program.kind == "function", self._origins)
-        (planned,) = Planner(source, RunFolder("outputs/debug"), _OneRank()).plan([points[number]], number)
+        (planned,) = Planner(source, RunFolder("outputs/debug"), _OneRank()).plan(
+            [points[number]], counting_from(number)
+        )
         Path("outputs/debug").mkdir(parents=True, exist_ok=True)
         return planned, RunFolder(tempfile.mkdtemp(prefix=f"{self._request.run_name()}-", dir="outputs/debug"))
 

@@ -7,20 +7,29 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
 from orchestrate.plan.request import Request, Resumption
-from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.folder import RunFolder, shown
 from orchestrate.util import processes, system
 from orchestrate.util.errors import Refused, exit_on_refusal
 
 
 def serve(request: Request | Resumption) -> None:
     """Serve it in this process. A detached run's folder is then all that stdout has."""
+    if isinstance(request, Resumption):
+        from orchestrate.study.resuming import as_search
+
+        with exit_on_refusal():
+            request = as_search(request) or request
     if not request.detach or (isinstance(request, Request) and (request.dry_run or request.only_shows)):
         _serve(request)
         return
-    with _stdout_to_stderr():
-        run = _serve(request)
+    if isinstance(request, Request) and request.search:
+        run: RunFolder | None = _search_in_background(request)
+    else:
+        with _stdout_to_stderr():
+            run = _serve(request)
     if run:
         sys.stdout.buffer.write(os.fsencode(run.path) + b"\n")
 
@@ -35,6 +44,32 @@ def _serve(request: Request | Resumption) -> RunFolder | None:
 
     with exit_on_refusal():
         return resume(request)
+
+
+def _search_in_background(request: Request) -> RunFolder:
+    """A search needs its launcher to the end. So that is a fork of this process, which returns once trials run."""
+    from orchestrate.study.launching import launch
+
+    reader, writer = os.pipe()
+    system.flush_output()
+    if child := os.fork():
+        os.close(writer)
+        if folder := os.read(reader, 65536):
+            return RunFolder(os.fsdecode(folder))
+        raise SystemExit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    def let_go(run: RunFolder) -> None:
+        print(f"The run goes on. The search's own words are in {shown(run.search_log)}", file=sys.stderr)
+        system.flush_output()
+        os.setsid()
+        for fd, path in enumerate((Path(os.devnull), run.search_log, run.search_log)):
+            system.redirect(fd, path)
+        os.write(writer, os.fsencode(run.path))
+
+    os.dup2(2, 1)
+    with exit_on_refusal(os_errors=False):
+        launch(request, let_go)
+    raise SystemExit(0)
 
 
 @contextlib.contextmanager

@@ -7,9 +7,8 @@ from omegaconf import OmegaConf
 
 from orchestrate import backends
 from orchestrate.hydra import hydra_hooks, schema
-from orchestrate.plan import explain
+from orchestrate.plan import explain, lineage
 from orchestrate.plan.request import Request
-from orchestrate.study.launcher import TIMESTAMP
 from orchestrate.util.errors import exit_on_refusal
 from orchestrate.util.words import key_of, quoted
 
@@ -44,7 +43,7 @@ class Interception:
         if request.app or request.hydra_flags.keys() & {"config-name", "config-path"}:
             ours += self._where_config_has_no_say(compose, given)
         elif request.script:  # It has no config to look at, and conf/ needs neither of these.
-            ours += [self._select_ours, self._select_run_folder()]
+            ours += [self._select_ours, lineage.default_folder(self._request.run_name())]
         with exit_on_refusal(os_errors=False):
             try:
                 return proceed([*ours, *given])
@@ -64,11 +63,6 @@ class Interception:
             if not any(word in hydra["launcher"].get("_target_", "") for word in ("orchestrate", "submitit")):
                 ours = [self._select_ours]
             if hydra["sweep"]["dir"] == _HYDRAS_SWEEP_DIR:
-                ours.append(self._select_run_folder())
+                ours.append(lineage.default_folder(self._request.run_name()))
             return ours
         return [self._select_ours]  # Composing will fail again, and that error is explained.
-
-    def _select_run_folder(self) -> str:
-        """Use the same pattern as conf/config.yaml."""
-        opening = quoted(f"outputs/{self._request.run_name()}/").removesuffix("'")
-        return f"hydra.sweep.dir={opening}{TIMESTAMP}'"

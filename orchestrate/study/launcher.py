@@ -15,8 +15,8 @@ from orchestrate.backends.protocol import Backend
 from orchestrate.console import dry_run
 from orchestrate.console.screen import Screen
 from orchestrate.hydra import hydra_hooks
-from orchestrate.plan import claim, program, snapshot, sweep
-from orchestrate.plan.jobs import Planned, Planner, Source
+from orchestrate.plan import claim, lineage, program, provenance, snapshot, sweep
+from orchestrate.plan.jobs import Planned, Planner, Source, counting_from
 from orchestrate.plan.request import Request
 from orchestrate.rank.program import task_name
 from orchestrate.runs import files, find
@@ -26,8 +26,6 @@ from orchestrate.runs.settings import AUTO, Settings
 from orchestrate.study import job_returns, steps
 from orchestrate.util.errors import Refused, exit_on_refusal
 from orchestrate.util.words import key_of, literal
-
-TIMESTAMP = "${now:%Y-%m-%d_%H-%M-%S}"
 
 
 class SweepLauncher:
@@ -51,17 +49,17 @@ class SweepLauncher:
         if self._is_main:
             hydra_hooks.read_config_files_once()
             gc.freeze()  # Each collection, while composing and at the exit, would walk all of the program's torch.
-        self._source = self._find_source()
         with exit_on_refusal():
+            self._source = self._find_source()
             points = self._points()
-            self._is_sweep = points is None or len(points) > 1
+            self._is_sweep = points is None or len(points) > 1 or bool(self._request.into)
             try:
                 self._open(self._folder(), points)
             except claim.Taken:
                 if not self._may_choose_folder():
                     raise
                 self._say([f"another run holds {RunFolder(self._folder())}, so this one takes a folder of its own"])
-                self._set_folder(f"outputs/{self._name()}/{TIMESTAMP}")
+                self._set_folder(f"outputs/{self._name()}/{lineage.TIMESTAMP}")
                 self._open(self._folder(), points)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
@@ -122,16 +120,7 @@ class SweepLauncher:
 
     def _open(self, path: Path, points: list[list[str]] | None) -> None:
         """Claim the folder, and check all of a basic sweep before the sweeper writes there."""
-        raw: Any = OmegaConf.to_container(self._config.hydra.sweep)
-        is_timestamped = "${now:" in str(raw["dir"])
-        if not is_timestamped:
-            claim.require_free(RunFolder(path), self._name() if self._may_choose_folder() else None)
-        if self._setting("dry_run"):
-            self.run = next(claim.candidates(path, is_timestamped))
-        else:
-            self.run = claim.claim(path, self._name(), is_timestamped, is_open_ended=points is None)
-            if "mode" in raw:
-                self.run.path.chmod(int(str(self._config.hydra.sweep.mode), 8))
+        self.run = self._claim(path, is_open_ended=points is None)
         if self.run.path != path or self._may_choose_folder():
             self._set_folder(literal(self.run.path))
         with claim.given_up_on_error(self.run):
@@ -140,10 +129,32 @@ class SweepLauncher:
                 self._planned = self._plan(points, 0)
                 hydra_hooks.skip_sweeper_check()
 
+    def _is_timestamped(self) -> bool:
+        raw: Any = OmegaConf.to_container(self._config.hydra.sweep)
+        return "${now:" in str(raw["dir"])
+
+    def _claim(self, path: Path, is_open_ended: bool) -> RunFolder:
+        is_timestamped = self._is_timestamped()
+        if not is_timestamped:
+            claim.require_free(RunFolder(path), self._name() if self._may_choose_folder() else None)
+        if self._setting("dry_run"):
+            return next(claim.candidates(path, is_timestamped))
+        run = claim.claim(path, self._name(), is_timestamped, is_open_ended)
+        if "mode" in self._config.hydra.sweep:
+            run.path.chmod(int(str(self._config.hydra.sweep.mode), 8))
+        return run
+
+    def _choose(self, run: RunFolder, points: Sequence[Sequence[str]], first_number: int) -> list[Planned]:
+        """Return the jobs to run for these points."""
+        planned = self._planner.plan(points, counting_from(first_number))
+        claim.require_same_jobs(run, {each.job.number: each.identity for each in planned})
+        return planned
+
     def _plan(self, points: Sequence[Sequence[str]], first_number: int) -> list[Planned]:
         assert self.run
-        planned = self._planner.plan(points, first_number)
-        claim.require_same_jobs(self.run, {each.job.number: each.identity for each in planned})
+        if not (planned := self._choose(self.run, points, first_number)):
+            self.run.end_planning()
+            return []
         self._say(list(self._planner.notes))
         jobs = claim.number_attempts(self.run, [each.job for each in planned])
         if self._setting("dry_run"):
@@ -164,17 +175,22 @@ class SweepLauncher:
         if wanted:
             code = snapshot.survey(self._source.program, job.settings.snapshot_max_mb)
             self._say(code.notes)
-        number = program.record(run, self._source.program, code, self._context, self._task_function)
+        origin = provenance.of(self._source.program, code, job.settings.snapshot_max_mb)
+        number = program.record(run, self._source.program, code, origin, self._context, self._task_function)
         find.remember(run)
         return number
 
     def _carry_out(self, planned: list[Planned], detach: bool) -> dict[int, Verdict]:
         assert self.run
-        for each in planned:
-            files.write_bytes(self.run.job_config(each.job.number), each.config)
-            files.write(self.run.job_identity(each.job.number), each.identity)
+        with claim.given_up_on_error(self.run):
+            self._write_files(self.run, planned)
         jobs, is_whole = [each.job for each in planned], self._planned is not None
         return steps.carry_out(steps.Plan(self.run, self._backend, jobs, self._is_sweep, detach, is_whole))
+
+    def _write_files(self, run: RunFolder, planned: list[Planned]) -> None:
+        for each in planned:
+            files.write_bytes(run.job_config(each.job.number), each.config)
+            files.write(run.job_identity(each.job.number), each.identity)
 
     def _say(self, notes: list[str]) -> None:
         for note in notes:

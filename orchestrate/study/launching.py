@@ -8,22 +8,31 @@ import re
 import shutil
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from orchestrate import backends
 from orchestrate.backends.protocol import Backend
-from orchestrate.plan import lookup
+from orchestrate.plan import lineage, lookup
 from orchestrate.plan.request import Request
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Program
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import did_you_mean
 
+_OLDEST_OPTUNA = 4
+Started = Callable[[RunFolder], None]
 
-def launch(request: Request) -> RunFolder | None:
-    """Plan, submit and, unless detached, follow. Exit with 1 if a job does not complete."""
+
+def launch(request: Request, on_started: Started = lambda _: None) -> RunFolder | None:
+    """Plan, submit and, unless detached, follow. Exit with 1 if a job does not complete.
+
+    A search follows its trials even when detached, and calls `on_started` once the first are submitted.
+    """
+    _check_combination(request)
+    if request.into or request.from_job:
+        request = lineage.with_program(request)
     program, backend = _program(request), backends.create(request.backend)
     name = request.run_name()
     if not re.fullmatch(r"[^/\x00-\x1f]{1,200}", name) or name in (".", "..") or "${" in name:
@@ -42,31 +51,69 @@ def launch(request: Request) -> RunFolder | None:
     gc.freeze()
     gc.enable()
     lines = experiment.read(Path(request.experiment)) if request.experiment else []
+    typed = experiment.merge(lines, list(map(experiment.checked, request.overrides)))[0]
+    if request.into or request.from_job:
+        inherited = [experiment.Line(override, "the earlier run") for override in lineage.overrides(request)]
+        lines = experiment.on_top(inherited, lines)
     overrides, origins = experiment.merge(lines, list(map(experiment.checked, request.overrides)))
-    switches = {"detach=true": request.detach, "dry_run=true": request.dry_run, "warm_start=false": is_cold}
+    switches = {
+        "detach=true": request.detach and not request.search,
+        "dry_run=true": request.dry_run,
+        "warm_start=false": is_cold,
+    }
     arguments = [*_hydra_flags(request), *overrides]
     arguments += [f"++hydra.launcher.{switch}" for switch, is_on in switches.items() if is_on]
     if program.kind != "script":
         program = dataclasses.replace(program, argv=arguments)
+    launcher = _launcher(dataclasses.replace(request, overrides=typed), backend, program, origins, on_started)
     sys.path[:], sys.argv = program.sys_path, [program.target, *arguments]
-    return _run_under_hydra(request, backend, program, origins)
+    return _run_under_hydra(request, launcher, program, origins)
 
 
-def _run_under_hydra(
-    request: Request, backend: Backend, program: Program, origins: Mapping[str, str]
-) -> RunFolder | None:
+def _check_combination(request: Request) -> None:
+    if request.continues and not request.from_job:
+        raise Refused("--continue goes with --from JOB_DIR. To go on with a run as it was, use `resume`.")
+    if request.debug_job is not None and (request.into or request.from_job or request.search):
+        raise Refused("--debug runs one job by itself. Leave out --into, --from and --search.")
+    if request.search and not request.resumption and request.search.trials < 1:
+        raise Refused(f"--search is {request.search.trials}. Give it 1 trial or more.")
+    if request.search:
+        import importlib.metadata
+
+        try:
+            version = int(importlib.metadata.version("optuna").partition(".")[0])
+        except importlib.metadata.PackageNotFoundError:
+            version = 0
+        if version < _OLDEST_OPTUNA:
+            raise Refused(
+                f"a search needs Optuna {_OLDEST_OPTUNA} or later. Install the extra: pip install '.[search]'"
+            )
+
+
+def _launcher(
+    request: Request, backend: Backend, program: Program, origins: Mapping[str, str], on_started: Started
+) -> Any:
+    if request.debug_job is not None:
+        from orchestrate.study.debug import DebugLauncher
+
+        return DebugLauncher(request, program, origins)
+    if request.search:
+        from orchestrate.study.searching import SearchLauncher
+
+        launcher = SearchLauncher(request, backend, program, origins)
+        launcher.on_started = on_started
+        return launcher
+    from orchestrate.study.deriving import DerivedLauncher
+    from orchestrate.study.launcher import SweepLauncher
+
+    return (DerivedLauncher if request.into or request.from_job else SweepLauncher)(request, backend, program, origins)
+
+
+def _run_under_hydra(request: Request, launcher: Any, program: Program, origins: Mapping[str, str]) -> RunFolder | None:
     from orchestrate.hydra import hydra_hooks
     from orchestrate.rank.program import execute
     from orchestrate.study import apps, interception
-    from orchestrate.study.launcher import SweepLauncher
 
-    launcher: Any
-    if request.debug_job is None:
-        launcher = SweepLauncher(request, backend, program, origins)
-    else:
-        from orchestrate.study.debug import DebugLauncher
-
-        launcher = DebugLauncher(request, program, origins)
     hook = interception.Interception(request, launcher, origins)
     try:
         with hydra_hooks.intercepting_main(hook.on_main):

@@ -14,7 +14,7 @@ from orchestrate.backends.protocol import Backend, Sizing
 from orchestrate.console.screen import Screen
 from orchestrate.hydra import schema
 from orchestrate.plan import claim, experiment
-from orchestrate.plan.request import Resumption
+from orchestrate.plan.request import Request, Resumption, SearchRequest
 from orchestrate.runs import find
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, State
@@ -28,23 +28,50 @@ def resume(request: Resumption) -> RunFolder:
     """Plan, submit and, unless detached, follow. Exit with 1 if a job does not complete."""
     run, screen = find.find(request.run), Screen()
     run.require_jobs()
-    changes = _changes(request.overrides)
+    _changes(request.overrides)
     claim.take(run, run.read().name)
-    unfinished = [each for each in control.survey(run, request.jobs) if each.state is not State.COMPLETED]
+    unfinished = [each for each in control.survey(run, request.jobs) if _is_wanted(each.state, request)]
     if not unfinished:
         screen.say(f"nothing to resume: {'those' if request.jobs else 'the'} jobs of {run} have completed")
     for each in unfinished:
         if each.is_damaged:
             screen.say(f"job {each.job.number} cannot be resumed: {each.reason} Or launch it anew.", alarm=True)
     jobs = [each.job for each in unfinished if not each.is_damaged]
-    verdicts = steps.carry_out(_plan(run, jobs, changes, request)) if jobs else {}
+    verdicts = {}
+    with claim.given_up_on_error(run):
+        backend = backends.create(request.backend or jobs[0].backend) if jobs else None
+        ready = prepared(run, jobs, request, backend) if backend else []
+    if backend:
+        is_sweep = len(run.job_numbers()) > 1
+        verdicts = steps.carry_out(steps.Plan(run, backend, ready, is_sweep, request.detach, has_todays_code=False))
+    run.end_planning()
     if len(jobs) < len(unfinished) or not steps.all_completed(verdicts):
         raise SystemExit(1)
     return run
 
 
-def _plan(run: RunFolder, jobs: list[Job], changes: dict[str, Any], request: Resumption) -> steps.Plan:
-    backend = backends.create(request.backend or jobs[0].backend)
+def _is_wanted(state: State, request: Resumption) -> bool:
+    """A pruned job goes on only if it is named."""
+    return not state.is_done or (state is State.PRUNED and request.jobs is not None)
+
+
+def as_search(request: Resumption) -> Request | None:
+    """Return the launch that goes on with the run's search, if the run has one and no job is named."""
+    run = find.find(request.run)
+    if request.jobs is not None or not run.search():
+        return None
+    run.require_jobs()
+    _changes(request.overrides)
+    backend = request.backend or run.job(run.job_numbers()[-1]).backend
+    search = SearchRequest(trials=0)
+    return Request(
+        backend, request.overrides, detach=request.detach, into=str(run.path), search=search, resumption=request
+    )
+
+
+def prepared(run: RunFolder, jobs: list[Job], request: Resumption, backend: Backend) -> list[Job]:
+    """Return the jobs, checked and ready to be submitted again."""
+    changes = _changes(request.overrides)
     jobs = claim.number_attempts(run, [_changed(job, changes, backend, len(jobs)) for job in jobs])
     jobs = [replace(job, owner=None, slurm_id=None, use_snapshot=not request.current_code) for job in jobs]
     for launch in {job.launch for job in jobs}:
@@ -55,7 +82,7 @@ def _plan(run: RunFolder, jobs: list[Job], changes: dict[str, Any], request: Res
             Screen().say("this run has no snapshot, so it resumes with today's code")
     backend.check(run, jobs)
     find.remember(run)
-    return steps.Plan(run, backend, jobs, len(run.job_numbers()) > 1, request.detach, has_todays_code=False)
+    return jobs
 
 
 def _changes(overrides: list[str]) -> dict[str, Any]:
@@ -67,7 +94,7 @@ def _changes(overrides: list[str]) -> dict[str, Any]:
         if key == override.key_or_group or override.is_sweep_override():
             raise Refused(
                 f"resume can set hydra.launcher keys only, not '{override.input_line}'. "
-                "Other overrides make other jobs: launch those anew."
+                "For the same job with another value, launch with --from JOB_DIR; add --continue to keep its progress."
             )
         keys.append(key.partition(".")[0])
         if keys[-1] not in known:

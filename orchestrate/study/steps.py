@@ -5,8 +5,8 @@ import shlex
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrate.backends.protocol import Backend, Submission
@@ -20,6 +20,7 @@ from orchestrate.util import interrupts, system
 from orchestrate.util.words import command_name
 
 INTERRUPTED = 130
+Steering = Callable[[Follower, Screen, bool], None]  # It is called in each round, with whether the run is stopping.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Plan:
     detach: bool = False
     is_whole: bool = True  # It is not one batch of a sweeper's.
     has_todays_code: bool = True  # The snapshot, if there is one, has just been taken.
+    shows_output: bool = True
 
 
 def carry_out(plan: Plan) -> dict[int, Verdict]:
@@ -46,27 +48,30 @@ def carry_out(plan: Plan) -> dict[int, Verdict]:
 
 
 def all_completed(verdicts: dict[int, Verdict]) -> bool:
-    return all(verdict.state is State.COMPLETED for verdict in verdicts.values())
+    return all(verdict.state.is_done for verdict in verdicts.values())
 
 
 def submit(plan: Plan) -> Submission:
     interrupts.raise_if_noted()
     package = system.PACKAGE
     if plan.jobs[0].use_snapshot and not (plan.has_todays_code and plan.backend.runs_on_this_machine):
-        package = Path(relocate(str(package), plan.run.launch(plan.jobs[0].launch).copies()))
+        package = Path(relocate(str(package), plan.run.launch(max(job.launch for job in plan.jobs)).copies()))
     submission = plan.backend.submit(plan.run, plan.jobs, package)
     if submission.note:
         Screen().say(submission.note)
     return submission
 
 
-def follow(plan: Plan, submission: Submission) -> dict[int, Verdict]:
+def follow(plan: Plan, submission: Submission, steer: Steering | None = None) -> dict[int, Verdict]:
     """Stream the jobs' output, and say how they ended. Exit if interrupted."""
     screen, stops = Screen(), _Stops(submission)
-    follower = Follower(plan.run, submission.jobs, screen, plan.is_sweep, plan.jobs[0].settings.console_ranks)
+    ranks = plan.jobs[0].settings.console_ranks if plan.shows_output else []
+    follower = Follower(plan.run, plan.jobs if steer else submission.jobs, screen, plan.is_sweep, ranks)
 
     def each_round() -> None:
         submission.tend()
+        if steer:
+            steer(follower, screen, bool(stops.count))
         if stops.count and not stops.is_announced:
             stops.is_announced = True
             screen.say("stopping: a program that saves has its grace. Ctrl-C again ends it at once.")
@@ -76,13 +81,15 @@ def follow(plan: Plan, submission: Submission) -> dict[int, Verdict]:
             interrupts.raise_if_noted()
             follower.follow(each_round)
     except KeyboardInterrupt:
+        if steer:
+            screen.say(f"No more trials start. To go on with the search: {_command_for('resume', plan.run)}")
         if not submission.ends_with_command:
             _say_how_to_return(plan.run, screen)
         raise SystemExit(INTERRUPTED) from None
     if trouble := submission.trouble():
         screen.say(trouble, alarm=True)
     links.remove_if_finished(plan.run)
-    _conclude(plan, follower.verdicts, screen)
+    _conclude(replace(plan, jobs=list(follower.jobs.values())), follower.verdicts, screen)
     if stops.count:
         raise SystemExit(INTERRUPTED)
     return follower.verdicts
@@ -90,8 +97,10 @@ def follow(plan: Plan, submission: Submission) -> dict[int, Verdict]:
 
 def _conclude(plan: Plan, verdicts: dict[int, Verdict], screen: Screen) -> None:
     if plan.is_sweep and plan.is_whole:
-        table = tables.job_table(report.rows(plan.run))
-        screen.table(tables.render([row[:-1] for row in table], sys.stderr))
+        rows: list[report.Row] = [
+            row | {"failure": None, "note": None, "warnings": []} for row in report.rows(plan.run)
+        ]
+        screen.table(tables.results(rows, sys.stderr))
     for text, failed in endings.summary(plan.run, plan.jobs, verdicts, plan.is_sweep):
         screen.say(text, alarm=failed)
     if not plan.is_whole:

@@ -178,6 +178,8 @@ class RunningAttempt:
         names = self._folder.names()
         if self._folder.cancel_request.name in names:
             self._stop(Stop.CANCEL)
+        elif self._folder.prune_request.name in names:
+            self._stop(Stop.PRUNE)
         elif not names and self._run.is_gone():
             self._stop(Stop.TERMINATE)
         self._disk_was_full |= files.is_disk_full(self._folder.path, margin=4096)

@@ -26,7 +26,7 @@ def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict:
         found, stop, requeue = attempt.run(), attempt.stop, False
         if run.is_gone():
             return _conclude_elsewhere(anchor, run, folder)
-        if stop and found.stop:
+        if stop and found.stop and stop is not Stop.PRUNE:
             stop, requeue = (Stop.CANCEL, False) if run.is_cancelled(job) else allocation.settle(stop)
             found = attempt.judge(stop)
         restart = found.state is State.FAILED and not stop and _crashes(job, earlier) < job.settings.max_restarts

@@ -24,6 +24,7 @@ class Rank:
     world_size: int
     device: torch.device
     job_dir: Path
+    parent: Path | None = None  # This is the folder of the job that this one was made `--from`.
 
 
 def init() -> Rank:
@@ -38,7 +39,8 @@ def init() -> Rank:
         )
         alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
         dist.init_process_group(**backend, **alone)
-    return Rank(dist.get_rank(), local_rank, dist.get_world_size(), device, job_dir())
+    parent = Path(os.environ[environment.PARENT]) if environment.PARENT in os.environ else None
+    return Rank(dist.get_rank(), local_rank, dist.get_world_size(), device, job_dir(), parent)
 
 
 def _device(local_rank: int) -> torch.device:

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,13 @@ def log(step: int | None = None, **values: Any) -> None:
 def write(step: int | None, values: dict[str, Any]) -> None:
     activity.logged += threading.current_thread() is threading.main_thread()
     if (file := _file()) is not None:
-        os.write(file, (_encode({"step": step, "metrics": values}) + "\n").encode())
+        row = {"step": step, "metrics": values, "time": round(time.time(), 3), "attempt": _attempt()}
+        os.write(file, (_encode(row) + "\n").encode())
+
+
+@functools.cache
+def _attempt() -> int:
+    return int(os.environ.get(environment.ATTEMPT, 0))
 
 
 def _number(value: Any) -> Any:

@@ -23,7 +23,7 @@ SHARED_MEMORY = "/dev/shm"
 PACKAGE = Path(__file__).resolve().parent.parent
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_MFD_CLOEXEC = 1
+_MFD_CLOEXEC, _IN_MODIFY = 1, 2
 _AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_SIZE = 0x1000, 0x2000, 0x200
 _HELPER_THREAD = "orchestrate"
 _SYSTEM_CALLS = {"x86_64": ("202", "288"), "aarch64": ("98", "242"), "ppc64le": ("221", "344")}
@@ -235,6 +235,16 @@ def memory_file() -> int:
     fd: int = _libc.memfd_create(b"orchestrate", _MFD_CLOEXEC)  # conda's Python is built without os.memfd_create.
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+def watch_writes(paths: list[Path]) -> int | None:
+    """Return a descriptor that turns readable when this host writes to one of the files, if the user has one left."""
+    fd: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+    if fd < 0:
+        return None
+    for path in paths:
+        _libc.inotify_add_watch(fd, os.fsencode(path), _IN_MODIFY)
     return fd
 
 

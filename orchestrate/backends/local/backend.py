@@ -8,7 +8,7 @@ from pathlib import Path
 
 from orchestrate.backends.local import leases
 from orchestrate.backends.local.queue_handle import QueueHandle
-from orchestrate.backends.local.sizing import Machine, fit
+from orchestrate.backends.local.sizing import Machine, at_once, fit
 from orchestrate.backends.protocol import Backend, Sizing, Submission
 from orchestrate.runs import files, links, status
 from orchestrate.runs.folder import RunFolder
@@ -50,6 +50,9 @@ class LocalBackend(Backend):
 
     def check(self, run: RunFolder, jobs: list[Job]) -> None:
         """Any job that has been given a size can run here."""
+
+    def slots(self, job: Job) -> int:
+        return at_once(job.settings, self._machine, job.size.tasks_per_node, job.size.gpus_per_node)
 
     def starts_at_once(self, job: Job) -> bool:
         if not job.size.gpus_per_node:

@@ -80,13 +80,17 @@ def _ranks_and_gpus(settings: Settings, machine: Machine) -> tuple[int, int]:
     return tasks, gpus
 
 
-def _cores_per_task(settings: Settings, machine: Machine, tasks: int, gpus: int, jobs: int) -> int:
-    """Share the cores among the ranks that will run at once. On the CPU, the queue waits for the cores asked for."""
-    wanted = settings.cpus_per_task
+def at_once(settings: Settings, machine: Machine, tasks: int, gpus: int) -> int:
+    """Return how many jobs of that size the queue runs together."""
     if gpus:
         room = machine.gpus // gpus * settings.jobs_per_gpu
     else:
-        room = machine.cores // (tasks * (wanted or 1))
-    at_once = min(jobs, max(1, room), settings.array_parallelism)
-    share = max(1, machine.cores // (tasks * at_once))
+        room = machine.cores // (tasks * (settings.cpus_per_task or 1))
+    return min(max(1, room), settings.array_parallelism)
+
+
+def _cores_per_task(settings: Settings, machine: Machine, tasks: int, gpus: int, jobs: int) -> int:
+    """Share the cores among the ranks that will run at once. On the CPU, the queue waits for the cores asked for."""
+    wanted = settings.cpus_per_task
+    share = max(1, machine.cores // (tasks * min(jobs, at_once(settings, machine, tasks, gpus))))
     return min(wanted or share, share if gpus else machine.cores)

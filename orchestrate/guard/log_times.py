@@ -1,0 +1,51 @@
+"""Runs in the guard: notes when its rank's logs grow, so that `logs` can put all ranks' lines in order."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from orchestrate.runs import files
+from orchestrate.util import processes, system
+
+_TICK_S = 0.02  # A rank that prints without pause wakes the guard no more often than this.
+_FREE_TICKS = 20  # So many writes in a burst are each timed by themselves.
+
+
+class LogTimes:
+    """Each line of its file has a time, and the sizes that stdout and stderr had then."""
+
+    def __init__(self, path: Path, logs: list[Path], sizes: Callable[[], list[int]]) -> None:
+        self._path, self._sizes = path, sizes
+        self._writes = system.watch_writes(logs)
+        self._noted = [0, 0]
+        self._unsaved: list[str] = []
+
+    def wait(self, signals: processes.Signals, seconds: float, *fds: int) -> set[int]:
+        """Wait as `signals` does, and note the times of all writes meanwhile. Return the signals received."""
+        deadline, watched, wakes = time.monotonic() + seconds, [] if self._writes is None else [self._writes], 0
+        while True:
+            received, ready = signals.wait(max(0, deadline - time.monotonic()), *fds, *watched)
+            if self._writes in ready:
+                ready.remove(self._writes)
+                os.read(self._writes, 4096)
+            self._note()
+            if received or ready or time.monotonic() >= deadline:
+                return received
+            if (wakes := wakes + 1) > _FREE_TICKS:
+                time.sleep(_TICK_S)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._unsaved)
+
+    def save(self) -> None:
+        self._note()
+        if self._unsaved:
+            files.append(self._path, "\n".join(self._unsaved))
+            self._unsaved.clear()
+
+    def _note(self) -> None:
+        if (sizes := self._sizes()) != self._noted:
+            self._noted = sizes
+            self._unsaved.append(f"{time.time():.4f} {sizes[0]} {sizes[1]}")

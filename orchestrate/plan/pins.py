@@ -1,0 +1,60 @@
+"""Holds a new job to an earlier one's config where the config files have been edited since."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from omegaconf import DictConfig, open_dict
+
+from orchestrate import compat
+from orchestrate.plan import identity
+from orchestrate.runs.records import Identity, Program
+
+Path = tuple[str, ...]
+
+
+class Pins:
+    def __init__(self, earlier: Identity, today: DictConfig, program: Program, typed: Collection[str]) -> None:
+        """`today` is what the earlier job's overrides compose to now. The `typed` keys are never pinned."""
+        self._program, self._choices = program, dict(today.hydra.runtime.choices)
+        self._typed = [key for key in typed if key not in self._choices]
+        self._today, before = self._leaves_of(today), dict(_leaves(earlier.config))
+        self._values = {path: value for path, value in before.items() if self._differs(path, value)}
+        added = {".".join(path) for path in self._today.keys() - before.keys()} - compat.ADDED_TO_CONF.keys()
+        self.notes = [f"the config has gained keys since, which stay: {', '.join(sorted(added))}"] if added else []
+
+    def apply(self, config: DictConfig) -> list[str]:
+        """Give the keys that no override has touched their earlier values, and return those keys."""
+        groups = [g for g, choice in config.hydra.runtime.choices.items() if choice != self._choices.get(g)]
+        touched = [key.rpartition("@")[2].replace("/", ".") + "." for key in (*self._typed, *groups)]
+        leaves, pinned = self._leaves_of(config) if self._values else {}, []
+        for path, value in self._values.items():
+            key = ".".join(path)
+            if leaves.get(path) == self._today.get(path) and not f"{key}.".startswith(tuple(touched)):
+                _set(config, path, value)
+                pinned.append(key)
+        return pinned
+
+    def _differs(self, path: Path, value: Any) -> bool:
+        return repr(self._today.get(path, identity.UNSET)) != repr(value)
+
+    def _leaves_of(self, config: DictConfig) -> dict[Path, Any]:
+        return dict(_leaves(identity.of_values(identity.values_of(config), {}, self._program).config))
+
+
+def _leaves(values: dict[str, Any], above: Path = ()) -> Iterator[tuple[Path, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, (*above, name))
+        else:
+            yield (*above, name), compat.current_name(str(value)) if name == "_target_" else value
+
+
+def _set(node: Any, path: Path, value: Any) -> None:
+    name = next((key for key in node if str(key) == path[0]), path[0])  # JSON has made every key a string.
+    with open_dict(node):
+        if len(path) == 1:
+            node[name] = value
+            return
+        if not isinstance(node.get(name), DictConfig):
+            node[name] = {}
+    _set(node[name], path[1:], value)

@@ -1,0 +1,63 @@
+"""A search's space: Hydra's sweeps as Optuna's distributions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+
+from orchestrate.hydra import hydra_hooks
+from orchestrate.plan import sweep
+from orchestrate.util.errors import Refused
+from orchestrate.util.words import key_of
+
+_MOST_CORNERS = 20
+
+
+class Space:
+    def __init__(self, overrides: list[Override]) -> None:
+        self._overrides = {key_of(each.get_key_element()): each for each in overrides}
+        self.distributions = {k: _distribution(each) for k, each in self._overrides.items() if each.is_sweep_override()}
+        if not self.distributions:
+            raise Refused("--search has nothing to vary. Give a space, such as 'lr=tag(log,interval(1e-4,1))'.")
+
+    def point(self, values: Mapping[str, Any]) -> list[str]:
+        """Return a job's overrides, with these values for the keys that vary."""
+        return [
+            f"{override.get_key_element()}={values[key]}" if key in values else hydra_hooks.expand([override])[0][0]
+            for key, override in self._overrides.items()
+        ]
+
+    def corners(self) -> list[list[str]]:
+        """Return a few points that have every bound and every choice among them, to find a typo before any trial."""
+        ends: dict[str, Any] = {
+            key: each.choices if isinstance(each, CategoricalDistribution) else (each.low, each.high)  # type: ignore[attr-defined]
+            for key, each in self.distributions.items()
+        }
+        count = min(_MOST_CORNERS, max(map(len, ends.values())))
+        return [self.point({key: each[i % len(each)] for key, each in ends.items()}) for i in range(count)]
+
+
+def _distribution(override: Override) -> BaseDistribution:
+    value: Any = override.value()
+    if not isinstance(value, IntervalSweep) and not sweep.count_of(override):
+        raise Refused(f"'{override.input_line}' has no values. Give it at least one.")
+    if not isinstance(value, IntervalSweep | RangeSweep):
+        return CategoricalDistribution(list(dict.fromkeys(map(str, override.sweep_string_iterator()))))
+    try:
+        return _numbers(override, value, "log" in value.tags)
+    except ValueError as error:
+        raise Refused(f"'{override.input_line}' cannot be searched: {error}") from None
+
+
+def _numbers(override: Override, value: Any, is_log: bool) -> BaseDistribution:
+    if isinstance(value, IntervalSweep):
+        kind: Any = (
+            IntDistribution if isinstance(value.start, int) and isinstance(value.end, int) else FloatDistribution
+        )
+        return kind(value.start, value.end, log=is_log)  # type: ignore[no-any-return]
+    last = value.start + (sweep.count_of(override) - 1) * value.step  # Hydra's range leaves its end out.
+    low, high = sorted((value.start, round(last, 12)))
+    if isinstance(last, int):
+        return IntDistribution(low, high, log=is_log, step=abs(value.step))
+    return FloatDistribution(low, high, log=is_log, step=abs(value.step))

@@ -1,0 +1,74 @@
+"""`--into`: tells a run's own points from new ones, and says what it has made of each."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import replace
+
+from orchestrate.backends import control
+from orchestrate.plan import identity
+from orchestrate.plan.jobs import Planned
+from orchestrate.runs.folder import JOB_ID, RunFolder
+from orchestrate.runs.records import Identity, Job, State
+from orchestrate.util.errors import Refused
+from orchestrate.util.words import key_of, numbered
+
+_SKIPPED, _LIVE, _RESUMED, _ADDED = "skipped, as completed", "skipped, as live already", "resumed", "added"
+
+
+class Growth:
+    """Make it only after `claim.join`, so that no other command changes the run meanwhile."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run, self._statuses = run, control.survey(run)
+        by_worth = sorted(self._statuses, key=lambda each: (each.state is State.COMPLETED, each.verdict is None))
+        self._known = {identity.key(identity.recorded(run, each.job.number)): each for each in by_worth}
+        self._new_numbers = itertools.count(len(self._statuses))
+        self._seen: set[str] = set()
+        self._fates: dict[str, list[int]] = defaultdict(list)
+
+    def number_for(self, point: Identity) -> int | None:
+        if (key := identity.key(point)) in self._seen:
+            return None
+        self._seen.add(key)
+        if (found := self._known.get(key)) is None:
+            self._fates[_ADDED].append(number := next(self._new_numbers))
+            return number
+        if found.verdict and found.state is not State.COMPLETED:
+            self._fates[_RESUMED].append(found.job.number)
+            return found.job.number
+        self._fates[_SKIPPED if found.verdict else _LIVE].append(found.job.number)
+        return None
+
+    def fitted(self, planned: list[Planned]) -> list[Planned]:
+        """Return the jobs with the places that they have had. Refuse a new one whose folder is taken."""
+        earlier = {each.job.number: each.job for each in self._statuses}
+        taken = {job.dir for job in earlier.values() if JOB_ID not in job.dir}
+        for job in (each.job for each in planned if each.job.number not in earlier):
+            if job.dir in taken or any((self._run.path / job.dir).glob("*")):
+                raise Refused(
+                    f"job {job.number} would take over the files in {self._run}/{job.dir}. "
+                    "Move them away, or give a hydra.sweep.subdir that differs for every job."
+                )
+        return [replace(each, job=_as_before(each.job, earlier.get(each.job.number))) for each in planned]
+
+    def notes(self, planned: list[Planned]) -> list[str]:
+        notes = [f"{numbered('job', numbers)} {fate}" for fate, numbers in sorted(self._fates.items(), reverse=True)]
+        shared = set.intersection(*(set(each.job.overrides) for each in self._statuses))
+        for job in (each.job for each in planned if each.job.number in self._fates.get(_ADDED, ())):
+            if lacking := sorted(o for o in shared if key_of(o) not in map(key_of, job.overrides)):
+                notes.append(f"warning: the run's earlier jobs have {' '.join(lacking)}, and the new ones do not")
+        return notes
+
+
+def _as_before(job: Job, earlier: Job | None) -> Job:
+    """A job that goes on keeps its threads too, as its results depend on them."""
+    if earlier is None:
+        return job
+    is_same_size = (job.backend, job.size.ranks, job.size.nodes) == (
+        earlier.backend,
+        earlier.size.ranks,
+        earlier.size.nodes,
+    )
+    size = replace(job.size, cores_per_task=earlier.size.cores_per_task) if is_same_size else job.size
+    kept = replace(earlier, owner=None, slurm_id=None, use_snapshot=True, size=size)
+    return replace(kept, backend=job.backend, settings=job.settings, env=job.env, typed=job.typed)

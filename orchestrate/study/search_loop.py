@@ -1,0 +1,97 @@
+"""Keeps a search's slots full: it starts trials, prunes them, and tells the study how they ended."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from orchestrate.backends import control
+from orchestrate.console import report
+from orchestrate.console.follow import Follower
+from orchestrate.console.screen import Screen
+from orchestrate.plan import claim
+from orchestrate.runs import files, metrics
+from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.records import Job, Search, State, Verdict
+from orchestrate.study.trials import Trials, is_value
+from orchestrate.util.errors import Refused
+from orchestrate.util.words import did_you_mean, short
+
+_HOPELESS = 6  # With so many failures and no value yet, no more trials start.
+
+
+class SearchLoop:
+    def __init__(self, run: RunFolder, search: Search, trials: Trials, slots: int, start: Callable[[], Job]) -> None:
+        """`start` submits one new trial."""
+        self._run, self._search, self._trials, self._slots, self._start = run, search, trials, slots, start
+        self._live: dict[int, tuple[Job, metrics.Watcher]] = {}
+        self._begun = sum(run.job(number).trial is not None for number in run.job_numbers())
+        self._failures, self._has_value = 0, trials.any_has_value
+        self.was_cancelled = False
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [job for job, _ in self._live.values()]
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self._failures >= _HOPELESS and not self._has_value
+
+    def watch(self, job: Job) -> None:
+        self._live[job.number] = job, metrics.Watcher(self._run.metrics(job.number), self._search.metric)
+
+    def fill(self, screen: Screen) -> list[Job]:
+        """Start trials while there are free slots, and return them."""
+        started = []
+        while len(self._live) < self._slots and not self.is_hopeless and self._has_budget():
+            self._begun += 1
+            claim.join(self._run, leads_search=True)
+            try:
+                started.append(self._start())
+                self.watch(started[-1])
+            except Refused as refusal:
+                self._run.end_planning()
+                screen.say(f"a trial was refused: {refusal}", alarm=True)
+                self._failures += 1
+        return started
+
+    def each_round(self, follower: Follower, screen: Screen, is_stopping: bool) -> None:
+        if not self.was_cancelled and self._run.search_cancel_request.name in files.listing(self._run.meta):
+            self.was_cancelled = True
+            control.cancel(self._run, control.survey(self._run, self._live))
+        is_stopping = is_stopping or self.was_cancelled
+        for number, (job, watcher) in list(self._live.items()):
+            if (verdict := follower.verdicts.get(number)) is None:
+                self._prune_if_weak(job, watcher)
+            elif verdict.state.is_done or not is_stopping:  # Otherwise the trial stays open, for `resume`.
+                self.finish(job, verdict, screen)
+        if not is_stopping:
+            follower.add(self.fill(screen))
+
+    def finish(self, job: Job, verdict: Verdict, screen: Screen) -> None:
+        if job.number not in self._live:
+            self.watch(job)
+        _, watcher = self._live.pop(job.number)
+        logged, name = metrics.latest(self._run.metrics(job.number)), self._search.metric
+        value = None
+        if verdict.state is State.COMPLETED:
+            value = report.value_of({"metrics": logged, "result": verdict.result}, name)
+            if not is_value(value):
+                what = f"its {name} is {short(value, 40)}" if value is not None else f"it has no {name}"
+                hint = did_you_mean(name, logged) if value is None else ""
+                screen.say(f"job {job.number} counts as a failed trial: {what}.{hint}", alarm=True)
+        if job.trial is not None:
+            self._trials.finish(job.trial, value, watcher.values(), verdict.state is State.PRUNED)
+        self._has_value |= is_value(value)
+        self._failures += not is_value(value)
+
+    def _prune_if_weak(self, job: Job, watcher: metrics.Watcher) -> None:
+        if job.trial is not None and self._trials.should_prune(job.trial, watcher.values()):
+            self._run.attempts_of(job)[-1].prune_request.touch()
+
+    def _has_budget(self) -> bool:
+        """Another command may add trials until the moment at which the search ends."""
+        if self._begun >= self._search.trials:
+            with self._run.locked():
+                self._search = self._run.search() or self._search
+                if self._begun >= self._search.trials and not self._live:
+                    files.write(self._run.record, replace(self._run.read(), is_open_ended=False))
+        return self._begun < self._search.trials

@@ -1,0 +1,125 @@
+"""`status`, `metrics`, `plot`, `logs` and `clean` on a study's runs."""
+
+import csv
+import io
+import json
+import random
+import re
+import shutil
+from datetime import datetime
+
+import pytest
+import torch
+from harness import COLD, Project, wait_for
+
+import orchestrate
+from orchestrate.console.plot import mean_and_band
+
+LOGS = """
+    import os
+    import orchestrate
+    for step in range(1, 4):
+        more = {f"a_rather_long_name_{n}": n for n in range(8)}
+        orchestrate.log(step=step, accuracy=[0.1, 0.9, 0.5][step - 1] + cfg.seed / 100, **more, said="=1+1")
+        assert step < 2 or cfg.seed or os.path.exists("again")
+"""
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("runs"))
+    launch = ["-l", "--app", project.app(LOGS), *(f"+shared.key_{n}={'x' * 40}" for n in range(30))]
+    project.run(*launch, "--name=lr", "+lr=3", "+seed=5")
+    project.run(*launch, "--name=lr", "+lr=1,2", "+seed=0,2", code=1)
+    project.write("again", ""), project.run("resume")
+    project.run(*launch, "--name=other", "+seed=4", "+lr=1")
+    yield project
+    project.close()
+
+
+def rows(done):
+    return list(csv.DictReader(io.StringIO(done.out)))
+
+
+@pytest.mark.parametrize("words", [["lr"], ["other"], ["lr", "other", "--at=max"], ["lr", "--group"]])
+@pytest.mark.parametrize("width", [80, 140])
+def test_the_table_fits_and_names_every_metric(runs, words, width):
+    said = runs.run("status", *words, env={"COLUMNS": str(width)}).out
+    assert max(map(len, said.splitlines())) <= width
+    assert all(f"a_rather_long_name_{n}" in said for n in range(8)) and ("key_1" in said) <= (words == ["other"])
+
+
+def test_several_runs_at_their_best(runs):
+    done = runs.run("status", "lr", "other", "--csv", "--at=max", "--metrics=accuracy,said")
+    found = [(row["lr"], row["seed"], row["accuracy"], row["accuracy.step"], row["said"]) for row in rows(done)]
+    assert found[1:] == [(lr, s, str(0.9 + int(s) / 100), "2", "'=1+1") for lr, s in ("12", "20", "22", "14")]
+    assert "1 older run(s) have that name" in done.err and len({row["run"] for row in rows(done)}) == 2
+    assert "0.94 @ 2" in runs.run("status", "--at=max").out
+    assert "Did you mean 'accuracy'" in runs.refused("status", "--metrics=acuracy")
+
+
+def test_a_run_after_group_is_not_taken_for_a_key(runs):
+    over_seeds, over_rates = (runs.status(*words)["groups"] for words in (["--group", "lr"], ["lr", "--group", "lr"]))
+    assert [group["jobs"] for group in over_seeds] == [[0, 1], [2, 3]]
+    assert [group["jobs"] for group in over_rates] == [[0, 2], [1, 3]]
+
+
+def test_the_history_has_each_step_once_with_its_time_and_attempt(runs):
+    found = json.loads(runs.run("metrics", "lr", "--json").out)
+    assert [(row["step"], row["attempt"]) for row in found[:6]] == [(1, 1), (2, 1), (3, 1), (1, 0), (2, 0), (3, 0)]
+    assert found[0]["time"] > found[5]["time"] and len(rows(runs.run("metrics", "lr", "other"))) == 15
+
+
+def test_plot_draws_means_with_bands(runs):
+    runs.run("plot", "lr", "other", "--group", "-o", "p.svg")
+    assert (runs.path / "p.svg").read_text().count("PolyCollection") == 2
+    assert mean_and_band([[(1, 1), (2, 5)], [(1, 3)], [(1, 2)]]) == ([(1, 2), (2, 5)], [(1, 1, 3)])
+
+
+def test_logs_are_in_the_order_of_time(project):
+    rng = random.Random(0)
+    turns = [(rng.randrange(3), rng.choice(["stdout", "stderr"])) for _ in range(20)]
+    script = f"""
+        import os, sys, time
+        for number, (rank, stream) in enumerate({turns}):
+            if rank == int(os.environ["RANK"]):
+                while number and not os.path.exists(f"turn-{{number - 1}}"):
+                    time.sleep(0.01)
+                print("line", number, file=getattr(sys, stream))
+                time.sleep(0.15)
+                open(f"turn-{{number}}", "w").close()
+    """
+    began = datetime.now()
+    project.run("-l", "-n3", "--script", project.write("turns.py", script))
+
+    def lines(*more):
+        done = project.run("logs", *more, stderr=-2)
+        return re.findall(r"(?m)^\[(.*)rank \d\] line (\d+)$", done.out)
+
+    assert [int(number) for _, number in lines()] == list(range(20))
+    last = lines("--tail=3", "--timestamps")
+    times = [datetime.fromisoformat(time.strip()) for time, _ in last]
+    assert [number for _, number in last] == ["17", "18", "19"] and began < times[0] < times[1] < times[2]
+
+
+def test_clean_removes_only_our_intermediate_checkpoints_of_completed_jobs(project):
+    body = """
+        checkpoints = orchestrate.Checkpoints(keep=9, model=torch.nn.Linear(2, 2))
+        for step in range(1, 6):
+            checkpoints.save(step, score=-abs(step - 2))
+        print("saved")
+        time.sleep(cfg.sleep)
+    """
+    project.run("-l", "--app", project.app(body, "import torch, orchestrate"), "+sleep=0,600", "--detach", COLD)
+    run = orchestrate.Run(project.status()["dir"])
+    done, live = (run.dir / f"{job}/checkpoints" for job in (0, 1))
+    wait_for(lambda: run.jobs[0].state == "completed" and (live / "step-000000005.pt").exists())
+    torch.save({"step": 0}, done / "step-000000000.pt")
+    (
+        shutil.copy(done / "step-000000001.pt", done / "keep.pt"),
+        (run.dir / "paper.pt").symlink_to(done / "step-000000003.pt"),
+    )
+    before = set(run.dir.glob("*/checkpoints/*"))
+    assert "nothing was removed" in project.run("clean").out and set(run.dir.glob("*/checkpoints/*")) == before
+    project.run("clean", "--yes"), project.run("cancel")
+    assert before - set(run.dir.glob("*/checkpoints/*")) == {done / f"step-00000000{step}.pt" for step in (1, 2, 4)}
