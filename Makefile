@@ -4,30 +4,38 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile
 INSTALL = $(BIN)/python -m pip install -q -c constraints.txt
 
-.PHONY: run test test-slow test-cluster test-gpu test-hydra-1.4 test-wheel lint benchmark campaign
+.PHONY: run test test-slow test-cluster test-long test-gpu test-conformance-1.4 test-hydra-1.4 test-wheel lint benchmark campaign
 
 run: $(VENV)/.run
 	$(BIN)/python launch.py -l
 
 test: $(VENV)/.dev
-	$(PYTEST) -rs -m "not slow"
+	$(PYTEST) -rs -m "not slow and not long"
 
-# What `make test` leaves out for time: the frameworks, Hydra's launcher suite, long sweeps, injected faults.
+# What `make test` leaves out for time: hangs, loader workers, training, the frameworks, searches, injected faults.
 test-slow: $(VENV)/.dev
-	$(PYTEST) -m "slow and not cluster"
+	$(PYTEST) -m "slow and not cluster and not long"
 
 # Needs root on Debian: it installs Slurm, and makes network namespaces for the cluster's hosts.
 test-cluster: $(VENV)/.dev
-	tests/cluster/with-lab env REQUIRE_CLUSTER=1 $(BIN)/python -m pytest -q -m cluster
+	tests/cluster/with-lab env REQUIRE_CLUSTER=1 $(BIN)/python -m pytest -q -m "cluster and not long"
+
+# What CI leaves out for time. It needs the cluster too.
+test-long: $(VENV)/.dev
+	tests/cluster/with-lab env REQUIRE_CLUSTER=1 $(BIN)/python -m pytest -q -m long
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -rs -m gpu
+
+test-conformance-1.4: $(VENV)/.dev
+	$(BIN)/python -m pip install -q --upgrade --target $(VENV)/hydra-1.4 "hydra-core>=1.4.0rc3,<1.5"
+	PYTHONPATH=$(abspath $(VENV))/hydra-1.4 $(BIN)/python -m pytest -q tests/plugin/test_conformance.py
 
 test-hydra-1.4:
 	$(PYTHON) -m venv .venv-hydra-1.4
 	.venv-hydra-1.4/bin/python -m pip install -q torch==2.13.0 "hydra-core>=1.4.0rc3,<1.5" \
 		"hydra-submitit-launcher>=1.4.0rc3" "hydra-optuna-sweeper>=1.4.0rc3" "hydra-colorlog>=1.4.0rc3" -e ".[test]"
-	.venv-hydra-1.4/bin/python -m pytest -q -n 2 --dist loadfile -m "not cluster" -k "not slow or compat"
+	.venv-hydra-1.4/bin/python -m pytest -q -n 2 --dist loadfile -m "not cluster and not long" -k "not slow or plugin"
 
 test-wheel:
 	tests/check-wheel $(PYTHON)
@@ -51,4 +59,5 @@ $(VENV)/.run: pyproject.toml constraints.txt
 
 $(VENV)/.dev: $(VENV)/.run
 	$(INSTALL) -e ".[test,lint]"
+	$(BIN)/python -m pip install -q --upgrade --no-deps --target $(VENV)/sweeper -r tests/sweeper.txt
 	touch $@

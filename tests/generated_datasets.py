@@ -52,7 +52,7 @@ SENDABLE = {
         "os.unlink('d.bin')",
     ),
     "descriptor_of_a_folder": Trait(
-        "os.listdir(self.folder) if i == 0 else 0",
+        "os.access('N', os.F_OK, dir_fd=self.folder)",
         "os.makedirs('folder/N'); data.folder = os.open('folder', os.O_RDONLY)",
     ),
     "changed_global": Trait("TABLE['k'] * i", "TABLE['k'] = N", "TABLE = {'k': 0}"),

@@ -45,6 +45,7 @@ def test_a_week_of_research(project):
     assert [len(os.listdir(Path(job["dir"], "checkpoints"))) for job in week] == [2] * 6
 
 
+@pytest.mark.slow
 def test_the_first_sweep(project):
     lr, checkpoint = play(project, "start.md")[-1].out.split()
     assert lr == "0.03" and Path(checkpoint).exists() and project.jobs()[1]["result"] > 0.9

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from harness import COLD, ROOT, Project, stand_in_gpus
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="acting as other users needs root")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="acting as other users needs root")]
 WAITS = "print('up', os.environ['ORCHESTRATE_SOCKETS'])\nwhile not os.path.exists('go'):\n    time.sleep(0.05)"
 
 

@@ -83,6 +83,7 @@ def _callback_class(package: str) -> Any:
             has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
             is_done = trainer.is_last_batch or 0 <= trainer.max_steps <= self._step
             if has_stepped and not is_done and self._watch and self._watch.should_stop():
+                trainer._logger_connector.update_train_step_metrics()  # Lightning would log this step only afterwards.
                 trainer.save_checkpoint(self._checkpoint, weights_only=False)
                 print(f"saved at step {self._step}, and stopping", file=sys.stderr)
                 raise SystemExit(0)

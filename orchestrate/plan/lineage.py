@@ -42,7 +42,9 @@ def with_program(request: Request) -> Request:
     run, job = model_of(request)
     run.require_ours()
     program = run.launch(job.launch).program()
-    request = replace(request, name=request.name or (into or run).read().name)
+    request = replace(
+        request, name=into.read().name if into else request.name or f"{run.read().name[:190]}-{job.number}"
+    )
     if request.app or request.script:
         return request
     if os.path.isdir(program.cwd) and not os.path.samefile(program.cwd, "."):

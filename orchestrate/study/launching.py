@@ -19,7 +19,7 @@ from orchestrate.plan.request import Request
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Program
 from orchestrate.util.errors import Refused
-from orchestrate.util.words import did_you_mean
+from orchestrate.util.words import did_you_mean, key_of
 
 _OLDEST_OPTUNA = 4
 Started = Callable[[RunFolder], None]
@@ -37,9 +37,7 @@ def launch(request: Request, on_started: Started = lambda _: None) -> RunFolder 
     name = request.run_name()
     if not re.fullmatch(r"[^/\x00-\x1f]{1,200}", name) or name in (".", "..") or "${" in name:
         raise Refused(f"{name!r} cannot name a run's folder. Give a --name without slashes, line breaks or ${{.")
-    is_cold = program.runner == "exec" or (
-        program.kind == "script" and not program.runner and _is_better_cold(program.target)
-    )
+    is_cold = _is_better_cold(program) and "hydra.launcher.warm_start" not in map(key_of, request.overrides)
     if backend.runs_on_this_machine and not (request.only_shows or request.dry_run or request.debug_job is not None):
         # This comes before our own imports. It is a guess at `warm_start`, which the config decides.
         backend.prepare(warm=not is_cold and "hydra.launcher.warm_start=false" not in request.overrides)
@@ -164,20 +162,23 @@ def _program(request: Request) -> Program:
     raise Refused(f"there is no file {given}.{did_you_mean(given, map(str, Path(given).parent.glob('*.py')))}")
 
 
-def _is_better_cold(script: str) -> bool:
-    """A script that imports only Python's own library gains nothing from the warm queue.
+def _is_better_cold(program: Program) -> bool:
+    """A program that can reach nothing but Python's own library and Hydra gains nothing from the warm queue.
 
-    One that sets variables above its import of torch expects torch to read them, which the queue's has done.
+    A script that sets variables above its import of torch expects torch to read them, which the queue's has done.
     """
-    source = Path(script).read_bytes().decode(errors="replace")
+    if program.runner or program.kind not in ("script", "file"):
+        return program.runner == "exec"
+    source = Path(program.target).read_bytes().decode(errors="replace")
     imports = re.findall(r"(?m)(?:^|[;:])\s*(?:from\s+(\S+)\s+import\b|import\s+([^#;\n]+))", source)
     modules = {
         name.split()[0].partition(".")[0] for line in imports for name in "".join(line).split(",") if name.strip()
     }
-    if modules <= sys.stdlib_module_names - {"importlib", "runpy"}:
-        return True
+    if modules - {"hydra", "omegaconf"} <= sys.stdlib_module_names - {"importlib", "runpy"}:
+        return not re.search(r"torch|instantiate|hydra\.utils|__import__", source)
     before, *after = re.split(r"(?m)^(?:import|from) (?:torch|numpy)", source, maxsplit=1)
-    return bool(after and re.search(r"environ(\[[^]]+\]\s*=[^=]|\.setdefault|\.update)|putenv", before))
+    sets_variables = re.search(r"environ(\[[^]]+\]\s*=[^=]|\.setdefault|\.update)|putenv", before)
+    return bool(program.kind == "script" and after and sets_variables)
 
 
 def _hydra_flags(request: Request) -> list[str]:

@@ -15,7 +15,7 @@ from orchestrate.study.trials import Trials, is_value
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import did_you_mean, short
 
-_HOPELESS = 6  # With so many failures and no value yet, no more trials start.
+_HOPELESS = 8  # With so many failures and no value yet, no more trials start.
 
 
 class SearchLoop:

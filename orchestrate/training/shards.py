@@ -62,6 +62,8 @@ def staged(parts: dict[str, Any], buffers: dict[Key, Any]) -> dict[str, Any]:
     """Return a copy on the CPU, which training cannot change. `buffers` are used again, as new memory is slow."""
 
     def stage(key: Key, tensor: Any) -> Any:
+        if _is_placeholder(tensor):
+            return tensor
         buffer = buffers.get(key)
         if buffer is None or (buffer.shape, buffer.dtype, type(buffer)) != (tensor.shape, tensor.dtype, type(tensor)):
             buffers[key] = tensor.detach().to("cpu", copy=True)

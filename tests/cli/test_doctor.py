@@ -4,6 +4,7 @@ import sys
 import pytest
 from harness import ROOT
 
+pytestmark = pytest.mark.slow
 from orchestrate.cli.doctor import ladder
 
 
@@ -51,7 +52,6 @@ def test_a_wrong_interface_is_found_with_its_fix(project):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="mounting needs root")
-@pytest.mark.slow
 def test_a_tiny_dev_shm_is_found_and_named_in_a_verdict(project):
     def with_tiny_shm(*args):
         script = 'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"'

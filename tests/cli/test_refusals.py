@@ -35,6 +35,7 @@ from harness import COLD, ROOT, stand_in_gpus
     ],
     ids=lambda value: " ".join(value).replace(__file__, "FILE") if isinstance(value, list) else "",
 )
+@pytest.mark.slow
 def test_bad_input_names_the_cause_and_starts_nothing(project, args, words):
     assert words in project.refused(*args, env=stand_in_gpus(2))
     assert not list(project.path.glob("outputs/*/*"))
@@ -81,7 +82,7 @@ def test_a_fixed_folder_is_reused_only_for_the_same_overrides_and_never_while_li
     assert project.jobs()[0]["attempts"] == 2
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [2, pytest.param(20, marks=pytest.mark.long)])
 def test_launches_at_the_same_moment_never_share_a_folder(project, count):
     app = project.app("return cfg.n")
     launches = [

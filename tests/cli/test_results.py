@@ -16,7 +16,6 @@ import orchestrate
 from orchestrate.console.plot import mean_and_band
 
 LOGS = """
-    import os
     import orchestrate
     for step in range(1, 4):
         more = {f"a_rather_long_name_{n}": n for n in range(8)}

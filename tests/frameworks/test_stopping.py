@@ -37,6 +37,7 @@ def test_they_save_at_ctrl_c_and_go_on_from_that_step(project):
     assert len(losses(resumed, 0)) == 40 and losses(resumed, 1) == losses(resumed, 2)
 
 
+@pytest.mark.long
 def test_turning_it_off_changes_no_number(project):
     project.write("go", "")
     done = project.run(*launch_of(project, ["trainer"], "+on=true,false", "hydra.launcher.frameworks=${on}"))

@@ -7,6 +7,7 @@ from harness import COLD, ROOT, stand_in_gpus
 from orchestrate.console import profiles
 from orchestrate.runs.records import Profile
 
+pytestmark = pytest.mark.slow
 TOP = """
     import torch, orchestrate
 

@@ -1,4 +1,6 @@
 import pytest
+
+pytestmark = pytest.mark.slow
 from harness import COLD
 
 

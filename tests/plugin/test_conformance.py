@@ -1,7 +1,9 @@
 """Hydra's own suite for launchers."""
 
 import pytest
+from hydra.core.singleton import Singleton
 from hydra.test_utils.launcher_common_tests import BatchedSweeperTestSuite, IntegrationTestSuite, LauncherTestSuite
+from hydra.version import VersionBase
 
 COLD = "hydra.launcher.warm_start=false"
 pytestmark = pytest.mark.slow
@@ -11,9 +13,10 @@ pytestmark = pytest.mark.slow
 def own_state(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delitem(Singleton._instances, VersionBase, raising=False)  # Importing a test's program sets it.
 
 
-@pytest.mark.parametrize(("launcher_name", "overrides"), [("orchestrate_local", [])])
+@pytest.mark.parametrize(("launcher_name", "overrides"), [("orchestrate_local", [COLD])])
 class TestLauncher(LauncherTestSuite):
     pass
 

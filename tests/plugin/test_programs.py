@@ -4,6 +4,7 @@ import hydra
 import pytest
 from harness import COLD, log_of, stand_in_gpus
 
+pytestmark = pytest.mark.slow
 PLUGIN = ["-m", "hydra/launcher=orchestrate_local", COLD]
 EVERYTHING = """
     import enum, logging, os, sys
@@ -140,7 +141,6 @@ def test_a_script_that_sets_variables_before_importing_torch_is_obeyed(project):
     assert project.run("-l", "--script", project.write("script.py", script)).out == "[rank 0] 1\n"
 
 
-@pytest.mark.slow
 def test_a_script_that_spawns_its_own_ranks_is_one_task_with_several_gpus(project):
     script = """
         import os, torch, torch.distributed as dist

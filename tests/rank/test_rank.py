@@ -5,6 +5,7 @@ import os
 import pytest
 from harness import COLD, stand_in_gpus
 
+pytestmark = pytest.mark.slow
 SHOW = "print('env', rank, __import__('json').dumps(AT_IMPORT))"
 AT_IMPORT = "AT_IMPORT = dict(os.environ)"
 
@@ -160,7 +161,6 @@ def test_one_node_listens_on_loopback_only_and_a_rank_can_join_twice(project):
     assert project.jobs()[0]["result"] == ["127.0.0.1"]
 
 
-@pytest.mark.slow
 def test_30_short_ddp_jobs_that_end_with_a_bare_destroy_all_finish(project):
     body = """
         dist.init_process_group("gloo")

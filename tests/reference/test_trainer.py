@@ -6,6 +6,7 @@ import torch
 from harness import RANDOM_EVERYTHING, ROOT, final_weights, same_bits
 from sklearn.datasets import load_digits
 
+pytestmark = pytest.mark.slow
 from orchestrate.reference import data
 
 
@@ -19,7 +20,6 @@ def test_the_default_task_trains_on_two_ranks(project):
     assert project.jobs()[0]["result"] >= job["result"]
 
 
-@pytest.mark.slow
 def test_one_global_batch_gives_the_same_weights_at_any_world_size(project):
     project.run("-l", "tasks_per_node=1,2,4", "task.accumulate=1,2", "task.epochs=2", "data.workers=0", "optimizer=sgd")
     first, *others = project.jobs()
@@ -37,7 +37,7 @@ def stop_in_mid_epoch(project, *args):
 
 
 @pytest.mark.parametrize(
-    "more", [["-n2"], pytest.param(["-n3", "data.balanced=true", "task.accumulate=2"], marks=pytest.mark.slow)]
+    "more", [["-n2"], pytest.param(["-n3", "data.balanced=true", "task.accumulate=2"], marks=pytest.mark.long)]
 )
 def test_a_resumed_job_ends_bit_identical(project, more):
     project.copy("interruptible.py")
@@ -48,7 +48,7 @@ def test_a_resumed_job_ends_bit_identical(project, more):
     assert same_bits(resumed, project.jobs()[0])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_at_another_world_size_no_item_is_lost_or_repeated(project):
     project.copy("interruptible.py")
     stop_in_mid_epoch(project, *RANDOM_EVERYTHING, "data.workers=0", "task.epochs=1", "data.train.gate=100", "-n2")
@@ -57,7 +57,7 @@ def test_at_another_world_size_no_item_is_lost_or_repeated(project):
     assert after and sorted(map(int, before + after)) == list(range(1437))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_models_and_options_run_and_a_diverging_job_says_so(project):
     project.write(
         "mine.py",
@@ -80,14 +80,14 @@ def test_the_models_and_options_run_and_a_diverging_job_says_so(project):
     assert trained["result"] > 0.5 and "the loss is not finite" in diverged["failure"]["message"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_compile(project):
     project.run("-l", "-n1", "task.epochs=1", "task.compile=true")
     assert project.jobs()[0]["result"] > 0.6
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not Path("/usr/share/datasets/fashion-mnist").exists(), reason="needs dataset-fashion-mnist")
+@pytest.mark.long
 def test_the_mlp_reaches_the_published_accuracy_on_fashion_mnist(project):
     project.run("-l", "-n2", "-c", ROOT / "conf/experiments/fashion_mlp.txt")
     assert project.jobs()[0]["result"] >= 0.8833
@@ -116,7 +116,6 @@ def test_the_kit_works_under_plain_python(project):
     assert len((project.path / "metrics.jsonl").read_text().splitlines()) == 4
 
 
-@pytest.mark.slow
 def test_the_kit_works_under_torchrun(project):
     torchrun = [
         "-m",
@@ -130,7 +129,6 @@ def test_the_kit_works_under_torchrun(project):
     assert sorted(done.out.splitlines()) == ["0 of 2 resumes at 2", "1 of 2 resumes at 2"]
 
 
-@pytest.mark.slow
 def test_fsdp_has_ddps_losses_resumes_exactly_and_can_be_fine_tuned(project):
     project.copy("interruptible.py")
     launch = ["-n2", *RANDOM_EVERYTHING, "task.clip=1", "task.accumulate=2", "data.batch_size=180"]

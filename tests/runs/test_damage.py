@@ -7,6 +7,7 @@ import subprocess
 import pytest
 from harness import COLD
 
+pytestmark = pytest.mark.slow
 BODY = "orchestrate.log(loss=cfg.n)\nassert cfg.n == 0 or os.path.exists(os.environ.get('FIXED', ''))"
 
 

@@ -1,4 +1,7 @@
+import os
 import re
+import sys
+from pathlib import Path
 
 import pytest
 from harness import ROOT
@@ -10,6 +13,14 @@ TRIAL = """
     print("template", psutil.Process().parents()[2].pid)
     return (cfg.x - 0.5) ** 2
 """
+
+
+@pytest.fixture
+def sweeper(project):
+    """Hydra's Optuna sweeper needs an older Optuna than a search does, so `make` installs the two apart."""
+    folder = Path(sys.prefix, "sweeper")
+    if folder.is_dir():
+        project.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), project.env.get("PYTHONPATH")]))
 
 
 def lightning_lines(done):
@@ -26,6 +37,7 @@ def test_plain_ddp(project):
     ]
 
 
+@pytest.mark.long
 def test_accelerate(project):
     done = project.run("-l", "-n2", "--script", ROOT / "examples/accelerate_script.py")
     assert sorted(done.out.splitlines()) == [f"[rank {rank}] rank {rank} of 2: 8 batches" for rank in range(2)]
@@ -36,6 +48,7 @@ def test_accelerate(project):
     ("where", "world", "jobs"),
     [(["-l", "-n2", "lr=0.1,0.01"], 2, 2), pytest.param(["-g", "--nodes=2", "-n1"], 2, 1, marks=pytest.mark.cluster)],
 )
+@pytest.mark.long
 def test_lightning_keeps_the_samplers_weights_and_shards_it_once(project, where, world, jobs):
     done = project.run(*where, "--app", ROOT / "examples/lightning_app.py")
     lines = lightning_lines(done)
@@ -44,7 +57,7 @@ def test_lightning_keeps_the_samplers_weights_and_shards_it_once(project, where,
 
 
 @pytest.mark.parametrize("where", ["-l", pytest.param("-g", marks=pytest.mark.cluster)])
-def test_optuna_drives_several_batches_in_one_run_and_bears_a_failed_trial(project, where):
+def test_optuna_drives_several_batches_in_one_run_and_bears_a_failed_trial(project, sweeper, where):
     app = project.app(TRIAL, "import psutil")
     done = project.run(where, "--app", app, *OPTUNA, "hydra.sweeper.max_failure_rate=0.5")
     assert [job["state"] for job in project.jobs()] == ["completed"] * 3 + ["failed"] + ["completed"] * 2
@@ -52,7 +65,8 @@ def test_optuna_drives_several_batches_in_one_run_and_bears_a_failed_trial(proje
     assert where == "-g" or len(set(re.findall(r"template (\d+)", done.out))) == 1
 
 
-def test_optuna_ends_at_a_failed_trial_by_default_as_under_the_stock_launcher(project):
+@pytest.mark.long
+def test_optuna_ends_at_a_failed_trial_by_default_as_under_the_stock_launcher(project, sweeper):
     said = project.python(
         project.app(TRIAL, "import psutil"), "-m", "hydra/launcher=orchestrate_local", *OPTUNA, code=1
     ).err

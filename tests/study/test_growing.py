@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -61,7 +62,7 @@ def test_several_at_once_into_a_live_run_never_run_a_point_twice(project, app):
     rng = random.Random(0)
     sweeps = [rng.sample(range(1, 7), 3) for _ in range(3)]
     launches = [project.start("-l", "--into", "r", f"seed=9,{a},{b},{c}") for a, b, c in sweeps]
-    assert all("job 0 skipped, as live" in launch.ends().err for launch in launches)
+    assert all(re.search(r"jobs? 0.* skipped, as live", launch.ends().err) for launch in launches)
     project.write("go", ""), project.run("wait")
     assert started(project) == [f"0.1 {seed}" for seed in sorted({9}.union(*sweeps))]
     assert sorted(f"0.1 {job['result']['seed']}" for job in project.jobs()) == started(project)

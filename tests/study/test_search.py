@@ -7,6 +7,7 @@ import pytest
 from harness import log_of, stand_in_gpus, wait_for
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
+pytestmark = pytest.mark.slow
 PATTERN = r"hydra.launcher.metric_patterns='step (?P<step>\d+) score (?P<score>\S+)'"
 ONE_SLOT, SPACE = "hydra.launcher.array_parallelism=1", "+x=interval(0,1)"
 
@@ -65,11 +66,11 @@ def test_a_slow_trial_holds_up_no_other_and_a_live_search_takes_more(project):
 
 
 def test_failed_and_nan_trials_do_not_end_it_unless_all_fail(project):
-    project.run(*search(project, 8, "+x=-1,0.5,7", ONE_SLOT, "--pruner=none"), code=1)
+    project.run(*search(project, 10, "+x=7,0.5,-1", "--search-seed=2", ONE_SLOT, "--pruner=none"), code=1)
     fates = {trial.params["x"]: trial.state.name for trial in study(project).trials}
-    assert len(project.jobs()) == 8 and fates == {"-1": "FAIL", "0.5": "COMPLETE", "7": "FAIL"}
+    assert len(project.jobs()) == 10 and fates == {"-1": "FAIL", "0.5": "COMPLETE", "7": "FAIL"}
     said = project.run(*search(project, 50, "+x=range(5,100)", ONE_SLOT), code=1).err
-    assert states(project) == ["failed"] * 6 and "ended early" in said
+    assert states(project) == ["failed"] * 8 and "ended early" in said
 
 
 def test_hydras_grammar_gives_the_space():

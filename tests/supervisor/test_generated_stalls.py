@@ -8,6 +8,7 @@ import pytest
 from harness import log_of, stand_in_gpus, wait_for
 from programs import generated_stalls
 
+pytestmark = pytest.mark.slow
 IMPATIENT = ["hydra.launcher.stall_report_s=3", "hydra.launcher.stall_kill_s=4"]
 
 

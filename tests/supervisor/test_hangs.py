@@ -4,6 +4,7 @@ import time
 import pytest
 from harness import COLD, log_of, stand_in_gpus, verdict_of, wait_for
 
+pytestmark = pytest.mark.slow
 IMPATIENT = ["hydra.launcher.stall_report_s=2", "hydra.launcher.stall_kill_s=3"]
 HANGS = {
     "own_code": ["has not entered all_reduce #2", "in hold_up: time.sleep(600)  # in its own code"],
@@ -48,7 +49,6 @@ def test_the_report_comes_once_and_groups_the_waiting_ranks(sweep):
     assert "loader worker 1:" in log_of(jobs["worker"], "stacks.txt")
 
 
-@pytest.mark.slow
 def test_stacks_reports_on_a_live_run_and_a_suspension_is_no_stall(project):
     body = """
         dist.init_process_group("gloo")

@@ -6,6 +6,7 @@ import psutil
 import pytest
 from harness import COLD, ROOT, wait_for
 
+pytestmark = pytest.mark.slow
 STARTS_THINGS = """
     subprocess.Popen(["sleep", "600"], start_new_session=True)
     subprocess.run("sleep 600 &", shell=True)

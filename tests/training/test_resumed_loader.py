@@ -11,6 +11,8 @@ from torch.utils import data
 
 import orchestrate
 
+pytestmark = pytest.mark.slow
+
 
 class Augmented(data.Dataset):
     def __len__(self):

@@ -18,7 +18,13 @@ pytestmark = pytest.mark.slow
 def test_a_checkpoint_loads_under_any_sharding_and_number_of_ranks(project):
     layouts = [("whole", 1), ("fsdp", 2), ("fsdp", 3), ("tensor", 2), ("whole", 1), ("fsdp", 2)]
     kinds, ranks = (f"[{','.join(map(str, column))}]" for column in zip(*layouts, strict=True))
-    keys = [f"+kinds={kinds}", f"+ranks={ranks}", "+i=range(6)", "+kind='${kinds.${i}}'", "+steps=2"]
+    keys = [
+        f"+kinds={kinds}",
+        f"+ranks={ranks}",
+        "+i=" + ",".join(f"'{i}'" for i in range(6)),
+        "+kind='${kinds.${i}}'",
+        "+steps=2",
+    ]
     keys += ["hydra.launcher.tasks_per_node='${ranks.${i}}'", "hydra.launcher.array_parallelism=1"]
     project.run("-l", "--app", project.copy("sharded.py"), *keys)
     results = [job["result"] for job in project.jobs()]

@@ -8,6 +8,7 @@ import pytest
 from generated_datasets import SENDABLE, UNSENDABLE
 from harness import log_of, stand_in_gpus
 
+pytestmark = pytest.mark.slow
 # Each program runs in a child of its own, so that torch is imported once.
 PLAIN_PYTHON = """
     import importlib, json, os, sys, torch
@@ -39,7 +40,7 @@ def compare(project, programs, method, seed):
     return ["start by fork" in log_of(job, "rank0.err") for job in jobs]
 
 
-SEEDS = [0, pytest.param(1, marks=pytest.mark.slow)]
+SEEDS = [0, pytest.param(1, marks=pytest.mark.long)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

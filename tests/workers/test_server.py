@@ -1,6 +1,7 @@
 import pytest
 from harness import log_of, stand_in_gpus
 
+pytestmark = pytest.mark.slow
 SERVER = "hydra.launcher.start_method=forkserver"
 EXPECTED = {
     "lambdas": [[10, "0"], [11, "1"]],
@@ -65,6 +66,7 @@ def test_the_deadlocks_are_real_under_fork(project):
 
 
 @pytest.mark.parametrize(("way", "method"), [("--script", "auto"), ("--app", "forkserver")])
+@pytest.mark.long
 def test_a_program_whose_import_starts_a_thread_still_gets_safe_workers(project, way, method):
     program = """
         import threading, hydra, torch
@@ -95,7 +97,7 @@ def test_a_program_whose_import_starts_a_thread_still_gets_safe_workers(project,
     assert "[rank 0] [5, 6]" in done.out and ("deadlocked" in done.err) == ("fork" in done.err) == (method == "auto")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_spawn_can_be_chosen(project):
     top = "import torch\ndef stamp(_):\n    return __name__"
     app = project.app("print(*torch.utils.data.DataLoader([0], num_workers=1, collate_fn=stamp))", top=top)

@@ -22,13 +22,12 @@ from orchestrate.supervisor.attempt import KILL_NOW
 from orchestrate.util import environment, gpus, processes, system
 
 # Nothing else: other packages may read their rank when they are imported.
-_PRELOADED = (
+_PRELOADED = ("submitit", "orchestrate.rank.hydra_job")
+_PRELOADED_IF_WARM = (
     "numpy",
     "numpy.random",
     "torch",
     "torch._dynamo",  # The first optimizer imports it.
-    "submitit",
-    "orchestrate.rank.hydra_job",
     "orchestrate.workers.context",
 )
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, KILL_NOW)
@@ -39,14 +38,14 @@ def main(warm: bool) -> int:
     launcher = Connection(os.dup(0), writable=False)
     system.redirect(0, os.devnull)
     imported_under = environment.read_at_import(os.environ)
+    gc.disable()
+    for module in (*(_PRELOADED_IF_WARM if warm else ()), *_PRELOADED):
+        importlib.import_module(module)
     if warm:
-        gc.disable()
-        for module in _PRELOADED:
-            importlib.import_module(module)
         torch_hooks.prepare_for_forking()
-        sys.modules["orchestrate.rank.hydra_job"].warm_up()
-        gc.freeze()  # A collection in a rank would touch, and so copy, all these pages.
-        gc.enable()
+    sys.modules["orchestrate.rank.hydra_job"].warm_up()
+    gc.freeze()  # A collection in a rank would touch, and so copy, all these pages.
+    gc.enable()
     clean = threading.active_count() == 1 and not (warm and sys.modules["torch"].cuda.is_initialized())
     _Queue(launcher, warm, imported_under if clean else None).serve()
     return 0
