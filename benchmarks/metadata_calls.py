@@ -36,16 +36,8 @@ def calls_a_second(folder, nodes, tasks):
         ours = [
             each.pid for each in psutil.process_iter(["cmdline"]) if str(run) in " ".join(each.info["cmdline"] or [])
         ]
-        trace = [
-            "timeout",
-            str(SECONDS),
-            "strace",
-            "-fqqy",
-            "-e",
-            "trace=%file,%stat,%statfs,getdents64",
-            "-o",
-            folder / "trace",
-        ]
+        trace = ["timeout", str(SECONDS), "strace", "-fqqy", "-e", "trace=%file,%stat,%statfs,getdents64"]
+        trace += ["-o", folder / "trace"]
         subprocess.run([*trace, *(f"-p{pid}" for pid in ours)], check=False)
         subprocess.run([*LAUNCH, "cancel", run], check=True, capture_output=True)
     return sum(str(run) in line for line in (folder / "trace").read_text().splitlines()) / SECONDS

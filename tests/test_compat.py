@@ -79,3 +79,17 @@ def test_after_an_upgrade_in_place_a_run_resumes_with_the_package_in_its_snapsho
     project.python("launch.py", "resume", "--job=0")
     project.python("launch.py", "resume", "--job=1", "--current-code")
     assert [job["result"] for job in project.jobs()] == [True, False]
+
+
+@pytest.mark.slow
+def test_a_run_of_the_first_release_is_grown_branched_compared_and_read(project, release):
+    quick = ["task.epochs=1", "data.workers=0"]
+    project.python(release / "launch.py", "-l", "-n1", "hydra.sweep.dir=old", *quick, "seed=0,1")
+    assert "job 1 skipped" in project.run("-l", "--into", "old", "seed=1,2", *quick).err
+    project.run("-l", "--from", "old/0", "--continue", "--into", "old", "task.epochs=2")
+    assert [(job["state"], job["attempts"]) for job in project.jobs("old")] == [("completed", 1)] * 4
+    assert "resuming from step" in project.run("logs", "--job=3").out
+    assert "epoch 1/1" in project.run("logs", "--job=0", "--tail=1", "--timestamps").out
+    config = project.run("diff", "old/1", "old/2").out.partition("code:")[0]
+    assert config.split() == ["config:", "seed:", "1", "->", "2"]
+    assert len(project.run("metrics", "old").out.splitlines()) == 5

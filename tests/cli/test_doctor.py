@@ -4,8 +4,9 @@ import sys
 import pytest
 from harness import ROOT
 
-pytestmark = pytest.mark.slow
 from orchestrate.cli.doctor import ladder
+
+pytestmark = pytest.mark.slow
 
 
 def climb(backend, passes):

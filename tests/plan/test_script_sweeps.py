@@ -1,7 +1,7 @@
 import pytest
+from harness import COLD
 
 pytestmark = pytest.mark.slow
-from harness import COLD
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ import torch
 from harness import RANDOM_EVERYTHING, ROOT, final_weights, same_bits
 from sklearn.datasets import load_digits
 
-pytestmark = pytest.mark.slow
 from orchestrate.reference import data
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_default_task_trains_on_two_ranks(project):
