@@ -2,7 +2,7 @@
 
     python benchmarks/search.py [SEED ...]
 
-Both have the same space, two slots and the same seed. The sweeper runs its trials first. The search then gets as much time.
+Both have the same space, slots and seed. The sweeper runs its trials first, and the search then gets as much time.
 """
 
 import os
@@ -45,12 +45,10 @@ def compare(folder, seed):
     its_best_at, its_best = max(its, key=lambda pair: pair[1])
     search = ["--search=200", "--maximize=val_accuracy", f"--search-seed={seed}"]
     _, ours, busy, count = measure(folder / f"ours-{seed}", LAUNCH + search, limit=its_time)
-    level = next(
-        (f"after {at:.0f} s, {at / its_time:.2f} of its time" for at, value in ours if value >= its_best), "never"
-    )
-    print(
-        f"seed {seed}: the sweeper took {its_time:.0f} s, had {its_best:.4f} after {its_best_at:.0f} s, {its_busy:.0%} busy"
-    )
+    times = (f"after {at:.0f} s, {at / its_time:.2f} of its time" for at, value in ours if value >= its_best)
+    level = next(times, "never")
+    print(f"seed {seed}: the sweeper took {its_time:.0f} s, {its_busy:.0%} busy")
+    print(f"  it had its best, {its_best:.4f}, after {its_best_at:.0f} s")
     by_half = max((value for at, value in ours if at <= its_time / 2), default=0)
     print(f"  the search reached that {level}; it had {by_half:.4f} at half that time")
     print(f"  and {max(value for _, value in ours):.4f} at the end, from {count} trials, {busy:.0%} busy", flush=True)

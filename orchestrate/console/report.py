@@ -38,7 +38,7 @@ def rows(run: RunFolder, at: str | None = None) -> list[Row]:
 
 def only(jobs: list[Row], names: list[str]) -> list[Row]:
     """Return the rows with just those metrics, in that order."""
-    for name in names:
+    for name in set(names) - {"result"}:
         require_metric(jobs, name)
     return [row | {"metrics": {n: row["metrics"][n] for n in names if n in row["metrics"]}} for row in jobs]
 

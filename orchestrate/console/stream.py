@@ -62,6 +62,8 @@ class AttemptStream:
         self._show_map()
         names = set(self._folder.names())
         for written_at, rank, stream, size in replay.writes(self._folder, self._ranks, names):
+            if self._tails[rank, stream].name not in names:  # Both streams are in one file.
+                stream = "out"
             tail, self._written_at = self._tails[rank, stream], written_at
             while tail.name in names and tail.offset < size and (data := tail.read(min(_CHUNK, size - tail.offset))):
                 self._show(rank, stream, tail.splitter.feed(data))

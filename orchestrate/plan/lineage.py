@@ -34,8 +34,9 @@ def model_of(request: Request) -> tuple[RunFolder, Job]:
 def with_program(request: Request) -> Request:
     """Return the request with its run's name and, unless it names one, with the earlier job's program."""
     into = find.find(request.into) if request.into else None
-    if into and (request.name or "hydra.sweep.dir" in map(key_of, request.overrides)):
-        raise Refused("--into chooses the run. Leave out --name and hydra.sweep.dir.")
+    if into:  # The first command may be typed again as it was, with its --name or its hydra.sweep.dir.
+        others = [override for override in request.overrides if key_of(override) != "hydra.sweep.dir"]
+        request = replace(request, overrides=[*others, f"hydra.sweep.dir={quoted(str(into.path))}"])
     request = replace(
         request, into=str(into.path) if into else None, from_job=request.from_job and os.path.abspath(request.from_job)
     )
@@ -84,8 +85,6 @@ def overrides(request: Request) -> list[str]:
         found += job.overrides
     elif request.search and (search := run.search()):
         found += search.overrides
-    if request.into:
-        return [*found, f"hydra.sweep.dir={quoted(request.into)}"]
     return [*found, default_folder(request.run_name())]  # A folder that the config names would be the parent's own.
 
 

@@ -1,6 +1,7 @@
 """The launcher for `--search`. It takes the place of Hydra's sweeper, and runs the search from its `setup`."""
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from orchestrate import backends
 from orchestrate.backends import control
 from orchestrate.backends.protocol import Submission
 from orchestrate.console import report
@@ -19,6 +21,7 @@ from orchestrate.plan.space import Space
 from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, Search
+from orchestrate.runs.status import JobStatus
 from orchestrate.study import resuming, steps
 from orchestrate.study.deriving import DerivedLauncher
 from orchestrate.study.search_loop import SearchLoop
@@ -109,6 +112,10 @@ class SearchLauncher(DerivedLauncher):
     def _take_over(self, run: RunFolder, trials: Trials, loop: SearchLoop) -> None:
         """Deal with the trials that an earlier launcher has left: ended unseen, still live, or to be resumed."""
         again, statuses = [], control.survey(run)
+        while any(each.job.trial in trials.unfinished and _ends_with_its_launcher(each) for each in statuses):
+            self._say(["waiting for the earlier launcher's trials to stop"])
+            time.sleep(0.2)
+            statuses = control.survey(run)
         for number in trials.unfinished - {each.job.trial for each in statuses}:  # It was never submitted.
             trials.finish(number, None, [], is_pruned=False)
         for each in statuses:
@@ -139,6 +146,10 @@ class SearchLauncher(DerivedLauncher):
         plan = steps.Plan(run, self._backend, jobs, is_sweep=True, has_todays_code=self._has_todays_code)
         self._submission = steps.submit(plan)
         return self._submission.jobs
+
+
+def _ends_with_its_launcher(found: JobStatus) -> bool:
+    return found.state.live and backends.create(found.job.backend).runs_on_this_machine
 
 
 def _search_of(asked: SearchRequest, earlier: Search | None, overrides: list[str]) -> Search:

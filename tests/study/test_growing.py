@@ -52,7 +52,9 @@ def test_into_skips_resumes_and_adds_whatever_the_order_and_spelling(project, ap
     assert all(
         text in said for text in ("job 0 skipped", "job 1 resumed", "job 2 added", "changed since job 0 (app.py)")
     )
-    assert "job 0 skipped" in project.run("-l", "--into", "r", "epochs=3").err and len(started(project)) == 4
+    assert (
+        "job 0 skipped" in project.run(*app, "--name=r", "--into", "r", "epochs=3").err and len(started(project)) == 4
+    )
     assert "earlier jobs have epochs=3" in project.run("-l", "--into", "r", "--dry-run", "lr=0.3").err
     assert len(project.jobs()) == 3
 

@@ -44,9 +44,9 @@ def test_a_killed_search_goes_on_as_one_that_was_never_stopped(project):
     project.write("hold-1", "")
     launch = project.start(*search(project, 7, SPACE, ONE_SLOT, "--pruner=median"))
     launch.shows("[job 1 rank 0] step 2")
-    launch.send_signal(signal.SIGKILL), launch.ends(None), project.is_left_clean(15)
-    (project.path / "hold-1").unlink(), project.write("trial.py", "raise SystemExit('the snapshot has the code')")
-    project.run("resume", "--detach"), project.run("wait")
+    launch.send_signal(signal.SIGKILL), launch.ends(None)
+    project.write("trial.py", "raise SystemExit('the snapshot has the code')")
+    project.run("resume", "--detach"), (project.path / "hold-1").unlink(), project.run("wait")
     assert [job["overrides"] for job in project.jobs()] == [job["overrides"] for job in project.jobs("whole")]
     assert len({trial.params["x"] for trial in study(project).trials}) == 7 and project.jobs()[1]["attempts"] == 2
 
