@@ -20,7 +20,7 @@ from orchestrate.cli import flags, results
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
-_NOT_INHERITED = ("OMP_NUM_THREADS", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE")
+_NOT_INHERITED = ("COLUMNS", "OMP_NUM_THREADS", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE")
 _GLOOS_GREETING = re.compile(r"(?m)^(\[[^]\n]+\] )?\[Gloo\] Rank .*\n")  # of some versions of torch
 COLD = "hydra.launcher.warm_start=false"  # for programs without torch, which then start in a second
 

@@ -15,7 +15,7 @@ from orchestrate.util.words import duration, plain, short
 
 _COLOURS = {"completed": 32, "failed": 31, "running": 36, "stopped": 33, "cancelled": 33}
 _PIPE_COLUMNS = 200
-_WRAPPED, _NARROWEST = ("run", "overrides", "note"), 22
+_WRAPPED, _NARROWEST = ("run", "overrides"), 22
 _LONGEST_NOTE, _LONGEST_LONE_OVERRIDES = 80, 60
 
 
@@ -64,11 +64,15 @@ def results(rows: list[Row], stream: TextIO, first: str | None = None, has_all: 
     start = len(table[0]) - len(names) - (make is job_table)  # The metrics' columns begin here.
     columns = [list(map(plain, column)) for column in zip(*table, strict=True)]
     widths = [max(map(len, column)) if any(column[1:]) else 0 for column in columns]
-    wrapped = [i for i, column in enumerate(columns) if column[0] in _WRAPPED and not start <= i < start + len(names)]
+    wrapped = [i for i, column in enumerate(columns) if column[0] in _WRAPPED and i < start]
 
     def excess(widths: list[int]) -> int:
         return sum(each + 2 for each in widths if each) - 2 - width
 
+    below = []
+    if make is job_table and excess(widths) > 0:  # The notes go under the table.
+        below = [f"{run} job {job}: {note}".strip() for run, job, *_, note in zip(*columns, strict=True) if note][1:]
+        widths[-1] = 0
     left_out: list[str] = []
     for index in () if has_all else reversed(range(start + 1, start + len(names))):
         if excess([min(each, _NARROWEST) if i in wrapped else each for i, each in enumerate(widths)]) > 0:
@@ -79,8 +83,9 @@ def results(rows: list[Row], stream: TextIO, first: str | None = None, has_all: 
     kept = [(column, each) for column, each in zip(columns, widths, strict=True) if each]
     cells = [[[t] if len(t) <= each else textwrap.wrap(t, each) for t in column] for column, each in kept]
     lines = [list(line) for row in zip(*cells, strict=True) for line in itertools.zip_longest(*row, fillvalue="")]
-    note = f"No room for {', '.join(left_out)}. Choose with --metrics, or see all with --csv." if left_out else ""
-    return "\n".join([render(lines, stream) if lines else "", *textwrap.wrap(note, width, break_long_words=False)])
+    if left_out:
+        below.append(f"No room for {', '.join(left_out)}. Choose with --metrics, or see all with --csv.")
+    return "\n".join([render(lines, stream) if lines else "", *(textwrap.fill(text, width) for text in below)])
 
 
 def without_empty_columns(table: list[list[str]]) -> list[list[str]]:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import importlib
+import io
 import os
 import pickle
 from collections.abc import Callable
@@ -44,9 +45,21 @@ def load_config(run: RunFolder, job: Job) -> tuple[DictConfig, list[str]]:
     return config, targets
 
 
+class _Unpickler(pickle.Unpickler):
+    """Hydra's state names every plugin that was installed at the launch. A job needs none that has gone since."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(module, name)
+        except ModuleNotFoundError:
+            if not module.startswith("hydra_plugins."):
+                raise
+            return type(name, (), {"__init__": lambda *_: None})
+
+
 def _unpickle(path: Path) -> Any:
     try:
-        return pickle.loads(path.read_bytes())
+        return _Unpickler(io.BytesIO(path.read_bytes())).load()
     except (pickle.UnpicklingError, EOFError) as error:
         raise files.Damaged(f"{path} is damaged ({error}). Restore it, or launch the job anew.") from None
 

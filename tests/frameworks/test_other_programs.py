@@ -5,7 +5,9 @@ import orchestrate
 
 
 def history(project):
-    return orchestrate.Run(project.status()["dir"]).metrics()
+    rows = orchestrate.Run(project.status()["dir"]).metrics()
+    assert all(row.pop("time") and row.pop("attempt") == 0 for row in rows)
+    return rows
 
 
 def test_tensorboards_scalars_become_metrics_and_no_framework_is_imported(project):
