@@ -10,7 +10,7 @@ run: $(VENV)/.run
 	$(BIN)/python launch.py -l
 
 test: $(VENV)/.dev
-	$(PYTEST) -rs -m "not slow and not long"
+	$(PYTEST) -rs -m "not slow and not long and not cluster"
 
 # What `make test` leaves out for time: hangs, loader workers, training, the frameworks, searches, injected faults.
 test-slow: $(VENV)/.dev

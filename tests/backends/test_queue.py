@@ -34,6 +34,7 @@ def nvml(project, devices):
     }
 
 
+@pytest.mark.slow
 def test_two_launches_use_all_four_gpus_and_never_share_one(project):
     launch = ["-l", "-n2", "--app", project.app(HOLDS), "+n=range(4)", COLD]
     first = project.start(*launch, "--name=a", env=stand_in_gpus(4))

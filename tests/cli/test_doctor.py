@@ -53,6 +53,7 @@ def test_a_wrong_interface_is_found_with_its_fix(project):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="mounting needs root")
+@pytest.mark.long
 def test_a_tiny_dev_shm_is_found_and_named_in_a_verdict(project):
     def with_tiny_shm(*args):
         script = 'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"'

@@ -27,7 +27,7 @@ LOGS = """
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("runs"))
-    launch = ["-l", "--app", project.app(LOGS), *(f"+shared.key_{n}={'x' * 40}" for n in range(30))]
+    launch = ["-l", "--app", project.app(LOGS), COLD, *(f"+shared.key_{n}={'x' * 40}" for n in range(30))]
     project.run(*launch, "--name=lr", "+lr=3", "+seed=5")
     project.run(*launch, "--name=lr", "+lr=1,2", "+seed=0,2", code=1)
     project.write("again", ""), project.run("resume")

@@ -43,6 +43,7 @@ def test_a_program_with_a_handler_gets_the_signal_and_one_without_is_requeued_to
     assert [(job["result"], job["attempts"]) for job in project.jobs()] == [("again", 2)] * 2
 
 
+@pytest.mark.long
 def test_a_short_limit_ends_nothing_early_and_counts_against_max_num_timeout(project):
     body = """
         began = time.time()

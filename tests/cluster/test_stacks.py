@@ -12,7 +12,8 @@ def preempt():
     slurm("sbatch", "-p", "high", "-N2", "--exclusive", "-o", "/dev/null", "--wrap", "sleep 1")
 
 
-@pytest.mark.parametrize("cause", ["preemption", pytest.param("time limit", marks=pytest.mark.long)])
+@pytest.mark.parametrize("cause", ["preemption", "time limit"])
+@pytest.mark.long
 def test_lightning_trainer_and_fsdp_take_each_step_once(project, cause):
     keys = ["+kind=lightning,trainer,fsdp", "hydra.launcher.max_num_timeout=1"]
     if cause == "time limit":

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.cluster
 WAITS = "print('up', cfg.get('n', ''))\nwhile 'go' not in os.listdir():\n    time.sleep(0.1)\nprint('done')"
 
 
+@pytest.mark.long
 def test_the_default_task_trains_on_two_nodes(project):
     done = project.run("-g", "--nodes=2", "-n2")
     assert "rank 1 on node1, GPU 1; rank 2 on node2, GPU 0" in done.err
@@ -42,6 +43,7 @@ def test_a_sweep_goes_as_arrays_split_by_size_and_resources_within_its_paralleli
     assert max(sum(other["result"][1] <= job["result"][1] < other["result"][2] for other in jobs) for job in jobs) <= 3
 
 
+@pytest.mark.long
 def test_two_jobs_on_one_node_have_their_own_ports(project):
     body = "dist.init_process_group('gloo')\nprint('joined', os.environ['MASTER_PORT'])\n" + WAITS
     launch = project.start(
@@ -161,6 +163,7 @@ def test_detach_follow_interrupt_cancel_and_resume(project):
     assert "MinMemoryNode=3G" in slurm("scontrol", "show", "job", jobs[0]["slurm_id"])
 
 
+@pytest.mark.long
 def test_ctrl_c_leaves_the_job_running_and_a_silent_controller_is_outlived(project):
     launch = project.start("-g", "--app", project.app(WAITS))
     launch.shows("up")
@@ -196,6 +199,7 @@ def test_scancel_from_outside_is_noticed_without_sacct(project):
     assert [(job["state"], job["attempts"]) for job in project.jobs()] == [("cancelled", 1), ("cancelled", 0)]
 
 
+@pytest.mark.long
 def test_a_dead_node_is_noticed(project):
     launch = project.start(
         "-g",
@@ -213,6 +217,7 @@ def test_a_dead_node_is_noticed(project):
         lab("revive", "node2")
 
 
+@pytest.mark.long
 def test_doctor_checks_an_allocation(project):
     said = project.run("doctor", "-g", "--nodes=2", env={"GLOO_SOCKET_IFNAME": "nope0"}, code=1).out
     assert "2 node(s) see the run folder" in said and "It passed with GLOO_SOCKET_IFNAME=eth0" in said

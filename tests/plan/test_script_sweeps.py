@@ -47,6 +47,7 @@ def test_an_argument_that_names_a_file_gets_the_snapshots(project):
     assert done.out == "[rank 0] old old old old\n" and "wrote to the snapshot's copy of results.json" in done.err
 
 
+@pytest.mark.long
 def test_ranks_that_never_meet_get_a_warning(project):
     body = "if cfg.meets:\n    dist.init_process_group('gloo', f'file://{os.getcwd()}/f', rank=rank, world_size=2)"
     said = project.run("-l", "-n2", "--app", project.app(body, "import torch.distributed as dist"), "+meets=0,1").err

@@ -21,7 +21,9 @@ class TestLauncher(LauncherTestSuite):
     pass
 
 
-@pytest.mark.parametrize(("launcher_name", "overrides"), [("orchestrate_local", ["hydra.sweeper.max_batch_size=2"])])
+@pytest.mark.parametrize(
+    ("launcher_name", "overrides"), [("orchestrate_local", ["hydra.sweeper.max_batch_size=2", COLD])]
+)
 class TestBatches(BatchedSweeperTestSuite):
     pass
 

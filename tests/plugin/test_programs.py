@@ -110,6 +110,7 @@ def test_a_config_that_selects_the_stock_launcher_is_taken_over_with_its_keys(pr
     assert sorted(done.out.splitlines()) == [f"[rank {rank}] 3" for rank in range(3)]
 
 
+@pytest.mark.long
 def test_hydras_own_flags(project):
     app = project.app("pass")
     assert project.run("--app", app, "+a=1", "--cfg", "job").out == "a: 1\n"
@@ -141,6 +142,7 @@ def test_a_script_that_sets_variables_before_importing_torch_is_obeyed(project):
     assert project.run("-l", "--script", project.write("script.py", script)).out == "[rank 0] 1\n"
 
 
+@pytest.mark.long
 def test_a_script_that_spawns_its_own_ranks_is_one_task_with_several_gpus(project):
     script = """
         import os, torch, torch.distributed as dist

@@ -68,6 +68,7 @@ def test_a_program_that_names_its_gpus_at_import_still_gives_each_rank_one(proje
     assert sorted(done.out.splitlines()) == ["[rank 0] 4", "[rank 1] 5"]
 
 
+@pytest.mark.long
 def test_the_users_thread_count_is_kept(project):
     app = project.app("print(torch.get_num_threads(), os.environ['OMP_NUM_THREADS'])", top="import torch")
     assert project.run("-l", "--app", app, env={"OMP_NUM_THREADS": "1"}).out == "[rank 0] 1 1\n"
@@ -105,6 +106,7 @@ OBSERVE = """
 """
 
 
+@pytest.mark.long
 def test_a_warm_rank_is_like_a_cold_one(project):
     app = project.app(OBSERVE, top=STATE)
     per_job = ["+warm=true,true,false", "hydra.launcher.warm_start=${warm}", "+n=${hydra:job.num}"]
@@ -123,6 +125,7 @@ def test_a_warm_rank_is_like_a_cold_one(project):
         assert gzip.decompress((project.path / f"packed{n}.gz").read_bytes()) == b"unflushed"
 
 
+@pytest.mark.long
 def test_ranks_with_four_threads_are_forked_warm_and_have_clean_workers(project):
     body = """
         torch.ones(1 << 22).sum()
@@ -161,6 +164,7 @@ def test_one_node_listens_on_loopback_only_and_a_rank_can_join_twice(project):
     assert project.jobs()[0]["result"] == ["127.0.0.1"]
 
 
+@pytest.mark.long
 def test_30_short_ddp_jobs_that_end_with_a_bare_destroy_all_finish(project):
     body = """
         dist.init_process_group("gloo")

@@ -11,6 +11,7 @@ from orchestrate.reference import data
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_the_default_task_trains_on_two_ranks(project):
     done = project.run("-l")
     (job,) = project.jobs()
@@ -21,6 +22,7 @@ def test_the_default_task_trains_on_two_ranks(project):
     assert project.jobs()[0]["result"] >= job["result"]
 
 
+@pytest.mark.long
 def test_one_global_batch_gives_the_same_weights_at_any_world_size(project):
     project.run("-l", "tasks_per_node=1,2,4", "task.accumulate=1,2", "task.epochs=2", "data.workers=0", "optimizer=sgd")
     first, *others = project.jobs()
@@ -130,6 +132,7 @@ def test_the_kit_works_under_torchrun(project):
     assert sorted(done.out.splitlines()) == ["0 of 2 resumes at 2", "1 of 2 resumes at 2"]
 
 
+@pytest.mark.long
 def test_fsdp_has_ddps_losses_resumes_exactly_and_can_be_fine_tuned(project):
     project.copy("interruptible.py")
     launch = ["-n2", *RANDOM_EVERYTHING, "task.clip=1", "task.accumulate=2", "data.batch_size=180"]

@@ -57,6 +57,7 @@ def test_lightning_keeps_the_samplers_weights_and_shards_it_once(project, where,
 
 
 @pytest.mark.parametrize("where", ["-l", pytest.param("-g", marks=pytest.mark.cluster)])
+@pytest.mark.long
 def test_optuna_drives_several_batches_in_one_run_and_bears_a_failed_trial(project, sweeper, where):
     app = project.app(TRIAL, "import psutil")
     done = project.run(where, "--app", app, *OPTUNA, "hydra.sweeper.max_failure_rate=0.5")
@@ -73,6 +74,7 @@ def test_optuna_ends_at_a_failed_trial_by_default_as_under_the_stock_launcher(pr
     assert len(project.jobs()) == 4 and "a bad trial" in said and said.count("Traceback") == 1
 
 
+@pytest.mark.long
 def test_lightnings_ddp_spawn_is_explained_instead_of_hanging(project):
     script = """
         import lightning

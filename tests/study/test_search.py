@@ -65,6 +65,7 @@ def test_a_slow_trial_holds_up_no_other_and_a_live_search_takes_more(project):
     assert "has --maximize score" in project.refused("-l", "--into", "trial", "--search", 1, "--minimize", "score")
 
 
+@pytest.mark.long
 def test_failed_and_nan_trials_do_not_end_it_unless_all_fail(project):
     project.run(*search(project, 10, "+x=7,0.5,-1", "--search-seed=2", ONE_SLOT, "--pruner=none"), code=1)
     fates = {trial.params["x"]: trial.state.name for trial in study(project).trials}

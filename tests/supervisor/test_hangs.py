@@ -49,6 +49,7 @@ def test_the_report_comes_once_and_groups_the_waiting_ranks(sweep):
     assert "loader worker 1:" in log_of(jobs["worker"], "stacks.txt")
 
 
+@pytest.mark.long
 def test_stacks_reports_on_a_live_run_and_a_suspension_is_no_stall(project):
     body = """
         dist.init_process_group("gloo")

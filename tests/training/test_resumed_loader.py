@@ -143,6 +143,7 @@ def test_a_pass_that_is_left_early_has_ended(tmp_path, name):
         assert resumed(make, tmp_path / str(stop), stop, limit=4) == whole
 
 
+@pytest.mark.long
 def test_an_endless_sampler_is_resumed_beyond_its_first_chunk(tmp_path):
     whole = job(ENDLESS["batches"], tmp_path / "whole", limit=1500)
     assert resumed(ENDLESS["batches"], tmp_path / "parts", 3000, limit=1500) == whole

@@ -43,6 +43,7 @@ def test_a_checkpoint_loads_under_any_sharding_and_number_of_ranks(project):
         assert orchestrate.Checkpoints(project.path / "saved", model=model).load() == 11
 
 
+@pytest.mark.long
 def test_a_kill_of_any_rank_at_any_moment_leaves_a_whole_checkpoint(project):
     app, rng, kills = project.copy("sharded.py"), random.Random(0), 8
     launch = project.start(

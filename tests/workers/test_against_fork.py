@@ -50,6 +50,7 @@ def test_watched_forks_give_the_same_batches_without_a_warning(project, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.long
 def test_the_server_gives_the_same_batches_or_the_loader_warns_and_forks(project, seed):
     rng = random.Random(seed)
     sendable = in_groups(SENDABLE, 4, rng)

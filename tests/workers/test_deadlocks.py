@@ -1,6 +1,7 @@
 import pytest
 from harness import log_of, stand_in_gpus
 
+pytestmark = pytest.mark.slow
 THE_GLOBAL_LOCK = "in take_lock: with LOCK:  # the global lock"
 LINES = {
     "first_batch": THE_GLOBAL_LOCK,

@@ -57,6 +57,7 @@ def test_a_workers_log_records_are_kept(jobs):
     assert log_of(jobs["logs"], "rank0.out").count("[data][INFO] - from a worker") == 2
 
 
+@pytest.mark.long
 def test_the_deadlocks_are_real_under_fork(project):
     fork = ["hydra.launcher.start_method=fork", "hydra.launcher.stall_kill_s=2", "hydra.launcher.timeout_min=0.25"]
     jobs = launch(project, ["held_lock", "openmp"], *fork, code=1)
