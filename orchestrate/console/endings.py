@@ -30,7 +30,7 @@ def interim(job: Job, verdict: Verdict | None, folder: AttemptFolder) -> str:
             return f"job {job.number} reached its time limit, and is requeued"
         return f"job {job.number} was stopped by Slurm: if preempted it is requeued, if cancelled it ends"
     restart = f"\njob {job.number} restarts" if verdict.again else ""
-    return _in_full(job, verdict, shown(folder.path)) + restart
+    return (_in_full(job, verdict, shown(folder.path)) if verdict.failure else headline(job, verdict)) + restart
 
 
 def summary(

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
-from orchestrate.console import report
+from orchestrate.console import distinctions, report
 from orchestrate.console.report import Row
 from orchestrate.runs import files, metrics
 from orchestrate.runs.folder import RunFolder, shown
@@ -90,7 +90,7 @@ def config(run: RunFolder, job: Row) -> dict[str, Any]:
 def _leads(jobs: list[Row]) -> tuple[list[Row], set[str]]:
     """Return the first cells of each row, which say whose it is, and the names of all those columns."""
     leads, with_run = [], report.has_several_runs(jobs)
-    for job, overrides in zip(jobs, report.settings(jobs), strict=True):
+    for job, overrides in zip(jobs, distinctions.of(jobs), strict=True):
         lead = {"run": shown(Path(job["run"]))} if with_run else {}
         lead |= {"job": job["number"]} if "number" in job else {}
         leads.append(lead | {f"config.{k}" if k in _OWN_COLUMNS else k: _typed(text) for k, text in overrides.items()})
@@ -106,7 +106,7 @@ def _metrics(values: Mapping[str, Any], taken: Collection[str]) -> Row:
 def _typed(override: str) -> Any:
     from hydra.core.override_parser.overrides_parser import OverridesParser
 
-    value = OverridesParser.create().parse_overrides([override])[0].value()
+    value = OverridesParser.create().parse_overrides([f"key={override.partition('=')[2] or 'null'}"])[0].value()
     return json.dumps(value) if isinstance(value, list | dict) else value
 
 

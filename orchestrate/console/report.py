@@ -8,12 +8,14 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from orchestrate.backends.control import survey
-from orchestrate.runs import files, metrics
-from orchestrate.runs.folder import RunFolder
-from orchestrate.runs.records import Identity, State
+from orchestrate.console import distinctions
+from orchestrate.runs import metrics
+from orchestrate.runs.folder import RunFolder, shown
+from orchestrate.runs.records import State
 from orchestrate.runs.status import JobStatus
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import did_you_mean, key_of, plain, short
@@ -110,29 +112,9 @@ def sort(jobs: list[Row], name: str, descending: bool) -> list[Row]:
     return sorted(have, key=lambda row: value_of(row, name), reverse=descending) + rest
 
 
-def settings(jobs: Sequence[Row]) -> list[dict[str, str]]:
-    """Return each job's overrides by key. A key that only other jobs override has the value of this job's config."""
-    found = [{key_of(override): override for override in row["overrides"]} for row in jobs]
-    keys = dict.fromkeys(key for each in found for key in each)
-    for row, own in zip(jobs, found, strict=True):
-        if len(own) < len(keys) and "number" in row:
-            identity = files.read_if_whole(Identity, RunFolder(row["run"]).job_identity(row["number"]))
-            own |= {key: text for key in keys.keys() - own.keys() if identity and (text := _as_override(identity, key))}
-    return [{key: own[key] for key in keys if key in own} for own in found]
-
-
-def _as_override(identity: Identity, key: str) -> str | None:
-    value: Any = identity.config
-    for name in key.split("."):
-        value = value.get(name, {}) if isinstance(value, dict) else {}
-    if isinstance(value, int | float) or (isinstance(value, str) and value.isidentifier()):
-        return f"{key}={value}"
-    return None
-
-
 def differing(jobs: Sequence[Row]) -> list[str]:
     """Return, for each job, those of its overrides that not all jobs share. A lone job has all of its own."""
-    found = settings(jobs)
+    found = distinctions.of(jobs)
     shared = set.intersection(*({o.lstrip("+") for o in own.values()} for own in found)) if len(jobs) > 1 else set()
     return [" ".join(o for o in own.values() if o.lstrip("+") not in shared) for own in found]
 
@@ -150,7 +132,7 @@ def grouped(jobs: list[Row], over: str) -> list[tuple[list[str], list[Row]]]:
     if over not in (keys := overridden_keys(jobs)):
         raise Refused(f"no job overrides '{over}'.{did_you_mean(over, keys)} Name the key of the seed.")
     groups: dict[tuple[str, ...], tuple[list[str], list[Row]]] = {}
-    for row, own in zip(jobs, settings(jobs), strict=True):
+    for row, own in zip(jobs, distinctions.of(jobs), strict=True):
         shared = [override for key, override in own.items() if key != over]
         groups.setdefault((row["run"], *(o.lstrip("+") for o in shared)), (shared, []))[1].append(row)
     return list(groups.values())
@@ -189,5 +171,7 @@ def best_of_search(run: RunFolder, jobs: list[Row]) -> str | None:
     if not values:
         return None
     best = (max if search.maximizes else min)(values, key=values.__getitem__)
-    overrides = shlex.join(next(row["overrides"] for row in jobs if row["number"] == best))
-    return f"The best {plain(search.metric)} is {short(values[best], 20)}, of job {best}:\n  {plain(overrides)}"
+    row = next(row for row in jobs if row["number"] == best)
+    headline = f"The best {search.metric} is {short(values[best], 20)}, of job {best}."
+    again = f"To run just that config again: --from {shlex.quote(shown(Path(row['dir'])))}"
+    return "\n".join(map(plain, [f"{headline} {again}", f"  {shlex.join(row['overrides'])}"]))

@@ -1,6 +1,10 @@
 """The Hugging Face Trainer saves one of its own checkpoints at a stop."""
 
+import contextlib
+import os
+import secrets
 import sys
+from pathlib import Path
 from typing import Any
 
 from orchestrate.frameworks import common
@@ -11,10 +15,20 @@ from orchestrate.util.activity import activity
 _LINE = "trainer.train(resume_from_checkpoint=transformers.trainer_utils.get_last_checkpoint(trainer.args.output_dir))"
 
 
+def _set_aside_if_partial(checkpoint: Path) -> None:
+    """The Trainer writes in place, so a job that was killed as it saved would fail on that folder at every start."""
+    if (names := files.listing(checkpoint)) and "trainer_state.json" not in names:  # That file is written last.
+        with contextlib.suppress(FileNotFoundError):  # Another rank has done it.
+            checkpoint.rename(checkpoint.with_name(f"partial-{checkpoint.name}-{secrets.token_hex(4)}"))
+            activity.warnings.add(f"it was killed while it saved {checkpoint.name}, which was set aside")
+
+
 def install() -> None:
     module = sys.modules["transformers.trainer"]
     base: Any = module.TrainerCallback
-    marker = group.job_dir() / "stopped-at-step.txt"
+    marker, saving = group.job_dir() / "stopped-at-step.txt", group.job_dir() / "saving-at-stop.txt"
+    if saving.name in files.listing(saving.parent):
+        _set_aside_if_partial(Path(os.fsdecode(files.read_bytes(saving))))
 
     class SaveAtStop(base):  # type: ignore[misc]
         _watch: common.StopWatch | None = None
@@ -36,6 +50,9 @@ def install() -> None:
                 self._is_stopping = self._is_stopping or self._watch.should_stop()
             if self._is_stopping:
                 control.should_save = True
+                if state.is_world_process_zero:
+                    folder = os.path.abspath(f"{args.output_dir}/checkpoint-{state.global_step}")
+                    files.write_bytes(saving, os.fsencode(folder))
 
         def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             """Leave at once. If `train` returned, the program would evaluate and publish a half-trained model."""

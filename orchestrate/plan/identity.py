@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +10,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from orchestrate import compat
 from orchestrate.runs import files
+from orchestrate.runs.flat_config import UNSET, flat
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Identity, Program
 from orchestrate.util.words import short
 
 _MOST_SHOWN = 8
-UNSET = "(not set)"
 
 
 def of(config: DictConfig, program: Program, continued: str | None = None) -> Identity:
@@ -66,24 +65,6 @@ def differences(before: Identity, now: Identity) -> list[str]:
     if len(lines) > _MOST_SHOWN:
         return [*lines[:_MOST_SHOWN], f"and {len(lines) - _MOST_SHOWN} more"]
     return lines
-
-
-def flat(identity: Identity) -> dict[str, Any]:
-    """A key that conf/ has gained is left out while it has the value that older jobs had."""
-    return {key: value for key, value in _flat(identity) if compat.ADDED_TO_CONF.get(key, UNSET) != value}
-
-
-def _flat(identity: Identity) -> Iterator[tuple[str, Any]]:
-    nodes = [*identity.config.items(), *((f"hydra.job.env_set.{k}", v) for k, v in identity.env.items())]
-    for key, value in nodes:
-        if isinstance(value, dict) and value:
-            nodes += [(f"{key}.{name}", inner) for name, inner in value.items()]
-        elif key.endswith("._target_"):
-            yield key, compat.current_name(str(value))
-        else:
-            yield key, value
-    yield from (("the program", identity.program), ("the script's arguments", identity.arguments))
-    yield "the job that it continues", identity.continued
 
 
 def shown(value: Any) -> str:

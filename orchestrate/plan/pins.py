@@ -7,6 +7,7 @@ from omegaconf import DictConfig, open_dict
 
 from orchestrate import compat
 from orchestrate.plan import identity
+from orchestrate.runs.flat_config import UNSET
 from orchestrate.runs.records import Identity, Program
 
 Path = tuple[str, ...]
@@ -35,7 +36,7 @@ class Pins:
         return pinned
 
     def _differs(self, path: Path, value: Any) -> bool:
-        return repr(self._today.get(path, identity.UNSET)) != repr(value)
+        return repr(self._today.get(path, UNSET)) != repr(value)
 
     def _leaves_of(self, config: DictConfig) -> dict[Path, Any]:
         return dict(_leaves(identity.of_values(identity.values_of(config), {}, self._program).config))

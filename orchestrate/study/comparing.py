@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 
 from orchestrate.plan import identity, provenance
 from orchestrate.runs import files, find
+from orchestrate.runs.flat_config import flat
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Identity, Job
 
@@ -45,7 +46,7 @@ def _config(run: RunFolder, job: Job) -> dict[str, Any]:
             OmegaConf.to_container(OmegaConf.load(saved)), job.env, run.launch(job.launch).program()
         )
     size = {f"hydra.launcher.{key}": value for key, value in asdict(job.size).items() if key != "cores_per_task"}
-    return identity.flat(found) | size if found else {}
+    return flat(found) | size if found else {}
 
 
 def _patch(name: str, copies: list[dict[str, Path]]) -> str:

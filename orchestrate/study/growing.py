@@ -1,6 +1,7 @@
 """`--into`: tells a run's own points from new ones, and says what it has made of each."""
 
 import itertools
+import re
 from collections import defaultdict
 from dataclasses import replace
 
@@ -53,6 +54,8 @@ class Growth:
 
     def notes(self, planned: list[Planned]) -> list[str]:
         notes = [f"{numbered('job', numbers)} {fate}" for fate, numbers in sorted(self._fates.items(), reverse=True)]
+        if _SKIPPED in self._fates and (names := sorted(set(re.findall(r"oc\.env: *(\w+)", "".join(self._seen))))):
+            notes.append(f"warning: the config reads {', '.join(names)} from the environment, which is not compared")
         shared = set.intersection(*(set(each.job.overrides) for each in self._statuses))
         for job in (each.job for each in planned if each.job.number in self._fates.get(_ADDED, ())):
             if lacking := sorted(o for o in shared if key_of(o) not in map(key_of, job.overrides)):

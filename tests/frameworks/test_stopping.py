@@ -46,3 +46,13 @@ def test_turning_it_off_changes_no_number(project):
     )
     assert on == off and len(on) == 40
     assert [bool(job["metrics"]) for job in project.jobs()] == [True, False]
+
+
+@pytest.mark.long
+def test_a_trainers_checkpoint_that_a_kill_has_cut_short_is_set_aside(project):
+    launch = project.start(*launch_of(project, ["trainer"]), env={"CRAWL_S": "2"})
+    launch.shows("crawling", timeout=150)
+    launch.send_signal(signal.SIGINT), launch.ends(130)
+    (state,) = project.path.glob("outputs/*/*/0/checkpoint-*/trainer_state.json")
+    state.unlink(), project.write("go", "")
+    assert "which was set aside" in project.run("resume").err

@@ -135,3 +135,12 @@ def test_the_built_in_task_continues_with_the_new_learning_rate(project):
     last = [max(Path(job["dir"]).glob("checkpoints/step-*")) for job in (*project.jobs("a"), *project.jobs())]
     parent, frozen, moved = (next(iter(torch.load(path)["parts"]["model"].values())) for path in last)
     assert parent.equal(frozen) and not parent.equal(moved)
+
+
+def test_jobs_that_differ_only_through_an_edit_are_not_averaged_as_seeds(project, app):
+    project.run(*app, "--name=r", "net=a,b", "seed=0", "+data=${oc.env:DATA,x}")
+    edit(project, "conf/net/a.yaml", "depth: 1", "depth: 8")
+    said = project.run("-l", "--into", "r", "net=a,b", "seed=0,1", "+data=${oc.env:DATA,x}").err
+    assert [group["jobs"] for group in project.status("--group")["groups"]] == [[0], [1, 4], [2, 3]]
+    assert "reads DATA from the environment" in said and "net.depth=8" in said and "net.width" not in said
+    assert [row["net.depth"] for row in orchestrate.Run(project.status()["dir"]).table()] == [1, 1, 8, 8, 1]

@@ -9,6 +9,8 @@ from harness import log_of, stand_in_gpus, wait_for
 from programs import generated_stalls
 
 pytestmark = pytest.mark.slow
+# On a busy machine an earlier report may be about the start-up, and names no one.
+BLAME = r"job (\d+) has made no progress.*\n  rank \d \("
 IMPATIENT = ["hydra.launcher.stall_report_s=3", "hydra.launcher.stall_kill_s=4"]
 
 
@@ -24,12 +26,12 @@ def batches(size):
 @pytest.mark.parametrize("seeds", batches(7), ids=str)
 def test_each_hang_is_reported_with_its_rank_and_line(project, seeds):
     running = launch(project, seeds, True)
-    wait_for(lambda: len(set(re.findall(r"job (\d+) has made no progress", running.err))) == len(seeds), timeout=150)
+    wait_for(lambda: len(set(re.findall(BLAME, running.err))) == len(seeds), timeout=150)
     jobs = project.jobs()
     project.run("cancel"), running.ends(1)
     for seed, job in zip(seeds, jobs, strict=True):
         rank, _, call, trouble, _ = generated_stalls.plan(seed, generated_stalls.HANGS)
-        _, culprit, line, *_ = log_of(job, "notes.txt").splitlines()
+        _, culprit, line, *_ = (notes := log_of(job, "notes.txt"))[re.search(BLAME, notes).start() :].splitlines()
         assert culprit.startswith(f"  rank {rank} (") and f"in {trouble.__name__}:" in line, (seed, call)
         assert job["failure"] is None or job["failure"]["rank"] == rank
 

@@ -1,0 +1,60 @@
+"""What tells jobs apart: their overrides, and whatever else in their configs differs between a run's launches."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from orchestrate.runs import files
+from orchestrate.runs.flat_config import UNSET, flat
+from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.records import Identity, Job
+from orchestrate.util.words import key_of, quoted
+
+Row = dict[str, Any]
+
+
+def of(rows: Sequence[Row]) -> list[dict[str, str]]:
+    """Return each row's overrides by key. A key that only other jobs override has the value of this job's config."""
+    found = [{key_of(override): override for override in row["overrides"]} for row in rows]
+    keys = dict.fromkeys(key for own in found for key in own)
+    for path in dict.fromkeys(row["run"] for row in rows if "number" in row):
+        run, members = (
+            RunFolder(path),
+            {row["number"]: own for row, own in zip(rows, found, strict=True) if row["run"] == path},
+        )
+        if len(run.launch_numbers()) > 1 or any(len(own) < len(keys) for own in members.values()):
+            identities = {number: files.read_if_whole(Identity, run.job_identity(number)) for number in members}
+            configs = {number: flat(identity) for number, identity in identities.items() if identity}
+            keys |= dict.fromkeys(_changed_between_launches(run, configs, members))
+            for number, config in configs.items():
+                members[number] |= {
+                    k: _as_override(k, config[k]) for k in keys if k in config and k not in members[number]
+                }
+    return [{key: own[key] for key in keys if key in own} for own in found]
+
+
+def _changed_between_launches(
+    run: RunFolder, configs: dict[int, Row], overrides: dict[int, dict[str, str]]
+) -> list[str]:
+    """Return the keys that differ for no override's sake, as after an edit of a YAML file."""
+    values: dict[tuple[str, ...], dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    keys = dict.fromkeys(key for config in configs.values() for key in config)
+    for number, config in configs.items():
+        job = files.read_if_whole(Job, run.job_record(number))
+        for key in keys if job else ():
+            causes = (o.lstrip("+") for k, o in overrides[number].items() if f"{key}.".startswith(f"{k}."))
+            values[(key, *sorted(causes))][job.launch if job else 0].add(repr(config.get(key, UNSET)))
+    return [
+        key
+        for (key, *_), launches in values.items()
+        if all(len(seen) == 1 for seen in launches.values()) and len(set().union(*launches.values())) > 1
+    ]
+
+
+def _as_override(key: str, value: Any) -> str:
+    if isinstance(value, str) and value.isidentifier():
+        return f"{key}={value}"
+    if value is None or isinstance(value, int | float):
+        return f"{key}={json.dumps(value)}"
+    return f"{key}={quoted(value if isinstance(value, str) else json.dumps(value))}"
