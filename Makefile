@@ -29,7 +29,7 @@ test-gpu: $(VENV)/.dev
 
 test-conformance-1.4: $(VENV)/.dev
 	$(BIN)/python -m pip install -q --upgrade --target $(VENV)/hydra-1.4 "hydra-core>=1.4.0rc3,<1.5"
-	PYTHONPATH=$(abspath $(VENV))/hydra-1.4 $(BIN)/python -m pytest -q tests/plugin/test_conformance.py
+	PYTHONPATH=$(abspath $(VENV))/hydra-1.4 $(BIN)/python -m pytest -q tests/plugin/test_conformance.py tests/hooks/test_composing.py
 
 test-hydra-1.4:
 	$(PYTHON) -m venv .venv-hydra-1.4
@@ -50,7 +50,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/run.py
 
 campaign: $(VENV)/.dev
-	$(BIN)/python tests/campaign.py --faults 200
+	$(BIN)/python tests/campaign.py --faults 1000
 
 $(VENV)/.run: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -86,6 +86,18 @@ def short_job():
 
 
 @benchmark
+def plugin():
+    ours = [sys.executable, "short_job.py", "-m", "hydra/launcher=orchestrate_local"]
+    return {
+        f"short job as a plugin, {n} ranks (s) / torchrun": (
+            seconds([*ours, f"hydra.launcher.tasks_per_node={n}"]),
+            seconds(torchrun(n, "short_job.py")),
+        )
+        for n in (2, 8)
+    }
+
+
+@benchmark
 def sweep():
     points = ["+n=range(24)", "hydra.launcher.tasks_per_node=2"]
     stock = [sys.executable, "short_job.py", "-m", "hydra/launcher=submitit_local", "+stock=true", *points]
@@ -148,6 +160,30 @@ def long_job():
 
 
 @benchmark
+def polling():
+    """The ranks and their workers are the user's. Of their threads, only ours count."""
+
+    def usage(process):
+        family = [process, *process.children(recursive=True)]
+        users = {int(path.name[5:]) for path in Path().glob("user-*")}
+        threads = [path for each in family for path in Path(f"/proc/{each.pid}/task").iterdir()]
+        ours = [
+            t for t in threads if int(t.parts[2]) not in users or (t / "comm").read_text().startswith("orchestrate")
+        ]
+        return {t: int((t / "schedstat").read_text().split()[0]) / 1e9 for t in ours}
+
+    command = [*OURS, "-l", "-n2", "--script", "trains.py"]
+    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        process.stdout.readline()
+        time.sleep(12)
+        before = usage(process)
+        time.sleep(30)
+        used = sum(seconds - before.get(thread, 0) for thread, seconds in usage(process).items())
+        process.terminate()
+    return {"our processes and threads (% of a core) / 0.5%": (100 * used / 30, 0.5)}
+
+
+@benchmark
 def built_in_task():
     def samples_a_second(command):
         """From the end of the first epoch to the end of the fourth."""
@@ -187,6 +223,41 @@ def many_jobs():
 
 
 @benchmark
+def very_many_jobs():
+    small, large = (seconds([*OURS, "-l", "--app", "empty.py", f"+n=range({n})"]) for n in (1000, 10_000))
+    return {"10,000 empty jobs (s) / 1,000": (large, small)}
+
+
+@benchmark
+def planning():
+    def cpu_seconds(count):
+        before = os.times()
+        run([*OURS, "-l", "--dry-run", f"seed=range({count})"])
+        return sum(os.times()[2:4]) - sum(before[2:4])
+
+    def seconds_to_first_job(count):
+        began, command = time.perf_counter(), [*OURS, "-l", f"seed=range({count})"]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+            next(line for line in process.stderr if ": rank" in line)
+            took = time.perf_counter() - began
+            process.terminate()
+            process.communicate()
+        return took
+
+    return {
+        "--dry-run of 1,000 jobs (CPU s) / 100": (cpu_seconds(1000), cpu_seconds(100)),
+        "first job of 1,000 starts (s) / a lone job": (seconds_to_first_job(1000), seconds_to_first_job(1)),
+    }
+
+
+@benchmark
+def plot():
+    run([*OURS, "-l", "--script", "logs_much.py"])
+    took, peak = seconds_and_peak([*OURS, "plot"])
+    return {"plot of a million rows (s) / 3 s": (took, 3), "the same (MB) / 200 MB": (peak, 200)}
+
+
+@benchmark
 def many_ranks():
     return {"idle console, 1,024 ranks (% of a core) / 2%": (figures([sys.executable, "idle_console.py"])[0], 2)}
 
@@ -202,7 +273,7 @@ def main():
         for name in ("PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"):
             os.environ.pop(name, None)
         print(f"{'':62}{'ours':>10}{'peer':>10}{'ratio':>8}   ratios of the single rounds")
-        for name in options.names or BENCHMARKS:
+        for name in options.names or [name for name in BENCHMARKS if name != "very_many_jobs"]:
             rounds = [BENCHMARKS[name]() for _ in range(options.repeats)]
             for row in rounds[0]:
                 ours, peer = (statistics.median(each[row][side] for each in rounds) for side in (0, 1))

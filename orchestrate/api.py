@@ -12,7 +12,7 @@ from typing import Any
 
 from orchestrate import backends
 from orchestrate.backends import control
-from orchestrate.console import frames, plot, report, tables
+from orchestrate.console import frames, report, tables
 from orchestrate.plan.request import Request, Resumption, SearchRequest
 from orchestrate.runs import cleaning, find
 from orchestrate.runs.folder import RunFolder
@@ -181,6 +181,8 @@ class Run:
 
     def plot(self, metric: str | None = None, output: PathLike | None = None, group: str | None = None) -> Path:
         """Draw a metric's curves, or with `group` their means over that key. Return the picture's path."""
+        from orchestrate.console import plot  # It imports numpy.
+
         return plot.draw([self._folder], report.rows(self._folder), metric, Path(output) if output else None, group)
 
     def clean(self) -> list[Path]:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -47,24 +48,37 @@ ON_THE_CLUSTER = {
     "dead node": {"lost", "scheduler"},
     "controller restart": set(),
 }
-LOCAL = [fault for fault in _LOCAL if fault != "full disk"] + ["full disk"] * 2 * (os.geteuid() == 0)
+# After one of these the command ends, or runs on without further faults.
+OF_THE_COMMAND = {"SIGKILL console", "SIGTERM console", "SIGKILL queue", "SIGTERM queue", "full disk", "scancel"}
+LOCAL = [fault for fault in _LOCAL if fault != "full disk" or os.geteuid() == 0]
+LOCAL += [fault for fault in LOCAL if fault not in OF_THE_COMMAND and not fault.startswith("SIGSTOP")] * 2
 
 
 @dataclass(frozen=True)
 class Hit:
     fault: str
-    job: int | None = None  # where the victim is part of one job, and of one rank
+    job: int | None = None  # These are known where the victim is part of one job, attempt and rank.
+    attempt: int | None = None
     rank: int | None = None
 
-    def explains(self, job):
-        failure = job["failure"]
-        if job["state"] == "completed":
-            return True
-        if self.job not in (None, job["number"]) or (failure and self.rank not in (None, failure["rank"])):
+    def explains(self, attempt, verdict):
+        failure = verdict.failure
+        if self.job not in (None, attempt.job) or self.attempt not in (None, attempt.number):
             return False
-        if failure and failure["kind"] == "exception" and self.fault != "full disk":
-            return "DataLoader worker" in failure["message"] and "exception" in _LOCAL.get(self.fault, ())
-        return (failure["kind"] if failure else job["state"]) in (_LOCAL | ON_THE_CLUSTER)[self.fault]
+        if failure and self.rank not in (None, failure.rank):
+            return False
+        if failure and failure.kind == "exception" and self.fault != "full disk":
+            return "DataLoader worker" in failure.message and "exception" in _LOCAL.get(self.fault, ())
+        return (failure.kind if failure else verdict.state.value) in (_LOCAL | ON_THE_CLUSTER)[self.fault]
+
+
+def explain(hits, attempt, verdict):
+    return verdict.state.value == "completed" or any(hit.explains(attempt, verdict) for hit in hits)
+
+
+def may_pair(*faults):
+    """A suspended helper is continued by its parent, so nothing can continue it once that has been killed."""
+    return not any(re.fullmatch("SIGSTOP (queue|supervisor|guard)", fault) for fault in faults)
 
 
 def inject(fault, launch, run, rng):
@@ -73,7 +87,7 @@ def inject(fault, launch, run, rng):
         return None
     if fault == "full disk":
         with contextlib.suppress(OSError):
-            (run.path.parent / "filler").write_bytes(bytes(40 << 20))
+            (run.path.parent / "filler").write_bytes(bytes(70 << 20))
     elif fault == "preemption":
         slurm("sbatch", "-p", "high", "-N2", "--exclusive", "-o", "/dev/null", "--wrap", "sleep 1")
     elif fault == "scancel":
@@ -117,20 +131,21 @@ def _roles(launch):
     found["guard"] = [each for each in helpers if os.getsid(each.pid) == each.pid]
     found["store"] = [each for each in helpers if each not in found["guard"] and each.num_threads() > 1]
     found["rank"] = below(found["guard"])
-    found["server"] = below(found["rank"])
+    found["server"] = [each for each in below(found["rank"]) if each.name() != "pt_data_worker"]
     found["server"] += [each for each in below(found["server"]) if each.name() != "pt_data_worker"]
-    found["worker"] = [each for each in below(found["server"]) if each.name() == "pt_data_worker"]
+    found["worker"] = [each for each in below(found["rank"] + found["server"]) if each.name() == "pt_data_worker"]
     return found
 
 
 def _place(victim, target, run):
-    """The job and the rank that a process belongs to, as far as the run folder knows yet."""
+    """Return the job, attempt and rank that a process belongs to, as far as the run folder knows yet."""
     family = {each.pid for each in (victim, *victim.parents(), *victim.children(recursive=True))}
     if target in ("supervisor", "guard", "rank", "server", "worker"):
         for path in run.meta.glob("attempts/*/ranks/*.placement"):
             if json.loads(path.read_text())["pid"] in family:
-                return int(path.parents[1].stem), None if target == "supervisor" else int(path.stem)
-    return None, None
+                job, attempt = map(int, path.parents[1].name.split("."))
+                return (job,) if target == "supervisor" else (job, attempt, int(path.stem))
+    return ()
 
 
 @contextlib.contextmanager
@@ -139,7 +154,7 @@ def small_disk(folder):
     if os.geteuid():
         yield
         return
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", folder], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", folder], check=True)
     try:
         yield
     except BaseException:

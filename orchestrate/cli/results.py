@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrate.backends import control
-from orchestrate.console import frames, plot, report, tables
+from orchestrate.console import frames, report, tables
 from orchestrate.console.screen import Screen
 from orchestrate.runs import cleaning, find
 from orchestrate.runs.folder import RunFolder, shown
@@ -102,6 +102,8 @@ def do_metrics(options: argparse.Namespace) -> int:
 
 
 def do_plot(options: argparse.Namespace) -> int:
+    from orchestrate.console import plot  # It imports numpy.
+
     runs, over = _runs_and_key(options)
     jobs, output = [row for run in runs for row in report.rows(run)], options.output and Path(options.output)
     _print(plain(shown(plot.draw(runs, jobs, options.metric, output, over))))

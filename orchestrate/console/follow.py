@@ -1,5 +1,6 @@
 """Follows jobs through the run folder until each has its verdict."""
 
+import select
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -11,12 +12,14 @@ from orchestrate.console.screen import Screen
 from orchestrate.console.stream import AttemptStream
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, State, Verdict
+from orchestrate.util import system
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import duration
 
-_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 3
+_PAUSE_S, _REST_S, _LONGEST_PAUSE_S = 0.1, 1, 3
 _JOBS_PER_S, _FILES_PER_S = 20, 30
 _LOOK_S = 3e-5  # Looking at one rank takes this long. A round that takes longer had something to show.
+_LIST_S = 1e-6  # Listing one attempt takes this long.
 _IDLE_SHARE = 0.01  # This share of a core is spent on looking when nothing is new.
 
 
@@ -36,6 +39,7 @@ class Follower:
         self.jobs = {job.number: job for job in jobs}
         self._unfinished = dict(self.jobs)
         self._names: set[str] = set()
+        self._listing_due, self._has_listed = 0.0, False
         # These attempts of each job have not been shown to their end.
         self._backlog: dict[int, list[AttemptFolder]] = {}
         self._streams: dict[int, AttemptStream] = {}
@@ -52,9 +56,13 @@ class Follower:
             self._names -= {name for name in self._names if name.startswith(f"{job.number}.")}
             self._monitor.hurry()
 
-    def follow(self, each_round: Callable[[], object] = lambda: None) -> None:
-        """`each_round` may `add` jobs. While it returns true, more may come."""
+    def follow(self, each_round: Callable[[], object] = lambda: None, may_rest: bool = False) -> None:
+        """`each_round` may `add` jobs. While it returns true, more may come.
+
+        With `may_rest` the jobs run on this host, and a round is needed only when they have written something.
+        """
         self._monitor.start()
+        writes = system.Writes()
         try:
             while True:
                 began = time.thread_time()
@@ -66,9 +74,19 @@ class Follower:
                     self._screen.show_live([*live, *self._summary()])
                 if not more:
                     time.sleep(self._pause(time.thread_time() - began))
+                if not more and may_rest and self._hears_of_all(writes):
+                    select.select([writes.fd], [], [], _REST_S)
+                writes.clear()
         finally:
+            writes.close()
             self._monitor.close()
             self._screen.show_live([])
+
+    def _hears_of_all(self, writes: system.Writes) -> bool:
+        """Return whether the next thing to show will come with a write that wakes us."""
+        folders = {self._run.attempts_folder, *(attempts[0].path for attempts in self._backlog.values())}
+        is_settled = self._has_listed and all(stream.has_begun for stream in self._streams.values())
+        return writes.watch_only(folders) and is_settled
 
     def _pause(self, round_s: float) -> float:
         """Look less often at many ranks or jobs, to spare a core and the file server."""
@@ -102,7 +120,9 @@ class Follower:
                 self._screen.say(news)
             else:
                 ended.append(news)
-        self._discover()
+        self._has_listed = bool(ended) or time.monotonic() >= self._listing_due
+        if self._has_listed:
+            self._discover()
         more = [self._advance(number) for number in sorted(self._backlog)]
         for number, verdict in ended:  # An observer has judged these, and could not write that down.
             if number in self._unfinished:
@@ -117,6 +137,7 @@ class Follower:
     def _discover(self) -> None:
         new = set(self._run.attempt_names()) - self._names
         self._names |= new
+        self._listing_due = time.monotonic() + _LIST_S * len(self._names) / _IDLE_SHARE  # A long list costs more.
         for folder in sorted(map(self._run.attempt_named, new), key=lambda folder: folder.number):
             job = self._unfinished.get(folder.job)
             if job and (self._history or folder.number >= job.first_attempt):

@@ -1,10 +1,12 @@
 """Draws one metric's curve for every job, or its mean and deviation for every group of jobs."""
 
+import itertools
 import re
-import statistics
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from orchestrate.console import report
 from orchestrate.console.report import Row
@@ -15,7 +17,7 @@ from orchestrate.util.words import plain
 
 _MOST_IN_LEGEND, _LONGEST_LABEL = 20, 70
 _PIXELS = 1000
-Points = list[tuple[float, float]]
+Points = NDArray[np.float64]  # Each row has a step, and then its value or its two bounds.
 
 
 def draw(runs: list[RunFolder], jobs: list[Row], name: str | None, output: Path | None, over: str | None) -> Path:
@@ -30,14 +32,13 @@ def draw(runs: list[RunFolder], jobs: list[Row], name: str | None, output: Path 
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     for index, (label, members) in enumerate(_curves(jobs, over)):
-        curves = [metrics.curve(RunFolder(row["run"]).metrics(row["number"]), name) for row in members]
-        means, band = mean_and_band(curves) if over else (curves[0], [])
-        if means:
+        curves = [curve(RunFolder(row["run"]).metrics(row["number"]), name) for row in members]
+        means, band = mean_and_band(curves) if over else (curves[0], np.empty((0, 3)))
+        if len(means):
             style: dict[str, Any] = {"marker": "." * (len(means) < 50), "linestyle": ("-", "--")[index // 10 % 2]}
-            (line,) = axes.plot(*zip(*_thinned(means), strict=True), label=_text(label), **style)
-        if band:
-            steps, low, high = zip(*band, strict=True)
-            axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+            (line,) = axes.plot(*_thinned(means).T, label=_text(label), **style)
+        if len(band):
+            axes.fill_between(*_thinned(band).T, color=line.get_color(), alpha=0.2, linewidth=0)
     axes.set(xlabel="step", ylabel=_text(name), title=_text(str(runs[0])) if len(runs) == 1 else "")
     axes.grid(alpha=0.3)
     if 0 < len(axes.lines) <= _MOST_IN_LEGEND:
@@ -64,26 +65,33 @@ def _curves(jobs: list[Row], over: str | None) -> list[tuple[str, list[Row]]]:
     return found
 
 
-def mean_and_band(curves: list[Points]) -> tuple[Points, list[tuple[float, float, float]]]:
+def curve(folder: Path, name: str) -> Points:
+    """Return a metric's steps in order, with their values. A step that a later attempt took again has its later one."""
+    latest_first = np.fromiter(itertools.chain.from_iterable(metrics.points(folder, name)), float).reshape(-1, 2)[::-1]
+    return latest_first[np.unique(latest_first[:, 0], return_index=True)[1]]
+
+
+def mean_and_band(curves: list[Points]) -> tuple[Points, Points]:
     """Return the mean at each step and, where several curves have that step, the bounds at one deviation."""
-    steps = defaultdict(list)
-    for step, value in (point for curve in curves for point in curve):
-        steps[step].append(value)
-    means, band = [], []
-    for step, values in sorted(steps.items()):
-        means.append((step, mean := statistics.fmean(values)))
-        if len(values) > 1:
-            deviation = (sum((value - mean) ** 2 for value in values) / (len(values) - 1)) ** 0.5
-            band.append((step, mean - deviation, mean + deviation))
-    return means, band
+    all_steps, values = np.concatenate(curves).T
+    steps, places, counts = np.unique(all_steps, return_inverse=True, return_counts=True)
+    with np.errstate(all="ignore"):  # A value may be infinite, and a step may have only one.
+        means = np.bincount(places, values) / counts
+        deviations = np.sqrt(np.bincount(places, (values - means[places]) ** 2) / (counts - 1))
+        band = np.column_stack([steps, means - deviations, means + deviations])
+    return np.column_stack([steps, means]), band[counts > 1]
 
 
 def _thinned(points: Points) -> Points:
     """Keep the lowest and the highest point in each column of pixels, so that no spike is lost."""
-    if (size := len(points) // _PIXELS) < 3:
+    if len(points) < 3 * _PIXELS:
         return points
-    columns = (points[start : start + size] for start in range(0, len(points), size))
-    return [point for column in columns for point in sorted(pick(column, key=lambda p: p[1]) for pick in (min, max))]
+    kept = set()
+    for column in np.array_split(np.arange(len(points)), _PIXELS):
+        low, high = points[column, 1], points[column, -1]
+        kept |= {column[np.where(np.isnan(low), np.inf, low).argmin()]}
+        kept |= {column[np.where(np.isnan(high), -np.inf, high).argmax()]}
+    return points[sorted(kept)]
 
 
 def _text(label: str) -> str:

@@ -56,6 +56,11 @@ class AttemptStream:
         self._written_at: float | None = None  # The lines that are being shown have this time, if it is known.
         self._last_lines: replay.LastLines | None = None
 
+    @property
+    def has_begun(self) -> bool:
+        """Return whether all its ranks have been announced."""
+        return self._map_since is None
+
     def show_past(self, options: replay.Replay, last_lines: replay.LastLines | None, has_ended: bool) -> None:
         """Show what has been written so far, in the order of time. `last_lines` takes the lines, if given."""
         self._has_timestamps, self._last_lines = options.timestamps, last_lines

@@ -27,7 +27,6 @@ from orchestrate.util import environment, gpus, processes, system
 ORPHANED = signal.SIGHUP  # A local guard gets this when its supervisor dies.
 REMOTE = "remote"  # This option says that a scheduler has started the guard, and may signal every process of its task.
 _STOP_SIGNALS = {signal.SIGTERM: Stop.TERMINATE, signal.SIGINT: Stop.INTERRUPT}
-_POLL_S = 0.5
 _CLEAN_UP_S = 1.2  # A rank that has raised gets this long for its atexit handlers.
 _STRAY_CHECK_S = 15
 _CONNECT_S = 120
@@ -136,7 +135,7 @@ class _Guard:
                 self._check_strays()
                 self._check_use()
             self._publish_output()
-            pause = min(_POLL_S, next_pulse - time.monotonic(), self._kill_at - time.monotonic())
+            pause = min(next_pulse, self._kill_at) - time.monotonic()
             if self._profiler and (profile := self._profiler.step()):
                 self._link.send(profile=profile)
                 self._profiler = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -11,7 +12,10 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from hydra._internal import config_loader_impl as impl
+from hydra._internal.config_repository import CachingConfigRepository
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.defaults_list import Overrides, create_defaults_list
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigNode, ConfigStore
@@ -25,17 +29,9 @@ from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from orchestrate.hydra import omegaconf_hooks
 from orchestrate.util.errors import Refused, exit_on_refusal
-
-
-@contextlib.contextmanager
-def _patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+from orchestrate.util.patching import patched
 
 
 @contextlib.contextmanager
@@ -46,7 +42,7 @@ def intercepting_main(handler: Callable[[Callable[..., None], dict[str, Any]], N
     """
     module: Any = importlib.import_module("hydra.main")
     proceed = module._run_hydra
-    with _patched(module, "_run_hydra", lambda **arguments: handler(proceed, arguments)):
+    with patched(module, "_run_hydra", lambda **arguments: handler(proceed, arguments)):
         yield
 
 
@@ -69,9 +65,10 @@ def launching_with(launcher: Any, handler: Callable[..., Any]) -> Iterator[None]
         return launcher
 
     with (
-        _patched(Hydra, "get_mode", lambda *_, **__: None),  # It would compose once more, to no end.
-        _patched(Hydra, "multirun", multirun),
-        _patched(Plugins, "instantiate_launcher", instantiate_launcher),
+        patched(Hydra, "get_mode", lambda *_, **__: None),  # It would compose once more, to no end.
+        patched(Hydra, "multirun", multirun),
+        patched(Plugins, "instantiate_launcher", instantiate_launcher),
+        omegaconf_hooks.faster(),
     ):
         yield
 
@@ -115,6 +112,46 @@ def _load_or_refuse(load: Callable[..., Any], source: Any, config_path: str) -> 
     if source.scheme() == "file":
         result.header.update(source._get_header_dict(path.read_text(encoding="utf-8-sig")))
     return result
+
+
+class SweepComposer:
+    """It composes a sweep's jobs with Hydra's own code, but merges the files only once for each choice of groups."""
+
+    def __init__(self, loader: Any, master: Any) -> None:
+        self._loader, self._master = loader, master
+        self._repositories: dict[tuple[str, ...], Any] = {}
+        self._lists: dict[tuple[object, ...], Any] = {}
+        self._merged: dict[int, Any] = {}
+        self._merge = loader._compose_config_from_defaults_list
+
+    def __call__(self, overrides: list[str]) -> Any:
+        search_path = tuple(override for override in overrides if "hydra.searchpath" in override)
+        with (
+            patched(impl, "CachingConfigRepository", functools.partial(self._repository, search_path)),
+            patched(impl, "create_defaults_list", self._defaults_list),
+            patched(type(self._loader), "_compose_config_from_defaults_list", staticmethod(self._config)),
+        ):
+            return self._loader.load_sweep_config(self._master, overrides)
+
+    def _repository(self, search_path: tuple[str, ...], delegate: Any) -> Any:
+        if search_path not in self._repositories:
+            self._repositories[search_path] = CachingConfigRepository(delegate)
+        return self._repositories[search_path]
+
+    def _defaults_list(self, repo: Any, overrides_list: list[Override], **others: Any) -> Any:
+        values = Overrides(repo=repo, overrides_list=overrides_list).config_overrides
+        groups = [override.input_line for override in overrides_list if all(override is not each for each in values)]
+        if (key := (repo, *groups)) not in self._lists:
+            try:
+                found = create_defaults_list(repo=repo, overrides_list=overrides_list, **others)
+                self._merged[id(found.defaults)] = self._merge(defaults=found.defaults, repo=repo)
+            finally:
+                repo.cache.clear()  # Hydra has changed the configs that it took from there.
+            self._lists[key] = found
+        return dataclasses.replace(self._lists[key], config_overrides=values)
+
+    def _config(self, defaults: Any, repo: Any) -> Any:
+        return omegaconf_hooks.clone(self._merged[id(defaults)])
 
 
 def replace_launcher_config(name: str, node: type) -> None:

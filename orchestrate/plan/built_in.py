@@ -15,8 +15,10 @@ _KINDS = {bool: ("true or false", (bool,)), int: ("a whole number", (int,)), flo
 _AT_LEAST = {"data.workers": 0, "data.batch_size": 1, "task.epochs": 0, "task.accumulate": 1}
 
 
-def check(config: DictConfig, defaults: DictConfig, overrides: list[str], origins: Mapping[str, str]) -> None:
-    """`defaults` has the same groups and no values overridden: a value must keep its default's type."""
+def check(
+    config: DictConfig, values: dict[str, Any], defaults: DictConfig, overrides: list[str], origins: Mapping[str, str]
+) -> None:
+    """`values` is the config as plain data. `defaults` has only its groups: a value must keep its default's type."""
     for override in overrides:
         key, where = key_of(override), located(override, origins)
         if key in config.hydra.runtime.choices or override.startswith("~"):
@@ -35,30 +37,29 @@ def check(config: DictConfig, defaults: DictConfig, overrides: list[str], origin
             raise Refused(f"{where}{key} is {value!r}. Set it to {kind}.")
         if key in _AT_LEAST and isinstance(value, int) and value < _AT_LEAST[key]:
             raise Refused(f"{where}{key} is {value}. Set it to {_AT_LEAST[key]} or more.")
-    for key, target in targets(config):
+    for key, target in targets(values):
         if target == MISSING:
             raise Refused(f"{key} has no value in the job [{' '.join(overrides)}]. Set it, as module.name.")
         if problem := lookup.problem_with(target):
             raise Refused(f"{located(key, origins)}{key} is '{target}', but {problem}")
     for key in ("shape", "classes"):
-        needed = _unresolved(config, "model").get(key) == f"${{data.{key}}}"
-        if needed and _unresolved(config, "data").get(key) == MISSING:
+        needed = _group(values, "model").get(key) == f"${{data.{key}}}"
+        if needed and _group(values, "data").get(key) == MISSING:
             raise Refused("this model needs data.shape and data.classes. Set them, as in data.shape=[3,32,32].")
     if OmegaConf.select(config, "task._target_") is None:
         raise Refused("the config has no task._target_. Set it to the function to run, as module.function.")
 
 
-def _unresolved(config: DictConfig, group: str) -> Any:
-    node = config.get(group)
-    return OmegaConf.to_container(node) if isinstance(node, DictConfig) else {}
+def _group(values: dict[str, Any], name: str) -> Any:
+    return values[name] if isinstance(values.get(name), dict) else {}
 
 
-def targets(config: DictConfig) -> Iterator[tuple[str, str]]:
+def targets(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
     def walk(node: Any, path: str) -> Iterator[tuple[str, str]]:
         for key, value in node.items() if isinstance(node, dict) else ():
             if key == "_target_" and "${" not in str(value):
                 yield f"{path}{key}", str(value)
-            elif f"{path}{key}" != "hydra":
+            else:
                 yield from walk(value, f"{path}{key}.")
 
-    return walk(OmegaConf.to_container(config), "")
+    return walk(values, "")

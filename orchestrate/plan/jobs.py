@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from orchestrate.backends import sizes
 from orchestrate.backends.protocol import Backend, Sizing
-from orchestrate.hydra import hydra_hooks
+from orchestrate.hydra import hydra_hooks, omegaconf_hooks
 from orchestrate.plan import built_in, explain, identity, scripts
 from orchestrate.plan.pins import Pins
 from orchestrate.rank import hydra_job
@@ -61,6 +61,7 @@ class Planner:
         self._source, self._run, self._backend = source, run, backend
         self._master, self._program = source.master, source.program
         self._hydra_overrides: Any = OmegaConf.to_container(source.master.hydra.overrides.hydra, resolve=False)
+        self._compose = hydra_hooks.SweepComposer(source.loader, source.master)
         self._defaults = functools.cache(lambda groups: self._compose(list(groups)))
         self.notes: dict[str, None] = {}
 
@@ -68,15 +69,13 @@ class Planner:
         """`together` is how many jobs will share the machine, where that is more than these."""
         planned, said = [], time.monotonic()
         for index, overrides in enumerate(points):
-            if one := self._plan(list(overrides), number_for, together or len(points)):
-                planned.append(one)
+            with omegaconf_hooks.faster():
+                if one := self._plan(list(overrides), number_for, together or len(points)):
+                    planned.append(one)
             if time.monotonic() - said > 3:
                 said = time.monotonic()
                 print(f"checked {index + 1} of {len(points)} jobs", file=sys.stderr)
         return planned
-
-    def _compose(self, overrides: list[str]) -> DictConfig:
-        return self._source.loader.load_sweep_config(self._master, overrides)  # type: ignore[no-any-return]
 
     def _plan(self, overrides: list[str], number_for: Numbering, count: int) -> Planned | None:
         origins, arguments = self._source.origins, []
@@ -104,7 +103,7 @@ class Planner:
                 if self._source.is_built_in:
                     groups = tuple(o for o in overrides if key_of(o) in config.hydra.runtime.choices)
                     defaults = config if len(groups) == len(overrides) else self._defaults(groups)
-                    built_in.check(config, defaults, overrides, origins)
+                    built_in.check(config, known_as.config, defaults, overrides, origins)
             if self._program.kind == "script":
                 config.hydra.runtime.output_dir = literal(job_dir := os.path.normpath(self._run.path / job.dir))
                 arguments = hydra_job.fill(self._program.argv, config, job_dir)
@@ -115,7 +114,7 @@ class Planner:
             raise Refused(
                 f"{explain.located(str(what), origins)}{what}: {problem}. Add a key with +key=value."
             ) from None
-        found = dict(built_in.targets(config)) if self._source.is_built_in else {}
+        found = dict(built_in.targets(known_as.config)) if self._source.is_built_in else {}
         # The user's task comes first.
         targets = [found[key] for key in sorted(found, key=lambda key: key != "task._target_")]
         pickled = pickling.dumps((config, targets), same_program=self._program.kind != "function")

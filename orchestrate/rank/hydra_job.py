@@ -15,9 +15,9 @@ import hydra.utils
 from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from orchestrate.hydra import hydra_hooks
+from orchestrate.hydra import hydra_hooks, omegaconf_hooks
 from orchestrate.runs import files
-from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.util import environment, pickling
 from orchestrate.util.activity import activity
@@ -92,18 +92,21 @@ def run(
         with contextlib.suppress(ImportError):  # The task will say so, if it needs this one.
             hydra.utils.get_object(target)
     ready()
+    folder = run.attempt(job.number, int(os.environ[environment.ATTEMPT]))
     first = os.environ.get("RANK", "0") == "0"
     if not first:
         context = dataclasses.replace(context, callbacks=type(context.callbacks)())
         _leave_files_to_rank_zero(config)
     function = task_function or pickled_task
 
-    collects = gc.isenabled()
-    gc.disable()  # run_job copies the config four times.
+    setting_up = contextlib.ExitStack()
+    setting_up.enter_context(omegaconf_hooks.faster())
+    if gc.isenabled():
+        gc.disable()  # run_job copies the config four times.
+        setting_up.callback(gc.enable)
 
     def recorded(cfg: DictConfig) -> Any:
-        if collects:
-            gc.enable()
+        setting_up.close()
         try:
             return function(cfg)
         except BaseException as error:
@@ -117,7 +120,7 @@ def run(
         record(None, error)
         return
     if first:
-        _save(run, job, returned, same_program)
+        _save(folder, returned, same_program)
     if returned.status is JobStatus.COMPLETED:
         record(returned.return_value, None)
 
@@ -130,7 +133,7 @@ def _leave_files_to_rank_zero(config: DictConfig) -> None:
             config.hydra.job_logging.handlers[name].filename = os.devnull
 
 
-def _save(run: RunFolder, job: Job, returned: JobReturn, same_program: bool) -> None:
+def _save(folder: AttemptFolder, returned: JobReturn, same_program: bool) -> None:
     """Rank 0's return value or exception, for the sweeper. The launcher has the configs."""
     try:
         data = pickling.dumps(dataclasses.replace(returned, cfg=None, hydra_cfg=None), same_program)
@@ -140,6 +143,6 @@ def _save(run: RunFolder, job: Job, returned: JobReturn, same_program: bool) -> 
         problem = f"its result cannot be pickled, and is lost ({error}). Return plain data"
         activity.warnings.add(problem)
         failed = JobReturn(status=JobStatus.FAILED)
-        failed.return_value = TypeError(f"job {job.number}: {problem}")
+        failed.return_value = TypeError(f"job {folder.job}: {problem}")
         data = pickle.dumps(failed)
-    files.write_bytes(run.attempts_of(job)[-1].result, data)
+    files.write_bytes(folder.result, data)

@@ -20,6 +20,7 @@ from orchestrate.util.activity import activity
 from orchestrate.workers import clean
 
 QUICK, FULL = b"q", b"f"
+_FLUSH_S = 0.5
 _POOLS = ("futures/thread.py", "futures/_base.py", "multiprocessing/pool.py")
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -34,11 +35,12 @@ def start(connection: int) -> None:
 def _serve(connection: socket.socket, main_thread: int, started: threading.Event) -> None:
     """Its own work must not pass for the rank's: `send` is not counted as I/O, and it reports its CPU time."""
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    system.name_own_thread("probe")
     started.set()
     # The program closed our descriptor; the guard falls back on signals.
     with contextlib.suppress(OSError, ValueError):
         while True:
-            asked = select.select([connection], [], [], 0.1)[0]
+            asked = select.select([connection], [], [], _FLUSH_S)[0]
             with clean.fork_lock:
                 for stream in (sys.__stdout__, sys.__stderr__):
                     with contextlib.suppress(OSError, ValueError):

@@ -35,13 +35,13 @@ class RunFolder:
         self.search_log = self.meta / "search.log"
         self.study = self.path / "optuna-journal.log"
         self._jobs = self.meta / "jobs"
-        self._attempts = self.meta / "attempts"
+        self.attempts_folder = self.meta / "attempts"
 
     def __str__(self) -> str:
         return shown(self.path)
 
     def create(self) -> None:
-        for folder in (self._jobs, self._attempts, self.meta / "launches"):
+        for folder in (self._jobs, self.attempts_folder, self.meta / "launches"):
             folder.mkdir(parents=True, exist_ok=True)
 
     @contextlib.contextmanager
@@ -149,14 +149,14 @@ class RunFolder:
         return self.meta / "metrics" / str(number)
 
     def attempt_names(self) -> list[str]:
-        return files.listing(self._attempts, rf"{_NUMBER}\.{_NUMBER}")
+        return files.listing(self.attempts_folder, rf"{_NUMBER}\.{_NUMBER}")
 
     def attempt_named(self, name: str) -> "AttemptFolder":
         job, _, attempt = name.partition(".")
         return self.attempt(int(job), int(attempt))
 
     def attempt(self, job: int, number: int) -> "AttemptFolder":
-        return AttemptFolder(self._attempts / f"{job}.{number}", job, number)
+        return AttemptFolder(self.attempts_folder / f"{job}.{number}", job, number)
 
     def attempts(self) -> dict[int, list["AttemptFolder"]]:
         """Return each job's attempts, oldest first."""
@@ -167,7 +167,7 @@ class RunFolder:
 
     def attempts_of(self, job: Job) -> list["AttemptFolder"]:
         """Return one job's attempts, oldest first."""
-        names = files.listing(self._attempts, rf"{job.number}\.{_NUMBER}")
+        names = files.listing(self.attempts_folder, rf"{job.number}\.{_NUMBER}")
         return sorted(map(self.attempt_named, names), key=lambda attempt: attempt.number)
 
     def next_attempt(self, job: Job, earlier: Sequence["AttemptFolder"]) -> "AttemptFolder":

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrate.runs import files
-from orchestrate.runs.folder import LaunchFolder, RunFolder
+from orchestrate.runs.folder import AttemptFolder, LaunchFolder, RunFolder
 from orchestrate.runs.records import Job
 
 
@@ -35,19 +35,27 @@ def remove_if_finished(run: RunFolder) -> None:
     if not launches:
         return
     with contextlib.suppress(OSError, files.Damaged), run.locked("links.lock"):  # It may be another user's run.
-        if all(_has_ended(run, number) for number in reversed(run.job_numbers())):
+        if _have_all_ended(run):
             for launch in launches:
                 for path in filter(Path.is_symlink, _links(launch)):
                     path.unlink()
                 launch.linked.unlink(missing_ok=True)
 
 
-def _has_ended(run: RunFolder, number: int) -> bool:
+def _have_all_ended(run: RunFolder) -> bool:
+    """Each job asks this at its end. Mostly some job has not even started, which is quick to see."""
+    numbers, names = run.job_numbers(), run.attempt_names()
+    if len(names) < len(numbers):
+        return False
+    attempts = run.attempts()
+    return all(_has_ended(run, number, attempts[number]) for number in reversed(numbers))
+
+
+def _has_ended(run: RunFolder, number: int, attempts: list[AttemptFolder]) -> bool:
     job = files.read_if_whole(Job, run.job_record(number))
     if job is None:
         return True
-    attempts = [each for each in run.attempts_of(job) if each.number >= job.first_attempt]
-    verdict = attempts[-1].verdict() if attempts else None
+    verdict = attempts[-1].verdict() if attempts and attempts[-1].number >= job.first_attempt else None
     return verdict is not None and not verdict.again
 
 

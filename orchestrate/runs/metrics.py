@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestrate.runs import files
 
-_CHUNK = 1 << 18
+_CHUNK = 1 << 16
 _NUMBERS = (int, float)
 
 
@@ -39,9 +39,11 @@ def save_summary(folder: Path) -> None:
         files.try_write(folder / "summary.json", summary)
 
 
-def curve(folder: Path, name: str) -> list[tuple[float, float]]:
-    """Return (step, value) pairs in order. A step that a later attempt took again has its later value."""
-    return _numbers(_series(folder, name)[name])
+def points(folder: Path, name: str) -> Iterator[tuple[float, float]]:
+    """Yield a metric's (step, value) pairs that are numbers. Of those with the same step, the last counts."""
+    for step, found, row in _values(folder):
+        if found == name and isinstance(step, _NUMBERS) and isinstance(value := row["metrics"][name], _NUMBERS):
+            yield step, value
 
 
 def at(folder: Path, mode: str) -> dict[str, tuple[Any, Any]]:
@@ -92,13 +94,12 @@ def _numbers(values: dict[Any, Any]) -> list[tuple[float, float]]:
     return sorted(pair for pair in values.items() if isinstance(pair[0], _NUMBERS) and isinstance(pair[1], _NUMBERS))
 
 
-def _series(folder: Path, only: str | None = None) -> dict[str, dict[Any, Any]]:
+def _series(folder: Path) -> dict[str, dict[Any, Any]]:
     """Return each metric's value at each step, in the order in which they were last logged."""
     series: dict[str, dict[Any, Any]] = defaultdict(dict)
     for step, name, row in _values(folder):
-        if only is None or name == only:
-            series[name].pop(step, None)
-            series[name][step] = row["metrics"][name]
+        series[name].pop(step, None)
+        series[name][step] = row["metrics"][name]
     return series
 
 

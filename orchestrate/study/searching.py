@@ -53,7 +53,7 @@ class SearchLauncher(DerivedLauncher):
 
     def _claim(self, path: Path, is_open_ended: bool) -> RunFolder:
         run = RunFolder(path)
-        if not self._request.into and run.record.exists() and not self._is_timestamped():
+        if not self._request.into and run.job_numbers() and not self._is_timestamped():
             raise claim.Taken(f"{run} holds a run. Use --into to add trials to it, or another hydra.sweep.dir.")
         if self._earlier and not (self._request.resumption or self._setting("dry_run")):
             self._add_to_live_search(run, self._earlier)
@@ -88,6 +88,8 @@ class SearchLauncher(DerivedLauncher):
                 screen.say("the search has chosen nothing yet: these jobs are the corners of its space")
             corners = [each.job for each in self._plan(self._space.corners(), len(run.job_numbers()))]
             self._search = replace(self._search, launch=corners[0].launch)
+            if not run.job_numbers():  # A search that was killed before its first trial may have had another aim.
+                run.study.unlink(missing_ok=True)
             trials = Trials(run, self._search, self._space.distributions)
             run.search_cancel_request.unlink(missing_ok=True)
             files.write(run.search_record, self._search)

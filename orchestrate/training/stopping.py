@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from orchestrate.hooks import torch_hooks
 from orchestrate.training import group
+from orchestrate.util import system
 from orchestrate.util.activity import activity
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -75,6 +76,7 @@ class Agreement:
         return activity.told_to_stop
 
     def _watch(self) -> None:
+        system.name_own_thread("stop")
         pause = min(1.0, max(0.25, self._world_size / 300))  # This keeps the store's load even as jobs grow.
         with contextlib.suppress(dist.DistError):  # The store has gone, and the job with it.
             while not (self.is_signalled or self._store.check(["asked"])):

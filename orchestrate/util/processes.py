@@ -16,8 +16,6 @@ import psutil
 
 from orchestrate.util import system
 
-NUDGE = signal.SIGURG  # It means "look at the run folder now". A process that is still starting ignores it.
-
 
 def engine_command(*args: object, package: Path = system.PACKAGE) -> list[str]:
     """Return the command line of a helper process; see engine.py."""
@@ -123,7 +121,7 @@ class Signals:
     _installed: "Signals | None" = None
 
     def __init__(self, *signums: int) -> None:
-        self._signums = (*signums, signal.SIGCHLD, NUDGE)
+        self._signums = (*signums, signal.SIGCHLD)
         self._read, self._write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         for signum in self._signums:
             signal.signal(signum, lambda *_: None)

@@ -13,6 +13,7 @@ import stat
 import struct
 import sys
 import tempfile
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,8 +23,9 @@ LOOPBACK_INTERFACE = "lo"
 SHARED_MEMORY = "/dev/shm"
 PACKAGE = Path(__file__).resolve().parent.parent
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_MFD_CLOEXEC, _IN_MODIFY = 1, 2
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_MFD_CLOEXEC = 1
+_IN_MODIFY, _IN_MOVED_TO, _IN_CREATE = 0x2, 0x80, 0x100
 _AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_SIZE = 0x1000, 0x2000, 0x200
 _HELPER_THREAD = "orchestrate"
 _SYSTEM_CALLS = {"x86_64": ("202", "288"), "aarch64": ("98", "242"), "ppc64le": ("221", "344")}
@@ -111,6 +113,11 @@ def mark_as_helper(thread: int) -> None:
     """Name a thread of this process as one that only carries messages, and wakes no thread of the program."""
     with contextlib.suppress(OSError):
         Path(f"/proc/self/task/{thread}/comm").write_text(_HELPER_THREAD)
+
+
+def name_own_thread(role: str) -> None:
+    """Let `top -H` and a profiler tell this thread from the program's."""
+    _libc.prctl(_PR_SET_NAME, f"{_HELPER_THREAD}-{role}".encode(), 0, 0, 0)
 
 
 def can_see_deadlocks() -> bool:
@@ -238,14 +245,31 @@ def memory_file() -> int:
     return fd
 
 
-def watch_writes(paths: list[Path]) -> int | None:
-    """Return a descriptor that turns readable when this host writes to one of the files, if the user has one left."""
-    fd: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-    if fd < 0:
-        return None
-    for path in paths:
-        _libc.inotify_add_watch(fd, os.fsencode(path), _IN_MODIFY)
-    return fd
+class Writes:
+    """Its descriptor turns readable when this host writes to a file or in a folder that is watched."""
+
+    def __init__(self) -> None:
+        self.fd: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)  # It is -1 if the user has none left.
+        self._watches: dict[Path, int] = {}
+
+    def watch_only(self, paths: Collection[Path]) -> bool:
+        """Return whether they were all being watched already, so that no write can have been missed."""
+        for path in self._watches.keys() - paths:
+            _libc.inotify_rm_watch(self.fd, self._watches.pop(path))
+        new = [path for path in paths if path not in self._watches]
+        for path in new:
+            events = _IN_MODIFY | _IN_MOVED_TO | _IN_CREATE
+            if (watch := _libc.inotify_add_watch(self.fd, os.fsencode(path), events)) >= 0:
+                self._watches[path] = watch
+        return not new
+
+    def clear(self) -> None:
+        with contextlib.suppress(OSError):  # There was nothing to read.
+            os.read(self.fd, 1 << 20)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            os.close(self.fd)
 
 
 def short_path(folder: str) -> str:

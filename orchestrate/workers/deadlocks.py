@@ -14,13 +14,18 @@ from collections.abc import Callable
 from orchestrate.util import processes, stacks, system
 
 _LOOK_EVERY_S = 0.2
+_CALM_S = 0.8  # The thread waits this long instead while no worker is new or under suspicion.
+_NEW_FOR_S = 2
 _STACK_WAIT_S = 0.3
 
 _watched: dict[int, Callable[[], None]] = {}
+_newest = 0.0
 
 
 def watch(pid: int, on_deadlock: Callable[[], None]) -> None:
     """Call `on_deadlock`, once and from another thread, if that child process deadlocks."""
+    global _newest
+    _newest = time.monotonic()
     _start_thread()
     _watched[pid] = on_deadlock
 
@@ -56,9 +61,11 @@ def _start_thread() -> None:
 
 def _look_for_ever() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    system.name_own_thread("deadlocks")
     before: dict[int, dict[int, int]] = {}
     while True:
-        time.sleep(_LOOK_EVERY_S)
+        is_calm = not any(before.values()) and time.monotonic() > _newest + _NEW_FOR_S
+        time.sleep(_CALM_S if is_calm else _LOOK_EVERY_S)
         # The threads cannot be read at one instant. Two equal readings show that none ran in between.
         now = {pid: system.deadlocked_threads(pid) for pid in list(_watched)}
         for pid, threads in now.items():

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import random
 import re
 import shutil
@@ -13,7 +14,7 @@ import torch
 from harness import COLD, Project, wait_for
 
 import orchestrate
-from orchestrate.console.plot import mean_and_band
+from orchestrate.console import plot
 
 LOGS = """
     import orchestrate
@@ -72,7 +73,16 @@ def test_the_history_has_each_step_once_with_its_time_and_attempt(runs):
 def test_plot_draws_means_with_bands(runs):
     runs.run("plot", "lr", "other", "--group", "-o", "p.svg")
     assert (runs.path / "p.svg").read_text().count("PolyCollection") == 2
-    assert mean_and_band([[(1, 1), (2, 5)], [(1, 3)], [(1, 2)]]) == ([(1, 2), (2, 5)], [(1, 1, 3)])
+    means, band = plot.mean_and_band([[(1, 1), (2, 5)], [(1, 3)], [(1, 2)]])
+    assert (means.tolist(), band.tolist()) == ([[1, 2], [2, 5]], [[1, 1, 3]])
+
+
+def test_a_long_curve_keeps_its_spikes_and_the_later_of_two_values(tmp_path):
+    values = {step: math.nan if step % 7 == 0 else 1 for step in range(20_000)} | {5001: 9, 12_003: -9}
+    rows = [{"step": step, "metrics": {"loss": value}} for step, value in [(5001, 99), *values.items()]]
+    (tmp_path / "0.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    drawn = plot._thinned(plot.curve(tmp_path, "loss")).tolist()
+    assert len(drawn) <= 2000 and [point for point in drawn if point[1] != 1] == [[5001, 9], [12_003, -9]]
 
 
 def test_logs_are_in_the_order_of_time(project):

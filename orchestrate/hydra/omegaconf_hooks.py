@@ -1,0 +1,50 @@
+"""Every use of OmegaConf's internals, other than its resolvers. tests/hooks/test_composing.py checks them."""
+
+import contextlib
+import copy
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import omegaconf.base
+from omegaconf import DictConfig, ListConfig, Node, grammar_parser
+
+from orchestrate.util.patching import patched
+
+
+@contextlib.contextmanager
+def faster() -> Iterator[None]:
+    """For each job Hydra copies its config several times, and parses the same interpolations again and again."""
+    with (
+        patched(DictConfig, "__deepcopy__", _deepcopy),
+        patched(ListConfig, "__deepcopy__", _deepcopy),
+        patched(omegaconf.base, "parse", _parse),
+    ):
+        yield
+
+
+_parse = functools.lru_cache(1024)(grammar_parser.parse)
+
+
+def _deepcopy(node: Any, memo: object) -> Any:
+    return clone(node, node._get_parent())
+
+
+def clone(node: Any, parent: Any = None) -> Any:
+    """Return what `copy.deepcopy` would, in a tenth of its time. There too the values themselves are shared."""
+    twin, metadata = object.__new__(type(node)), object.__new__(type(node._metadata))
+    cache = node._metadata.resolver_cache
+    vars(metadata).update(vars(node._metadata))
+    metadata.flags = dict(metadata.flags)
+    metadata.resolver_cache = copy.deepcopy(cache) if cache else defaultdict(dict)
+    state = vars(twin)
+    state.update(vars(node), _metadata=metadata, _parent=parent, _flags_cache=None)
+    content = state.get("_content")
+    if isinstance(content, dict):
+        state["_content"] = {key: clone(child, twin) for key, child in content.items()}
+    elif isinstance(content, list | tuple):
+        state["_content"] = type(content)(clone(child, twin) for child in content)
+    elif isinstance(content, Node):  # This is a union's value.
+        state["_content"] = clone(content, twin)
+    return twin

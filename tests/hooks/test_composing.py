@@ -1,0 +1,86 @@
+"""Our quicker ways give just what Hydra and OmegaConf give."""
+
+import copy
+import dataclasses
+import enum
+import random
+
+import pytest
+from hydra import initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import Node, OmegaConf
+
+from orchestrate.hydra import hydra_hooks, omegaconf_hooks
+
+FILES = {
+    "config": "defaults: [db: a, {ui: '${db}'}, _self_]\nx: 1\nl: [1, 2]\nr: ${db.port}\nm: ???\nn: null",
+    "db/a": "port: 1\nopt: {a: 1}",
+    "db/b": "defaults: [a]\nport: 2",
+    "ui/a": "colour: red",
+    "ui/b": "# @package _global_\nshade: ${x}",
+    "more/c": "# @package _global_\ndefaults: [override /db: b]\nextra: [{k: 1}]",
+    "elsewhere/db/far": "port: 9",
+}
+OVERRIDES = ["db=a", "db=b", "db=c", "ui=b", "~ui", "+more=c", "+db@second=b", "db={port:7}", "x=2", "x=[1]", "x=${r}"]
+OVERRIDES += ["l.0=5", "l=[]", "~l", "~x=1", "m=3", "n={a:1}", "+y=1", "++y=2", "+x=3", "z=1", "db.port=8", "db=far"]
+OVERRIDES += ["+db.opt={b:2}", "~db.opt.a", "hydra.job.name=other", "hydra.searchpath=[FOLDER/elsewhere]"]
+
+
+def everything(node, parent=None):
+    """A node's values, types, flags and caches. Each child must name its own parent."""
+    if not isinstance(node, Node):
+        return node
+    state = dict(vars(node), _flags_cache=None)
+    assert state.pop("_parent") is parent
+    if isinstance(content := state.get("_content"), dict):
+        state["_content"] = [(key, everything(child, node)) for key, child in content.items()]
+    elif isinstance(content, list):
+        state["_content"] = [everything(child, node) for child in content]
+    else:
+        state["_content"] = everything(content, node)
+    return type(node), state
+
+
+def outcome(compose, *arguments):
+    try:
+        return everything(compose(*arguments))
+    except HydraException as error:
+        return type(error), str(error)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_generated_overrides_compose_as_under_hydra_alone(tmp_path):
+    for name, text in FILES.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"{name}.yaml").write_text(text)
+    rng, choices = random.Random(0), [override.replace("FOLDER", str(tmp_path)) for override in OVERRIDES]
+    with initialize_config_dir(str(tmp_path), version_base=None):
+        loader = GlobalHydra.instance().config_loader()
+        master = loader.load_configuration("config", [], RunMode.MULTIRUN)
+        composer, composed = hydra_hooks.SweepComposer(loader, master), 0
+        for overrides in (rng.sample(choices, rng.randint(0, 4)) for _ in range(60)):
+            with omegaconf_hooks.faster():
+                ours = outcome(composer, overrides)
+            assert ours == outcome(loader.load_sweep_config, master, overrides), overrides
+            composed += isinstance(ours[1], dict)
+    assert 20 < composed < 60
+
+
+@dataclasses.dataclass
+class Typed:
+    either: int | str = 1
+    kind: enum.Enum | None = None
+    items: dict[str, list[float]] = dataclasses.field(default_factory=lambda: {"a": [1.0]})
+
+
+def test_a_clone_is_a_deep_copy_and_shares_nothing_that_changes():
+    config = OmegaConf.create({"typed": Typed, "list": [{"a": "${typed.either}"}], "none": None})
+    OmegaConf.get_cache(config)["now"]["%Y"] = "2000"
+    expected, twin = everything(copy.deepcopy(config)), omegaconf_hooks.clone(config)
+    assert everything(twin) == expected
+    twin.typed.either, twin.typed["items"].a[0] = "text", 2
+    OmegaConf.get_cache(twin)["now"]["%Y"] = "2001"
+    OmegaConf.set_readonly(twin.list, True)
+    assert twin.list[0].a == "text" and everything(config) == expected
