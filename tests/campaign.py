@@ -42,7 +42,7 @@ class Campaign:
     def run(self):
         for number, kind in enumerate(itertools.cycle(self.kinds)):
             if len(self.hits) + len(self.findings) >= self.count:
-                return self
+                break
             reference, sweep = self.reference(kind), Sweep(self.folder / str(number), kind, self.cluster)
             try:
                 with nfs.shared(sweep.disk) if self.cluster else faults.small_disk(sweep.disk):
@@ -55,6 +55,7 @@ class Campaign:
                 self.say("FINDING", self.findings[-1])
                 with contextlib.suppress(AssertionError):
                     sweep.project.close()
+        return self
 
     def reference(self, kind):
         kind = "sharded" if kind == "sharded" else "plain"
