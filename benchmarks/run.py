@@ -168,7 +168,7 @@ def polling():
         users = {int(path.name[5:]) for path in Path().glob("user-*")}
         threads = [path for each in family for path in Path(f"/proc/{each.pid}/task").iterdir()]
         ours = [
-            t for t in threads if int(t.parts[2]) not in users or (t / "comm").read_text().startswith("orchestrate")
+            t for t in threads if int(t.parts[2]) not in users or (t / "comm").read_text().startswith("orchestrate-")
         ]
         return {t: int((t / "schedstat").read_text().split()[0]) / 1e9 for t in ours}
 

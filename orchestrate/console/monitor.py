@@ -36,13 +36,13 @@ class Monitor:
 
     def _watch(self) -> None:
         asked = time.monotonic()
-        while not self._closed.wait(0.5):
+        while not self._closed.wait(1):
             samples = {(job.backend, job.owner): job for job in list(self._unfinished.values()) if job.backend}
             watched = [(backends.create(job.backend), job) for job in samples.values()]
             longest_pause = max((backend.longest_pause_s for backend, _ in watched), default=0)
             if watched and all(backend.reports_own_end(job) for backend, job in watched):
                 continue
-            pause = max(1.0, (time.monotonic() - self._eager_since) / 3)
+            pause = (time.monotonic() - self._eager_since) / 3
             if time.monotonic() - asked >= min(pause, longest_pause):
                 try:
                     self._report(control.survey(self._run, list(self._unfinished)))

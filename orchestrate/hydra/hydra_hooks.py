@@ -73,6 +73,12 @@ def launching_with(launcher: Any, handler: Callable[..., Any]) -> Iterator[None]
         yield
 
 
+def import_core_plugins() -> None:
+    """Every launch's pickled state names them. Hydra's own scan would import the user's plugins too."""
+    for name in ("file_config_source", "importlib_resources_config_source", "structured_config_source"):
+        importlib.import_module(f"hydra._internal.core_plugins.{name}")
+
+
 def read_config_files_once(packages: Mapping[str, str] | None = None) -> None:
     """Parsing YAML is half the cost of composing. Also, a sweeper's later batches then ignore later edits.
 

@@ -25,10 +25,14 @@ from orchestrate.util.words import literal
 
 
 def warm_up() -> None:
-    """Runs in the queue: the first use of the interpolation grammar, of YAML and of logging is slow."""
-    config = OmegaConf.create({"a": {"b": 1}, "c": "${a.b}/${oc.select:a.b}.log"})
-    OmegaConf.to_yaml(config, resolve=True)
+    """Runs in the queue, and does once what each rank would otherwise do first: import, and parse interpolations."""
+    usual = {"a": {"b": 1}, "c": "${a.b}/${oc.select:a.b}", "log": "${hydra.runtime.output_dir}/${hydra.job.name}.log"}
+    config = OmegaConf.create(usual | {"hydra": {"runtime": {"output_dir": ""}, "job": {"name": ""}}})
+    with omegaconf_hooks.faster():
+        OmegaConf.to_yaml(config, resolve=True)
     importlib.import_module("logging.config")
+    importlib.import_module("orchestrate.hydra.schema").of("local")
+    hydra_hooks.import_core_plugins()
 
 
 def load_config(run: RunFolder, job: Job) -> tuple[DictConfig, list[str]]:

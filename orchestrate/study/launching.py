@@ -44,7 +44,7 @@ def launch(request: Request, on_started: Started = lambda _: None) -> RunFolder 
 
     gc.disable()  # Importing Hydra makes many objects, and no garbage.
     from orchestrate.plan import experiment
-    from orchestrate.study import interception  # noqa: F401
+    from orchestrate.study import deriving, interception  # noqa: F401
 
     gc.freeze()
     gc.enable()

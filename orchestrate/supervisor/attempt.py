@@ -24,7 +24,7 @@ _STOP_SIGNALS = {signal.SIGINT: Stop.INTERRUPT, signal.SIGTERM: Stop.TERMINATE, 
 SIGNALS = (KILL_NOW, signal.SIGUSR1, signal.SIGUSR2, *_STOP_SIGNALS)
 _HEARTBEAT_S = 10
 _RANKS_SUMMARISED_PER_BEAT = 32
-_POLL_S = 0.25
+_POLL_S, _CALM_POLL_S = 0.25, 0.9
 _CAUSE_S = 0.8  # The connection errors of a rank's peers wait this long for their cause to show.
 _LOOK_S = 4
 _ABORT_S = 3
@@ -85,7 +85,7 @@ class RunningAttempt:
             self._store_pid = store.start(self._listener)
         reviver = processes.Reviver()
         while self._tasks and time.monotonic() < self._give_up_at:
-            self._wait(_POLL_S)
+            self._wait(_CALM_POLL_S if self._is_calm() else _POLL_S)
             self._check_clock()
             self._check_folder()
             self._reap()
@@ -109,6 +109,12 @@ class RunningAttempt:
         self._listener.close()
         self._guards.close()
         os.environ.update(self._guards.variables)
+
+    def _is_calm(self) -> bool:
+        """Return whether a local job just runs on. On a cluster, the console's output waits for our rounds."""
+        has_news = self.stop or self._profile_due < math.inf or len(self._live()) < len(self._guards.ends)
+        is_young = time.monotonic() - self._began < _HEARTBEAT_S
+        return not (self._allocation.is_remote or has_news or is_young)
 
     def _wait(self, seconds: float) -> None:
         """Listen to the guards for that long, or until something needs a decision."""

@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import functools
 import itertools
+import queue
 import signal
 import threading
 import time
@@ -21,6 +22,7 @@ from orchestrate.util import system
 from orchestrate.util.activity import activity
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_ASK_EVERY_S = 1  # A rank that was not signalled itself learns of a stop within this time.
 _agreements = itertools.count()
 
 
@@ -46,6 +48,7 @@ class Agreement:
         self.is_signalled, self._holding = activity.was_warned, False
         self._stop_at: int | None = None
         self._counting, self._decided = threading.Lock(), threading.Event()
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()  # Unlike an event, it is safe in a signal handler.
         activity.asks_to_stop = True
         for signum in SIGNALS:
             signal.signal(signum, functools.partial(self._on_signal, signal.getsignal(signum)))
@@ -58,6 +61,7 @@ class Agreement:
 
     def _on_signal(self, earlier: Any, signum: int, frame: Any) -> None:
         self.is_signalled = True
+        self._wakes.put(None)
         if callable(earlier):
             earlier(signum, frame)
 
@@ -77,10 +81,11 @@ class Agreement:
 
     def _watch(self) -> None:
         system.name_own_thread("stop")
-        pause = min(1.0, max(0.25, self._world_size / 300))  # This keeps the store's load even as jobs grow.
         with contextlib.suppress(dist.DistError):  # The store has gone, and the job with it.
             while not (self.is_signalled or self._store.check(["asked"])):
-                if self._leaving.wait(pause):
+                with contextlib.suppress(queue.Empty):
+                    self._wakes.get(timeout=_ASK_EVERY_S)
+                if self._leaving.is_set():
                     self._publish()  # The others may yet be asked, and must not wait for us.
                     return
             with self._counting:
@@ -108,4 +113,5 @@ class Agreement:
     def leave(self) -> None:
         if self._world_size > 1:
             self._leaving.set()
+            self._wakes.put(None)
             self._thread.join(2)

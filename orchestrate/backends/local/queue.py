@@ -22,7 +22,7 @@ from orchestrate.supervisor.attempt import KILL_NOW
 from orchestrate.util import environment, gpus, processes, system
 
 # Nothing else: other packages may read their rank when they are imported.
-_PRELOADED = ("submitit", "orchestrate.rank.hydra_job")
+_PRELOADED = ("encodings.idna", "submitit", "orchestrate.rank.hydra_job")
 _PRELOADED_IF_WARM = (
     "numpy",
     "numpy.random",
@@ -82,7 +82,8 @@ class _Queue:
         signals, reviver = processes.Signals(*_STOPS), processes.Reviver()
         system.adopt_orphans()
         while self._running or any(self._pending.values()) or not (self._launcher.closed or self._stopping):
-            received, _ = signals.wait(0.5, *([] if self._launcher.closed else [self._launcher.fileno()]))
+            pause = 0.5 if any(self._pending.values()) else 1  # Nothing tells us that another launch has freed a GPU.
+            received, _ = signals.wait(pause, *([] if self._launcher.closed else [self._launcher.fileno()]))
             self._listen()
             for signum in received.intersection(_STOPS):
                 self._stop(signum)
