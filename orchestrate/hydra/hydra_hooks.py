@@ -14,7 +14,7 @@ from typing import Any
 
 from hydra._internal import config_loader_impl as impl
 from hydra._internal.config_repository import CachingConfigRepository
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.core_plugins import basic_sweeper
 from hydra._internal.defaults_list import Overrides, create_defaults_list
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
@@ -181,24 +181,25 @@ def callers_of_main() -> list[FrameType] | None:
 
 
 def is_basic_sweeper(target: str) -> bool:
-    return target == f"{BasicSweeper.__module__}.{BasicSweeper.__name__}"
+    return target == f"{basic_sweeper.__name__}.BasicSweeper"
 
 
 def expand(overrides: list[Override]) -> list[list[str]]:
     """Return the points of a sweep, just as the basic sweeper will hand them to the launcher."""
-    return BasicSweeper.split_arguments(overrides, None)[0]
+    return basic_sweeper.BasicSweeper.split_arguments(overrides, None)[0]
 
 
 def skip_sweeper_check() -> None:
     """The basic sweeper composes each point only to check it, which the plan has done. Skip that once."""
-    original = BasicSweeper.sweep
+    kind = basic_sweeper.BasicSweeper  # Hydra's scan for plugins defines the class anew, so it is looked up late.
+    original = kind.sweep
 
-    def sweep(self: BasicSweeper, arguments: list[str]) -> Any:
-        BasicSweeper.sweep = original  # type: ignore[method-assign]
-        self.validate_batch_is_legal = lambda batch: None  # type: ignore[method-assign]
+    def sweep(self: Any, arguments: list[str]) -> Any:
+        kind.sweep = original  # type: ignore[method-assign]
+        self.validate_batch_is_legal = lambda batch: None
         return original(self, arguments)
 
-    BasicSweeper.sweep = sweep  # type: ignore[method-assign]
+    kind.sweep = sweep  # type: ignore[method-assign]
 
 
 class _LazyNode(ConfigNode):

@@ -84,3 +84,18 @@ def test_a_clone_is_a_deep_copy_and_shares_nothing_that_changes():
     OmegaConf.get_cache(twin)["now"]["%Y"] = "2001"
     OmegaConf.set_readonly(twin.list, True)
     assert twin.list[0].a == "text" and everything(config) == expected
+
+
+def test_each_job_of_a_sweep_is_composed_once(project):
+    project.write(
+        "app.py",
+        """
+        import hydra
+        from hydra._internal.config_loader_impl import ConfigLoaderImpl
+
+        original = ConfigLoaderImpl.load_sweep_config
+        ConfigLoaderImpl.load_sweep_config = lambda *arguments: print("composing") or original(*arguments)
+        hydra.main(version_base=None)(lambda cfg: None)()
+        """,
+    )
+    assert project.run("-l", "--app", "app.py", "+n=1,2,3").out.count("composing") == 3
