@@ -103,7 +103,8 @@ def do_profile(options: argparse.Namespace) -> int:
             _print(f"job {folder.job}: no rank has answered")
             continue
         table = profiles.table(found, hosts)
-        omitted = f" ({len(found) - len(table) + 1} more ranks are much like the others)" * (len(table) <= len(found))
+        hidden = len(found) - len(table[1:])
+        omitted = f" ({hidden} more ranks are much like the others)" if hidden else ""
         _print(f"job {folder.job}{omitted}:\n{tables.render(table, sys.stdout)}")
         _print(plain(profiles.conclusion(found, hosts)))
     return int(len(answered) < len(requests))

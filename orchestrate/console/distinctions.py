@@ -19,10 +19,8 @@ def of(rows: Sequence[Row]) -> list[dict[str, str]]:
     found = [{key_of(override): override for override in row["overrides"]} for row in rows]
     keys = dict.fromkeys(key for own in found for key in own)
     for path in dict.fromkeys(row["run"] for row in rows if "number" in row):
-        run, members = (
-            RunFolder(path),
-            {row["number"]: own for row, own in zip(rows, found, strict=True) if row["run"] == path},
-        )
+        run = RunFolder(path)
+        members = {row["number"]: own for row, own in zip(rows, found, strict=True) if row["run"] == path}
         if len(run.launch_numbers()) > 1 or any(len(own) < len(keys) for own in members.values()):
             identities = {number: files.read_if_whole(Identity, run.job_identity(number)) for number in members}
             configs = {number: flat(identity) for number, identity in identities.items() if identity}

@@ -67,7 +67,7 @@ def _as_text(value: Any) -> Any:
     """A spreadsheet takes a text that begins with one of these signs for a formula."""
     if not isinstance(value, str):
         return value
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + plain(value)
+    return f"'{plain(value)}" if value.lstrip().startswith(("=", "+", "-", "@")) else plain(value)
 
 
 def config(run: RunFolder, job: Row) -> dict[str, Any]:

@@ -144,15 +144,19 @@ def group(jobs: list[Row], over: str) -> list[Row]:
     for overrides, members in grouped(jobs, over):
         done = [row for row in members if row["state"] == "completed"]
         names = dict.fromkeys(["result", *(name for row in done for name in row["metrics"])])
-        values = {n: v for n in names if (v := [x for r in done if isinstance(x := value_of(r, n), int | float)])}
+        columns = {name: [value_of(row, name) for row in done] for name in names}
+        numbers = {name: [v for v in values if isinstance(v, int | float)] for name, values in columns.items()}
+        # A mean without the seed that diverged would look better than the truth, so there is none.
+        whole = {name: values for name, values in numbers.items() if len(values) == len(done)}
+        means = {name: statistics.fmean(whole[name]) if name in whole else None for name in names if numbers[name]}
         found.append(
             {
                 "run": members[0]["run"],
                 "overrides": overrides,
                 "jobs": [row["number"] for row in members],
                 "completed": len(done),
-                "metrics": {name: statistics.fmean(each) for name, each in values.items()},
-                "deviations": {name: statistics.stdev(each) for name, each in values.items() if len(each) > 1},
+                "metrics": means,
+                "deviations": {name: statistics.stdev(each) for name, each in whole.items() if len(each) > 1},
             }
         )
     return found

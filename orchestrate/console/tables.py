@@ -24,7 +24,7 @@ def job_table(jobs: list[Row], names: Sequence[str]) -> list[list[str]]:
 
     def cell(row: Row, name: str) -> str:
         step = row.get("steps", {}).get(name)
-        return short(row["metrics"].get(name), 20) + ("" if step is None else f" @ {step}")
+        return _metric(row, name, "not finite") + ("" if step is None else f" @ {step}")
 
     table = [["run", "job", "overrides", "state", "attempts", "time", "result", *names, "note"]]
     for row, run, overrides in zip(jobs, _runs(jobs), report.differing(jobs), strict=True):
@@ -39,12 +39,18 @@ def job_table(jobs: list[Row], names: Sequence[str]) -> list[list[str]]:
 def group_table(groups: list[Row], names: Sequence[str]) -> list[list[str]]:
     def cell(row: Row, name: str) -> str:
         deviation = f" ± {row['deviations'][name]:.2g}" if name in row["deviations"] else ""
-        return short(row["metrics"].get(name), 20) + deviation
+        return _metric(row, name, "not in all") + deviation
 
     return [["run", "overrides", "completed", *names]] + [
         [run, overrides, f"{row['completed']} of {len(row['jobs'])}", *(cell(row, name) for name in names)]
         for row, run, overrides in zip(groups, _runs(groups), report.differing(groups), strict=True)
     ]
+
+
+def _metric(row: Row, name: str, for_null: str) -> str:
+    if name not in row["metrics"]:
+        return ""
+    return for_null if row["metrics"][name] is None else short(row["metrics"][name], 20)
 
 
 def _runs(rows: list[Row]) -> list[str]:

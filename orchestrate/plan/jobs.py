@@ -21,7 +21,7 @@ from orchestrate.plan import built_in, explain, identity, scripts
 from orchestrate.plan.pins import Pins
 from orchestrate.rank import hydra_job
 from orchestrate.runs.folder import JOB_ID, RunFolder
-from orchestrate.runs.records import Identity, Job, Program
+from orchestrate.runs.records import Identity, Job, Program, Size
 from orchestrate.runs.settings import Settings
 from orchestrate.util import gpus, pickling
 from orchestrate.util.errors import Refused
@@ -63,7 +63,7 @@ class Planner:
         self._hydra_overrides: Any = OmegaConf.to_container(source.master.hydra.overrides.hydra, resolve=False)
         self._compose = hydra_hooks.SweepComposer(source.loader, source.master)
         self._defaults = functools.cache(lambda groups: self._compose(list(groups)))
-        self.notes: dict[str, None] = {}
+        self.notes: list[str] = []
 
     def plan(self, points: Sequence[Sequence[str]], number_for: Numbering, together: int = 0) -> list[Planned]:
         """`together` is how many jobs will share the machine, where that is more than these."""
@@ -84,9 +84,7 @@ class Planner:
         except explain.CONFIG_ERRORS as error:
             raise explain.refusal(error, overrides, self._compose, origins) from None
         if self._source.pins and (pinned := self._source.pins.apply(config)):
-            self.notes[f"the config files have changed since; these keep their earlier values: {', '.join(pinned)}"] = (
-                None
-            )
+            self._note(f"the config files have changed since; these keep their earlier values: {', '.join(pinned)}")
         with open_dict(config.hydra):
             # The run did not get the folder that its config names.
             if _raw(self._master.hydra.sweep)["dir"] == literal(self._run.path):
@@ -107,7 +105,7 @@ class Planner:
             if self._program.kind == "script":
                 config.hydra.runtime.output_dir = literal(job_dir := os.path.normpath(self._run.path / job.dir))
                 arguments = hydra_job.fill(self._program.argv, config, job_dir)
-                self.notes |= dict.fromkeys(scripts.warnings(self._program.argv, config, overrides, count > 1))
+                self._note(*scripts.warnings(self._program.argv, config, overrides, count > 1))
         except OmegaConfBaseException as error:
             what = "an argument of the script" if "_arguments" in str(error.full_key) else error.full_key
             problem = str(error).splitlines()[0]
@@ -134,16 +132,8 @@ class Planner:
             keys = re.findall(r"hydra\.launcher\.\w+", str(refusal))
             raise Refused(explain.located(keys[0] if keys else "", self._source.origins) + str(refusal)) from None
         if note:
-            self.notes[note] = None
-        if size.gpus_per_node and not gpus.torch_platform():
-            self.notes["warning: GPUs are assigned, but this torch is a CPU-only build and cannot use them"] = None
-        asks_for_cpu = 0 in (settings.gpus_per_node, settings.gpus_per_task)
-        if gpus.torch_platform() and not (size.gpus_per_node or asks_for_cpu):
-            self.notes[
-                f"warning: this torch can use GPUs, but the job runs on the CPU: {self._backend.why_no_gpu()}"
-            ] = None
-        if settings.gpus_per_task and size.tasks_per_node > 1 and settings.gpu_visibility == "all":
-            self.notes[_SEES_ALL] = None
+            self._note(note)
+        self._check_gpus(settings, size)
         env = {
             name: str(hydra.job.env_set[name])
             for name, raw in _raw(hydra.job.env_set).items()
@@ -151,6 +141,21 @@ class Planner:
         }
         dir = self._within_run(os.path.join(str(hydra.sweep.dir), str(hydra.sweep.subdir)))
         return Job(number, overrides, dir, self._backend.name, size, settings, env, typed=self._typed_keys(overrides))
+
+    def _check_gpus(self, settings: Settings, size: Size) -> None:
+        if size.gpus_per_node and not gpus.torch_platform():
+            self._note("warning: GPUs are assigned, but this torch is a CPU-only build and cannot use them")
+        asks_for_cpu = 0 in (settings.gpus_per_node, settings.gpus_per_task)
+        if gpus.torch_platform() and not (size.gpus_per_node or asks_for_cpu):
+            self._note(f"warning: this torch can use GPUs, but the job runs on the CPU: {self._backend.why_no_gpu()}")
+        if settings.gpus_per_task and size.tasks_per_node > 1 and settings.gpu_visibility == "all":
+            self._note(
+                "with gpus_per_task each rank sees all its job's GPUs on the node, and LOCAL_RANK names its own. "
+                "If the program says cuda:0, set hydra.launcher.gpu_visibility=own"
+            )
+
+    def _note(self, *notes: str) -> None:
+        self.notes += [note for note in notes if note not in self.notes]
 
     def _within_run(self, path: str) -> str:
         absolute = Path(os.path.abspath(path))
@@ -171,12 +176,6 @@ class Planner:
             elif feeds:
                 from_file.add(key)
         return typed, from_file
-
-
-_SEES_ALL = (
-    "with gpus_per_task each rank sees all its job's GPUs on the node, and LOCAL_RANK names its own. "
-    "If the program says cuda:0, set hydra.launcher.gpu_visibility=own"
-)
 
 
 def _raw(node: DictConfig) -> Any:

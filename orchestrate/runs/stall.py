@@ -125,9 +125,11 @@ def _odd_ones_in_a_circle(
     parties: list[list[int]], awaited: Mapping[int, set[int]], samples: Mapping[int, Sample]
 ) -> dict[int, int | None]:
     """Where all wait, blame those that ran out of data first, or else a clear minority. A tie blames no one."""
-    while len(inner := [p for p in parties if awaited[p[0]] and any(awaited[q[0]] & set(p) for q in parties)]) < len(
-        parties
-    ):
+    while True:
+        waited_for = set().union(*(awaited[party[0]] for party in parties))
+        inner = [party for party in parties if awaited[party[0]] and waited_for.intersection(party)]
+        if inner == parties:
+            break
         parties = inner  # The others only wait for the circle.
     if len(parties) < 2:
         return {}

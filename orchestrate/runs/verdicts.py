@@ -195,10 +195,8 @@ def _blame(end: RankEnd, ends: Sequence[RankEnd], gpu_visibility: str) -> Verdic
     fixes = [hints.fix_for(evidence, gpu_visibility)]
     fixes += [hints.stray_context(e.rank, e.exit.stray_gpus) for e in ends if e.exit and e.exit.stray_gpus]
     detail = "\n".join(filter(None, [detail.strip("\n"), *fixes]))
-    failure, is_hardware = (
-        Failure(end.rank, kind, f"{end} {what}", end.host),
-        kind == "lost" or hints.is_gpu_fault(evidence),
-    )
+    failure = Failure(end.rank, kind, f"{end} {what}", end.host)
+    is_hardware = kind == "lost" or hints.is_gpu_fault(evidence)
     return Verdict(State.FAILED, 0, failure, detail, _stopped_with(end, ends), blames_host=is_hardware)
 
 

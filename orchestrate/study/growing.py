@@ -67,11 +67,8 @@ def _as_before(job: Job, earlier: Job | None) -> Job:
     """A job that goes on keeps its threads too, as its results depend on them."""
     if earlier is None:
         return job
-    is_same_size = (job.backend, job.size.ranks, job.size.nodes) == (
-        earlier.backend,
-        earlier.size.ranks,
-        earlier.size.nodes,
-    )
+    is_same_size = (job.size.ranks, job.size.nodes) == (earlier.size.ranks, earlier.size.nodes)
+    is_same_size &= job.backend == earlier.backend
     size = replace(job.size, cores_per_task=earlier.size.cores_per_task) if is_same_size else job.size
     kept = replace(earlier, owner=None, slurm_id=None, use_snapshot=True, size=size)
     return replace(kept, backend=job.backend, settings=job.settings, env=job.env, typed=job.typed)

@@ -155,7 +155,7 @@ class SweepLauncher:
         if not (planned := self._choose(self.run, points, first_number)):
             self.run.end_planning()
             return []
-        self._say(list(self._planner.notes))
+        self._say(self._planner.notes)
         jobs = claim.number_attempts(self.run, [each.job for each in planned])
         if self._setting("dry_run"):
             dry_run.show(self.run, jobs, [each.arguments for each in planned], self._backend.preview(self.run, jobs))

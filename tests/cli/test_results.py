@@ -132,3 +132,13 @@ def test_clean_removes_only_our_intermediate_checkpoints_of_completed_jobs(proje
     assert "nothing was removed" in project.run("clean").out and set(run.dir.glob("*/checkpoints/*")) == before
     project.run("clean", "--yes"), project.run("cancel")
     assert before - set(run.dir.glob("*/checkpoints/*")) == {done / f"step-00000000{step}.pt" for step in (1, 2, 4)}
+
+
+def test_a_mean_never_leaves_out_a_seed_that_diverged(project):
+    body = "import orchestrate; orchestrate.log(step=1, loss=cfg.lr if cfg.lr < 2 or cfg.seed else float('nan'), acc=1)"
+    project.run("-l", "--app", project.app(body), "+lr=1,2", "+seed=0,1,2")
+    sound, diverged = project.status("--group")["groups"]
+    assert (sound["metrics"], diverged["metrics"]) == ({"loss": 1, "acc": 1}, {"loss": None, "acc": 1})
+    assert diverged["deviations"] == {"acc": 0}
+    assert project.run("status", "--group", "--sort=loss").out.count("not in all") == 1
+    assert project.run("status").out.count("not finite") == 1
