@@ -3,7 +3,6 @@
 import itertools
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,8 +34,9 @@ def draw(runs: list[RunFolder], jobs: list[Row], name: str | None, output: Path 
         curves = [curve(RunFolder(row["run"]).metrics(row["number"]), name) for row in members]
         means, band = mean_and_band(curves) if over else (curves[0], np.empty((0, 3)))
         if len(means):
-            style: dict[str, Any] = {"marker": "." * (len(means) < 50), "linestyle": ("-", "--")[index // 10 % 2]}
-            (line,) = axes.plot(*_thinned(means).T, label=_text(label), **style)
+            marker = "." if len(means) < 50 else ""
+            dashes = "--" if index // 10 % 2 else "-"  # The colours repeat after ten curves.
+            (line,) = axes.plot(*_thinned(means).T, label=_text(label), marker=marker, linestyle=dashes)
         if len(band):
             axes.fill_between(*_thinned(band).T, color=line.get_color(), alpha=0.2, linewidth=0)
     axes.set(xlabel="step", ylabel=_text(name), title=_text(str(runs[0])) if len(runs) == 1 else "")

@@ -317,10 +317,8 @@ def warn_of_hidden_gpus(after_import: Callable[[str, Callable[[], None]], None])
 
     subgroups = ["torch.distributed.distributed_c10d", "torch.distributed"]
     watch(subgroups, "new_subgroups", lacks_size, "new_subgroups() makes groups of one rank, not of one node")
-    fsdp, shards = (
-        "torch.distributed.fsdp._init_utils",
-        "FSDP's hybrid sharding takes each rank for a node, and shards nothing",
-    )
+    fsdp = "torch.distributed.fsdp._init_utils"
+    shards = "FSDP's hybrid sharding takes each rank for a node, and shards nothing"
     after_import(fsdp, lambda: watch([fsdp], "_init_intra_and_inter_node_groups", lambda *_, **__: True, shards))
     after_import("accelerate", lambda: warn("Accelerate takes every rank for its node's local main process"))
 
