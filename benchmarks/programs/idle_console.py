@@ -15,6 +15,7 @@ RANKS, me = 1024, ProcessId.own()
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 run = RunFolder(f"wide-{os.getpid()}")
 run.create()
+run.record.touch()  # The console only checks that it is still there.
 attempt = run.attempt(0, 0)
 attempt.ranks.mkdir(parents=True)
 attempt.growth.touch()
