@@ -22,5 +22,6 @@ for step in range(-50, 800):
     if kit:
         orchestrate.log(step=step, loss=loss)
         orchestrate.should_stop()
-print("figures", 800 / (time.perf_counter() - began), flush=True)
+if torch.distributed.get_rank() == 0:
+    print("figures", 800 / (time.perf_counter() - began), flush=True)
 torch.distributed.barrier()
