@@ -1,6 +1,6 @@
 """Counts the calls that a running Slurm job and its console make to the run folder, as ranks and nodes grow.
 
-    tests/cluster/with-lab .venv/bin/python benchmarks/metadata_calls.py
+    NODE_CPUS=64 tests/cluster/with-lab .venv/bin/python benchmarks/metadata_calls.py
 
 Each rank prints a line a second. strace counts every call that names a path in the run folder, lists it or asks for
 attributes. Reads and writes of open files are data, and are left out.
@@ -22,11 +22,7 @@ SECONDS = 10
 def calls_a_second(folder, nodes, tasks):
     (folder / "talks.py").write_text("import time\nwhile True:\n    print('step')\n    time.sleep(1)")
     run, out = folder / f"run-{nodes}-{tasks}", folder / "out"
-    keys = [
-        f"hydra.sweep.dir={run}",
-        "+hydra.launcher.additional_parameters.overcommit=true",
-        "hydra.launcher.mem_gb=8",
-    ]
+    keys = [f"hydra.sweep.dir={run}", "hydra.launcher.cpus_per_task=1", "hydra.launcher.mem_gb=8"]
     command = [*LAUNCH, "-g", f"--nodes={nodes}", f"-n{tasks}", "--script", "talks.py", *keys]
     with out.open("w") as file, subprocess.Popen(command, cwd=folder, stdout=file, stderr=file) as console:
         while len({line for line in out.read_text().splitlines() if line.endswith("step")}) < nodes * tasks:
@@ -40,13 +36,14 @@ def calls_a_second(folder, nodes, tasks):
         trace += ["-o", folder / "trace"]
         subprocess.run([*trace, *(f"-p{pid}" for pid in ours)], check=False)
         subprocess.run([*LAUNCH, "cancel", run], check=True, capture_output=True)
-    return sum(str(run) in line for line in (folder / "trace").read_text().splitlines()) / SECONDS
+    lines = (folder / "trace").read_text().splitlines()
+    return sum(str(run) in line and "resumed>" not in line for line in lines) / SECONDS  # strace splits some calls.
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         os.environ["XDG_STATE_HOME"] = temporary
-        for size in ((1, 2), (2, 2), (2, 8), (2, 32)):
+        for size in ((1, 2), (2, 2), (2, 8), (2, 32), (2, 64)):
             print(
                 f"{size[0]} node(s) x {size[1]} ranks: {calls_a_second(Path(temporary), *size):.0f} calls a second",
                 flush=True,

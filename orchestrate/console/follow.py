@@ -16,7 +16,8 @@ from orchestrate.util import system
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import duration
 
-_PAUSE_S, _REST_S, _LONGEST_PAUSE_S = 0.1, 1, 3
+_LOCAL_PAUSE_S, _REST_S, _LONGEST_PAUSE_S = 0.1, 1, 3
+_REMOTE_PAUSE_S = 0.25  # A supervisor on a cluster tells of new output no more often than this.
 _JOBS_PER_S, _FILES_PER_S = 20, 30
 _LOOK_S = 3e-5  # Looking at one rank takes this long. A round that takes longer had something to show.
 _LIST_S = 1e-6  # Listing one attempt takes this long.
@@ -56,13 +57,16 @@ class Follower:
             self._names -= {name for name in self._names if name.startswith(f"{job.number}.")}
             self._monitor.hurry()
 
-    def follow(self, each_round: Callable[[], object] = lambda: None, may_rest: bool = False) -> None:
+    def follow(
+        self, each_round: Callable[[], object] = lambda: None, is_local: bool = False, is_steered: bool = False
+    ) -> None:
         """`each_round` may `add` jobs. While it returns true, more may come.
 
-        With `may_rest` the jobs run on this host, and a round is needed only when they have written something.
+        Jobs on this host need a round only when they have written something, unless `each_round` steers them.
         """
         self._monitor.start()
         writes = system.Writes()
+        shortest_pause = _LOCAL_PAUSE_S if is_local else _REMOTE_PAUSE_S
         try:
             while True:
                 began = time.thread_time()
@@ -73,8 +77,8 @@ class Follower:
                     live = [line for stream in self._streams.values() for line in stream.live_lines()]
                     self._screen.show_live([*live, *self._summary()])
                 if not more:
-                    time.sleep(self._pause(time.thread_time() - began))
-                if not more and may_rest and self._hears_of_all(writes):
+                    time.sleep(self._pause(time.thread_time() - began, shortest_pause))
+                if not more and is_local and not is_steered and self._hears_of_all(writes):
                     select.select([writes.fd], [], [], _REST_S)
                 writes.clear()
         finally:
@@ -88,11 +92,11 @@ class Follower:
         is_settled = self._has_listed and all(stream.has_begun for stream in self._streams.values())
         return writes.watch_only(folders) and is_settled
 
-    def _pause(self, round_s: float) -> float:
+    def _pause(self, round_s: float, shortest: float) -> float:
         """Look less often at many ranks or jobs, to spare a core and the file server."""
         ranks = sum(self.jobs[number].size.ranks for number in self._streams)
         for_core = min(round_s, _LOOK_S * ranks) / _IDLE_SHARE
-        pause = min(_LONGEST_PAUSE_S, max(_PAUSE_S, for_core, len(self._streams) / _JOBS_PER_S))
+        pause = min(_LONGEST_PAUSE_S, max(shortest, for_core, len(self._streams) / _JOBS_PER_S))
         self._files_per_job = max(2, int(_FILES_PER_S * pause / max(1, len(self._streams))))
         return pause
 

@@ -79,7 +79,7 @@ def follow(plan: Plan, submission: Submission, steer: Steering | None = None) ->
     try:
         with stops.passed_on():
             interrupts.raise_if_noted()
-            follower.follow(each_round, may_rest=plan.backend.runs_on_this_machine and not steer)
+            follower.follow(each_round, plan.backend.runs_on_this_machine, is_steered=bool(steer))
     except KeyboardInterrupt:
         if steer:
             screen.say(f"No more trials start. To go on with the search: {_command_for('resume', plan.run)}")
