@@ -4,7 +4,7 @@ from pathlib import Path
 
 import optuna
 import pytest
-from harness import log_of, stand_in_gpus, wait_for
+from harness import COLD, log_of, stand_in_gpus, wait_for
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 pytestmark = pytest.mark.slow
@@ -28,10 +28,15 @@ def states(project):
 
 @pytest.mark.parametrize("where", ["-l", pytest.param("-g", marks=pytest.mark.cluster)])
 def test_weak_trials_are_pruned_on_all_ranks_and_the_best_is_named(project, where):
-    said = project.run(*search(project, 7, SPACE, "-n2", where=where), env={"PAUSE_S": "0.3"}).err
+    # One slot and a seed repeat a search. A first one tells which trials are weak, and only pruning ends those.
+    project.run(*search(project, 7, SPACE, ONE_SLOT, COLD, "--name=first"))
+    weak = [trial.number for trial in study(project).trials if trial.state.name == "PRUNED"]
+    for number in weak:
+        project.write(f"hold-{number}", "")
+    said = project.run(*search(project, 7, SPACE, ONE_SLOT, "-n2", where=where)).err
     jobs, found = project.jobs(), study(project)
-    pruned = [job for job in jobs if job["state"] == "pruned"]
-    assert pruned and {*states(project)} == {"completed", "pruned"} and len(found.trials) == 7
+    pruned = [jobs[number] for number in weak]
+    assert weak and states(project) == ["pruned" if number in weak else "completed" for number in range(7)]
     assert all("step 9" not in log_of(job, f"rank{rank}.out") for job in pruned for rank in (0, 1))
     assert shlex.split(said.splitlines()[-1]) == [f"+x={found.best_params['x']}"]
     assert project.run("wait").err.endswith(said.splitlines()[-1] + "\n")
@@ -43,7 +48,7 @@ def test_a_killed_search_goes_on_as_one_that_was_never_stopped(project):
     project.run(*search(project, 7, SPACE, ONE_SLOT, "--name=whole", "--pruner=median"))
     project.write("hold-1", "")
     launch = project.start(*search(project, 7, SPACE, ONE_SLOT, "--pruner=median"))
-    launch.shows("[job 1 rank 0] step 2")
+    launch.shows("[job 1 rank 0] step 8")
     launch.send_signal(signal.SIGKILL), launch.ends(None)
     project.write("trial.py", "raise SystemExit('the snapshot has the code')")
     project.run("resume", "--detach"), (project.path / "hold-1").unlink(), project.run("wait")
