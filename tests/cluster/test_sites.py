@@ -116,13 +116,15 @@ def test_a_file_system_that_stalls_ends_no_job_and_blames_no_rank(project, file_
     launch = project.start(
         "-g", "--nodes=2", "--app", app, "hydra.launcher.stall_kill_s=3", "hydra.launcher.stall_report_s=3"
     )
-    launch.shows("[rank 1] step")
+    launch.shows("[rank 1] step", 10)
     for hosts in (["node2"], ["node1", "node2"]):
         for host in hosts:
             file_servers[host].send_signal(signal.SIGSTOP)
         time.sleep(12)  # This is the stall itself, four times as long as the job may make no progress.
+        launch.shows("the file system does not answer")
         for host in hosts:
             file_servers[host].send_signal(signal.SIGCONT)
         launch.shows("[rank 1] step", launch.out.count("[rank 1] step") + 10)
     project.write("go", "")
-    assert "the file system does not answer" in launch.ends().err
+    launch.ends()
+    assert project.jobs()[0]["attempts"] == 1
