@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+import threading
 import time
 from dataclasses import dataclass
 
@@ -115,9 +116,18 @@ def _signal(fault, launch, run, rng):
             if fault == "SIGSTOP console":  # as by Ctrl-Z and `fg`
                 time.sleep(2)
                 launch.send_signal(signal.SIGCONT)
+            elif fault == "SIGSTOP rank":
+                _continue_later(victim)
             return hit
         time.sleep(0.02)
     return None
+
+
+def _continue_later(rank):
+    """A suspended rank that no peer waits for is reported and not ended. Its user would continue it."""
+    timer = threading.Timer(90, lambda: rank.is_running() and rank.resume())
+    timer.daemon = True
+    timer.start()
 
 
 def _roles(launch):

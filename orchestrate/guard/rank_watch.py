@@ -19,6 +19,7 @@ class RankWatch:
         """`connection` leads to the probe; the rank and its workers write faulthandler's dumps to `dumps`."""
         self.pid, self._connection, self._dumps = pid, connection, dumps
         self.probe_cpu = 0.0
+        os.set_blocking(connection, False)  # A few hundred unread questions fill it, and must not block the guard.
 
     def sample(self, look: int, is_computing: bool) -> Sample:
         if system.is_frozen(self.pid):
