@@ -102,6 +102,7 @@ class RunFolder:
     def write_jobs(self, jobs: Sequence[Job]) -> None:
         """New ones count all at once, so that a part of a sweep can never pass for the whole."""
         for job in jobs:
+            self.metrics(job.number).mkdir(parents=True, exist_ok=True)  # Else NFS may remember it as missing.
             files.write(self.job_record(job.number), job)
         self.end_planning(max(job.number for job in jobs) + 1)
 

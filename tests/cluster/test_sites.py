@@ -128,3 +128,12 @@ def test_a_file_system_that_stalls_ends_no_job_and_blames_no_rank(project, file_
     project.write("go", "")
     launch.ends()
     assert project.jobs()[0]["attempts"] == 1
+
+
+def test_metrics_that_were_looked_for_before_their_job_began_are_found_at_its_end(project):
+    app = project.app("orchestrate.log(step=1, score=cfg.x)", "import orchestrate")
+    said = project.run("-g", "--app", app, "--search", 2, "--maximize", "score", "+x=interval(0,1)").err
+    assert "failed trial" not in said and "The best score" in said
+    assert [job["metrics"]["score"] for job in project.jobs()] == [
+        float(job["overrides"][0][3:]) for job in project.jobs()
+    ]
