@@ -68,6 +68,8 @@ class Hit:
             return False
         if failure and self.rank not in (None, failure.rank):
             return False
+        if verdict.again and verdict.stop == "preempt":  # Slurm signals both alike, so only the job's end tells which.
+            return self.fault in ("preemption", "scancel")
         if failure and failure.kind == "exception" and self.fault != "full disk":
             return "DataLoader worker" in failure.message and "exception" in _LOCAL.get(self.fault, ())
         return (failure.kind if failure else verdict.state.value) in (_LOCAL | ON_THE_CLUSTER)[self.fault]
