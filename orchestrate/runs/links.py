@@ -11,6 +11,8 @@ from pathlib import Path
 from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder, LaunchFolder, RunFolder
 from orchestrate.runs.records import Job
+from orchestrate.util.errors import Refused
+from orchestrate.util.system import ProcessId
 
 
 def record(launch: LaunchFolder, links: dict[str, str]) -> None:
@@ -23,7 +25,7 @@ def make(run: RunFolder, jobs: Sequence[Job]) -> None:
     for launch in map(run.launch, {job.launch for job in jobs if job.use_snapshot}):
         if launch.links.exists():
             with run.locked("links.lock"):
-                launch.linked.touch()
+                files.write_bytes(launch.linked, b"")  # Another host may have just removed it.
                 for path, target in _links(launch).items():
                     path.parent.mkdir(parents=True, exist_ok=True)  # Some tools do not copy empty folders.
                     with contextlib.suppress(FileExistsError):
@@ -34,12 +36,19 @@ def remove_if_finished(run: RunFolder) -> None:
     launches = [launch for launch in map(run.launch, run.launch_numbers()) if launch.linked.exists()]
     if not launches:
         return
-    with contextlib.suppress(OSError, files.Damaged), run.locked("links.lock"):  # It may be another user's run.
-        if _have_all_ended(run):
+    with contextlib.suppress(OSError, Refused), run.locked("links.lock"):  # It may be another user's run.
+        if _have_all_ended(run) and not _awaits_more(run):
             for launch in launches:
                 for path in filter(Path.is_symlink, _links(launch)):
                     path.unlink()
                 launch.linked.unlink(missing_ok=True)
+
+
+def _awaits_more(run: RunFolder) -> bool:
+    """Between a sweeper's batches the links stay, as a node that removed them would remember them as missing."""
+    record = run.read()
+    sweeper = record.launcher if record.is_open_ended else None
+    return sweeper is not None and sweeper != ProcessId.own() and sweeper.alive() is not False
 
 
 def _have_all_ended(run: RunFolder) -> bool:

@@ -130,10 +130,11 @@ def test_a_file_system_that_stalls_ends_no_job_and_blames_no_rank(project, file_
     assert project.jobs()[0]["attempts"] == 1
 
 
-def test_metrics_that_were_looked_for_before_their_job_began_are_found_at_its_end(project):
-    app = project.app("orchestrate.log(step=1, score=cfg.x)", "import orchestrate")
-    said = project.run("-g", "--app", app, "--search", 2, "--maximize", "score", "+x=interval(0,1)").err
+def test_each_trial_of_a_search_finds_its_linked_data_and_has_its_metrics_found(project):
+    project.write("weights.bin", "2")
+    body = "orchestrate.log(step=1, score=cfg.x * int(open(os.path.dirname(__file__) + '/weights.bin').read()))"
+    search = ["--search", 3, "--maximize", "score", "+x=interval(0,1)", "hydra.launcher.array_parallelism=1"]
+    said = project.run("-g", "--app", project.app(body, "import orchestrate"), *search).err
     assert "failed trial" not in said and "The best score" in said
-    assert [job["metrics"]["score"] for job in project.jobs()] == [
-        float(job["overrides"][0][3:]) for job in project.jobs()
-    ]
+    assert [job["metrics"]["score"] / float(job["overrides"][0][3:]) for job in project.jobs()] == [2, 2, 2]
+    assert not list((project.path / "outputs").rglob("weights.bin*"))
