@@ -81,8 +81,14 @@ def write(sharded: dict[str, Any], folder: Path, process_group: Any) -> None:
     """Each rank writes and syncs its own shards. It returns once all have."""
     import torch.distributed.checkpoint as dcp
 
+    class Writer(dcp.FileSystemWriter):
+        def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+            """Do not look for an earlier save in this new folder: NFS would remember its metadata as missing."""
+            folder.mkdir(parents=True, exist_ok=True)
+            return plan
+
     try:
-        dcp.save(sharded, storage_writer=dcp.FileSystemWriter(folder), process_group=process_group)
+        dcp.save(sharded, storage_writer=Writer(folder), process_group=process_group)
     except dcp.CheckpointException as error:  # It is no Exception, and wraps each rank's own.
         raise next(iter(error.failures.values()))[0] from None
 

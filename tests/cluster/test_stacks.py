@@ -40,3 +40,19 @@ def test_distilgpt2_preempted_ends_with_the_loss_of_an_unbroken_run(project):
     (step,) = set(re.findall(r"saved at step (\d+)", launch.ends(timeout=400).err))
     preempted, unbroken = project.jobs()[0], project.jobs("unbroken")[0]
     assert int(step) < 20 and preempted["metrics"]["eval_loss"] == unbroken["metrics"]["eval_loss"]
+
+
+def test_each_node_can_load_shards_that_were_saved_a_moment_ago(project):
+    body = """
+        dist.init_process_group("gloo")
+        model = fully_shard(torch.nn.Linear(4, 4))
+        checkpoints = orchestrate.Checkpoints("saves", model=model)
+        for step in range(1, 9):
+            torch.nn.init.constant_(model.weight, step)
+            checkpoints.save(step, score=step)
+            torch.nn.init.zeros_(model.weight)
+            assert checkpoints.load("saves/best.pt" if step % 2 else None) == step
+            assert model.weight.to_local().eq(step).all()
+    """
+    top = "import orchestrate, torch, torch.distributed as dist\nfrom torch.distributed.fsdp import fully_shard"
+    project.run("-g", "--nodes=2", "--app", project.app(body, top))
