@@ -99,7 +99,8 @@ class Sweep:
             if verdict := attempt.verdict():
                 assert faults.explain(hits, attempt, verdict), f"{hits} do not explain {attempt.path.name}: {verdict}"
         if not any(hit.fault == "SIGKILL console" for hit in hits):
-            unshown = after.lines - before.lines - Counter(launch.out.splitlines())
+            shown = re.sub(r"(?m)^\[rank", "[job 0 rank", launch.out)  # A lone job's label has no number.
+            unshown = after.lines - before.lines - Counter(shown.splitlines())
             assert not unshown, f"logged, but not shown: {unshown}"
 
     def check_nothing_is_left(self):
