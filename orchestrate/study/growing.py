@@ -4,10 +4,12 @@ import itertools
 import re
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
 from orchestrate.backends import control
 from orchestrate.plan import identity
 from orchestrate.plan.jobs import Planned
+from orchestrate.runs import files
 from orchestrate.runs.folder import JOB_ID, RunFolder
 from orchestrate.runs.records import Identity, Job, State
 from orchestrate.util.errors import Refused
@@ -45,7 +47,7 @@ class Growth:
         earlier = {each.job.number: each.job for each in self._statuses}
         taken = {job.dir for job in earlier.values() if JOB_ID not in job.dir}
         for job in (each.job for each in planned if each.job.number not in earlier):
-            if job.dir in taken or any((self._run.path / job.dir).glob("*")):
+            if job.dir in taken or _holds_files(self._run.path / job.dir):
                 raise Refused(
                     f"job {job.number} would take over the files in {self._run}/{job.dir}. "
                     "Move them away, or give a hydra.sweep.subdir that differs for every job."
@@ -72,3 +74,8 @@ def _as_before(job: Job, earlier: Job | None) -> Job:
     size = replace(job.size, cores_per_task=earlier.size.cores_per_task) if is_same_size else job.size
     kept = replace(earlier, owner=None, slurm_id=None, use_snapshot=True, size=size)
     return replace(kept, backend=job.backend, settings=job.settings, env=job.env, typed=job.typed)
+
+
+def _holds_files(folder: Path) -> bool:
+    """Its parent is asked first, as NFS would remember a job's future folder as missing."""
+    return folder.name in files.listing(folder.parent, "(?s).+") and any(folder.glob("*"))

@@ -138,3 +138,9 @@ def test_each_trial_of_a_search_finds_its_linked_data_and_has_its_metrics_found(
     assert "failed trial" not in said and "The best score" in said
     assert [job["metrics"]["score"] / float(job["overrides"][0][3:]) for job in project.jobs()] == [2, 2, 2]
     assert not list((project.path / "outputs").rglob("weights.bin*"))
+
+
+def test_the_folder_of_a_job_that_was_added_shows_as_soon_as_it_has_ended(project):
+    project.run("-g", "--app", project.app("pass"), "+n=0,1")
+    project.run("-g", "--into", "app", "+n=2")
+    assert [os.path.isdir(job["dir"]) for job in project.jobs()] == [True] * 3
