@@ -2,6 +2,7 @@
 
 import shutil
 
+import hydra
 import pytest
 from harness import COLD, ROOT
 
@@ -21,7 +22,8 @@ def test_an_edited_config_is_refused_with_the_keys_that_differ(project):
         said = project.refused(*launch, *more)
         assert "optimizer.lr: 1 there, 2 here" in said and "new: not set there" in said and "seed" not in said
     assert "lr: 1" in (project.path / "fixed/0/.hydra/config.yaml").read_text()
-    project.run(*launch, "optimizer.lr=1", "~new=true", "hydra.launcher.max_restarts=1")
+    removal = "~new" if hydra.__version__.startswith("1.3") else "~new=true"  # Hydra 1.4 refuses it in a multirun.
+    project.run(*launch, "optimizer.lr=1", removal, "hydra.launcher.max_restarts=1")
     assert project.jobs()[0]["attempts"] == 2
 
 

@@ -37,6 +37,7 @@ def test_weak_trials_are_pruned_on_all_ranks_and_the_best_is_named(project, wher
     jobs, found = project.jobs(), study(project)
     pruned = [jobs[number] for number in weak]
     assert weak and states(project) == ["pruned" if number in weak else "completed" for number in range(7)]
+    assert len(found.trials) == 7
     assert all("step 9" not in log_of(job, f"rank{rank}.out") for job in pruned for rank in (0, 1))
     assert shlex.split(said.splitlines()[-1]) == [f"+x={found.best_params['x']}"]
     assert project.run("wait").err.endswith(said.splitlines()[-1] + "\n")
