@@ -45,7 +45,7 @@ def remove_if_finished(run: RunFolder) -> None:
 
 
 def _awaits_more(run: RunFolder) -> bool:
-    """Between a sweeper's batches the links stay, as a node that removed them would remember them as missing."""
+    """While a sweeper may live, only it removes the links: a node that did would remember them as missing."""
     record = run.read()
     sweeper = record.launcher if record.is_open_ended else None
     return sweeper is not None and sweeper != ProcessId.own() and sweeper.alive() is not False
