@@ -195,3 +195,10 @@ def test_a_gpu_build_on_the_cpu_is_told_why(project, build, launch, words):
     project.write("torch/__init__.py", ""), project.write("torch/version.py", build)
     said = project.run(*launch, "--dry-run", "--app", project.app("pass")).err
     assert words in said if words else "CPU" not in said
+
+
+def test_a_rank_does_not_walk_the_records_of_the_other_jobs_in_its_sweep(project):
+    app = project.app("import gc; return sum(type(each).__name__ == 'Job' for each in gc.get_objects())")
+    project.run("-l", "--app", app, "+n=0", COLD, "--name=lone")
+    project.run("-l", "--app", app, "+n=range(6)", COLD, "--name=sweep")
+    assert [job["result"] for job in project.jobs("sweep")] == [project.jobs("lone")[0]["result"]] * 6

@@ -171,6 +171,7 @@ class _Queue:
         return True
 
     def _supervise(self, entry: _Entry, ids: list[str]) -> None:
+        gc.freeze()  # Each rank collects garbage as it ends, and would walk the records of the whole sweep.
         self._launcher.close()
         env = environment.without_stale(os.environ)
         gpus.show_only(env, ids)
