@@ -27,7 +27,7 @@ def install() -> None:
     module = sys.modules["transformers.trainer"]
     base: Any = module.TrainerCallback
     marker, saving = group.job_dir() / "stopped-at-step.txt", group.job_dir() / "saving-at-stop.txt"
-    if saving.name in files.listing(saving.parent):
+    if files.is_listed(saving):
         _set_aside_if_partial(Path(os.fsdecode(files.read_bytes(saving))))
 
     class SaveAtStop(base):  # type: ignore[misc]
@@ -38,7 +38,7 @@ def install() -> None:
             common.announce("The Trainer")
             if not getattr(args, "enable_jit_checkpoint", False):  # With that, it answers a stop itself.
                 self._watch = common.StopWatch()
-            if state.global_step == 0 and state.is_world_process_zero and marker.name in files.listing(marker.parent):
+            if state.global_step == 0 and state.is_world_process_zero and files.is_listed(marker):
                 warning = (
                     f"it had saved at step {marker.read_text()}, and starts again from 0. To go on, write: {_LINE}"
                 )

@@ -24,7 +24,7 @@ def install(package: str) -> None:
     def fit(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         common.announce("Lightning")
         call, checkpoint = signature.bind(trainer, *args, **kwargs), group.job_dir() / f"stopped-{next(_fits)}.ckpt"
-        if checkpoint.name in files.listing(checkpoint.parent):
+        if files.is_listed(checkpoint):
             call.arguments["ckpt_path"] = str(checkpoint)
             if "weights_only" in signature.parameters:  # It is the job's own file, and may hold its config.
                 call.arguments["weights_only"] = False

@@ -65,6 +65,11 @@ def listing(folder: Path, pattern: str = r"[^.].*") -> list[str]:
         return []
 
 
+def is_listed(path: Path) -> bool:
+    """Return whether the path exists, without making NFS remember it as missing."""
+    return path.name in listing(path.parent, "(?s).+")
+
+
 def _despite_stale_handles(action: Callable[[], R]) -> R:
     for pause in (0, 0.1, 0.5, 1, 2):
         try:

@@ -6,7 +6,6 @@ No name is looked up until a listing has shown it, because NFS remembers that a 
 import contextlib
 import fcntl
 import os
-import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -112,7 +111,7 @@ class RunFolder:
             files.write(self.record, replace(run, jobs=max(count, run.jobs), planner=None))
 
     def search(self) -> Search | None:
-        return files.read(Search, self.search_record) if self.search_record.name in files.listing(self.meta) else None
+        return files.read(Search, self.search_record) if files.is_listed(self.search_record) else None
 
     def job_record(self, number: int) -> Path:
         return self._jobs / f"{number}.json"
@@ -141,10 +140,10 @@ class RunFolder:
         return self.meta / f"bad-node.{name}"
 
     def is_cancelled(self, job: Job) -> bool:
-        return bool(files.listing(self._jobs, re.escape(self.cancel_request(job).name)))
+        return files.is_listed(self.cancel_request(job))
 
     def why_waiting(self) -> str:
-        return files.tail(self.waiting) if self.waiting.name in files.listing(self.meta) else ""
+        return files.tail(self.waiting) if files.is_listed(self.waiting) else ""
 
     def metrics(self, number: int) -> Path:
         return self.meta / "metrics" / str(number)

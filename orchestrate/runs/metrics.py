@@ -122,7 +122,7 @@ def _ranks(folder: Path) -> list[int]:
 
 def _summarise(folder: Path) -> Summary:
     summary = Summary()
-    if "summary.json" in files.listing(folder):
+    if files.is_listed(folder / "summary.json"):
         summary = files.read_if_whole(Summary, folder / "summary.json") or summary
     for rank in _ranks(folder):
         for rows, end in _rows(file_of(folder, rank), summary.offsets.get(str(rank), 0)):

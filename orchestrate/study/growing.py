@@ -77,5 +77,4 @@ def _as_before(job: Job, earlier: Job | None) -> Job:
 
 
 def _holds_files(folder: Path) -> bool:
-    """Its parent is asked first, as NFS would remember a job's future folder as missing."""
-    return folder.name in files.listing(folder.parent, "(?s).+") and any(folder.glob("*"))
+    return files.is_listed(folder) and any(folder.glob("*"))

@@ -54,7 +54,7 @@ class SearchLoop:
         return started
 
     def each_round(self, follower: Follower, screen: Screen, is_stopping: bool) -> None:
-        if not self.was_cancelled and self._run.search_cancel_request.name in files.listing(self._run.meta):
+        if not self.was_cancelled and files.is_listed(self._run.search_cancel_request):
             self.was_cancelled = True
             control.cancel(self._run, control.survey(self._run, self._live))
         is_stopping = is_stopping or self.was_cancelled
