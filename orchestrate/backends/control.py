@@ -54,8 +54,12 @@ def cancel_search(run: RunFolder) -> bool:
     return bool(run.search()) and may_grow(run)
 
 
-def cancel(run: RunFolder, statuses: Sequence[JobStatus]) -> None:
-    """Leave a request in the run folder, so that no process is ever signalled by a stored id."""
+def cancel(run: RunFolder, statuses: Sequence[JobStatus]) -> list[int]:
+    """Leave a request in the run folder, so that no process is ever signalled by a stored id.
+
+    Return the jobs that have yet to heed it. The others had not begun, and now have their verdict.
+    """
+    stopping = []
     for name, live in _live_by_backend(statuses).items():
         for each in live:
             run.cancel_request(each.job).touch()
@@ -63,9 +67,10 @@ def cancel(run: RunFolder, statuses: Sequence[JobStatus]) -> None:
                 each.attempts[-1].cancel_request.touch()
         backends.create(name).cancel(run, live)
         for each in live:
-            if each.state is not State.RUNNING:
-                ledger.end(run, each, status.CANCELLED)
+            if each.state is State.RUNNING or not ledger.end(run, each, status.CANCELLED):
+                stopping.append(each.job.number)
     links.remove_if_finished(run)
+    return stopping
 
 
 def can_move_here(found: JobStatus) -> bool:

@@ -181,13 +181,13 @@ def do_cancel(options: argparse.Namespace) -> int:
         return 0
     if not options.job and control.cancel_search(run):
         _print("the search starts no more trials")
-    live = _live_numbers(control.reconcile(run, options.job))
-    if not live:
+    statuses = control.reconcile(run, options.job)
+    if not (live := _live_numbers(statuses)):
         _print(f"nothing to cancel: {'those jobs' if options.job else 'all jobs'} of {run} have ended")
         return 0
-    Run(run.path).cancel(live)
+    left = control.cancel(run, statuses)
     deadline, pause = time.monotonic() + _CANCEL_S, 0.1
-    while (left := _live_numbers(control.reconcile(run, live))) and time.monotonic() < deadline:
+    while (left := _live_numbers(control.reconcile(run, left))) and time.monotonic() < deadline:
         time.sleep(pause := min(1, pause * 1.5))
     stopping = f"; {numbered('job', left)} still stopping" if left else ""
     _print(f"cancelled {numbered('job', live)} of {run}{stopping}")
