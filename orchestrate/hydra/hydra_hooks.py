@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import importlib
 import inspect
@@ -19,9 +18,11 @@ from hydra._internal.core_plugins import basic_sweeper
 from hydra._internal.hydra import Hydra
 from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.basecontainer import BaseContainer
@@ -32,6 +33,8 @@ from orchestrate.hydra import omegaconf_hooks
 from orchestrate.util import patching
 from orchestrate.util.errors import Refused, exit_on_refusal
 from orchestrate.util.patching import patched
+
+_MOST_KEPT = 256  # A sweep remembers the configs of so many choices of groups.
 
 
 def intercept_main(handler: Callable[[Callable[..., None], dict[str, Any]], None]) -> None:
@@ -127,52 +130,53 @@ def _load_or_refuse(load: Callable[..., Any], source: Any, config_path: str) -> 
 
 
 class SweepComposer:
-    """It composes a sweep's jobs with Hydra's own code, but merges the files only once for each choice of groups."""
+    """Hydra composes each choice of groups once. A job's config is a copy of that, with its values applied."""
 
     def __init__(self, loader: Any, master: Any) -> None:
         self._loader, self._master = loader, master
-        self._repositories: dict[tuple[str, ...], Any] = {}
-        self._lists: dict[tuple[object, ...], Any] = {}
-        self._merged: dict[int, Any] = {}
+        self._parse = functools.cache(OverridesParser.create().parse_override)
+        self._with_groups = functools.lru_cache(_MOST_KEPT)(lambda *groups: self._in_full(list(groups)))
         is_found = patching.attempt("the faster composing of sweeps", self._find_internals, "configs")
         self._is_faster = is_found and omegaconf_hooks.can_be_faster()
 
     def _find_internals(self) -> None:
-        self._merge = self._loader._compose_config_from_defaults_list
-        self._caching_repository = vars(impl)["CachingConfigRepository"]
-        self._create_defaults_list = vars(impl)["create_defaults_list"]
-        self._sort_overrides = pkgutil.resolve_name("hydra._internal.defaults_list:Overrides")
+        self._apply = self._loader._apply_overrides_to_config
+        self._sort = pkgutil.resolve_name("hydra._internal.defaults_list:Overrides")
+        hydra = self._master.hydra
+        self._repository = self._loader._parse_overrides_and_create_caching_repo(
+            hydra.job.config_name, OmegaConf.to_container(hydra.overrides.hydra)
+        )[1]
+        self._repository.group_exists = functools.cache(self._repository.group_exists)
 
     def __call__(self, overrides: list[str]) -> Any:
-        if not self._is_faster:
-            return self._loader.load_sweep_config(self._master, overrides)
-        search_path = tuple(override for override in overrides if "hydra.searchpath" in override)
-        with (
-            patched(impl, "CachingConfigRepository", functools.partial(self._repository, search_path)),
-            patched(impl, "create_defaults_list", self._defaults_list),
-            patched(type(self._loader), "_compose_config_from_defaults_list", staticmethod(self._config)),
-        ):
-            return self._loader.load_sweep_config(self._master, overrides)
+        if self._is_faster:
+            with contextlib.suppress(
+                HydraException, OmegaConfBaseException
+            ):  # Hydra will say what is wrong, if anything.
+                parsed = list(map(self._parse, overrides))
+                if not any(each.is_hydra_override() for each in parsed):
+                    return self._from_groups(parsed)
+        return self._in_full(overrides)
 
-    def _repository(self, search_path: tuple[str, ...], delegate: Any) -> Any:
-        if search_path not in self._repositories:
-            self._repositories[search_path] = self._caching_repository(delegate)
-        return self._repositories[search_path]
+    def _in_full(self, overrides: list[str]) -> Any:
+        return self._loader.load_sweep_config(self._master, overrides)
 
-    def _defaults_list(self, repo: Any, overrides_list: list[Override], **others: Any) -> Any:
-        values = self._sort_overrides(repo=repo, overrides_list=overrides_list).config_overrides
-        groups = [override.input_line for override in overrides_list if all(override is not each for each in values)]
-        if (key := (repo, *groups)) not in self._lists:
-            try:
-                found = self._create_defaults_list(repo=repo, overrides_list=overrides_list, **others)
-                self._merged[id(found.defaults)] = self._merge(defaults=found.defaults, repo=repo)
-            finally:
-                repo.cache.clear()  # Hydra has changed the configs that it took from there.
-            self._lists[key] = found
-        return dataclasses.replace(self._lists[key], config_overrides=values)
-
-    def _config(self, defaults: Any, repo: Any) -> Any:
-        return omegaconf_hooks.clone(self._merged[id(defaults)])
+    def _from_groups(self, overrides: list[Override]) -> Any:
+        lines = [str(each.input_line) for each in overrides]
+        values = self._sort(repo=self._repository, overrides_list=overrides).config_overrides
+        groups = [str(each.input_line) for each in overrides if each not in values]
+        config = omegaconf_hooks.clone(self._with_groups(*groups))
+        hydra = config.hydra
+        if "${" in str(omegaconf_hooks.raw(hydra.job, "env_copy")):  # Hydra has acted on it, without the values.
+            return self._in_full(lines)
+        self._apply(values, config)
+        typed = hydra.overrides.task
+        del typed[len(typed) - len(groups) :]
+        typed.extend(lines)
+        if name_folder := getattr(impl, "get_overrides_dirname", None):  # In Hydra 1.4 a resolver does this.
+            hydra.job.override_dirname = name_folder(overrides, **hydra.job.config.override_dirname)
+        OmegaConf.copy_cache(self._master, config)  # All jobs have the same `${now:...}`.
+        return config
 
 
 def replace_launcher_config(name: str, node: type) -> None:
@@ -278,12 +282,5 @@ def split_off_hydra(config: Any) -> Any:
 @contextlib.contextmanager
 def current_config(config: Any) -> Iterator[None]:
     """Let `${hydra:...}` resolve against this config."""
-    holder = HydraConfig.instance()
-    before, parent = holder.cfg, config.hydra._get_parent()
-    holder.set_config(config)
-    try:
+    with patched(HydraConfig.instance(), "cfg", config):  # `set_config` would copy all of `hydra`.
         yield
-    finally:
-        holder.cfg = before
-        config.hydra._set_parent(parent)
-        OmegaConf.set_readonly(config.hydra, False)

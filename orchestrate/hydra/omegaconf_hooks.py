@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
+import enum
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import omegaconf.base
-from omegaconf import DictConfig, ListConfig, Node, grammar_parser
+from omegaconf import DictConfig, ListConfig, Node, OmegaConf, grammar_parser
 
 from orchestrate.util import patching
 from orchestrate.util.patching import patched
@@ -59,3 +60,12 @@ def clone(node: Any, parent: Any = None) -> Any:
     elif isinstance(content, Node):  # This is a union's value.
         state["_content"] = clone(content, twin)
     return twin
+
+
+def raw(config: Any, key: Any) -> Any:
+    """Return a key's value as `to_container` would give it, unresolved and with each enum as its name, or else None."""
+    node = config._get_node(key, validate_access=False)
+    if isinstance(node, DictConfig | ListConfig):
+        return OmegaConf.to_container(node, enum_to_str=True)
+    value = None if node is None else node._value()
+    return value.name if isinstance(value, enum.Enum) else value

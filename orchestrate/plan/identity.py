@@ -8,6 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from orchestrate import compat
+from orchestrate.hydra import omegaconf_hooks
 from orchestrate.runs import files
 from orchestrate.runs.flat_config import UNSET, flat, program_name, stored
 from orchestrate.runs.folder import RunFolder
@@ -23,8 +24,7 @@ def of(config: DictConfig, program: Program, continued: str | None = None) -> Id
 
 
 def values_of(config: DictConfig) -> Any:
-    keys = [key for key in config if key != "hydra"]
-    return OmegaConf.to_container(OmegaConf.masked_copy(config, keys), enum_to_str=True)  # type: ignore[arg-type]
+    return {key: omegaconf_hooks.raw(config, key) for key in config if key != "hydra"}
 
 
 def of_values(values: Any, env: Any, program: Program) -> Identity:

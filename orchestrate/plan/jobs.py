@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from orchestrate.backends import sizes
 from orchestrate.backends.protocol import Backend, Sizing
 from orchestrate.hydra import hydra_hooks, omegaconf_hooks
+from orchestrate.hydra.omegaconf_hooks import raw
 from orchestrate.plan import built_in, explain, identity, scripts
 from orchestrate.plan.parents import Parent
 from orchestrate.plan.pins import Pins
@@ -70,8 +71,8 @@ class Planner:
     def __init__(self, source: Source, run: RunFolder, backend: Backend) -> None:
         self._source, self._run, self._backend = source, run, backend
         self._master, self._program = source.master, source.program
-        self._hydra_overrides: Any = OmegaConf.to_container(source.master.hydra.overrides.hydra, resolve=False)
-        patching.turn_off(_raw(source.master.hydra.launcher).get("patches_off") or ())
+        self._hydra_overrides = raw(source.master.hydra.overrides, "hydra")
+        patching.turn_off(raw(source.master.hydra.launcher, "patches_off") or ())
         self._compose = hydra_hooks.SweepComposer(source.loader, source.master)
         self._defaults = functools.cache(lambda groups: self._compose(list(groups)))
         self.notes: list[str] = []
@@ -100,25 +101,25 @@ class Planner:
             self._note(f"the config files have changed since; these keep their earlier values: {', '.join(pinned)}")
         if parent and not (parent.bind(config, self._program) or source.pins):
             self._note("warning: nothing refers to ${parent_dir} or ${parent:KEY}, so all parents get the same jobs")
-        with open_dict(config.hydra):
+        with open_dict(hydra := config.hydra):
             # The run did not get the folder that its config names.
-            if _raw(self._master.hydra.sweep)["dir"] == literal(self._run.path):
-                config.hydra.sweep.dir = literal(self._run.path)
-            for name in config.hydra.job.env_copy:  # These may be secrets, and the rank has them in its environment.
-                del config.hydra.job.env_set[name]
+            if raw(self._master.hydra.sweep, "dir") == literal(self._run.path):
+                hydra.sweep.dir = literal(self._run.path)
+            for name in hydra.job.env_copy:  # These may be secrets, and the rank has them in its environment.
+                del hydra.job.env_set[name]
             known_as = identity.of(config, self._program, parent.dir if parent and parent.continues else None)
             if (number := number_for(known_as, parent.dir if parent else None)) is None:
                 return None
-            config.hydra.job.num, config.hydra.job.id = number, JOB_ID
+            hydra.job.num, hydra.job.id = number, JOB_ID
         try:
             with hydra_hooks.current_config(config):
                 job = self._job(config, overrides, number, count)
                 if self._source.is_built_in:
-                    groups = tuple(o for o in overrides if key_of(o) in config.hydra.runtime.choices)
+                    groups = tuple(o for o in overrides if key_of(o) in hydra.runtime.choices)
                     defaults = config if len(groups) == len(overrides) else self._defaults(groups)
                     built_in.check(config, known_as.config, defaults, overrides, origins)
             if self._program.kind == "script":
-                config.hydra.runtime.output_dir = literal(job_dir := os.path.normpath(self._run.path / job.dir))
+                hydra.runtime.output_dir = literal(job_dir := os.path.normpath(self._run.path / job.dir))
                 hydra_job.env_set(config, job.late_env)  # This refuses a variable that is not set.
                 arguments = hydra_job.fill(self._program.argv, config, job_dir)
                 self._note(*scripts.warnings(self._program.argv, config, overrides, count > 1))
@@ -186,15 +187,11 @@ class Planner:
     def _sources(self, hydra: DictConfig, overrides: list[str]) -> tuple[set[str], set[str]]:
         """Return the size keys that were typed, and those from the experiment file, directly or by interpolation."""
         given = {key_of(override) for override in (*self._hydra_overrides, *overrides)}
-        raw, typed, from_file = _raw(hydra.launcher), set(), set()
+        launcher, typed, from_file = hydra.launcher, set(), set()
         for key in sizes.SIZE_KEYS:
-            feeds = given & {f"hydra.launcher.{key}", *re.findall(r"\$\{([\w.]+)\}", str(raw.get(key)))}
+            feeds = given & {f"hydra.launcher.{key}", *re.findall(r"\$\{([\w.]+)\}", str(raw(launcher, key)))}
             if feeds - self._source.origins.keys():
                 typed.add(key)
             elif feeds:
                 from_file.add(key)
         return typed, from_file
-
-
-def _raw(node: DictConfig) -> Any:
-    return OmegaConf.to_container(node, resolve=False)

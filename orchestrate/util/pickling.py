@@ -20,6 +20,10 @@ def importable(definition: Any) -> bool:
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Keeps the file names that cloudpickle drops from code, so that tracebacks have their source lines."""
 
+    def __init__(self, file: io.BytesIO, protocol: int | None = None) -> None:
+        self.dispatch_table = dict(cloudpickle.Pickler.dispatch_table)  # Its own is a ChainMap, and far slower.
+        super().__init__(file, protocol)
+
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType):
             return marshal.loads, (marshal.dumps(obj),)

@@ -21,11 +21,14 @@ FILES = {
     "ui/a": "colour: red",
     "ui/b": "# @package _global_\nshade: ${x}",
     "more/c": "# @package _global_\ndefaults: [override /db: b]\nextra: [{k: 1}]",
+    "more/d": "# @package _global_\nhydra: {job: {env_copy: '${oc.select:copied,[]}'}}",
+    "more/e": "# @package _global_\nhydra: {job: {config: {override_dirname: {exclude_keys: [x], kv_sep: '${x}'}}}}",
     "elsewhere/db/far": "port: 9",
 }
 OVERRIDES = ["db=a", "db=b", "db=c", "ui=b", "~ui", "+more=c", "+db@second=b", "db={port:7}", "x=2", "x=[1]", "x=${r}"]
 OVERRIDES += ["l.0=5", "l=[]", "~l", "~x=1", "m=3", "n={a:1}", "+y=1", "++y=2", "+x=3", "z=1", "db.port=8", "db=far"]
 OVERRIDES += ["+db.opt={b:2}", "~db.opt.a", "hydra.job.name=other", "hydra.searchpath=[FOLDER/elsewhere]"]
+OVERRIDES += ["x=1,2", "x=(", "+copied=[HOME]", "+db.opt.c=${x}"]
 
 
 def everything(node, parent=None):
@@ -50,22 +53,32 @@ def outcome(compose, *arguments):
         return type(error), str(error)
 
 
+def sweeps(rng):
+    """Yield lists of overrides that share their choices of groups, as a sweep's do, in any order."""
+    for groups in ([], ["db=b"], ["ui=b", "+more=c"], ["~ui", "+db@second=b"], ["+more=d"], ["+more=e"]):
+        for _ in range(6):
+            overrides = [*groups, *rng.sample(OVERRIDES, rng.randint(0, 3))]
+            yield rng.sample(overrides, len(overrides))
+    yield ["+more=d", "+copied=[HOME]"]
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_generated_overrides_compose_as_under_hydra_alone(tmp_path):
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 30))])
+def test_generated_overrides_compose_as_under_hydra_alone(tmp_path, seed):
     for name, text in FILES.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / f"{name}.yaml").write_text(text)
-    rng, choices = random.Random(0), [override.replace("FOLDER", str(tmp_path)) for override in OVERRIDES]
     with initialize_config_dir(str(tmp_path), version_base=None):
         loader = GlobalHydra.instance().config_loader()
-        master = loader.load_configuration("config", [], RunMode.MULTIRUN)
-        composer, composed = hydra_hooks.SweepComposer(loader, master), 0
-        for overrides in (rng.sample(choices, rng.randint(0, 4)) for _ in range(60)):
+        master = loader.load_configuration("config", ["hydra.job.name=given"], RunMode.MULTIRUN)
+        composer, composed = hydra_hooks.SweepComposer(loader, master), []
+        for overrides in sweeps(random.Random(seed)):
+            overrides = [override.replace("FOLDER", str(tmp_path)) for override in overrides]
             with omegaconf_hooks.faster():
                 ours = outcome(composer, overrides)
             assert ours == outcome(loader.load_sweep_config, master, overrides), overrides
-            composed += isinstance(ours[1], dict)
-    assert 20 < composed < 60
+            composed.append(isinstance(ours[1], dict))
+    assert 10 < sum(composed) < len(composed)
 
 
 @dataclasses.dataclass
@@ -86,7 +99,7 @@ def test_a_clone_is_a_deep_copy_and_shares_nothing_that_changes():
     assert twin.list[0].a == "text" and everything(config) == expected
 
 
-def test_each_job_of_a_sweep_is_composed_once(project):
+def test_a_sweep_is_composed_once_for_each_choice_of_groups(project):
     project.write(
         "app.py",
         """
@@ -98,4 +111,6 @@ def test_each_job_of_a_sweep_is_composed_once(project):
         hydra.main(version_base=None)(lambda cfg: None)()
         """,
     )
-    assert project.run("-l", "--app", "app.py", "+n=1,2,3").out.count("composing") == 3
+    project.write("conf/db/a.yaml", ""), project.write("conf/db/b.yaml", "")
+    done = project.run("-l", "--dry-run", "--app", "app.py", "-cd", "conf", "+db=a,b", "+n=1,2,3")
+    assert done.out.count("composing") == 2 and "6 job(s)" in done.out

@@ -21,7 +21,7 @@ MOVED = [
     "torch.distributed.rendezvous:_create_c10d_store",
     "torch.distributed.distributed_c10d:_new_process_group_helper",
     "torch.utils.data._utils.signal_handling:_error_if_any_worker_fails",
-    "hydra._internal.config_loader_impl:create_defaults_list",
+    "hydra._internal.config_loader_impl:_parse_overrides_and_create_caching_repo",
     "omegaconf.base:parse",
 ]
 RENAMES = """

@@ -19,6 +19,8 @@ HOOKS = {
     "hydra.core.plugins:Plugins.instantiate_launcher": ["hydra_context", "task_function", "config"],
     "hydra._internal.core_plugins.basic_sweeper:BasicSweeper.split_arguments": ["overrides", "max_batch_size"],
     "hydra._internal.core_plugins.basic_sweeper:BasicSweeper.validate_batch_is_legal": ["batch"],
+    "hydra._internal.config_loader_impl:ConfigLoaderImpl._apply_overrides_to_config": ["overrides", "cfg"],
+    "hydra._internal.defaults_list:Overrides": ["repo", "overrides_list"],
     "submitit:SlurmExecutor._make_submission_file_text": ["command", "uid"],
     "torch.distributed.rendezvous:_create_c10d_store": ["hostname", "port", "rank", "world_size", "timeout"],
     "torch.distributed.distributed_c10d:_new_process_group_helper": ["group_size"],
