@@ -3,7 +3,7 @@ import os
 import signal
 
 import pytest
-from harness import QuickProject
+from harness import Project, QuickProject
 from hydra.core.plugins import Plugins
 
 Plugins.instance()  # Hydra's own fixtures save and restore its singletons, so these must exist first
@@ -15,9 +15,10 @@ if "TEST_CLUSTERS" in os.environ:  # Each of pytest's workers has a cluster to i
 
 
 @pytest.fixture
-def project(tmp_path):
+def project(tmp_path, request):
     """Every test that uses it also checks that no process is left."""
-    made = QuickProject(tmp_path / "project")
+    kind = Project if request.node.get_closest_marker("new_interpreters") else QuickProject
+    made = kind(tmp_path / "project")
     yield made
     made.close()
 

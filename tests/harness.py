@@ -58,20 +58,6 @@ class Output:
         assert code is None or self.returncode == code, f"exit {self.returncode}\n{self.out[-3000:]}\n{self.err}"
         return self
 
-
-class Forked(Output):
-    def __init__(self, argv, folder, env):
-        super().__init__(folder)
-        self.returncode = forked_command.run(argv, folder, env, *self._files, timeout=240)
-
-
-class Running(Output, subprocess.Popen):
-    def __init__(self, command, folder, **options):
-        Output.__init__(self, folder)
-        with self._files[0].open("wb") as out, self._files[1].open("wb") as err:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
-            subprocess.Popen.__init__(self, command, **streams | options)
-
     def shows(self, text, count=1, timeout=90):
         pattern = r"\b" * text.isalpha() + re.escape(text)  # "up" is not in "group"
 
@@ -88,13 +74,27 @@ class Running(Output, subprocess.Popen):
         return self.has_status(code)
 
 
+class Forked(Output, forked_command.Process):
+    def __init__(self, argv, folder, env):
+        Output.__init__(self, folder)
+        forked_command.Process.__init__(self, argv, folder, env, *self._files)
+
+
+class Running(Output, subprocess.Popen):
+    def __init__(self, command, folder, **options):
+        Output.__init__(self, folder)
+        with self._files[0].open("wb") as out, self._files[1].open("wb") as err:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
+            subprocess.Popen.__init__(self, command, **streams | options)
+
+
 class Project:
     def __init__(self, path):
         self.path = Path(path)
         self.path.mkdir(parents=True, exist_ok=True)
         self._mark = uuid.uuid4().hex
         self.env = {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED} | {
-            "TEST_MARK": self._mark,
+            forked_command.MARK: self._mark,
             "CUDA_VISIBLE_DEVICES": "",
             "XDG_STATE_HOME": str(self.path / ".state"),
             "ORCHESTRATE_LEASE_DIR": str(self.path / ".leases"),
@@ -157,7 +157,10 @@ class Project:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("TEST_MARK") == self._mark and process.status() != psutil.STATUS_ZOMBIE:
+                if (
+                    process.environ().get(forked_command.MARK) == self._mark
+                    and process.status() != psutil.STATUS_ZOMBIE
+                ):
                     found.append(process)
         return found
 
@@ -174,19 +177,18 @@ class Project:
 
 
 class QuickProject(Project):
-    """Its `run` and `refused` spare the command its imports. `start` is a new interpreter, as ever."""
+    """It spares the command and its queue their imports, unless the test has a say in how the interpreter starts."""
 
     def __init__(self, path):
         super().__init__(path)
-        forked_command.start_server()
+        forked_command.server()
 
-    def run(self, *args, code=0, env=None, **options):
+    def start(self, *args, env=None, **options):
         merged = self.env_with(env)
         changed = {name for name, _ in merged.items() - os.environ.items()}
-        is_read_at_start = any(name.startswith(("PYTHON", "LC_", "LANG", "TZ")) for name in changed)
-        if options or is_read_at_start or "--detach" in args:  # `processes` would miss a fork that stays behind.
-            return super().run(*args, code=code, env=env, **options)
-        return Forked([str(ROOT / "launch.py"), *map(str, args)], self.path, merged).has_status(code)
+        if options or any(name.startswith(("PYTHON", "LC_", "LANG", "TZ")) for name in changed):
+            return super().start(*args, env=env, **options)
+        return Forked([str(ROOT / "launch.py"), *map(str, args)], self.path, merged)
 
 
 def log_of(job, name):

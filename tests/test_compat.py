@@ -11,6 +11,7 @@ from harness import COLD, RANDOM_EVERYTHING, ROOT, same_bits
 
 import orchestrate
 
+pytestmark = pytest.mark.new_interpreters
 IN_PICKLES = [
     "orchestrate.settings:LocalSettings",
     "orchestrate.settings:SlurmSettings",

@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import importlib
 import inspect
 import pickle
 import pkgutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -179,11 +180,14 @@ class SweepComposer:
         return config
 
 
-def replace_launcher_config(name: str, node: type) -> None:
+def replace_launcher_configs(names: Sequence[str], node: type) -> None:
+    """They all share one config, which takes a while to build. Hydra copies it for each use."""
     Plugins.instance()  # Its scan registers the stock launchers, so it must come first.
-    store = ConfigStore.instance()
-    store.repo["hydra"]["launcher"].pop(f"{name}.yaml", None)  # Hydra 1.4 would warn of a collision.
-    store.store(name, node, group="hydra/launcher", provider="orchestrate")
+    store, files = ConfigStore.instance(), [f"{name}.yaml" for name in names]
+    launchers = store.repo["hydra"]["launcher"]
+    launchers.pop(files[0], None)  # Hydra 1.4 would warn of a collision.
+    store.store(names[0], node, group="hydra/launcher", provider="orchestrate")
+    launchers.update({file: dataclasses.replace(launchers[files[0]], name=file) for file in files})
 
 
 def callers_of_main() -> list[FrameType] | None:

@@ -12,6 +12,7 @@ from orchestrate.plan.request import Request
 from orchestrate.util.errors import exit_on_refusal
 from orchestrate.util.words import key_of, quoted
 
+# A config that builds on any of these keeps its keys.
 _REPLACED = ("submitit_local", "submitit_slurm", *(f"orchestrate_{name}" for name in backends.KINDS))
 _HYDRAS_SWEEP_DIR = "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 Compose = Callable[[list[str]], Any]
@@ -29,8 +30,7 @@ class Interception:
         self.has_happened = True
         is_built_in = not (self._request.app or self._request.script)
         hydra_hooks.read_config_files_once({"site": "hydra.launcher"} if is_built_in else None)
-        for name in _REPLACED:  # A config that builds on any of them keeps its keys.
-            hydra_hooks.replace_launcher_config(name, schema.of(self._request.backend))
+        hydra_hooks.replace_launcher_configs(_REPLACED, schema.of(self._request.backend))
         overrides = arguments["args"].overrides
         if self._request.only_shows and any(key_of(override).startswith("hydra.launcher.") for override in overrides):
             overrides.insert(0, self._select_ours)

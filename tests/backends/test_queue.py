@@ -86,6 +86,7 @@ def test_without_gpus_cores_bound_the_queue_and_the_rank_count_can_be_swept(proj
     assert not overlapping([job["result"] for job in project.jobs()])
 
 
+@pytest.mark.slow
 def test_gpus_come_from_nvml_and_busy_ones_are_passed_over_unless_named(project):
     project.write("go", "")
     env = nvml(
@@ -103,6 +104,7 @@ def test_gpus_come_from_nvml_and_busy_ones_are_passed_over_unless_named(project)
     waiting.ends()
 
 
+@pytest.mark.slow
 def test_an_index_and_a_uuid_name_the_same_lease(project):
     env, launch = nvml(project, [{"uuid": "GPU-a"}]), ["-l", "--app", project.app(HOLDS)]
     first = project.start(*launch, env=env | {"CUDA_VISIBLE_DEVICES": "0"})

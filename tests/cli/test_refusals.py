@@ -55,6 +55,7 @@ def test_a_script_given_as_an_app_is_pointed_to_the_right_flag(project, script):
     assert "Use --script" in project.refused("-l", "--app", project.write("plain.py", script))
 
 
+@pytest.mark.slow
 def test_the_command_never_imports_torch(project):
     project.run("-l", "--app", project.app("pass"))
     check = f"""

@@ -10,6 +10,7 @@ import plain_programs
 import pytest
 from harness import COLD, log_of, stand_in_gpus, wait_for
 
+pytestmark = pytest.mark.new_interpreters
 WAYS = {
     "script": (["--script", "all.py"], ["all.py"]),
     "module": (["--module", "all"], ["-m", "all"]),

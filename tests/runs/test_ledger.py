@@ -17,7 +17,11 @@ MANY = [pytest.param(range(n, n + 1000), marks=pytest.mark.long) for n in range(
 
 
 @pytest.mark.parametrize(("hosts", "steps"), [(two_hosts, 12), (packed_hosts, 40)], ids=["unpacked", "packed"])
-@pytest.mark.parametrize("seeds", [range(20), *MANY], ids=lambda seeds: f"{len(seeds)} from {seeds[0]}")
+@pytest.mark.parametrize(
+    "seeds",
+    [range(6), pytest.param(range(6, 20), marks=pytest.mark.slow), *MANY],
+    ids=lambda seeds: f"{len(seeds)} from {seeds[0]}",
+)
 def test_in_any_order_no_job_runs_twice_at_once_and_none_is_lost(seeds, hosts, steps, monkeypatch):
     hosts.install(monkeypatch)
     for seed in seeds:

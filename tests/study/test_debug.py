@@ -1,5 +1,7 @@
 import subprocess
 
+import pytest
+
 
 def debug(project, *args, keys, code):
     with project.start("--debug", *args, stdin=subprocess.PIPE) as launch:
@@ -8,6 +10,7 @@ def debug(project, *args, keys, code):
         return launch.ends(code)
 
 
+@pytest.mark.slow
 def test_breakpoint_works_in_a_chosen_job_with_one_rank_and_no_workers(project):
     body = """
         torch.distributed.init_process_group("gloo")

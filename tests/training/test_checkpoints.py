@@ -83,6 +83,7 @@ def save_for_ever(folder):
     saved(folder, range(loaded(folder, width=500) + 1, 10**6), width=500)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
     rng, steps = random.Random(0), [1]

@@ -17,6 +17,7 @@ def items(ranks, epoch=0):
     return [item for passes in ranks for batch in passes[epoch] for item in batch]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -34,34 +35,41 @@ def test_a_random_sampler_is_drawn_once_shared_out_and_redrawn(seen, name, expec
     assert len({len(batches) for passes in seen[name] for batches in passes}) == 1
 
 
+@pytest.mark.slow
 def test_a_deterministic_sampler_keeps_its_order(seen):
     assert [passes[0][0] for passes in seen["ordered"]] == [[49 - r - 3 * i for i in range(4)] for r in range(3)]
     assert items(seen["ordered"], 0) == items(seen["ordered"], 1)
 
 
+@pytest.mark.slow
 def test_the_weights_hold(seen):
     drawn = items(seen["weighted"])
     assert len(drawn) == 3000 and 0.45 < drawn.count(0) / 3000 < 0.55
 
 
+@pytest.mark.slow
 def test_evaluation_sees_each_item_once_also_with_fewer_items_than_ranks(seen):
     assert sorted(items(seen["eval"])) == list(range(50))
     assert [passes[0] for passes in seen["eval_few"]] == [[[0]], [[1]], []]
 
 
+@pytest.mark.slow
 def test_uneven_iterables_end_together_in_training_only(seen):
     assert [len(passes[1]) for passes in seen["iterable"]] == [2, 2, 2]
     assert [len(passes[1]) for passes in seen["iterable_eval"]] == [2, 3, 4]
 
 
+@pytest.mark.slow
 def test_an_endless_sampler_is_shared_out(seen):
     assert len(items(seen["endless"])) == 60 and seen["endless"][0] != seen["endless"][1]
 
 
+@pytest.mark.slow
 def test_a_resumed_pass_finishes_the_same_draw(seen):
     assert sorted(items(seen["resumed"])) == list(range(50))
 
 
+@pytest.mark.slow
 def test_rank_zero_goes_first(seen):
     assert seen["found_prepared"] == [False, True, True]
 
