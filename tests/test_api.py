@@ -49,6 +49,7 @@ def test_a_sweep_is_launched_read_and_resumed(here):
     ]
 
 
+@pytest.mark.slow
 def test_the_caller_is_left_as_it_was_and_the_run_outlives_it(here):
     here.write("waits.py", "import sys, time\nprint(*sys.argv[1:])\ntime.sleep(600)")
     caller = """
@@ -104,6 +105,7 @@ def test_detach_prints_the_folder_alone(here):
     assert done.out == f"{orchestrate.Run().wait(60).dir}\n" and "imported" in done.err
 
 
+@pytest.mark.slow
 def test_a_caller_that_ignores_sigchld_still_gets_runs_and_refusals(project):
     caller = """
         import signal, orchestrate

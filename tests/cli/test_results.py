@@ -84,6 +84,7 @@ def test_a_long_curve_keeps_its_spikes_and_the_later_of_two_values(tmp_path):
     assert len(drawn) <= 2000 and [point for point in drawn if point[1] != 1] == [[5001, 9], [12_003, -9]]
 
 
+@pytest.mark.slow
 def test_logs_are_in_the_order_of_time(project):
     rng = random.Random(0)
     turns = [(rng.randrange(3), rng.choice(["stdout", "stderr"])) for _ in range(20)]

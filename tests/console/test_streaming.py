@@ -3,6 +3,7 @@ import pty
 import select
 import subprocess
 
+import pytest
 from harness import COLD, Project, log_of, wait_for
 
 
@@ -56,6 +57,7 @@ def test_in_a_pipe_a_bar_is_thinned(project):
     assert lines[-1] == "[rank 0] 100%" and len(lines) <= 3
 
 
+@pytest.mark.slow
 def test_on_a_terminal_bars_and_the_summary_update_in_place(project):
     master, terminal = pty.openpty()
     launch = project.start(

@@ -3,6 +3,7 @@
 import shutil
 
 import hydra
+import pytest
 from harness import ROOT
 
 PROGRAM = "import hydra\nhydra.main('conf', 'config', None)(lambda cfg: cfg.optimizer.lr)()"
@@ -40,6 +41,7 @@ def test_a_run_of_format_1_is_compared_too(project):
     )
 
 
+@pytest.mark.slow
 def test_a_named_launch_gets_a_folder_of_its_own_where_the_config_fixes_one(project):
     launch = configure(project)
     project.write("a.txt", "optimizer.lr=2"), project.write("b.txt", "optimizer.lr=3")

@@ -97,6 +97,7 @@ def test_from_has_the_parents_config_though_the_files_have_changed(project, app)
     assert "epochs: 2 -> 6" in said and "conf/net/a.yaml" in said and "decay" not in said.partition("code:")[0]
 
 
+@pytest.mark.slow
 def test_a_script_is_grown_and_continued_from_python(project, monkeypatch):
     script = """
         import os, sys
@@ -155,6 +156,7 @@ def test_a_hydra_programs_own_flags_are_inherited_and_tell_jobs_apart(project):
     assert [job["result"] for job in project.jobs("r")] == ["--a", "--a", "--b", "--b"]
 
 
+@pytest.mark.slow
 def test_another_file_of_the_same_name_and_another_parent_make_other_jobs(project):
     for version in ("v1", "v2"):
         project.write(f"{version}/train.py", f"print('{version}')")
