@@ -1,5 +1,6 @@
 """The feeder: a process on the submitting host that submits the jobs beyond the site's limit, as room appears."""
 
+import functools
 import subprocess
 import sys
 import time
@@ -37,65 +38,42 @@ def main(run: str, package: str) -> int:
 
 
 def feed(run: RunFolder, package: Path) -> None:
-    _feed_pools(run, package)
-    _feed_arrays(run, package)
-
-
-def _feed_pools(run: RunFolder, package: Path) -> None:
-    """Give each pool of packed jobs an allocation, as the site's limit and the run's own parallelism make room."""
-    me, pause = system.ProcessId.own(), _SHORTEST_PAUSE_S
-    while not run.is_gone():
-        live = [each.job for each in status.read_all(run).values() if each.verdict is None]
-        if not (waiting := [job for job in live if job.owner == me and job.pool]):
-            return
-        try:
-            has_room = len(live) - len(waiting) < waiting[0].settings.array_parallelism
-            if has_room and packing.submit(run, waiting, package, []):
-                continue
-            _say_limit_is_reached(run, "limit on submitted jobs")
-        except FailedJobError as error:
-            _fail_unless_silent(run, waiting, str(error))
-        time.sleep(pause)
-        pause = min(_LONGEST_PAUSE_S, pause * 3 // 2)
-
-
-def _feed_arrays(run: RunFolder, package: Path) -> None:
     """Submit jobs as the site's limit makes room, and within the run's own parallelism."""
-    me, size, longest, pause = system.ProcessId.own(), 0, 0, _SHORTEST_PAUSE_S
+    me, longest_array = system.ProcessId.own(), functools.cache(scheduler.max_array_size)
+    size, pause = sys.maxsize, _SHORTEST_PAUSE_S
     while not run.is_gone():
         live = [each.job for each in status.read_all(run).values() if each.verdict is None]
         # A job that has been cancelled is not live, and one that was then resumed has another owner.
         if not (waiting := [job for job in live if job.owner == me]):
             break
-        if not longest:
-            size = longest = scheduler.max_array_size(scheduler.place_of(waiting[0]))
-        free = waiting[0].settings.array_parallelism - (len(live) - len(waiting))
-        array = arrays.split(waiting, min(size, free))[0] if free > 0 else []
-        try:
-            submitted = arrays.submit_one(run, arrays.executor_for(run, array[0], package), array) if array else []
-        except FailedJobError as error:
-            submitted = []
-            if limit := options.submit_limit(str(error)):
-                _say_limit_is_reached(run, limit)
-            else:
-                _fail_unless_silent(run, array, str(error))
-            if len(array) > 1:
-                size = len(array) // 2
+        if (free := waiting[0].settings.array_parallelism - (len(live) - len(waiting))) > 0:
+            packed = [job for job in waiting if job.pool]
+            jobs = packed or arrays.split(waiting, min(size, free, longest_array(scheduler.place_of(waiting[0]))))[0]
+            if _submit(run, jobs, package):
+                size, pause = max(size, 2 * len(jobs)), _SHORTEST_PAUSE_S
                 continue
-        if submitted:
-            size, pause = min(longest, size * 2), _SHORTEST_PAUSE_S
-        else:
-            time.sleep(pause)
-            pause = min(_LONGEST_PAUSE_S, pause * 3 // 2)
+            if not packed and len(jobs) > 1:  # There may be room for a shorter array.
+                size = len(jobs) // 2
+                continue
+        time.sleep(pause)
+        pause = min(_LONGEST_PAUSE_S, pause * 3 // 2)
     run.waiting.unlink(missing_ok=True)
 
 
-def _say_limit_is_reached(run: RunFolder, limit: str) -> None:
-    files.write_bytes(run.waiting, f"Slurm's {limit} is reached. Jobs are submitted as others end.".encode())
-
-
-def _fail_unless_silent(run: RunFolder, jobs: list[Job], complaint: str) -> None:
-    if not scheduler.is_silence(complaint):
-        failure = Failure(None, "scheduler", "Slurm refused it")
-        for job in jobs:
-            ledger.end_own(run, job, Verdict(State.FAILED, 0, failure, str(options.refusal(complaint))))
+def _submit(run: RunFolder, jobs: list[Job], package: Path) -> bool:
+    """Submit one array, or allocations for packed jobs. Return whether Slurm has taken any."""
+    limit: str | None = "limit on submitted jobs"
+    try:
+        if not jobs[0].pool:
+            return bool(arrays.submit_one(run, arrays.executor_for(run, jobs[0], package), jobs))
+        if packing.submit(run, jobs, package, []):
+            return True
+    except FailedJobError as error:
+        limit = options.submit_limit(complaint := str(error))
+        if not (limit or scheduler.is_silence(complaint)):
+            failure = Failure(None, "scheduler", "Slurm refused it")
+            for job in jobs:
+                ledger.end_own(run, job, Verdict(State.FAILED, 0, failure, str(options.refusal(complaint))))
+    if limit:
+        files.write_bytes(run.waiting, f"Slurm's {limit} is reached. Jobs are submitted as others end.".encode())
+    return False
