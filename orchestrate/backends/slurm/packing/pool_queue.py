@@ -10,33 +10,25 @@ from dataclasses import replace
 from orchestrate.backends import preload
 from orchestrate.backends.local.queue import Entry, ProcessTable, Queue, Started, lost_supervisor
 from orchestrate.backends.local.sizing import Needs
-from orchestrate.backends.slurm import ends, nodes, scheduler, stops
+from orchestrate.backends.slurm import nodes, scheduler, stops
 from orchestrate.backends.slurm.packing import members, room
 from orchestrate.backends.slurm.packing.allocation import PackedAllocation, Slot
-from orchestrate.backends.slurm.pool import DONE, Pool, Work
+from orchestrate.backends.slurm.packing.recovery import Recovery
+from orchestrate.backends.slurm.pool import DONE, Pool
 from orchestrate.guard.signalling import WARNINGS
 from orchestrate.runs import leads, ledger, status
 from orchestrate.runs.folder import RunFolder
-from orchestrate.runs.records import Failure, Job, State, Stop, Verdict
-from orchestrate.runs.status import JobStatus
+from orchestrate.runs.records import Job, Stop
 from orchestrate.supervisor import supervisor
 from orchestrate.util import gpus, processes
 from orchestrate.util.clock import REAL_TIME, Clock
 
 _PAUSE_S = 0.5
 _READ_ALL_S, _JOBS_READ_PER_S = 10, 20  # A busy allocation looks for interrupted jobs only so often.
-_ASK_SLURM_S, _ASK_LIMIT_S = 10, 60
-_MISSED_BEATS_S = 30
+_ASK_LIMIT_S = 60
 _ROUNDING_S = 1  # Slurm gives its times in whole seconds.
 _EARLY_SHARE = 0.1  # A job that begins within this share of the allocation has had as good as all of it.
 _LINGER_S = 60  # While a search may choose another trial, an allocation stays for this long without a job.
-_LOST = Verdict(State.STOPPED, note="Its allocation was lost.", stop=Stop.EVICT, again=True)
-_MOST_LOSSES = 10
-_LOST_TOO_OFTEN = Verdict(
-    State.FAILED,
-    failure=Failure(None, "lost", f"it was lost with its allocation {_MOST_LOSSES} times in a row"),
-    detail="It may bring its node down, or save for longer than Slurm waits after SIGTERM. `resume` starts it again.",
-)
 _TRUE_OF_EACH_JOB = ("SLURMD_NODENAME", "SLURM_TMPDIR")
 
 
@@ -67,16 +59,12 @@ def _refuse(reason: str) -> int:
     return 1
 
 
-def _is_lost_every_time(found: JobStatus) -> bool:
-    latest = [each for each in found.attempts if each.number >= found.job.first_attempt][-_MOST_LOSSES:]
-    return len(latest) == _MOST_LOSSES and not any(each.own_verdict() for each in latest)
-
-
 class PoolQueue(Queue):
     def __init__(self, pool: Pool, id: str, slots: int, table: ProcessTable, clock: Clock = REAL_TIME) -> None:
         super().__init__(math.inf, table)  # Slurm has counted the cores.
         self._pool, self._id, self._clock, self._run = pool, id, clock, pool.run
         self._job = job = pool.example()
+        self._recovery = Recovery(pool, id, clock)
         self._allocation = room.allocation_for(job)
         self._needs = Needs(job.size.gpus_per_node, job.settings.jobs_per_gpu, 0, slots)
         self._slots: dict[int, Slot] = {}  # The keys here and below are the numbers of jobs.
@@ -84,7 +72,7 @@ class PoolQueue(Queue):
         self._interrupted: dict[int, int] = {}  # These waited for their next attempt when we last looked.
         self._began = self._last_end = clock.now()
         self._has_ended, self._running_in_all = False, 0
-        self._read_all_at = self._ask_slurm_at = self._ask_limit_at = -math.inf
+        self._read_all_at = self._ask_limit_at = -math.inf
         self._ends_at = clock.now() + scheduler.minutes_of(self._allocation) * 60
         self._time_limit: str | None = None
         self._bad_before = set(pool.run.bad_nodes())
@@ -99,7 +87,10 @@ class PoolQueue(Queue):
 
     def leave(self) -> None:
         """An allocation that was requeued before its jobs had ended may have none to come back for."""
-        if self._is_requeued_early and not self._pool.work().waiting:
+        if not self._is_requeued_early:
+            return
+        work = self._pool.work()  # A job that is still ours on record has lost its supervisor, and must go on.
+        if not (work.waiting or self._id in map(members.holder, work.running)):
             with contextlib.suppress(scheduler.Unreachable):
                 self._pool.note_end(self._id, DONE)
                 scheduler.cancel([self._id], scheduler.HERE)
@@ -154,7 +145,7 @@ class PoolQueue(Queue):
         free = self._needs.parallelism - len(self._running)
         waiting = self._pool.unbegun() | self._interrupted if free else {}
         if self._clock.now() >= self._read_all_at + self._reading_pause(has_idle_slots=len(waiting) < free):
-            work, self._read_all_at = self._read_work(), self._clock.now()
+            work, self._read_all_at = self._recovery.work(self._slots), self._clock.now()
             self._interrupted = {number: work.waiting[number] for number in work.waiting.keys() - self._pool.unbegun()}
             waiting, self._running_in_all = work.waiting, len(work.running)
         numbers = sorted(waiting.keys() - self._slots.keys())  # Our own may not have begun on record yet.
@@ -175,10 +166,11 @@ class PoolQueue(Queue):
         return self.has_time() and not (is_on_bad_node or self._has_bad_gpu)
 
     def _end_unless_needed(self) -> None:
-        if self._may_take() and self._may_grow() and self._clock.now() < self._last_end + _LINGER_S:
+        may_grow = leads.holder(self._pool.run, leads.Role.SWEEP)
+        if may_grow and self._may_take() and self._clock.now() < self._last_end + _LINGER_S:
             return
         self._pool.note_end(self._id, DONE)  # Whoever adds a job after our last look will see this.
-        work = self._read_work(is_last=True)
+        work = self._recovery.work(self._slots, is_last=True)
         if work.waiting:
             self._pool.enrol(self._id, self._needs.parallelism)
             if self._may_take():
@@ -189,48 +181,6 @@ class PoolQueue(Queue):
             else:
                 self._requeue()
         self._has_ended = True
-
-    def _may_grow(self) -> bool:
-        return leads.holder(self._pool.run, leads.Role.SWEEP) is not None
-
-    def _read_work(self, is_last: bool = False) -> Work:
-        """Read the pool's jobs. Put back those whose allocation has died, and withdraw allocations that are spare."""
-        work = self._pool.work()
-        others = [each for each in work.running if each.job.number not in self._slots]
-        lost = [each for each in others if members.holder(each) == self._id]  # They are from before a requeue.
-        if is_last or self._clock.now() >= self._ask_slurm_at:
-            with contextlib.suppress(scheduler.Unreachable):
-                lost += self._ask_slurm(work, others, is_last)
-        if not lost:
-            return work
-        self._clock.sleep(ends.LATE_RECORD_S)
-        for found in lost:
-            host = nodes.lost_in(found.attempts[-1])
-            note = nodes.exclude(self._pool.run, self._allocation, host)[1] if host else ""
-            verdict = _LOST_TOO_OFTEN if _is_lost_every_time(found) else _LOST
-            ledger.end(self._pool.run, found, replace(verdict, note=f"{verdict.note} {note}".strip()))
-        return self._pool.work()
-
-    def _ask_slurm(self, work: Work, others: list[JobStatus], is_last: bool) -> list[JobStatus]:
-        """Ask only where the records give a reason. Return the jobs that other allocations have lost."""
-        peers = [member for member in self._pool.members() if member.id != self._id]
-        silent = [each for each in others if status.silent_s(each) > _MISSED_BEATS_S]
-        has_spare = bool(members.spare(peers, work)) and not self._may_grow()
-        if not (silent or has_spare or (is_last and others)):
-            return []
-        self._ask_slurm_at = self._clock.now() + _ASK_SLURM_S
-        ids = {self._id, *(member.id for member in peers if not member.end), *map(members.holder, others)}
-        place = scheduler.Place(user=self._job.user)
-        entries = members.with_known_ends(scheduler.states([id for id in ids if id], place), peers)
-        if has_spare:
-            members.withdraw_spare(self._pool, work, entries, place)
-        return [each for each in others if self._is_lost(each, entries)]
-
-    def _is_lost(self, found: JobStatus, entries: dict[str, scheduler.Entry]) -> bool:
-        """A Slurm that lists this allocation and not its sibling has forgotten that one, which so has ended."""
-        entry = entries.get(str(members.holder(found)), scheduler.Entry())
-        is_forgotten = entries[self._id].state and not entry.state and status.silent_s(found) > status.SILENT_S
-        return bool(members.has_let_go(entry) or is_forgotten)
 
     def _admit(self, run: RunFolder, job: Job) -> Job:
         self._interrupted.pop(job.number, None)
