@@ -129,7 +129,10 @@ class Intake:
             raise SystemExit(0)
         self._backend.check(self.run, jobs)
         if self.launch_number is None:
-            self.launch_number = self._record_launch(jobs[0], is_sweep)
+            try:
+                self.launch_number = self._record_launch(jobs[0], is_sweep)
+            except FileNotFoundError as error:  # An editor may be replacing it, so the code is not whole without it.
+                raise Refused(f"{error.filename} was removed while the code was being copied. Launch again.") from None
         if self._request.awaited:
             self._defer(planned, self.launch_number)
         jobs = [dataclasses.replace(job, launch=self.launch_number) for job in jobs]

@@ -71,3 +71,16 @@ def test_a_finished_run_has_no_links_and_its_copy_resumes_with_its_data(project,
     project.write("fixed", "")
     project.run("resume", "copy")
     assert [job["result"] for job in project.jobs("copy")] == ["data"] * 2
+
+
+def test_a_file_that_is_removed_while_the_code_is_copied_is_named_and_nothing_starts(project):
+    top = """
+        import shutil
+        copy = shutil.copy2
+        shutil.copy2 = lambda *paths: (os.path.exists("old.py") and os.remove("old.py"), copy(*paths))
+    """
+    project.write("old.py", "")
+    launch = ["-l", "--app", project.app("pass", top), "+n=0,1"]
+    assert "old.py was removed while the code was being copied" in project.refused(*launch)
+    assert not list(project.path.glob("outputs/*/*"))
+    project.run(*launch)
