@@ -9,12 +9,13 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 from orchestrate.remote import installing, ssh, wire
 from orchestrate.remote.wire import Kind, Message
+from orchestrate.util import interrupts
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import command_name
 
@@ -145,8 +146,7 @@ class Session:
             ending.code = INTERRUPTED
         return ending
 
-    @contextlib.contextmanager
-    def _signals_passed_on(self, ending: Ending) -> Iterator[None]:
+    def _signals_passed_on(self, ending: Ending) -> contextlib.AbstractContextManager[None]:
         """A hang-up is not passed on, but counts as a dropped connection."""
         received = []
 
@@ -159,16 +159,7 @@ class Session:
             if len(received) > 2:  # The host may be out of reach.
                 raise KeyboardInterrupt
 
-        signums = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # It is ignored under nohup.
-            signums.append(signal.SIGHUP)
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        before = {signum: signal.signal(signum, handle) for signum in signums if on_main_thread}
-        try:
-            yield
-        finally:
-            for signum, handler in before.items():
-                signal.signal(signum, handler)
+        return interrupts.handled_by(handle)
 
     def _pass_input_on(self) -> None:
         with contextlib.suppress(OSError):  # There is no input.

@@ -1,11 +1,9 @@
 """The second and third steps of every launch and resume: submit a plan, and follow it to its end."""
 
-import contextlib
 import shlex
 import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -89,7 +87,7 @@ def follow(plan: Plan, submission: Submission, steer: Steering | None = None) ->
             screen.say("stopping: a program that saves has its grace. Ctrl-C again ends it at once.")
 
     try:
-        with stops.passed_on():
+        with interrupts.handled_by(stops.pass_on):
             interrupts.raise_if_noted()
             follower.follow(each_round, plan.backend.runs_on_this_machine, is_steered=bool(steer))
     except KeyboardInterrupt:
@@ -144,20 +142,7 @@ class _Stops:
         self.count, self.is_announced = 0, False
         self._submission = submission
 
-    @contextlib.contextmanager
-    def passed_on(self) -> Iterator[None]:
-        signums = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # It is ignored under nohup.
-            signums.append(signal.SIGHUP)
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        before = {signum: signal.signal(signum, self._handle) for signum in signums if on_main_thread}
-        try:
-            yield
-        finally:
-            for signum, handler in before.items():
-                signal.signal(signum, handler)
-
-    def _handle(self, signum: int, _: object) -> None:
+    def pass_on(self, signum: int, _: object) -> None:
         """The handler itself tells the backend, so that a blocked terminal cannot hold a stop up."""
         self.count += 1
         if not self._submission.ends_with_command or self.count > 2:

@@ -16,7 +16,7 @@ from orchestrate.runs import files, find, leads, ledger
 from orchestrate.runs.folder import RunFolder, relocate
 from orchestrate.runs.leads import Lead, Role
 from orchestrate.runs.records import Stage
-from orchestrate.util import processes, system
+from orchestrate.util import interrupts, processes, system
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import command_name, key_of, quoted
 
@@ -98,19 +98,15 @@ def hand_over(turn: Lead, detach: bool, env: Mapping[str, str], is_from_api: boo
 
 def wait(sweep: Lead, stage: Stage, is_attached: bool) -> None:
     """Return once the awaited runs have completed. Exit if the stage is cancelled, or its command interrupted."""
-    signums = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) is not signal.SIG_IGN]
-    before = {signum: signal.signal(signum, signal.default_int_handler) for signum in signums}
     try:
-        _wait(sweep, stage, is_attached)
+        with interrupts.handled_by(signal.default_int_handler):
+            _wait(sweep, stage, is_attached)
     except KeyboardInterrupt:
         if is_attached and not backends.create(stage.request["backend"]).runs_on_this_machine:  # A Slurm run lives on.
             hand_over(ledger.lead(sweep.run), detach=True, env=os.environ)
         elif is_attached:
             sweep.run.stage_cancel_request.touch()
         raise
-    finally:
-        for signum, handler in before.items():
-            signal.signal(signum, handler)
 
 
 def _wait(sweep: Lead, stage: Stage, is_attached: bool) -> None:

@@ -1,7 +1,14 @@
-"""Ctrl-C during start-up. Python drops a KeyboardInterrupt that strikes a destructor, and so may a program."""
+"""The signals that stop the command.
 
+During start-up, Python drops a KeyboardInterrupt that strikes a destructor, and so may a program. So each is noted.
+"""
+
+import contextlib
 import signal
 import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
 
 _noted = False
 
@@ -25,3 +32,18 @@ def note_them() -> None:
 def raise_if_noted() -> None:
     if _noted:
         raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def handled_by(handler: Callable[[int, Any], object]) -> Iterator[None]:
+    """Have it handle Ctrl-C, SIGTERM and a hang-up for a while. Only the main thread can."""
+    signums = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # It is ignored under nohup.
+        signums.append(signal.SIGHUP)
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    before = {signum: signal.signal(signum, handler) for signum in signums if on_main_thread}
+    try:
+        yield
+    finally:
+        for signum, earlier in before.items():
+            signal.signal(signum, earlier)
