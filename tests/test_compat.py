@@ -114,6 +114,7 @@ def test_a_search_of_the_second_release_is_joined_resumed_grown_and_cleaned_afte
         return start + cfg.x
     """
     search = ["--search=1", "--maximize=result", "+x=interval(0,1)", "hydra.sweep.dir=old", COLD]
+    search.append("hydra.launcher.array_parallelism=1")  # That release can miss a stop while it starts a trial.
     old = project.spawn(sys.executable, "launch.py", "-l", "--app", project.app(body), *search)
     old.shows("saved")
     assert "now has 2 trials" in project.run("-l", "--into", "old", "--search=1").err

@@ -3,6 +3,7 @@ import signal
 from pathlib import Path
 
 import optuna
+import psutil
 import pytest
 from harness import COLD, log_of, stand_in_gpus
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -107,3 +108,36 @@ def test_a_bad_search_is_refused_and_leaves_nothing(project, arguments, message)
 def test_a_space_that_would_be_misread_is_refused(sweep, message):
     with pytest.raises(Refused, match=message):
         Space(OverridesParser.create().parse_overrides([f"x={sweep}"]))
+
+
+STOPS_ITS_LAUNCHER = """
+    import omegaconf, signal
+    def stop(number):
+        if number == 1 and os.path.exists("ran") and "RANK" not in os.environ:
+            os.kill(os.getpid(), signal.SIGTERM)
+            os.waitid(os.P_PID, int(open("ran").read()), os.WEXITED | os.WNOWAIT)
+        return number
+    omegaconf.OmegaConf.register_new_resolver("stop", stop)
+"""
+
+
+def test_a_stop_that_comes_while_a_trial_is_planned_holds_for_that_trial_too(project):
+    body = """
+        import psutil
+        assert not os.path.exists("ran")
+        open("ran", "w").write(str(psutil.Process().parents()[2].pid))  # That is the queue.
+        return 1
+    """
+    launch = ["-l", "--search=3", "--maximize=result", "--app", project.app(body, STOPS_ITS_LAUNCHER), SPACE, ONE_SLOT]
+    project.run(*launch, "hydra.sweep.subdir='${stop:${hydra.job.num}}'", code=130)
+    assert states(project) == ["completed", "cancelled"]
+
+
+def test_a_stop_reaches_the_queue_that_has_replaced_a_killed_one(project):
+    app = project.app("print('up', os.getppid())\ntime.sleep(600)")
+    search = project.start("-l", "--search=3", "--maximize=result", "--app", app, SPACE, ONE_SLOT)
+    search.shows("up")
+    psutil.Process(int(search.out.split()[-1])).parents()[1].kill()
+    search.shows("up", 2)
+    search.terminate(), search.ends(130, timeout=30)
+    assert len(states(project)) == 2 and "running" not in states(project)

@@ -35,6 +35,12 @@ class LocalBackend(Backend):
         """The queue has torch to import, which it does while Hydra composes."""
         self._queue = self._queue or QueueHandle(warm)
 
+    @property
+    def queue(self) -> QueueHandle:
+        """Return the latest. A search gets a new one if its queue is killed."""
+        assert self._queue
+        return self._queue
+
     @functools.cached_property
     def _machine(self) -> Machine:
         found = gpus.available()
@@ -78,8 +84,7 @@ class LocalBackend(Backend):
     def submit(self, run: RunFolder, jobs: list[Job], package: Path) -> Submission:
         from orchestrate.backends.local.executor import QueueExecutor  # Importing submitit would slow `status` down.
 
-        assert self._queue
-        return _Queued(run, jobs, self._queue, QueueExecutor(run, self._queue).submit_jobs(jobs))
+        return _Queued(run, jobs, self, QueueExecutor(run, self.queue).submit_jobs(jobs))
 
     def state(self, run: RunFolder, live: Sequence[JobStatus]) -> list[JobStatus]:
         return [_checked(run, each) for each in live]
@@ -110,21 +115,22 @@ def _checked(run: RunFolder, found: JobStatus) -> JobStatus:
 class _Queued(Submission):
     ends_with_command = True
 
-    def __init__(self, run: RunFolder, jobs: list[Job], queue: QueueHandle, handles: "list[QueuedJob]") -> None:
+    def __init__(self, run: RunFolder, jobs: list[Job], backend: LocalBackend, handles: "list[QueuedJob]") -> None:
         super().__init__(jobs, handles=handles)
-        self._run, self._queue, self._reviver = run, queue, processes.Reviver()
+        self._run, self._backend, self._reviver = run, backend, processes.Reviver()
 
     def signal(self, signum: int) -> None:
-        self._queue.signal(signum)
+        self._backend.queue.signal(signum)
 
     def detach(self) -> None:
-        self._queue.detach()
+        self._backend.queue.detach()
 
     def tend(self) -> None:
-        if self._queue.process.poll() is None:
-            self._reviver.check([self._queue.process.pid])
+        if (process := self._backend.queue.process).poll() is None:
+            self._reviver.check([process.pid])
 
     def trouble(self) -> str | None:
-        if (self._queue.process.poll() or 0) <= 0:
+        queue = self._backend.queue
+        if (queue.process.poll() or 0) <= 0:
             return None
-        return f"the queue process failed:\n{self._queue.early_output() or files.tail(self._run.queue_log)}"
+        return f"the queue process failed:\n{queue.early_output() or files.tail(self._run.queue_log)}"

@@ -15,6 +15,7 @@ from orchestrate.util import environment, processes, system
 class QueueHandle:
     def __init__(self, warm: bool, package: Path = system.PACKAGE) -> None:
         self._made_for = (warm, package, environment.read_at_import(os.environ))
+        self._was_signalled = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - The queue writes here until there is a run folder.
         reader, writer = os.pipe()
         self.process = subprocess.Popen(
@@ -31,7 +32,12 @@ class QueueHandle:
         self.close = weakref.finalize(self, _close, self.process, self._connection)
 
     def suits(self, warm: bool, package: Path) -> bool:
-        """The program's first lines may have set variables that torch reads when it is imported."""
+        """The program's first lines may have set variables that torch reads when it is imported.
+
+        A queue that was told to stop is never replaced, or a trial that was being planned meanwhile would run on.
+        """
+        if self._was_signalled:
+            return True
         return self.process.poll() is None and self._made_for == (warm, package, environment.read_at_import(os.environ))
 
     def send(self, message: object) -> None:
@@ -43,6 +49,7 @@ class QueueHandle:
         self.close.detach()
 
     def signal(self, signum: int) -> None:
+        self._was_signalled = True
         self.process.send_signal(signum)
         self.process.send_signal(signal.SIGCONT)
 
