@@ -31,6 +31,7 @@ class _Seen:
 _seen = _Seen()
 _kept_groups: list[object] = []
 _WORKER_CHECK_S = 0.1
+_GLOO_REST_S = 5
 # Whoever holds this may kill and reap a loader worker without torch taking that for a crash.
 hiding_worker_deaths = threading.RLock()
 
@@ -72,6 +73,16 @@ def prepare_for_exit() -> None:
     handler = signal.getsignal(signal.SIGCHLD)
     if getattr(handler, "__module__", "").startswith("torch.utils.data."):  # It would raise as our workers are killed.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
+def let_gloo_come_to_rest() -> None:
+    """Call this just before Python finalizes, after which a thread that asks for the GIL aborts the process.
+
+    A thread of gloo's needs the GIL to drop a collective that has finished, and on a busy machine it may be that late.
+    """
+    deadline = time.monotonic() + _GLOO_REST_S
+    while _kept_groups and system.has_running_thread("pt_gloo_runloop") and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def only_frees_memory(kind: type) -> bool:

@@ -88,6 +88,7 @@ class Rank:
         self._until_exit.close()
         import_hooks.remove_all()
         client.let_go()
+        torch_hooks.let_gloo_come_to_rest()
 
     def _replace(self, owner: Any, name: str, value: Any) -> None:
         self._until_exit.callback(patching.replace(owner, name, value))

@@ -122,6 +122,11 @@ def native_threads() -> set[int]:
     return {int(name) for name in os.listdir("/proc/self/task")}
 
 
+def has_running_thread(name: str) -> bool:
+    """Return whether a thread of this process with that name runs, or waits for a core."""
+    return any(_status(thread, "Name") == name and is_running(thread) for thread in native_threads())
+
+
 def mark_as_helper(thread: int) -> None:
     """Name a thread of this process as one that only carries messages, and wakes no thread of the program."""
     with contextlib.suppress(OSError):

@@ -117,3 +117,35 @@ def test_an_error_after_a_stop_is_a_note_and_no_failure(project):
 def test_a_program_that_reaps_its_own_children_never_meets_one_of_ours(project, handler):
     top = f"import signal\nif 'RANK' in os.environ:\n    signal.signal(signal.SIGCHLD, {handler})"
     project.run("-l", "--app", project.app("pass", top))
+
+
+LATE_GLOO = """
+    import torch, torch.distributed as dist
+    import os, subprocess, sys, time
+
+    class Rival:  # It keeps gloo's threads from their core until Python finalizes.
+        def __init__(self):
+            self.pid = subprocess.Popen(["sh", "-c", "while :; do :; done"]).pid
+            os.sched_setaffinity(self.pid, core)
+        def __del__(self, kill=os.kill, sleep=time.sleep):
+            kill(self.pid, 9), sleep(0.2)
+
+    dist.init_process_group("gloo")
+    dist.all_reduce(torch.ones(1))
+    threads = [int(t) for t in os.listdir("/proc/self/task") if open(f"/proc/{t}/comm").read() == "pt_gloo_runloop\\n"]
+    assert threads
+    core = [min(os.sched_getaffinity(0))]
+    rival = Rival()
+    sys.setswitchinterval(100)
+    dist.all_reduce(torch.ones(1), async_op=True)
+    until = time.monotonic() + 0.3
+    while time.monotonic() < until:  # One of them now waits for the GIL, to drop that tensor.
+        pass
+    for thread in threads:
+        os.sched_setaffinity(thread, core), os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+"""
+
+
+def test_a_thread_of_gloos_that_is_late_does_not_abort_the_rank(project):
+    project.run("-l", "--script", project.write("late.py", LATE_GLOO))
+    assert project.jobs()[0]["state"] == "completed"
