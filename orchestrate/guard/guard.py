@@ -18,6 +18,7 @@ from orchestrate.guard.progress import Progress
 from orchestrate.guard.rank_logs import RankLogs
 from orchestrate.guard.rank_watch import RankWatch
 from orchestrate.guard.signalling import WARNINGS, Signaller
+from orchestrate.hooks import torch_hooks
 from orchestrate.rank import start
 from orchestrate.rank.recorder import Recorder
 from orchestrate.runs import files, hints
@@ -97,6 +98,7 @@ class _Guard:
                 return 1
             return start.main(self._run, self._job, self._folder, self._number, env, descriptors, self._is_scheduled)
 
+        torch_hooks.limit_blas_before_fork({**os.environ, **env})
         self._pid = processes.fork(become_rank)
         os.close(theirs)
         self._watch = RankWatch(self._pid, ours, dumps)

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -103,20 +103,27 @@ def prepare_for_forking() -> None:
     python_hooks.skip_finalizers_at_exit()  # They take 50 ms to unregister torch's operators.
 
 
+def limit_blas_before_fork(env: Mapping[str, str]) -> None:
+    """Give OpenBLAS the count of the rank with these variables. That starts threads, which spin until the fork."""
+    if "torch" in sys.modules and (threads := _threads_of_our_choice(env, "OPENBLAS_NUM_THREADS")):
+        thread_pools().select(internal_api="openblas").limit(limits=threads)
+
+
 def refresh_after_fork() -> None:
-    """Give a warm rank the seeds and thread counts that importing would have given it."""
+    """Give a warm rank the seeds and the thread count that importing would have given it."""
     import numpy
     import torch
 
     torch.default_generator.seed()
     numpy.random.seed()
-    threads = os.environ["OMP_NUM_THREADS"]
-    # Counts that the user set were in the queue's environment too, and are in effect.
-    if threads == os.environ[environment.CORES]:
-        if "OPENBLAS_NUM_THREADS" not in os.environ:
-            thread_pools().select(internal_api="openblas").limit(limits=int(threads))
-        if "MKL_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(int(threads))
+    if threads := _threads_of_our_choice(os.environ, "MKL_NUM_THREADS"):
+        torch.set_num_threads(threads)
+
+
+def _threads_of_our_choice(env: Mapping[str, str], own_variable: str) -> int | None:
+    """Counts that the user has set were in the queue's environment too, and are in effect."""
+    is_ours = env["OMP_NUM_THREADS"] == env[environment.CORES] and own_variable not in env
+    return int(env["OMP_NUM_THREADS"]) if is_ours else None
 
 
 def _meet_at_our_store(on_join: Callable[[], None]) -> None:
