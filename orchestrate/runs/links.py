@@ -32,27 +32,28 @@ def make(run: RunFolder, jobs: Sequence[Job]) -> None:
 
 
 def remove_if_finished(run: RunFolder) -> None:
-    launches = [launch for launch in map(run.launch, run.launch_numbers()) if launch.linked.exists()]
-    if not launches:
+    if not _linked(run):
         return
     with contextlib.suppress(OSError, Refused), run.locked("links.lock"):  # It may be another user's run.
         # While a sweeper may live, only it removes the links: a node that did would remember them as missing.
-        if _have_all_ended(run) and not leads.holder(run, leads.Role.SWEEP):
+        if (launches := _linked(run)) and _have_all_ended(run) and not leads.holder(run, leads.Role.SWEEP):
             for launch in launches:
                 for path in filter(Path.is_symlink, targets(launch)):
                     path.unlink()
                 launch.linked.unlink(missing_ok=True)
 
 
+def _linked(run: RunFolder) -> list[LaunchFolder]:
+    return [launch for launch in map(run.launch, run.launch_numbers()) if launch.linked.exists()]
+
+
 def _have_all_ended(run: RunFolder) -> bool:
     """Each job asks this at its end. Mostly some job has not even started, which is quick to see."""
-    numbers, names = run.job_numbers(), run.attempt_names()
-    if len(names) < len(numbers):
+    numbers = run.job_numbers()
+    if len(run.attempt_names()) < len(numbers):
         return False
-    attempts = run.attempts()
-    if not all(attempts[number] and attempts[number][-1].verdict() for number in reversed(numbers)):
-        return False
-    return all(each.verdict for each in status.read_all(run).values())
+    # A job whose record is damaged has a verdict, and may yet be running.
+    return all(each.verdict and not each.is_running for each in status.read_each(run, numbers[::-1]))
 
 
 def targets(launch: LaunchFolder) -> dict[Path, str]:

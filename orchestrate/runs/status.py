@@ -1,7 +1,7 @@
 """A job's state as its records have it. Nothing here writes."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from orchestrate.runs import files, verdicts
@@ -31,13 +31,16 @@ class JobStatus:
 
 
 def read_all(run: RunFolder, numbers: Iterable[int] | None = None) -> dict[int, JobStatus]:
-    """The attempts are listed before the submissions, so none is ever taken for an earlier submission's."""
     numbers = run.job_numbers() if numbers is None else list(numbers)
-    if not numbers:
-        return {}
-    attempts = run.attempts(numbers)
-    submissions = run.submissions(numbers)
-    return {number: _read(run, number, attempts[number], submissions) for number in numbers}
+    return dict(zip(numbers, read_each(run, numbers), strict=True))
+
+
+def read_each(run: RunFolder, numbers: Sequence[int]) -> Iterator[JobStatus]:
+    """The attempts are listed before the submissions, so none is ever taken for an earlier submission's."""
+    if numbers:
+        attempts = run.attempts(numbers)
+        submissions = run.submissions(numbers)
+        yield from (_read(run, number, attempts[number], submissions) for number in numbers)
 
 
 def _read(run: RunFolder, number: int, attempts: list[AttemptFolder], submissions: Mapping[int, int]) -> JobStatus:

@@ -4,6 +4,9 @@ import sysconfig
 
 import pytest
 
+from orchestrate.runs import links
+from orchestrate.runs.folder import RunFolder
+
 BODY = """
     print("started")
     while not os.path.exists("go"):
@@ -71,6 +74,25 @@ def test_a_finished_run_has_no_links_and_its_copy_resumes_with_its_data(project,
     project.write("fixed", "")
     project.run("resume", "copy")
     assert [job["result"] for job in project.jobs("copy")] == ["data"] * 2
+
+
+def test_a_running_job_keeps_its_linked_data_when_its_record_is_lost(project):
+    project.write("data/x.bin", "data")
+    body = """
+        print("started")
+        while not os.path.exists("go"):
+            time.sleep(0.05)
+        print("read:", open(os.path.dirname(__file__) + "/data/x.bin").read())
+    """
+    project.run("-l", "--detach", "--app", project.app(body), "hydra.sweep.dir=outputs/run")
+    logs = project.start("logs", "-f")
+    logs.shows("started")
+    run = RunFolder(project.path / "outputs/run")
+    record = run.job_record(0).rename(project.path / "aside")
+    links.remove_if_finished(run)
+    record.rename(run.job_record(0))
+    project.write("go", "")
+    assert "read: data" in logs.ends().out
 
 
 def test_a_file_that_is_removed_while_the_code_is_copied_is_named_and_nothing_starts(project):
