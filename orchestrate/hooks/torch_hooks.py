@@ -104,7 +104,10 @@ def prepare_for_forking() -> None:
 
 
 def limit_blas_before_fork(env: Mapping[str, str]) -> None:
-    """Give OpenBLAS the count of the rank with these variables. That starts threads, which spin until the fork."""
+    """Give OpenBLAS the thread count of the rank that has these variables.
+
+    That starts its threads, which would spin in the rank. Here they do not last, as OpenBLAS ends them at a fork.
+    """
     if "torch" in sys.modules and (threads := _threads_of_our_choice(env, "OPENBLAS_NUM_THREADS")):
         thread_pools().select(internal_api="openblas").limit(limits=threads)
 

@@ -151,9 +151,8 @@ class SweepComposer:
 
     def __call__(self, overrides: list[str]) -> Any:
         if self._is_faster:
-            with contextlib.suppress(
-                HydraException, OmegaConfBaseException
-            ):  # Hydra will say what is wrong, if anything.
+            # After an error here, Hydra composes the job by itself, and says what is wrong.
+            with contextlib.suppress(HydraException, OmegaConfBaseException):
                 parsed = list(map(self._parse, overrides))
                 if not any(each.is_hydra_override() for each in parsed):
                     return self._from_groups(parsed)
