@@ -7,6 +7,7 @@ _CURSOR_UP = b"\x1b[A"  # Nested tqdm bars write this.
 class LineSplitter:
     def __init__(self) -> None:
         self._rest = bytearray()
+        self._taken = ""  # The unfinished line has been shown like this, so it need not be again.
 
     def feed(self, data: bytes) -> str:
         """Return the lines that `data` completes, each with its newline. A redrawn line has its last state."""
@@ -19,12 +20,23 @@ class LineSplitter:
         lines, self._rest = self._rest + whole + newline, bytearray(rest)
         if b"\r" in lines:
             lines = bytearray(b"\n".join(map(_last_state, lines.split(b"\n"))))
-        return _text(lines)
+        return self._not_taken(_text(lines))
 
     def close(self) -> str:
         """Return a last line that has no newline."""
         rest, self._rest = _last_state(self._rest), bytearray()
-        return _text(rest) + "\n" if rest else ""
+        return self._not_taken(_text(rest) + "\n" if rest else "")
+
+    def take_unfinished(self) -> str:
+        """Return the unfinished line as if it were whole, unless it has not changed since it was last taken."""
+        if not self.unfinished or (text := self.unfinished + "\n") == self._taken:
+            return ""
+        self._taken = text
+        return text
+
+    def _not_taken(self, lines: str) -> str:
+        taken, self._taken = self._taken, ""
+        return lines.removeprefix(taken)
 
     @property
     def unfinished(self) -> str:

@@ -142,9 +142,9 @@ class AttemptStream:
         if self._screen.is_terminal or not tail.splitter.is_bar:
             return
         tail.bar_due = tail.bar_due or time.monotonic() + _BAR_EVERY_S / 5
-        if time.monotonic() >= tail.bar_due and (text := tail.splitter.unfinished):
+        if time.monotonic() >= tail.bar_due and (text := tail.splitter.take_unfinished()):
             tail.bar_due = time.monotonic() + _BAR_EVERY_S
-            self._show(*key, text + "\n")
+            self._show(*key, text)
 
     def _show_map(self) -> None:
         if self._map_since is None or len(self._folder.rank_records()["placement"]) < self._ranks:

@@ -35,6 +35,16 @@ def test_where_the_chunks_end_makes_no_difference(seed):
     assert whole.count("\n") - data.count(b"\n") in (0, 1) and "\r" not in whole
 
 
+@pytest.mark.parametrize(
+    ("then", "shown"),
+    [(b"\n9%\n", "9%\n"), (b"\r9%\r\n", ""), (b"", ""), (b" more\n", "9% more\n"), (b"\r10%\n9%\n", "10%\n9%\n")],
+)
+def test_a_bar_that_was_taken_unfinished_comes_again_only_if_it_has_changed(then, shown):
+    splitter = LineSplitter()
+    assert (splitter.feed(b"\r9%"), splitter.take_unfinished(), splitter.take_unfinished()) == ("", "9%\n", "")
+    assert splitter.feed(then) + splitter.close() == shown
+
+
 def test_a_line_without_end_is_shown_in_pieces(monkeypatch):
     monkeypatch.setattr(lines, "LONGEST_LINE", 10)
     assert split(b"x" * 24, [6, 12, 18]) == "x" * 12 + "\n" + "x" * 12 + "\n"

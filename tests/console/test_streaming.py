@@ -58,6 +58,15 @@ def test_in_a_pipe_a_bar_is_thinned(project):
 
 
 @pytest.mark.slow
+def test_in_a_pipe_a_bar_that_ends_as_it_was_last_shown_is_not_shown_again(project):
+    body = "while not os.path.exists('go'):\n    print('\\rsaved', end='')\n    time.sleep(0.05)\nprint('\\nsaved')"
+    launch = project.start("-l", "--app", project.app(body))
+    launch.shows("saved")
+    project.write("go", "")
+    assert launch.ends().out == "[rank 0] saved\n" * 2
+
+
+@pytest.mark.slow
 def test_on_a_terminal_bars_and_the_summary_update_in_place(project):
     master, terminal = pty.openpty()
     launch = project.start(
