@@ -1,4 +1,5 @@
 import itertools
+import os
 import re
 import sys
 from collections import Counter
@@ -199,6 +200,7 @@ def test_a_lost_guard_is_named_and_the_next_attempt_has_new_keepers(project):
 @pytest.mark.long
 @pytest.mark.parametrize("key", ["warm_start=false", "wrapper=nice", "srun_args=['--cpu-bind=none']"])
 def test_the_keys_that_concern_a_tasks_start_keep_their_meaning(project, key):
+    project.env["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"  # A wrapper runs its `python`.
     _, facts = warm_facts(project, "--nodes=2", "+kills_guard=false", f"hydra.launcher.{key}")
     assert {row[1] for row in facts} == {str("srun_args" in key)}
     assert len({row[5] for row in facts}) == 4  # A cold guard's parent is the step's daemon, one a node and attempt.
