@@ -332,8 +332,11 @@ class World:
                 assert is_ending or not folder.verdict(), f"{path} has ended a job that runs"
 
     def let_all_end(self):
-        while self.tasks:
+        for _ in range(5000):
+            if not self.tasks:
+                return
             self.act(process := self.rng.choice(list(self.tasks)), self.tasks[process])
+        raise AssertionError("a process waits for ever")
 
     def settle(self):
         """Let all processes end, resume the run as its user would, and check that every job has completed once."""

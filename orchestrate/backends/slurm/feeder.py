@@ -9,6 +9,7 @@ from pathlib import Path
 
 from submitit.core.utils import FailedJobError
 
+from orchestrate.backends import control
 from orchestrate.backends.slurm import arrays, options, scheduler
 from orchestrate.backends.slurm.packing import submit as packing
 from orchestrate.runs import files, ledger, status
@@ -46,7 +47,7 @@ def feed(run: RunFolder, package: Path) -> None:
         # A job that has been cancelled is not live, and one that was then resumed has another owner.
         if not (waiting := [job for job in live if job.owner == me]):
             break
-        if (free := waiting[0].settings.array_parallelism - (len(live) - len(waiting))) > 0:
+        if (free := waiting[0].settings.array_parallelism - _under_way(run, live, waiting[0].backend)) > 0:
             packed = [job for job in waiting if job.pool]
             jobs = packed or arrays.split(waiting, min(size, free, longest_array(scheduler.place_of(waiting[0]))))[0]
             if _submit(run, jobs, package):
@@ -58,6 +59,15 @@ def feed(run: RunFolder, package: Path) -> None:
         time.sleep(pause)
         pause = min(_LONGEST_PAUSE_S, pause * 3 // 2)
     run.waiting.unlink(missing_ok=True)
+
+
+def _under_way(run: RunFolder, live: list[Job], backend: str) -> int:
+    """Count the jobs that Slurm still has, as we might wait for ever for any other.
+
+    Another owner may be dead, or be waiting for our jobs. A job that Slurm has ended may have no verdict on record.
+    """
+    submitted = [job.number for job in live if job.backend == backend and not job.owner]
+    return sum(each.state in (State.PENDING, State.RUNNING) for each in control.survey(run, submitted))
 
 
 def _submit(run: RunFolder, jobs: list[Job], package: Path) -> bool:
