@@ -74,6 +74,17 @@ def test_a_feeder_leaves_jobs_alone_that_were_cancelled_and_resumed_while_it_sle
     assert all(ids) and [job["slurm_id"] for job in project.jobs()] == ids
 
 
+@pytest.mark.long
+def test_a_detached_sweep_goes_on_when_scancel_ends_jobs_that_had_not_begun(project):
+    keys = ["hydra.launcher.qos=small", "hydra.launcher.array_parallelism=1"]
+    held = "+hydra.launcher.additional_parameters.begin=now+3600"
+    project.run("-g", "--app", project.app("pass"), *keys, held, "+n=range(4)", "--detach")
+    first = wait_for(lambda: [job["slurm_id"] for job in project.jobs() if job["slurm_id"]])
+    slurm("scancel", *first)
+    wait_for(lambda: project.jobs()[len(first)]["slurm_id"], "the next job to be submitted", timeout=90)
+    project.run("cancel")
+
+
 def test_a_future_reservation_is_waited_for(project):
     slurm("scontrol", "create", "reservation=later", "start=now+1hour", "duration=10", "users=root", "nodes=node2")
     try:
