@@ -129,10 +129,7 @@ class Intake:
             raise SystemExit(0)
         self._backend.check(self.run, jobs)
         if self.launch_number is None:
-            try:
-                self.launch_number = self._record_launch(jobs[0], is_sweep)
-            except FileNotFoundError as error:  # An editor may be replacing it, so the code is not whole without it.
-                raise Refused(f"{error.filename} was removed while the code was being copied. Launch again.") from None
+            self.launch_number = self._record_launch(jobs[0], is_sweep)
         if self._request.awaited:
             self._defer(planned, self.launch_number)
         jobs = [dataclasses.replace(job, launch=self.launch_number) for job in jobs]
@@ -212,17 +209,19 @@ class Intake:
         return bool(self._request.name or self._request.experiment) and "hydra.sweep.dir" not in map(key_of, given)
 
     def _record_launch(self, job: Job, is_sweep: bool) -> int:
-        found, max_mb = self.source.program, job.settings.snapshot_max_mb
-        code: snapshot.Snapshot | snapshot.Again | None
+        found, hydra = self.source.program, self._hydra
         if self._request.code:
-            wanted, code = True, snapshot.Again(LaunchFolder(Path(self._request.code)))
-            origin = Provenance(provenance.recorded(code.source).files, provenance.packages_of(found))
+            again = snapshot.Again(LaunchFolder(Path(self._request.code)))
+            origin = Provenance(provenance.recorded(again.source).files, provenance.packages_of(found))
+            number = program.record(self.run, found, again, True, origin, hydra.context, hydra.task_function)
         else:
             wanted = self._wants_snapshot(job, is_sweep)
-            code = self._todays_code(job, wanted)
-            origin = provenance.of(found, code, max_mb)
-        hydra = self._hydra
-        number = program.record(self.run, found, code, wanted, origin, hydra.context, hydra.task_function)
+            try:
+                code = self._todays_code(job, wanted)
+                origin = provenance.of(found, code, job.settings.snapshot_max_mb)
+                number = program.record(self.run, found, code, wanted, origin, hydra.context, hydra.task_function)
+            except FileNotFoundError as error:  # An editor may be replacing it, so the code is not whole without it.
+                raise Refused(f"{error.filename} was removed while the code was being copied. Launch again.") from None
         find.remember(self.run)
         if (laptop := self._request.origin) and self.turn:
             arrival.note(laptop, self.turn, number)
