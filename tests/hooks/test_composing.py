@@ -56,7 +56,7 @@ def outcome(compose, *arguments):
 def sweeps(rng):
     """Yield lists of overrides that share their choices of groups, as a sweep's do, in any order."""
     for groups in ([], ["db=b"], ["ui=b", "+more=c"], ["~ui", "+db@second=b"], ["+more=d"], ["+more=e"]):
-        for _ in range(6):
+        for _ in range(10):
             overrides = [*groups, *rng.sample(OVERRIDES, rng.randint(0, 3))]
             yield rng.sample(overrides, len(overrides))
     yield ["+more=d", "+copied=[HOME]"]
@@ -81,7 +81,7 @@ def test_generated_overrides_compose_as_under_hydra_alone(tmp_path, seed):
                 ours = outcome(composer, overrides)
             assert ours == outcome(loader.load_sweep_config, master, overrides), overrides
             composed.append(isinstance(ours[1], dict))
-    assert 10 < sum(composed) < len(composed)
+    assert 20 < sum(composed) < len(composed)
 
 
 @dataclasses.dataclass

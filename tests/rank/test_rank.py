@@ -112,7 +112,8 @@ OBSERVE = """
 def test_a_warm_rank_is_like_a_cold_one(project):
     app = project.app(OBSERVE, top=STATE)
     per_job = ["+warm=true,true,false", "hydra.launcher.warm_start=${warm}", "+n=${hydra:job.num}"]
-    done = project.run("-l", "--app", app, *per_job, "hydra.launcher.cpus_per_task=1")
+    sizes = ["hydra.launcher.array_parallelism=1", "hydra.launcher.cpus_per_task=1"]
+    done = project.run("-l", "--app", app, *per_job, *sizes)
     warm, later, cold = (job["result"] for job in project.jobs())
     assert (warm["warm"], later["warm"], cold["warm"]) == (True, True, False)
     assert warm["state"] == later["state"] == cold["state"]
