@@ -128,12 +128,8 @@ def _take_on(order, fds):
     os.environ.clear(), os.environ.update(env)
     for number, fd in enumerate(fds):
         os.dup2(fd, number), os.close(fd)
-    sys.argv, sys.orig_argv, sys.path[0], tempfile.tempdir = (
-        argv,
-        [sys.executable, *argv],
-        os.path.dirname(argv[0]),
-        None,
-    )
+    sys.argv, sys.orig_argv = argv, [sys.executable, *argv]
+    sys.path[0], tempfile.tempdir = os.path.dirname(argv[0]), None
     sys.modules["__main__"].__file__ = argv[0]
     return compile(Path(argv[0]).read_bytes(), argv[0], "exec")
 
@@ -143,15 +139,11 @@ def _offer(queue, connection):
     from orchestrate.backends.local import queue_handle
     from orchestrate.util import environment, processes
 
-    usual, pid, variables = (
-        processes.engine_command("queue", "cold"),
-        os.getpid(),
-        environment.read_at_import(os.environ),
-    )
+    usual = processes.engine_command("queue", "cold"), os.getpid(), environment.read_at_import(os.environ)
 
     class Queue(subprocess.Popen):
         def __init__(self, command, stdin, stdout, stderr, env, **options):
-            self.is_forked = (command, os.getpid(), environment.read_at_import(env)) == (usual, pid, variables)
+            self.is_forked = (command, os.getpid(), environment.read_at_import(env)) == usual
             queue_handle.subprocess = subprocess
             with connection:
                 if self.is_forked:

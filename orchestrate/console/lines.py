@@ -29,7 +29,7 @@ class LineSplitter:
 
     def take_unfinished(self) -> str:
         """Return the unfinished line as if it were whole, unless it has not changed since it was last taken."""
-        if not self.unfinished or (text := self.unfinished + "\n") == self._taken:
+        if (text := self.unfinished + "\n") in ("\n", self._taken):
             return ""
         self._taken = text
         return text

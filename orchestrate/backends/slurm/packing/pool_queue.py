@@ -64,8 +64,8 @@ class PoolQueue(Queue):
         super().__init__(math.inf, table)  # Slurm has counted the cores.
         self._pool, self._id, self._clock, self._run = pool, id, clock, pool.run
         self._job = job = pool.example()
-        self._recovery = Recovery(pool, id, clock)
         self._allocation = room.allocation_for(job)
+        self._recovery = Recovery(pool, id, self._allocation, clock)
         self._needs = Needs(job.size.gpus_per_node, job.settings.jobs_per_gpu, 0, slots)
         self._slots: dict[int, Slot] = {}  # The keys here and below are the numbers of jobs.
         self._warned: set[int] = set()

@@ -6,10 +6,10 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from orchestrate.backends.slurm import ends, nodes, scheduler
-from orchestrate.backends.slurm.packing import members, room
+from orchestrate.backends.slurm.packing import members
 from orchestrate.backends.slurm.pool import Pool, Work
 from orchestrate.runs import leads, ledger, status
-from orchestrate.runs.records import Failure, State, Stop, Verdict
+from orchestrate.runs.records import Failure, Job, State, Stop, Verdict
 from orchestrate.runs.status import JobStatus
 from orchestrate.util.clock import Clock
 
@@ -24,9 +24,8 @@ _LOST_TOO_OFTEN = Verdict(
 
 
 class Recovery:
-    def __init__(self, pool: Pool, id: str, clock: Clock) -> None:
-        self._pool, self._id, self._clock = pool, id, clock
-        self._allocation = room.allocation_for(pool.example())
+    def __init__(self, pool: Pool, id: str, allocation: Job, clock: Clock) -> None:
+        self._pool, self._id, self._allocation, self._clock = pool, id, allocation, clock
         self._ask_slurm_at = -math.inf
 
     def work(self, own: Collection[int], is_last: bool = False) -> Work:
