@@ -111,11 +111,12 @@ def test_a_space_that_would_be_misread_is_refused(sweep, message):
 
 
 STOPS_ITS_LAUNCHER = """
-    import omegaconf, signal
+    import contextlib, omegaconf, signal
     def stop(number):
         if number == 1 and os.path.exists("ran") and "RANK" not in os.environ:
             os.kill(os.getpid(), signal.SIGTERM)
-            os.waitid(os.P_PID, int(open("ran").read()), os.WEXITED | os.WNOWAIT)
+            with contextlib.suppress(ChildProcessError):  # The launcher reaps a queue that ends at once.
+                os.waitid(os.P_PID, int(open("ran").read()), os.WEXITED | os.WNOWAIT)
         return number
     omegaconf.OmegaConf.register_new_resolver("stop", stop)
 """
