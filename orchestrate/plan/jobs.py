@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 
 from orchestrate.backends import sizes
 from orchestrate.backends.protocol import Backend, Sizing
@@ -126,9 +126,8 @@ class Planner:
         except OmegaConfBaseException as error:
             what = "an argument of the script" if "_arguments" in str(error.full_key) else error.full_key
             problem = str(error).splitlines()[0]
-            raise Refused(
-                f"{explain.located(str(what), origins)}{what}: {problem}. Add a key with +key=value."
-            ) from None
+            advice = " Add a key with +key=value." if isinstance(error, InterpolationKeyError) else ""
+            raise Refused(f"{explain.located(str(what), origins)}{what}: {problem}.{advice}") from None
         if parent:
             job = replace(job, parent=parent.dir, continues=parent.continues, parent_overrides=parent.labels)
         found = dict(built_in.targets(known_as.config)) if self._source.is_built_in else {}

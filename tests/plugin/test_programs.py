@@ -138,6 +138,8 @@ def test_a_script_gets_its_arguments_as_text_and_swept(project):
         ["__main__", f"--lr={lr}", "a b", "$(x)", "${HOME}", "007", "-l"] for lr in (1, 2)
     ]
     assert "+key=value" in project.refused("-l", "--script", script, "--", "${missing}")
+    unset = project.refused("-l", "--script", script, "--", "${oc.env:NOT_SET_ANYWHERE}")
+    assert "NOT_SET_ANYWHERE" in unset and "+key=value" not in unset
 
 
 def test_a_script_that_sets_variables_before_importing_torch_is_obeyed(project):
