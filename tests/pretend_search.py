@@ -40,8 +40,11 @@ class PretendSearch:
         screen = Screen()
         follower = Follower(self.run, self.loop.fill(screen), screen, True, look=lambda *_: [], clock=self.clock)
         with self._sweep:
-            follower.follow(lambda: self.loop.each_round(follower, screen, is_stopping=False))
+            follower.follow(lambda: self.loop.each_round(follower, screen, self.is_stopping))
         return study_in(self.run.path).trials
+
+    def is_stopping(self):
+        return False
 
     def states(self):
         return [each.state.value for each in status.read_all(self.run).values()]

@@ -217,7 +217,7 @@ class World:
             self.stands_for.pop(self.acting[-1], None)
             found = control.reconcile(self.run, [job.number for job in loop.jobs])
             verdicts = {each.job.number: each.verdict for each in found if each.verdict}
-            loop.each_round(types.SimpleNamespace(verdicts=verdicts, add=lambda _: None), Screen(), False)
+            loop.each_round(types.SimpleNamespace(verdicts=verdicts, add=lambda _: None), Screen(), lambda: False)
 
         trials = types.SimpleNamespace(any_has_value=True, should_prune=lambda *_: False, finish=lambda *_: None)
         loop = SearchLoop(sweep, search, trials, 2, start)

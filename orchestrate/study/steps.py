@@ -21,7 +21,8 @@ from orchestrate.util import interrupts, system
 from orchestrate.util.words import command_name
 
 INTERRUPTED = 130
-Steering = Callable[[Follower, Screen, bool], None]  # It is called in each round, with whether the run is stopping.
+# It is called in each round. Its last argument tells, at any moment, whether the run is stopping.
+Steering = Callable[[Follower, Screen, Callable[[], bool]], None]
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def follow(plan: Plan, submission: Submission, steer: Steering | None = None) ->
     def each_round() -> None:
         submission.tend()
         if steer:
-            steer(follower, screen, bool(stops.count))
+            steer(follower, screen, lambda: stops.count > 0)
         if stops.count and not stops.is_announced:
             stops.is_announced = True
             screen.say("stopping: a program that saves has its grace. Ctrl-C again ends it at once.")

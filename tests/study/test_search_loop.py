@@ -33,6 +33,12 @@ def test_a_slow_trial_holds_up_no_other_and_a_live_search_takes_more_until_it_is
     assert trials[0].state.name == "RUNNING", "it stays open, for `resume`"
 
 
+def test_no_trial_is_planned_after_a_stop_although_slots_are_free(tmp_path):
+    search = PretendSearch(tmp_path, 12, slots=3, pruner="none")
+    search.is_stopping = lambda: len(search.run.job_numbers()) > 3  # The first three end together.
+    assert len(search.play()) == 4
+
+
 def test_failed_and_nan_trials_do_not_end_it(tmp_path, capsys):
     trials = PretendSearch(tmp_path, 10, pruner="none", seed=2, space=CategoricalDistribution([7, 0.5, -1])).play()
     assert {trial.params["x"]: trial.state.name for trial in trials} == {-1: "FAIL", 0.5: "COMPLETE", 7: "FAIL"}

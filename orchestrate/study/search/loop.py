@@ -37,12 +37,10 @@ class SearchLoop:
     def watch(self, job: Job) -> None:
         self._live[job.number] = job, metrics.Watcher(self._run.metrics(job.number), self._search.metric)
 
-    def fill(self, screen: Screen) -> list[Job]:
-        """Start trials while there are free slots, and return them."""
+    def fill(self, screen: Screen, is_stopping: Callable[[], bool] = lambda: False) -> list[Job]:
+        """Start trials while there are free slots, and return them. A stop may come while one is being planned."""
         started = []
-        while (
-            len(self._live) < self._slots and not (self.is_hopeless or self._sweep.is_released) and self._has_budget()
-        ):
+        while not is_stopping() and self._may_start_trial():
             self._begun += 1
             try:
                 with ledger.lead(self._run) as turn:
@@ -56,18 +54,18 @@ class SearchLoop:
                 self._failures += 1
         return started
 
-    def each_round(self, follower: Follower, screen: Screen, is_stopping: bool) -> None:
+    def each_round(self, follower: Follower, screen: Screen, is_stopping: Callable[[], bool]) -> None:
         if not self.was_cancelled and files.is_listed(self._run.search_cancel_request):
             self.was_cancelled = True
             control.cancel(self._run, control.survey(self._run, self._live))
-        is_stopping = is_stopping or self.was_cancelled
+        goes_on = not (is_stopping() or self.was_cancelled)
         for number, (job, watcher) in list(self._live.items()):
             if (verdict := follower.verdicts.get(number)) is None:
                 self._prune_if_weak(job, watcher)
-            elif verdict.state.is_done or not is_stopping:  # Otherwise the trial stays open, for `resume`.
+            elif verdict.state.is_done or goes_on:  # Otherwise the trial stays open, for `resume`.
                 self.finish(job, verdict, screen)
-        if not is_stopping:
-            follower.add(self.fill(screen))
+        if goes_on:
+            follower.add(self.fill(screen, is_stopping))
 
     def finish(self, job: Job, verdict: Verdict, screen: Screen) -> None:
         if job.number not in self._live:
@@ -90,6 +88,11 @@ class SearchLoop:
         if job.trial is not None and self._trials.should_prune(job.trial, watcher.values()):
             self._sweep.renew()
             self._run.attempts_of(job)[-1].prune_request.touch()
+
+    def _may_start_trial(self) -> bool:
+        if len(self._live) >= self._slots or self.is_hopeless or self._sweep.is_released:
+            return False
+        return self._has_budget()
 
     def _has_budget(self) -> bool:
         """Another command may add trials until the moment at which the search ends."""
