@@ -199,10 +199,11 @@ def append(path: Path, text: str) -> None:
         file.write(text + "\n")
 
 
-def tail(path: Path, lines: int = 12) -> str:
+def tail(path: Path, lines: int = 12, start: int = 0) -> str:
+    """Return the last lines, but none from before the byte `start`."""
     try:
         with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 700 * lines))
+            file.seek(max(start, file.seek(0, os.SEEK_END) - 700 * lines))
             text = file.read().decode(errors="backslashreplace")
     except OSError:
         return ""

@@ -61,6 +61,10 @@ class RankEnd:
         return self.outcome.error if self.outcome else None
 
     @property
+    def never_started(self) -> bool:
+        return bool(self.lost) and self.placement is None
+
+    @property
     def crashed(self) -> bool:
         return bool(self.exit and self.exit.code and not self.exit.killed)
 
@@ -136,6 +140,9 @@ def _judge(ends: Sequence[RankEnd], stop: Stop | None, hang: Diagnosis | None, g
     victims = sorted((end for end in ends if end.is_victim), key=lambda end: end.time)
     # After a hang, a rank is lost only because its guard was slow to end it.
     if own := [end for end in causes(ends, stop) if not (hang and end.lost and not end.outcome)]:
+        together = [end for end in own if end.lost == own[0].time]
+        if len({end.host for end in together}) > 1 or any(end.never_started for end in together):
+            return lost_together(together)
         return _blame(own[0], ends, gpu_visibility)
     if hang:
         count = hang.symptom.count("\n") + 1
@@ -185,6 +192,15 @@ def lost(what: str) -> Verdict:
     return Verdict(State.FAILED, failure=Failure(None, "lost", what), detail="`resume` starts it again.")
 
 
+def lost_together(ends: Sequence[RankEnd]) -> Verdict:
+    """One process, such as srun, stands for many ranks. Its end does not tell which of them was the first to go."""
+    ranks = [end.rank for end in ends]
+    has_started = not all(end.never_started for end in ends)
+    what = "ended with the process that had started them, and left no record" if has_started else "never started"
+    failure = Failure(ranks[0] if len(ranks) == 1 else None, "lost", f"{numbered('rank', ranks)} {what}")
+    return Verdict(State.FAILED, failure=failure, symptom=what)
+
+
 def _ended_by_stop(end: RankEnd) -> bool:
     if end.error:
         return bool(_HIT_BY_STOP.search(end.error))
@@ -232,8 +248,6 @@ def _blame(end: RankEnd, ends: Sequence[RankEnd], gpu_visibility: str) -> Verdic
     elif end.outcome and end.outcome.exit_code:
         kind, what = "exit", how_ended(end.outcome.exit_code)
         detail = f"{end.outcome.traceback}\n{_quote(last_words)}"
-    elif end.exit is None and end.placement is None:
-        kind, what, detail = "lost", "never started", "The scheduler's log, or queue.log in the run folder, says why."
     elif end.exit is None:
         kind, what, detail = "lost", "was lost: its guard or its node died, and left no record", ""
     elif end.exit.code > 0:

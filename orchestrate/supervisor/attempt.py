@@ -17,6 +17,7 @@ from orchestrate.supervisor.allocation import Allocation
 from orchestrate.supervisor.children import Children
 from orchestrate.supervisor.guards import Guards
 from orchestrate.supervisor.stall_watch import StallWatch, save_stacks
+from orchestrate.supervisor.start_log import StartLog
 from orchestrate.trackers.sending import Sending
 from orchestrate.util import processes, system
 from orchestrate.util.clock import REAL_TIME, Clock
@@ -52,7 +53,8 @@ class RunningAttempt:
         self._hang: stall.Diagnosis | None = None
         self._store_pid = self._beats = 0
         self._store_end: int | None = None  # This is the store's exit code, if it died while the job needed it.
-        self._disk_was_full = False
+        self._disk_was_full = self._was_signalled = False
+        self._log = StartLog()
         self._victim_since = 0.0
         self._give_up_at = self._aborted_at = self._warn_at = self._profile_due = math.inf
         self._tasks: dict[int, list[int]] = {}
@@ -103,11 +105,18 @@ class RunningAttempt:
 
     def judge(self, stop: Stop | None) -> Verdict:
         ends = self._guards.ends
-        found = verdicts.judge(ends, stop, self._hang, self._job.settings.gpu_visibility)
+        found = self._log.quoted_in(verdicts.judge(ends, stop, self._hang, self._job.settings.gpu_visibility))
         found = replace(found, warnings=verdicts.warnings(found, ends, self._disk_was_full) + self._sending.warnings)
         if self._store_end is None or found.state is State.COMPLETED:
             return found
         return verdicts.lost(f"the store through which its ranks meet {system.how_ended(self._store_end)}")
+
+    def failed_start(self) -> Verdict | None:
+        """When a task dies before its guard has called us, srun signals the other ranks. That is no request to stop."""
+        unstarted = [end for end in self._guards.ends if end.never_started]
+        if self._was_signalled or not unstarted:
+            return None
+        return self._log.quoted_in(verdicts.lost_together(unstarted))
 
     def _in_child(self) -> None:
         self._listener.close()
@@ -137,6 +146,7 @@ class RunningAttempt:
     def _heed(self, received: set[int]) -> None:
         for signum, reason in _STOP_SIGNALS.items():
             if signum in received:
+                self._was_signalled = True
                 self._stop(reason)
         if self._guards.stop:
             self._stop(self._guards.stop)
@@ -235,8 +245,8 @@ class RunningAttempt:
     def _reap(self) -> None:
         ended = self._children.reap()
         self._guards.listen()
-        for rank in (rank for pid in ended for rank in self._tasks.pop(pid, [])):
-            self._guards.lose(rank)
+        for pid in ended:
+            self._guards.lose(self._tasks.pop(pid, []))
         if self._store_pid in ended and not (self._is_aborted or self.stop):
             self._store_end = ended[self._store_pid]
             self._abort()
@@ -246,8 +256,7 @@ class RunningAttempt:
         self._read_ranks_own_records()
         kept = self._kept()
         for pid in self._tasks.keys() - kept:
-            for rank in self._tasks[pid]:
-                self._guards.lose(rank)
+            self._guards.lose(self._tasks[pid])
             self._children.terminate(pid)  # srun then kills its tasks, which SIGKILL would leave running.
             self._clock.sleep(0.2 / len(self._tasks))
         self._children.kill_all(spare=[*kept, *self._sending.pids])

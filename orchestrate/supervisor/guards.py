@@ -154,10 +154,12 @@ class Guards:
         link.socket.close()
         rank = self._ranks.pop(link, None)
         if rank is not None:
-            self.lose(rank)
+            self.lose([rank])
 
-    def lose(self, rank: int) -> None:
-        """Note that a guard is gone. Without an exit record, its rank was lost."""
-        self.unready.discard(rank)
-        if self.ends[rank].exit is None and not self.ends[rank].lost:
-            self.update(rank, lost=time.time())
+    def lose(self, ranks: list[int]) -> None:
+        """Note that these guards were found gone at one moment. Without an exit record, a rank was lost."""
+        now = time.time()
+        for rank in ranks:
+            self.unready.discard(rank)
+            if self.ends[rank].exit is None and not self.ends[rank].lost:
+                self.update(rank, lost=now)

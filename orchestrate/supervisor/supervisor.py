@@ -57,6 +57,8 @@ def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict | Non
             else:
                 stop, requeue = allocation.settle(stop, has_saved=found.state is State.STOPPED)
             found = attempt.judge(stop)
+        if stop is Stop.TERMINATE and (failed_start := attempt.failed_start()) and not allocation.is_being_ended():
+            stop, found = None, failed_start
         restart = found.state is State.FAILED and not stop and _crashes(job, earlier) < job.settings.max_restarts
         if found.blames_host and not stop and found.failure and found.failure.host:
             must_move, note = allocation.exclude(found.failure.host)

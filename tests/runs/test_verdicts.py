@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from orchestrate.runs import hints, stall
-from orchestrate.runs.records import Collective, Exit, Outcome, Sample, State, Stop
+from orchestrate.runs.records import Collective, Exit, Outcome, Placement, Sample, State, Stop
 from orchestrate.runs.verdicts import RankEnd, judge
 
 LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:1"
@@ -15,6 +15,21 @@ def raised(rank, time, error):
 
 def returned(rank, signalled=False, **outcome):
     return RankEnd(rank, outcome=Outcome(1, **outcome), exit=Exit(1, 0, signalled=signalled))
+
+
+@pytest.mark.parametrize(
+    ("hosts", "times", "rank", "host"),
+    [
+        (["a", "b", "b"], [5, 5, 5], None, None),  # srun was killed.
+        (["a", "b", "b"], [5, 4, 4], 1, "b"),
+        ([None, None, "b"], [5, 5, 6], None, None),
+        (["a", None, None], [6, 6, 5], 2, None),
+    ],
+)
+def test_of_ranks_that_were_lost_at_one_moment_none_is_picked_at_random(hosts, times, rank, host):
+    ends = [RankEnd(r, hosts[r] and Placement(hosts[r], [], 0), lost=times[r]) for r in range(3)]
+    verdict = judge(ends, None)
+    assert (verdict.failure.rank, verdict.failure.host, verdict.blames_host) == (rank, host, host is not None)
 
 
 def test_a_lost_connection_is_not_the_cause_even_when_its_clock_is_early():

@@ -26,7 +26,7 @@ SUPERVISES = """
 """
 
 
-@pytest.mark.parametrize(("is_ending", "verdict"), [(True, "stopped True False"), (False, "failed False True")])
+@pytest.mark.parametrize(("is_ending", "verdict"), [(True, "stopped True False"), (False, "failed False False")])
 def test_a_guard_that_dies_of_a_stop_before_its_supervisor_hears_of_it_has_not_failed(project, is_ending, verdict):
     program = project.write("supervises.py", SUPERVISES)
     assert project.python(program, is_ending, env={"PYTHONPATH": str(ROOT / "tests")}).out.strip() == verdict
