@@ -175,7 +175,9 @@ def do_metrics(options: argparse.Namespace) -> int:
     RUNS,
     _GROUP,
     option("-m", "--metric", help="by default the first that was logged"),
-    option("-o", "--output", metavar="FILE", help="by default METRIC.png in the run folder"),
+    option(
+        "-o", "--output", metavar="FILE", help="by default METRIC.png in the run folder, or here if that is read-only"
+    ),
     option(
         "--smooth",
         nargs="?",

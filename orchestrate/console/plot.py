@@ -1,6 +1,7 @@
 """Draws one metric's curve for every job, or its mean and deviation for every group of jobs."""
 
 import itertools
+import os
 import re
 from pathlib import Path
 
@@ -65,12 +66,18 @@ def draw(
     axes.grid(alpha=0.3)
     if 0 < len(axes.lines) <= _MOST_IN_LEGEND:
         figure.legend(loc="outside right upper", fontsize="small")
-    output = output or runs[0].path / (re.sub(r"[/\\]", "_", plain(name))[:200] + ".png")
+    output = output or _default_output(runs[0], name)
     try:
         figure.savefig(output, dpi=120)
     except (OSError, ValueError) as error:
         raise Refused(f"cannot write {output} ({error}). Give another --output.") from None
     return output
+
+
+def _default_output(run: RunFolder, metric: str) -> Path:
+    """Outside the run folder, the name holds the run's too, so that it is not the name of a figure of the user's."""
+    name = re.sub(r"[/\\]", "_", plain(metric))[:200] + ".png"
+    return run.path / name if os.access(run.path, os.W_OK) else Path(f"{run.path.name[:40]}-{name}")
 
 
 def _curves(jobs: list[Row], over: str | None) -> list[tuple[str, list[Row]]]:

@@ -110,7 +110,8 @@ def test_reading_changes_no_byte_even_of_a_run_that_has_died(project):
     if project.spawn("unshare", "--mount", "true").ends(None).returncode == 0:
         read_only = ["unshare", "--mount", "sh", "-c", 'mount --bind -o ro run run && exec "$@"', "sh"]
         project.write("go-0", "")
-        for verb in [*readers, ["-l", "--from", "run/0", "--continue"]]:
+        for verb in [*readers[:-1], ["plot"], ["-l", "--from", "run/0", "--continue"]]:
             project.spawn(*read_only, sys.executable, ROOT / "launch.py", *verb).ends()
+        assert (project.path / "run-loss.png").read_bytes() == (project.path / "loss.png").read_bytes()
     project.run("cancel", "run")
     assert len(list(Path(project.path).glob("run/.orchestrate/attempts/*/obituary.json"))) == 2
