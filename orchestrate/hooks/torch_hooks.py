@@ -33,7 +33,7 @@ _kept_groups: list[object] = []
 _WORKER_CHECK_S = 0.1
 _GLOO_REST_S = 5
 # Whoever holds this may kill and reap a loader worker without torch taking that for a crash.
-hiding_worker_deaths = threading.RLock()
+hiding_worker_deaths = threading.Lock()
 
 
 def install(context_for: Callable[[Any], Any] | None, on_join: Callable[[], None]) -> None:
@@ -268,8 +268,12 @@ def _replace_workers_while_waiting() -> None:
                 return has_data, data
 
     def raise_unless_hidden() -> None:
-        with hiding_worker_deaths:
-            raise_if_one_died()
+        """A signal handler calls this, maybe in the very thread that kills. torch's wait finds any other death."""
+        if hiding_worker_deaths.acquire(blocking=False):
+            try:
+                raise_if_one_died()
+            finally:
+                hiding_worker_deaths.release()
 
     _MultiProcessingDataLoaderIter._try_get_data = _try_get_data  # type: ignore[method-assign]
     signal_handling._error_if_any_worker_fails = raise_unless_hidden

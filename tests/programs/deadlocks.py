@@ -8,6 +8,7 @@ import os
 import random
 import sqlite3
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -163,6 +164,8 @@ def thread_pool():
 
 
 def cuda():
+    """On a busy machine, a worker that is killed may die before its killer runs again. Here it always does."""
+    sys.addaudithook(lambda event, given: event == "os.kill" and (ctypes.CDLL(None).kill(*given), time.sleep(0.2)))
     os.environ["RANK_PID"] = str(os.getpid())
     return Items(use_cuda, 5), {}
 
