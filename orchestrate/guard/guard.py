@@ -10,6 +10,7 @@ import time
 from typing import Any
 
 from orchestrate.guard import family, patience, rank_environment, snapshot_writes
+from orchestrate.guard.doubt import Doubt
 from orchestrate.guard.link import Link
 from orchestrate.guard.meter import Meter
 from orchestrate.guard.patience import Patience
@@ -17,7 +18,7 @@ from orchestrate.guard.profiler import Profiler
 from orchestrate.guard.progress import Progress
 from orchestrate.guard.rank_logs import RankLogs
 from orchestrate.guard.rank_watch import RankWatch
-from orchestrate.guard.signalling import WARNINGS, Signaller
+from orchestrate.guard.signalling import SPREAD_S, WARNINGS, Signaller
 from orchestrate.hooks import torch_hooks
 from orchestrate.rank import start
 from orchestrate.rank.recorder import Recorder
@@ -106,6 +107,7 @@ class _Guard:
         self._signaller = Signaller(
             self._pid, self._watch, self._is_scheduled, is_executable, self._job.settings.reaction_s
         )
+        self._doubt = Doubt(self._pid, self._is_scheduled)
         self._meter = Meter(self._pid, _host(), own, others)
         self._record("placement", Placement(_host(), own, self._pid))
 
@@ -148,11 +150,12 @@ class _Guard:
             elif time.monotonic() >= next_pulse and self._kill_at == float("inf"):
                 next_pulse = time.monotonic() + interval
                 self._link.send(pulse=self._progress.pulse())
+            self._doubt.look()
             if self._signaller.repeat_unheard():
                 self._link.send(is_reacting=True)
             self._name_strays()
             self._logs.publish()
-            pause = min(next_pulse, self._kill_at) - time.monotonic()
+            pause = min(next_pulse, self._kill_at, self._doubt.next_look) - time.monotonic()
             if self._profiler and (profile := self._profiler.step()):
                 self._link.send(profile=profile)
                 self._profiler = None
@@ -163,7 +166,8 @@ class _Guard:
             messages = self._wait(signals, pause if pause > 0 else 0.05)
         ended, code = time.time(), codes[self._pid]
         if self._is_scheduled and self._stop is None:  # The scheduler's signal may have reached the rank before us.
-            self._signaller.wait_for_spread(code)
+            if -code in _STOP_SIGNALS or (code == 0 and self._doubt.applies(code, self._outcome())):
+                time.sleep(SPREAD_S)
             self._heed(signals.wait(0)[0])
         codes |= self._wait_for_leftovers(signals, code, ended)
         if code == -signal.SIGTERM and {codes.get(pid) for pid in self._signaller.savers} == {0}:
@@ -225,6 +229,8 @@ class _Guard:
         if ORPHANED in received:
             self._kill_at = 0
         if self._is_scheduled:
+            if received.intersection([signal.SIGTERM, *WARNINGS]):
+                self._doubt.note_signal()
             for signum in received.intersection(WARNINGS):
                 self._warn(signum)
         for signum, reason in _STOP_SIGNALS.items():
@@ -286,11 +292,15 @@ class _Guard:
             with self._link.using_files():
                 self._warnings += snapshot_writes.warnings(self._copies, self._logs.created)
         is_unopened = bool(self._own_gpus and outcome and not (outcome.used_cuda or self._meter.has_seen_a_process))
+        program_ended = outcome.time if outcome else ended
+        has_doubt = self._doubt.applies(code, outcome)
+        has_obeyed = has_doubt and self._doubt.is_confirmed(program_ended)
         record = Exit(
             ended,
             code,
             killed=self._killed and code == -signal.SIGKILL,
-            signalled=self._signaller.was_signalled(outcome.time if outcome else ended),
+            signalled=has_obeyed or self._signaller.was_signalled(program_ended),
+            is_in_doubt=has_doubt and self._doubt.is_open(program_ended),
             traceback=self._watch.crash_stack() if code < 0 else "",
             last_words=self._logs.last_words() if code else "",
             stray_gpus=self._meter.strays,

@@ -14,7 +14,7 @@ from orchestrate.runs.records import Stop
 from orchestrate.util import processes, system
 
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # These ask a program to save. One that does not listen runs on.
-_SPREAD_S = 0.3  # Slurm signals a task's processes one after another.
+SPREAD_S = 0.3  # Slurm signals a task's processes one after another.
 _SAME_WARNING_S = 3  # One `scancel --full` reaches us directly, through srun and through the supervisor.
 
 
@@ -87,10 +87,6 @@ class Signaller:
         """Return whether a program that ended at that time may have been cut short by its own handler."""
         return self._has_stopped or ended < self._reacts_until
 
-    def wait_for_spread(self, code: int) -> None:
-        if -code in (signal.SIGTERM, signal.SIGINT):
-            time.sleep(_SPREAD_S)
-
     def close(self) -> None:
         if self._canary:
             processes.send(self._canary, signal.SIGKILL)
@@ -109,7 +105,7 @@ class Signaller:
     def _was_delivered(self, signum: int) -> bool:
         if self._canary is None:
             return False
-        time.sleep(_SPREAD_S)
+        time.sleep(SPREAD_S)
         if not system.has_pending_signal(self._canary, signum):
             return False
         self.close()

@@ -3,6 +3,7 @@
 import json
 import os
 import reprlib
+import signal
 import time
 import traceback
 from dataclasses import replace
@@ -13,6 +14,8 @@ from orchestrate.runs.folder import AttemptFolder
 from orchestrate.runs.records import Outcome
 from orchestrate.training import stop_signal
 from orchestrate.util import background_saves, caveats, processes, stacks, system
+
+_FROM_SCHEDULERS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Recorder:
@@ -69,6 +72,7 @@ class Recorder:
             told_to_stop=stop_signal.was_told(),
             warnings=caveats.so_far(),
             used_cuda=system.has_opened_a_gpu(),
+            has_handler=any(callable(signal.getsignal(signum)) for signum in _FROM_SCHEDULERS),
         )
         files.try_write(self._folder.of_rank(self._number, "outcome"), outcome)
 

@@ -225,6 +225,7 @@ class Outcome:
     told_to_stop: bool = False  # That call has returned true.
     warnings: list[str] = field(default_factory=list)
     used_cuda: bool = True
+    has_handler: bool = False  # The program ended with a handler of its own for a scheduler's signal.
 
     @property
     def is_failure(self) -> bool:
@@ -250,6 +251,7 @@ class Exit:
     code: int  # It is negative for a signal.
     killed: bool = False  # The guard has killed it.
     signalled: bool = False  # It was told to stop while its program ran.
+    is_in_doubt: bool = False  # A scheduler's signal that has yet to reach the guard may have made it end.
     traceback: str = ""
     last_words: str = ""  # This is the end of its stderr.
     stray_gpus: list[str] = field(default_factory=list)  # It held a context on these GPUs of other ranks.

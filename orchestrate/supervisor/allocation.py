@@ -16,6 +16,7 @@ class Allocation(ABC):
     lasting: int | None = None  # This child of `start` outlives its guards, and serves the next attempt too.
     time_limit_s: float | None = None  # The supervisor has to enforce it.
     has_distant_console = True  # The console sees the job's files over a network, and must be told which have grown.
+    starts_guards_itself = False  # Each child of `start` is one guard on this host, or that guard's wrapper.
     starts_ranks_cold = True  # No process has torch loaded yet.
     sends_warnings = True  # A scheduler warns of the time limit, and may ask the ranks to stop without telling us.
 

@@ -111,6 +111,16 @@ class RunningAttempt:
             return found
         return verdicts.lost(f"the store through which its ranks meet {system.how_ended(self._store_end)}")
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Return whether some rank may have ended for a scheduler's signal that its guard had not heard of."""
+        return any(end.exit and end.exit.is_in_doubt for end in self._guards.ends)
+
+    def confirm_doubts(self) -> None:
+        for end in self._guards.ends:
+            if end.exit and end.exit.is_in_doubt:
+                self._guards.update(end.rank, exit=replace(end.exit, signalled=True))
+
     def failed_start(self) -> Verdict | None:
         """When a task dies before its guard has called us, srun signals the other ranks. That is no request to stop."""
         unstarted = [end for end in self._guards.ends if end.never_started]
@@ -181,7 +191,7 @@ class RunningAttempt:
         is_exiting = any(end.outcome or (end.placement and end.rank in self._guards.unready) for end in left)
         grace_s = self._job.settings.stop_grace_s if is_exiting and not self._guards.instruction.kill else 0
         has_time = self._clock.now() < min(self._give_up_at, self._aborted_at + grace_s + _ABORT_S)
-        return has_time and bool(self._tasks.keys() - self._kept())
+        return has_time and bool(left or self._tasks.keys() - self._kept())
 
     def _kept(self) -> list[int]:
         """Return the child that serves the next attempt too. It may stay only if each of its guards has ended well."""
@@ -246,7 +256,10 @@ class RunningAttempt:
         ended = self._children.reap()
         self._guards.listen()
         for pid in ended:
-            self._guards.lose(self._tasks.pop(pid, []))
+            ranks = self._tasks.pop(pid, [])
+            if self._allocation.starts_guards_itself:  # A guard may outlive its wrapper. Its link tells of its end.
+                ranks = [rank for rank in ranks if self._guards.ends[rank].placement is None]
+            self._guards.lose(ranks)
         if self._store_pid in ended and not (self._is_aborted or self.stop):
             self._store_end = ended[self._store_pid]
             self._abort()
@@ -255,8 +268,8 @@ class RunningAttempt:
         self._guards.listen()
         self._read_ranks_own_records()
         kept = self._kept()
+        self._guards.lose([end.rank for end in self._guards.ends])
         for pid in self._tasks.keys() - kept:
-            self._guards.lose(self._tasks[pid])
             self._children.terminate(pid)  # srun then kills its tasks, which SIGKILL would leave running.
             self._clock.sleep(0.2 / len(self._tasks))
         self._children.kill_all(spare=[*kept, *self._sending.pids])

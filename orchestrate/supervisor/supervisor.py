@@ -49,8 +49,11 @@ def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict | Non
         found, stop, requeue = attempt.run(), attempt.stop, False
         if run.is_gone():
             return _conclude_elsewhere(anchor, run, folder)
-        if not stop and found.failure and found.failure.kind == "lost" and allocation.is_being_ended():
-            stop, found = Stop.TERMINATE, attempt.judge(Stop.TERMINATE)
+        is_lost = not stop and found.failure and found.failure.kind == "lost"
+        if (is_lost or attempt.is_in_doubt) and (stop is Stop.TERMINATE or allocation.is_being_ended()):
+            attempt.confirm_doubts()
+            stop = stop or Stop.TERMINATE
+            found = attempt.judge(stop)
         if stop and found.stop and stop is not Stop.PRUNE:
             if run.is_cancelled(job):
                 stop = Stop.CANCEL

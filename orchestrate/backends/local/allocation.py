@@ -39,6 +39,7 @@ LocalRun.__module__ = compat.MODULE_OF_LOCAL_RUN
 
 class LocalAllocation(Allocation):
     has_distant_console = starts_ranks_cold = sends_warnings = False
+    starts_guards_itself = True
 
     def __init__(self, run: RunFolder, job: Job) -> None:
         self._run, self._job = run, job
