@@ -92,7 +92,10 @@ def as_search(request: Resumption) -> Request | None:
 def prepared(run: RunFolder, jobs: list[Job], request: Resumption, backend: Backend) -> list[Job]:
     """Return the jobs, checked and ready to be submitted again."""
     changes = _changes(request.overrides)
-    jobs = [_changed(job, changes, backend, len(jobs)) for job in jobs]
+    before, jobs = jobs, [_changed(job, changes, backend, len(jobs)) for job in jobs]
+    for old, new in dict.fromkeys((str(old.size), str(new.size)) for old, new in zip(before, jobs, strict=True)):
+        if old != new:
+            Screen().say(f"what ran as {old} goes on as {new}")
     jobs = [replace(job.with_handle(None), use_snapshot=not request.current_code) for job in jobs]
     for launch in {job.launch for job in jobs}:
         program = run.launch(launch).program()
@@ -133,10 +136,8 @@ def _changed(job: Job, changes: dict[str, Any], backend: Backend, count: int) ->
     settings = Settings.checked(asdict(job.settings) | changes | {"additional_parameters": extra})
     keeps_size = backend.name == job.backend and not changes.keys() & {*sizes.SIZE_KEYS, "cpus_per_task"}
     sizing = Sizing(count, changes, set(sizes.SIZE_KEYS) - changes.keys(), job.size if keeps_size else None)
-    return replace(
-        job,
-        backend=backend.name,
-        settings=settings,
-        size=backend.size(settings, sizing)[0],
-        typed=[*job.typed, *changes],
-    )
+    size = backend.size(settings, sizing)[0]
+    if job.size.ranks == 1 < size.ranks and changes.keys().isdisjoint(sizes.SIZE_KEYS):  # It may not be distributed.
+        alone = Sizing(count, {*changes, "tasks_per_node"}, set(sizes.SIZE_KEYS) - {"tasks_per_node"})
+        size = backend.size(replace(settings, tasks_per_node=1), alone)[0]
+    return replace(job, backend=backend.name, settings=settings, size=size, typed=[*job.typed, *changes])

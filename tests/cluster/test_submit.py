@@ -223,3 +223,10 @@ def test_doctor_checks_an_allocation(project):
     assert "2 node(s) see the run folder" in said and "It passed with GLOO_SOCKET_IFNAME=eth0" in said
     listed, polled = re.search(r"after ([\d.]+) s in a listing, and after \D*([\d.]+) s", said).groups()
     assert float(listed) < float(polled) - 1
+
+
+def test_a_job_of_one_rank_stays_one_when_it_goes_on_without_its_gpu(project):
+    app = project.app("assert 'SLURM_JOB_ID' not in os.environ\nreturn os.environ['WORLD_SIZE']")
+    project.run("-g", "--app", app, "hydra.launcher.gpus_per_node=1", code=1)
+    assert "on 1 GPU(s) goes on as 1 rank(s) on the CPU" in project.run("resume", "-l").err
+    assert project.jobs()[0]["result"] == "1"
