@@ -130,6 +130,12 @@ def test_a_users_exception_excludes_nothing_and_neither_does_a_node_that_is_need
     assert said.count("excluded") == 1 and "too few nodes would be left" in said
 
 
+def test_the_only_node_that_a_job_may_use_is_not_excluded(project):
+    app = project.app("if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0':\n    os.kill(os.getppid(), 9)")
+    keys = ["+hydra.launcher.additional_parameters.nodelist=node1", "hydra.launcher.max_restarts=1"]
+    assert "node1 is not excluded" in project.run("-g", "--app", app, *keys, "hydra.launcher.warm_start=false").err
+
+
 def test_a_file_system_that_stalls_ends_no_job_and_blames_no_rank(project, file_servers):
     body = """
         dist.init_process_group("gloo")

@@ -3,13 +3,15 @@
 import contextlib
 from collections.abc import Iterable
 
-from orchestrate.backends.slurm import scheduler
+from orchestrate.backends.slurm import options, scheduler
 from orchestrate.backends.slurm.pool import Pool
 from orchestrate.runs import status
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job
 
 MOST_EXCLUDED = 8  # If more nodes than this fail in one run, the fault is probably not theirs.
+_CHOOSING_NODES = ["partition", "account", "qos", "time", "reservation", "constraint", "nodelist", "exclude", "nodes"]
+_CHOOSING_NODES += ["gres", "gpus-per-node", "mem"]
 
 
 def exclude(run: RunFolder, job: Job, host: str) -> tuple[bool, str]:
@@ -23,12 +25,29 @@ def exclude(run: RunFolder, job: Job, host: str) -> tuple[bool, str]:
         - excluded
         - scheduler.expand(job.settings.exclude)
     )
-    if len(left) < job.size.nodes:
+    if len(left) < job.size.nodes or _is_needed(run, job, host):
         return False, f"{host} is not excluded, as too few nodes would be left."
     with contextlib.suppress(OSError):
         run.bad_node(host).touch()
     update_pending(run, (each.job for each in status.read_all(run).values() if each.verdict is None))
     return True, f"{host} is excluded from the rest of this run."
+
+
+def _is_needed(run: RunFolder, job: Job, host: str) -> bool:
+    """Only Slurm knows which nodes have the features, the type of GPU or the reservation that the job asks for."""
+    so_far = excluded_for(run, job)
+    return not _is_accepted(job, ",".join(filter(None, [so_far, host]))) and _is_accepted(job, so_far)
+
+
+def _is_accepted(job: Job, exclude: str | None) -> bool:
+    asked = options.parameters(job, exclude)
+    asked = {key.replace("_", "-"): value for key, value in (asked | asked["additional_parameters"]).items()}
+    arguments = [f"--{key}={asked[key]}" for key in _CHOOSING_NODES if key in asked]
+    try:
+        scheduler.ask("sbatch", "--test-only", *arguments, "--wrap=true", env=options.environment(job))
+    except scheduler.Unreachable:
+        return False
+    return True
 
 
 def excluded_for(run: RunFolder, job: Job) -> str | None:
