@@ -219,7 +219,10 @@ def _stopped(ends: Sequence[RankEnd], stop: Stop) -> Verdict:
     saved = any(end.finished and not _completed(end) for end in ends)
     if stop is Stop.TIMEOUT and not saved:
         failure = Failure(None, "timeout", _WHY[stop])
-        fix = "Raise hydra.launcher.timeout_min, or save and return when orchestrate.should_stop() is true."
+        fix = (
+            "Raise hydra.launcher.timeout_min (or pack_timeout_min, for a packed job without a limit of its own), "
+            "or save and return when orchestrate.should_stop() is true."
+        )
         return Verdict(State.FAILED, failure=failure, detail=fix, stop=stop)
     if stop is Stop.PRUNE:
         return Verdict(State.PRUNED, note=_WHY[stop], stop=stop)

@@ -1,11 +1,13 @@
+import math
 from dataclasses import replace
 
 import pretend
 import pytest
 
-from orchestrate.backends.slurm import options
+from orchestrate.backends.slurm import options, stops
 from orchestrate.backends.slurm.packing import room
-from orchestrate.runs.records import Size
+from orchestrate.backends.slurm.packing.allocation import PackedAllocation, Slot
+from orchestrate.runs.records import Size, Stop
 from orchestrate.util.errors import Refused
 
 
@@ -37,11 +39,29 @@ def test_an_allocation_asks_for_what_its_jobs_need_together(one, asked):
         (job(1, 1, nodes=2, jobs_per_gpu=2), "Leave out hydra.launcher.jobs_per_gpu"),
         (job(pack=2, srun_args=["--container-image=x"]), "srun_args"),
         (job(pack=2, timeout_min=30, pack_timeout_min=30), "could never begin"),
+        (job(pack=2, additional_parameters={"gres": "nic,gpu:2"}), "additional_parameters.gres would get GPUs"),
+        (job(pack=2, additional_parameters={"gpus-per-node": 2}), "none for its jobs"),
     ],
 )
 def test_what_cannot_be_packed_is_refused(one, words):
     with pytest.raises(Refused, match=words):
-        room.require_packable(one)
+        room.require_packable(one, {})
+
+
+def test_a_sites_variable_for_gpus_is_refused_only_where_the_jobs_do_not_say_how_many_they_need():
+    site = {"SBATCH_GPUS_PER_NODE": "2", "SBATCH_PARTITION": "gpus"}
+    with pytest.raises(Refused, match=r"^SBATCH_GPUS_PER_NODE would"):
+        room.require_packable(job(pack=2), site)
+    room.require_packable(job(1, 1, pack=2), site), room.require_packable(job(pack=2, gpus_per_node=0), site)
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_job_that_runs_into_the_end_of_a_whole_allocation_has_its_retries(tmp_path, monkeypatch, retries):
+    monkeypatch.setattr(stops, "look", lambda _: ({}, 0))
+    run = pretend.new_run(tmp_path)
+    (one,) = pretend.submit(run, job(pack=2, max_num_timeout=retries))
+    slot = Slot("1", [], True, math.inf, math.inf, allocation_warned_at=0, allocation_s=60, time_limit=None)
+    assert PackedAllocation(run, one, slot).settle(Stop.TIMEOUT, has_saved=False) == (Stop.TIMEOUT, bool(retries))
 
 
 def test_a_dry_run_shows_the_allocations(project):

@@ -73,6 +73,25 @@ def test_the_jobs_of_a_preempted_allocation_save_and_go_on_without_using_a_retry
     assert [(job["result"], job["attempts"]) for job in project.jobs()] == [(1, 2), (1, 2), (1, 1)]
 
 
+def test_an_allocation_whose_jobs_are_cancelled_while_it_is_preempted_does_not_come_back(project):
+    script = """
+        import os, signal, time
+        signal.signal(signal.SIGTERM, lambda *_: print("told"))
+        print("up")
+        while "go" not in os.listdir():
+            time.sleep(0.1)
+    """
+    launch = project.start("-g", "--script", project.write("s.py", script), *keys(pack=2))
+    launch.shows("] up")
+    (id,) = allocations()
+    slurm("scontrol", "requeuehold", id)  # As after a preemption, it cannot start again at once.
+    launch.shows("] told")
+    cancel = project.start("cancel")
+    wait_for(lambda: "JobState=CANCELLED" in slurm("scontrol", "show", "job", id) or not allocations(), "its end", 40)
+    project.write("go", "")
+    cancel.ends(), launch.ends(1)
+
+
 def test_spare_allocations_are_withdrawn_and_a_failing_one_is_not_submitted_again(project):
     project.write("go", "")
     whole_node = "+hydra.launcher.additional_parameters.exclusive=true"

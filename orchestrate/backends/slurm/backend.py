@@ -117,6 +117,8 @@ def _cancel_at(place: scheduler.Place, run: RunFolder, jobs: list[Job]) -> None:
         work = pool.work().without({job.number for job in jobs})
         entries = scheduler.states([member.id for member in pool.members() if not member.end], place)
         members.withdraw_spare(pool, work, entries, place)
+        if not (work.waiting or work.running):  # One that Slurm is preempting would come back, and find nothing to do.
+            scheduler.cancel([id for id, entry in entries.items() if entry.state == "COMPLETING"], place)
 
 
 def _with_id(found: JobStatus) -> JobStatus:

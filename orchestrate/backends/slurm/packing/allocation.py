@@ -64,9 +64,10 @@ class PackedAllocation(LocalAllocation):
         fields, left = stops.look(self._slot.allocation)
         has_same_limit = fields.get("TimeLimit") in (None, self._slot.time_limit)
         if now >= self._slot.allocation_warned_at and has_same_limit and not room.job_limit_s(self._job):
-            is_hopeless = self._slot.is_first and not has_saved
-            if is_hopeless or self._seconds_run() > _MOST_ALLOCATIONS * self._slot.allocation_s:
+            if self._seconds_run() > _MOST_ALLOCATIONS * self._slot.allocation_s:
                 return Stop.TIMEOUT, False
+            if self._slot.is_first and not has_saved:  # It has run into the limit, as an unpacked job may.
+                return Stop.TIMEOUT, may_time_out_again(self._run, self._job)
         elif stop is not Stop.TIMEOUT and os.getppid() == self._queue and stops.settle(stop, fields, left, 0) is stop:
             return stop, False  # The signal was not Slurm's, and was meant for this job.
         return Stop.EVICT, True

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 
 from orchestrate.backends import sizes
@@ -29,13 +30,18 @@ def job_limit_s(job: Job) -> float | None:
     return minutes * 60
 
 
-def require_packable(job: Job) -> None:
+def require_packable(job: Job, env: Mapping[str, str]) -> None:
     settings = job.settings
     key = f"hydra.launcher.{'pack' if settings.pack else 'jobs_per_gpu'}"
     if job.size.nodes > 1:
         raise Refused(f"job {job.number} needs {job.size.nodes} nodes, and a packed job stays on one. Leave out {key}.")
     if options := sizes.task_options(settings):
         raise Refused(f"{', '.join(options)} would be a whole allocation's. Set hydra.launcher.tasks_per_node instead.")
+    if not job.size.gpus_per_node and (others := _other_requests_for_gpus(job, env)):
+        raise Refused(
+            f"{', '.join(others)} would get GPUs for the allocation, and none for its jobs. "
+            "Say how many one job needs, with hydra.launcher.gpus_per_node or .gres."
+        )
     if settings.srun_args:
         raise Refused(
             f"packed jobs are not started by srun, so hydra.launcher.srun_args would be lost. Leave out {key}, "
@@ -47,6 +53,14 @@ def require_packable(job: Job) -> None:
             f"{_minutes(job)}, which needs some time to start. Raise hydra.launcher.pack_timeout_min, or lower "
             "hydra.launcher.timeout_min."
         )
+
+
+def _other_requests_for_gpus(job: Job, env: Mapping[str, str]) -> list[str]:
+    given = {f"additional_parameters.{key}": value for key, value in job.settings.additional_parameters.items()}
+    if job.settings.gpus_per_node != 0:  # With that, the user has said that the jobs need none.
+        given |= {name: value for name, value in env.items() if name.startswith("SBATCH_")}
+    asking = r"(?i)[^=]*[._](gpus([-_]per[-_]\w+)?=|gres=.*gpu)"
+    return [name for name, value in given.items() if value and re.match(asking, f"{name}={value}")]
 
 
 def allocation_for(job: Job) -> Job:

@@ -50,7 +50,7 @@ def kinds(jobs: list[Job]) -> list[list[Job]]:
     """Return the jobs in groups that can share an allocation."""
     groups = defaultdict(list)
     for job in jobs:
-        room.require_packable(job)
+        room.require_packable(job, os.environ)
         groups[job.pool or _kind(job)].append(job)
     return list(groups.values())
 
