@@ -127,7 +127,7 @@ class _Guard:
             gpus.show_only(os.environ, ids)
         env = rank_environment.for_rank(os.environ, self._job, attempt, self._number)
         env["TORCHELASTIC_RESTART_COUNT"] = str(self._folder.number - self._job.first_attempt)
-        env[environment.JOB_ID] = attempt.id
+        env[environment.JOB_ID], env[environment.JOB_KEY] = attempt.id, attempt.job_key
         env[environment.ATTEMPT] = str(self._folder.number)
         if self._job.parent:
             env[environment.PARENT] = self._job.parent

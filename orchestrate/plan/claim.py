@@ -7,16 +7,17 @@ import os
 import shutil
 import subprocess
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from orchestrate.backends import control
 from orchestrate.plan import identity
 from orchestrate.plan.jobs import Planned
-from orchestrate.runs import leads, ledger, records
-from orchestrate.runs.folder import RunFolder
+from orchestrate.runs import files, leads, ledger, records
+from orchestrate.runs.folder import JOB_ID, OF_THE_RUN, RunFolder, shown
 from orchestrate.runs.leads import Lead, Role
-from orchestrate.runs.records import Run
+from orchestrate.runs.records import Job, Run
 from orchestrate.util.errors import Refused
 
 
@@ -138,6 +139,34 @@ def require_same_jobs(run: RunFolder, planned: Sequence[Planned]) -> None:
                 "\n  ".join([f"{run} holds the results of job {number} with another config:", *lines])
                 + "\nUse another hydra.sweep.dir, --into to add to that run, or `resume` to continue it."
             )
+
+
+def warnings_about_folders(run: RunFolder, jobs: Sequence[Job]) -> list[str]:
+    """A program that resumes from its own folder takes whatever lies there for its own."""
+    recorded, sharers = len(run.job_numbers()), defaultdict(list)
+    for job in jobs:
+        if job.number >= recorded and JOB_ID not in job.dir:
+            sharers[job.dir].append(job.number)
+    found = []
+    if shared := [dir for dir, numbers in sharers.items() if len(numbers) > 1]:
+        found.append(
+            f"warning: several jobs share the folder {shown(run.path / shared[0])}, and may take each other's files "
+            "for their own. Give a hydra.sweep.subdir that differs for every job"
+        )
+    if used := [dir for dir in sharers if _holds_files(run.path / dir)]:
+        more = f" and {len(used) - 1} more" if len(used) > 1 else ""
+        found.append(
+            f"warning: there are files in {shown(run.path / used[0])}{more} already, which a new job may overwrite "
+            "or resume from. If that is not meant, `cancel`, and use another hydra.sweep.dir"
+        )
+    return found
+
+
+def _holds_files(folder: Path) -> bool:
+    """A job's folder may be the run's own, which has our records in it."""
+    with contextlib.suppress(PermissionError):
+        return files.is_listed(folder) and bool(set(files.listing(folder)) - OF_THE_RUN)
+    return False
 
 
 def require_free(run: RunFolder, name: str | None = None) -> None:

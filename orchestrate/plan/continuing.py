@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from orchestrate.runs import checkpoint_files
-from orchestrate.runs.folder import MARKER, RunFolder, real, shown
+from orchestrate.runs.folder import MARKER, OF_THE_RUN, RunFolder, real, shown
 from orchestrate.runs.records import Job
 from orchestrate.util.errors import Refused, refusal_of
 
-_NOT_THE_JOBS = {".hydra", MARKER, ".submitit", "multirun.yaml", "optuna-journal.log"}
 _LOOK_AT_MOST = 2000  # A linked folder in which the job wrote none of this many entries counts as its input.
 
 
@@ -31,7 +30,7 @@ def copies(parent: Path, began: float, run: RunFolder, jobs: Sequence[Job]) -> I
     children = {job.number: run.path / job.dir for job in jobs}
     for child in children.values():
         require_outside(parent, child)
-        if child.is_dir() and set(os.listdir(child)) - _NOT_THE_JOBS:
+        if child.is_dir() and _of_the_job(child):
             raise Refused(f"--continue would overwrite the files in {shown(child)}. Use another hydra.sweep.dir.")
     if len(set(children.values())) < len(children):
         raise Refused("--continue needs a folder for each job. Give a hydra.sweep.subdir that differs for every job.")
@@ -81,7 +80,7 @@ class _Copy:
             self._links.append((source, copy))
         elif stat.S_ISDIR(mode):
             copy.mkdir(mode=stat.S_IMODE(mode) | stat.S_IRWXU, parents=True)
-            for name in sorted(set(os.listdir(source)) - _NOT_THE_JOBS):
+            for name in sorted(_of_the_job(source) if source == self._parent else os.listdir(source)):
                 self._copy(source / name, copy / name)
         elif stat.S_ISREG(mode):  # A pipe or a socket has nothing to copy.
             shutil.copy2(source, copy)
@@ -110,6 +109,12 @@ class _Copy:
             elif path.lstat().st_mtime >= self._began or checkpoint_files.is_step_name(path.name):
                 return True
         return False
+
+
+def _of_the_job(folder: Path) -> set[str]:
+    """Return the names in a job's folder, less Hydra's record of it and, if it is the run's folder too, the run's."""
+    names = set(os.listdir(folder)) - {".hydra"}
+    return names - OF_THE_RUN if MARKER in names else names
 
 
 def _remove(path: Path) -> None:

@@ -1,6 +1,7 @@
 """A search's space: Hydra's sweeps as Optuna's distributions."""
 
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
@@ -42,10 +43,11 @@ class Space:
 def _distribution(override: Override) -> BaseDistribution:
     value: Any = override.value()
     is_numeric = isinstance(value, IntervalSweep | RangeSweep)
-    if unknown := sorted(value.tags - {"log"}):
+    tags: set[str] = getattr(value, "tags", set())  # A glob has none.
+    if unknown := sorted(tags - {"log"}):
         hint = did_you_mean(unknown[0], ["log"])
         raise Refused(f"'{override.input_line}' has the tag '{unknown[0]}'.{hint} A search knows only tag(log,...).")
-    if value.tags and not is_numeric:
+    if tags and not is_numeric:
         raise Refused(f"'{override.input_line}' is a list, which has no scale. Leave out tag(log,...).")
     if isinstance(value, IntervalSweep) and not all(abs(end or 0) < _LARGEST for end in (value.start, value.end)):
         raise Refused(f"'{override.input_line}' cannot be searched. Give it finite bounds, below {_LARGEST:g}.")
@@ -54,9 +56,11 @@ def _distribution(override: Override) -> BaseDistribution:
     if not is_numeric:
         return CategoricalDistribution(list(dict.fromkeys(map(str, override.sweep_string_iterator()))))
     try:
-        return _numbers(override, value, "log" in value.tags)
+        return _numbers(override, value, "log" in tags)
     except ValueError as error:
         raise Refused(f"'{override.input_line}' cannot be searched: {error}") from None
+    except ArithmeticError:
+        raise Refused(f"'{override.input_line}' has too many values. Give it as an interval.") from None
 
 
 def _numbers(override: Override, value: Any, is_log: bool) -> BaseDistribution:
@@ -65,8 +69,8 @@ def _numbers(override: Override, value: Any, is_log: bool) -> BaseDistribution:
             IntDistribution if isinstance(value.start, int) and isinstance(value.end, int) else FloatDistribution
         )
         return kind(value.start, value.end, log=is_log)  # type: ignore[no-any-return]
-    last = value.start + (sweep.count_of(override) - 1) * value.step  # Hydra's range leaves its end out.
-    low, high = sorted((value.start, round(last, 12)))
-    if isinstance(last, int):
-        return IntDistribution(low, high, log=is_log, step=abs(value.step))
-    return FloatDistribution(low, high, log=is_log, step=abs(value.step))
+    start, step = Decimal(str(value.start)), Decimal(str(value.step))  # A sum of floats would miss the last value.
+    low, high = sorted((start, start + (sweep.count_of(override) - 1) * step))  # Hydra's range leaves its end out.
+    if isinstance(value.start, int) and isinstance(value.step, int):
+        return IntDistribution(int(low), int(high), log=is_log, step=abs(value.step))
+    return FloatDistribution(float(low), float(high), log=is_log, step=abs(value.step))

@@ -1,6 +1,7 @@
 """The points of a basic sweep, counted before they are expanded."""
 
 import math
+from decimal import Decimal
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -38,8 +39,9 @@ def count_of(override: Override) -> int:
     if isinstance(sweep := override.value(), RangeSweep):
         if not sweep.step:
             raise Refused(f"'{override.input_line}' has a step of 0. Give it another.")
+        start, stop, step = (Decimal(str(number or 0)) for number in (sweep.start, sweep.stop, sweep.step))
         try:
-            return max(0, math.ceil(((sweep.stop or 0) - (sweep.start or 0)) / sweep.step))
-        except (OverflowError, ValueError):
+            return max(0, math.ceil((stop - start) / step))
+        except (ArithmeticError, ValueError):
             raise Refused(f"'{override.input_line:.80}' has no end. Give it finite bounds.") from None
     return sum(1 for _ in override.sweep_string_iterator())

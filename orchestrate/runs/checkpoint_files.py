@@ -33,6 +33,7 @@ class Header:
     folder: str  # It was written there. A relative path starts at its job's folder.
     shards: str | None
     shard_sizes: dict[str, int]
+    job: str | None  # The job with this key has written it. It is None outside a launch.
 
 
 def step_name(step: int) -> str:
@@ -52,8 +53,12 @@ def header(path: Path) -> Header | None:
     content = _outline(path)
     if not (isinstance(content, dict) and content.keys() >= _OUR_KEYS):
         return None
-    folder = content.get("folder", DEFAULT_FOLDER)
-    return Header(content["step"], content["best"], folder, content.get("shards"), content.get("shard_sizes", {}))
+    return header_of(content)
+
+
+def header_of(content: dict[str, Any]) -> Header:
+    folder, shards = content.get("folder", DEFAULT_FOLDER), content.get("shards")
+    return Header(content["step"], content["best"], folder, shards, content.get("shard_sizes", {}), content.get("job"))
 
 
 def own_steps(folder: Path) -> dict[Path, Header]:

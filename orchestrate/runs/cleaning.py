@@ -29,6 +29,7 @@ def _removable(run: RunFolder, statuses: Sequence[JobStatus]) -> list[Path]:
     linked = checkpoint_files.link_targets(everything)
     unfinished = {dir for dir, is_completed in dirs if not is_completed}
     in_use = {real(dir) for dir in unfinished}
+    in_use |= {real(each.job.parent) for each in statuses if each.job.parent and each.state is not State.COMPLETED}
     in_use |= checkpoint_files.link_targets(path for dir in unfinished for path in contents[dir])
     gone: dict[Path, checkpoint_files.Header] = {}
     for dir in sorted(contents.keys() - unfinished):

@@ -18,6 +18,7 @@ from orchestrate.util.errors import Refused
 
 MARKER = ".orchestrate"
 JOB_ID = "{job-id}"  # It stands in a job's folder name until the job has an id.
+OF_THE_RUN = {MARKER, ".submitit", "multirun.yaml", "optuna-journal.log"}  # These lie beside the jobs' folders.
 NOTES = "notes.txt"
 _MOST_IN_PATTERN = 50
 _NUMBER = "(0|[1-9][0-9]*)"
@@ -54,6 +55,9 @@ class RunFolder:
         self.pools = self.meta / "pools"
         self.submissions_folder = self.meta / "submissions"
         self.attempts_folder = self.meta / "attempts"
+        self.created: float | None = None  # `is_gone` first found a run here that was made at this time.
+        self._stamp: tuple[int, int] | None = None  # The record had this inode and time when it was last read for that.
+        self._is_replaced = False
 
     def __str__(self) -> str:
         return shown(self.path)
@@ -93,12 +97,24 @@ class RunFolder:
                 raise Refused(f"{path} is another user's. Use a folder of your own (hydra.sweep.dir).")
 
     def is_gone(self) -> bool:
-        """Return whether the folder has been moved or deleted. A file system that fails proves nothing."""
+        """Return whether the run has been moved or deleted. A file system that fails proves nothing.
+
+        A new run may have the same path, and the same names within. So an owner asks once as it begins.
+        """
         try:
-            self.record.stat()
-        except OSError as error:
-            return isinstance(error, FileNotFoundError)
-        return False
+            found = self.record.stat()
+            if (stamp := (found.st_ino, found.st_mtime_ns)) != self._stamp and (run := files.read(Run, self.record)):
+                self._stamp, self.created = stamp, self.created or run.created
+                self._is_replaced |= run.created != self.created
+        except FileNotFoundError:
+            return True
+        except (OSError, files.Damaged):
+            pass
+        return self._is_replaced
+
+    def is_replaced(self) -> bool:
+        """Return whether another run has the folder now, so that an owner of the old one must write nothing more."""
+        return self.is_gone() and self._is_replaced
 
     def launch_numbers(self) -> list[int]:
         return sorted(map(int, files.listing(self.meta / "launches", _NUMBER)))

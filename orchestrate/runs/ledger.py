@@ -112,11 +112,15 @@ def end(run: RunFolder, found: JobStatus, verdict: Verdict) -> bool:
     if not found.is_running:
         return end_unbegun(run, found.job.number, found.next_attempt, verdict)
     folder = found.attempts[-1]
-    return not folder.verdict() and files.create(folder.observed_verdict, replace(verdict, time=time.time()))
+    if run.is_replaced() or folder.verdict():
+        return False
+    return files.create(folder.observed_verdict, replace(verdict, time=time.time()))
 
 
 def end_unbegun(run: RunFolder, number: int, attempt: int, verdict: Verdict) -> bool:
-    """Put a verdict in the place of a job's attempt, unless that has begun. This reads nothing, and so is quick."""
+    """Put a verdict in the place of a job's attempt, unless that has begun. This lists nothing, and so is quick."""
+    if run.is_replaced():
+        return False
     folder = run.attempt(number, attempt)
     return files.create_folder(folder.path, {folder.observed_verdict.name: replace(verdict, time=time.time())})
 

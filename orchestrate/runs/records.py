@@ -188,6 +188,7 @@ class Attempt:
     address: str
     port: int
     handle: str | None = None  # It ran in this allocation, which it shared with other jobs.
+    job_key: str = ""  # No job of any other run has it, even in the same folder.
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,7 @@ class Intake:
         """
         self.say(self._planner.notes)
         jobs = [each.job for each in planned]
+        self.say(claim.warnings_about_folders(self.run, [job for job in jobs if not job.continues]))
         if self.setting("dry_run"):
             if obstacle := stages.obstacle(self._request.awaited):
                 self.say([obstacle])

@@ -66,6 +66,7 @@ class RunningAttempt:
         dir = next(dirs, job.dir.replace(JOB_ID, allocation.job_id))
         me, port = system.ProcessId.own(), self._listener.getsockname()[1]
         record = Attempt(time.time(), allocation.job_id, dir, me, job.size.ranks, address, port, allocation.handle)
+        record = replace(record, job_key=f"{run.created}/{job.number}")
         self._guards = Guards(job, record, clock)
         self._sending = Sending(run, job, run.path / dir)
         for shared in (run.metrics(job.number), run.path / dir):  # No other host may find them missing first.
@@ -224,6 +225,10 @@ class RunningAttempt:
 
     def _check_folder(self) -> None:
         """Make the same few calls to the file system, however many ranks there are."""
+        if self._run.is_replaced():  # What the ranks saved now would lie in the folders of the new run's jobs.
+            self._stop(Stop.TERMINATE)
+            self._abort(kill=True)
+            return
         names = self._folder.names()
         if self._folder.cancel_request.name in names:
             self._stop(Stop.CANCEL)

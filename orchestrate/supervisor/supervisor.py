@@ -39,7 +39,7 @@ def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict | Non
     signals = processes.Signals(*SIGNALS)
     system.adopt_orphans()
     anchor = os.open(run.path, os.O_RDONLY)
-    while True:
+    while not run.is_gone():
         earlier = run.attempts_of(job)
         try:
             folder = ledger.next_attempt(run, job, earlier, allocation.job_id)
@@ -77,6 +77,7 @@ def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict | Non
         if not restart:
             links.remove_if_finished(run)
             return found
+    return None
 
 
 def _crashes(job: Job, earlier: list[AttemptFolder]) -> int:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from orchestrate.runs import checkpoint_files
-from orchestrate.runs.checkpoint_files import BEST
+from orchestrate.runs.checkpoint_files import BEST, Header
+from orchestrate.util import environment
 
 
 def commit(folder: Path, content: dict[str, Any], is_best: bool, keep: int) -> None:
@@ -29,15 +30,26 @@ def commit(folder: Path, content: dict[str, Any], is_best: bool, keep: int) -> N
     for later in reversed(saved[: saved.index(path)]):  # The highest goes last, in case we are killed meanwhile.
         _set_aside(later, ".abandoned")
     try:
-        _prune(folder, keep)
+        _prune(folder, keep, checkpoint_files.header_of(content).folder)
     except OSError as error:
         warnings.warn(f"older checkpoints in {folder} are kept for now: {error}", stacklevel=2)
 
 
-def _prune(folder: Path, keep: int) -> None:
-    """Remove our older checkpoints, and the shards that no file names. What a link here leads to stays."""
-    linked = checkpoint_files.link_targets(folder.iterdir())
-    abandoned_last = sorted(checkpoint_files.own_steps(folder), key=lambda path: path.suffix != ".pt")
+def is_another_jobs(said: Header, place: str) -> bool:
+    """`place` is the file's folder, as a checkpoint names it. What `--continue` has copied is the new job's own."""
+    may_be_a_copy = environment.PARENT in os.environ and not os.path.isabs(place)
+    own = os.environ.get(environment.JOB_KEY)
+    return bool(own and said.job and said.job != own and not may_be_a_copy)
+
+
+def _prune(folder: Path, keep: int, place: str) -> None:
+    """Remove the older checkpoints that this job wrote here, and the shards that no file names.
+
+    What a link here leads to stays.
+    """
+    linked, steps = checkpoint_files.link_targets(folder.iterdir()), checkpoint_files.own_steps(folder)
+    own = [path for path, said in steps.items() if said.folder == place and not is_another_jobs(said, place)]
+    abandoned_last = sorted(own, key=lambda path: path.suffix != ".pt")
     for old in abandoned_last[keep:]:
         if not checkpoint_files.is_linked(old, linked):
             old.unlink()
@@ -79,12 +91,19 @@ def _set_aside(path: Path, suffix: str) -> Path:
     return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
-def _is_ours(path: Path) -> bool:
+def _why_kept(path: Path, new: Header) -> str | None:
+    """Say why the file that is in the way of a new checkpoint must not be replaced."""
     try:
         said = checkpoint_files.header(path)
     except OSError:
-        return False
-    return said is not None and path.name in (BEST, checkpoint_files.step_name(said.step))
+        return "could not be read"
+    if said is None or path.name not in (BEST, checkpoint_files.step_name(said.step)):
+        return "was not a checkpoint of that name"
+    if is_another_jobs(said, new.folder):
+        return "was another job's"
+    if path.name == BEST and said.best is not None and new.best is not None and said.best > new.best:
+        return "had a higher score, from a training that load() has not gone on from"
+    return None
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
@@ -102,9 +121,8 @@ def _write(path: Path, content: dict[str, Any]) -> None:
                 f"the checkpoint holds {', '.join(unsafe)}, which could not be loaded safely. "
                 "Have state_dict() return tensors and plain Python values."
             )
-        if os.path.lexists(path) and not _is_ours(path):
-            kept = _set_aside(path, ".kept")
-            warnings.warn(f"{path} was not a checkpoint of that name, and is now {kept.name}", stacklevel=2)
+        if os.path.lexists(path) and (why := _why_kept(path, checkpoint_files.header_of(content))):
+            warnings.warn(f"{path} {why}, and is now {_set_aside(path, '.kept').name}", stacklevel=2)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

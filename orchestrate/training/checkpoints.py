@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from orchestrate.hooks import torch_hooks
 from orchestrate.runs import checkpoint_files
-from orchestrate.training import checkpoint_folder, group, shards, stop_signal
+from orchestrate.training import checkpoint_folder, group, notices, shards, stop_signal
 from orchestrate.training.folder_use import FolderUse
 from orchestrate.util import background_saves, environment, randomness
 
@@ -45,11 +45,12 @@ class Checkpoints:
             raise ValueError(f"step is {step}. Give a step of 0 or more.")
         self.wait()
         self._refuse_other_sharding()
-        self._use.before_save()
+        self._use.before_save(step)
         content: dict[str, Any] = {
             "format": WHOLE_FORMAT,
             "step": step,
             "folder": _place_of(self._folder),
+            "job": os.environ.get(environment.JOB_KEY),
             "random": group.from_all_ranks(randomness.get_state()),
         }
         is_best = score is not None and float(score) > (-float("inf") if self._best is None else self._best)
@@ -99,6 +100,8 @@ class Checkpoints:
         for name, state in shards.joined(content["parts"], self._parts, folder).items():
             self._parts[name].load_state_dict(state)
         rank, world_size = group.position()
+        if rank == 0 and not path:
+            self._warn_unless_own(checkpoint_files.header_of(content))
         if rank == 0:  # best.pt may be of a later step than the one that we go on from.
             scores = [checkpoint_folder.best_score(self._folder), None if path else content["best"]]
             self._best = max((score for score in scores if score is not None), default=None)
@@ -107,6 +110,13 @@ class Checkpoints:
         else:
             randomness.seed(randomness.derive(torch.initial_seed(), content["step"], rank))
         return int(content["step"])
+
+    def _warn_unless_own(self, said: checkpoint_files.Header) -> None:
+        if checkpoint_folder.is_another_jobs(said, _place_of(self._folder)):
+            notices.warn(
+                f"load() goes on from step {said.step} in {self._folder}, which another job has written. If that is "
+                "not meant, give each job an empty folder of its own, as Checkpoints() without a folder does"
+            )
 
     def _read(self, path: Path) -> dict[str, Any]:
         content = torch.load(path, map_location="cpu", weights_only=True)

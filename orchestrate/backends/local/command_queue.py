@@ -62,7 +62,7 @@ class CommandQueue(Queue):
     def _accept(self, env: dict[str, str], calls: list[LocalRun]) -> None:
         os.environ.clear()
         os.environ.update(env)
-        run = self._run = RunFolder(calls[0].run)
+        run = self._run = self._run or RunFolder(calls[0].run)  # A command has one run.
         for fd in (1, 2):
             system.redirect(fd, run.queue_log)
         prepare_for(len(calls))

@@ -115,7 +115,7 @@ class Queue(ABC):
 
     def step(self, received: set[int]) -> None:
         self._heed(received)
-        if not self._is_stopping and self._running and self._run and self._run.is_gone():
+        if not self._is_stopping and self._run and self._run.is_gone():
             self._stop(signal.SIGTERM)
         self._reap()
         if not self._is_stopping:

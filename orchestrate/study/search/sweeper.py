@@ -18,8 +18,8 @@ from orchestrate.plan import claim, sweep
 from orchestrate.plan.jobs import Planned, counting_from
 from orchestrate.plan.request import PRUNERS, Request, Resumption, SearchRequest
 from orchestrate.plan.space import Space
-from orchestrate.runs import leads
-from orchestrate.runs.folder import RunFolder
+from orchestrate.runs import files, leads
+from orchestrate.runs.folder import RunFolder, shown
 from orchestrate.runs.leads import Lead, Role
 from orchestrate.runs.records import Job, Program, Search
 from orchestrate.runs.status import JobStatus
@@ -87,6 +87,8 @@ class SearchSweeper:
     def _add_to_live_search(self, turn: Lead, earlier: Search, search: Search) -> None:
         if replace(search, trials=0) != replace(earlier, trials=0):
             raise Refused(f"the search in {turn.run} is live, so only its number of trials can change.")
+        if files.is_listed(turn.run.search_cancel_request):
+            raise Refused(f"the search in {turn.run} is being cancelled. `wait` for it, and then add the trials.")
         turn.write(turn.run.search_record, search)
         follow = f"Follow it: {command_name()} logs -f {turn.run}"
         self._intake.say([f"the search is live, and now has {search.trials} trials. {follow}"])
@@ -101,6 +103,8 @@ class SearchSweeper:
         corners = [each.job for each in self._plan(self._space.corners())]
         assert lead and intake.turn
         search = replace(search, launch=corners[0].launch)
+        if files.is_listed(run.study) and not run.search():
+            raise claim.Taken(f"{shown(run.study)} is not this run's. Move it away, or use another hydra.sweep.dir.")
         if not run.job_numbers():  # A search that was killed before its first trial may have had another aim.
             run.study.unlink(missing_ok=True)
         trials = Trials(lead, search, self._space.distributions)
