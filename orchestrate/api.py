@@ -98,6 +98,8 @@ def _path_of(given: "Run | Job | PathLike | None") -> str | None:
 
 
 def _numbers(jobs: Iterable[int] | None) -> list[int] | None:
+    if isinstance(jobs, str):  # "12" would be jobs 1 and 2.
+        raise Refused(f"jobs must be a list of numbers, not {jobs!r}.")
     return None if jobs is None else sorted(set(map(int, jobs)))
 
 
@@ -197,8 +199,9 @@ class Run:
 
     def cancel(self, jobs: Iterable[int] | None = None) -> "Run":
         """Cancel those jobs, or all. A program that saves has its grace, so `wait` for the end."""
+        jobs = _numbers(jobs)
         if elsewhere.is_copy(self._folder):
-            commands.call(self._folder, "cancel", jobs=_numbers(jobs))
+            commands.call(self._folder, "cancel", jobs=jobs)
             return self
         if stages.cancel(self._folder, jobs):
             return self

@@ -75,6 +75,8 @@ def test_the_caller_is_left_as_it_was_and_the_run_outlives_it(here):
     follower.shows("--a 1 2")
     with pytest.raises(TimeoutError):
         orchestrate.Run().wait(0.2)
+    with pytest.raises(orchestrate.Refused, match="list of numbers"):
+        orchestrate.Run().cancel("00")
     assert orchestrate.Run().cancel().wait(60).jobs[0].state == "cancelled"
     follower.ends(1)
 

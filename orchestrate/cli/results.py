@@ -52,7 +52,7 @@ _STATE = option("--state", type=_states, default=[], metavar="A,B", help="only t
 
 
 def _print(text: str) -> None:
-    Screen().table(text, "out")
+    Screen(is_the_result=True).table(text, "out")
 
 
 def _runs(words: list[str]) -> list[RunFolder]:

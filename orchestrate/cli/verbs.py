@@ -41,7 +41,7 @@ _STAGE_LINES = 40
 
 
 def _print(text: str) -> None:
-    Screen().table(text, "out")
+    Screen(is_the_result=True).table(text, "out")
 
 
 @verb(
@@ -54,7 +54,7 @@ def _print(text: str) -> None:
     option("-r", "--rank", type=numbers, action="extend", metavar="N"),
 )
 def do_logs(options: argparse.Namespace) -> int:
-    run, screen = find.find(options.run), Screen()
+    run, screen = find.find(options.run), Screen(is_the_result=True)
     if options.follow:
         stages.follow(run, screen.say)
     if files.is_listed(run.stage_log) and (said := files.tail(run.stage_log, _STAGE_LINES)):

@@ -4,11 +4,12 @@ import functools
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from orchestrate.runs import files
 from orchestrate.runs.flat_config import UNSET, flat, stored
-from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.folder import RunFolder, shown
 from orchestrate.runs.records import Job
 from orchestrate.util.words import key_of, quoted
 
@@ -31,7 +32,19 @@ def of(rows: Sequence[Row]) -> list[dict[str, str]]:
                 members[number] |= {
                     k: _as_override(k, config[k]) for k in keys if k in config and k not in members[number]
                 }
-    return [{key: own[key] for key in keys if key in own} for own in found]
+    return _with_parents(rows, [{key: own[key] for key in keys if key in own} for own in found])
+
+
+def _with_parents(rows: Sequence[Row], found: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Name the parents if nothing else tells the children of two apart, as they would pass for repeats of one job."""
+    parents = defaultdict(set)
+    for row, own in zip(rows, found, strict=True):
+        parents[(row.get("run"), *sorted(own.values()))].add(row.get("parent"))
+    if any(len(several) > 1 for several in parents.values()):
+        for row, own in zip(rows, found, strict=True):
+            if parent := row.get("parent"):
+                own["parent.dir"] = _as_override("parent.dir", shown(Path(parent)))
+    return found
 
 
 def overrides_of(row: Row) -> list[str]:

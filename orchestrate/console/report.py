@@ -36,7 +36,7 @@ def rows(run: RunFolder, at: str | None = None) -> list[Row]:
         for row in jobs:
             points = choose(run.metrics(row["number"]))
             row["metrics"] = {name: _finite(value) for name, (_, value) in points.items()}
-            row["steps"] = {name: step for name, (step, _) in points.items()}
+            row["steps"] = {name: _finite(step) for name, (step, _) in points.items()}
         name, aim = name_and_aim(at)
         if aim and metric_names(jobs):
             require_metric(jobs, name)
@@ -137,6 +137,10 @@ def _ran_later_code(run: RunFolder, job: Job) -> bool:
 
 
 def _finite(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    if isinstance(value, dict):
+        return {key: _finite(inner) for key, inner in value.items()}
     return None if isinstance(value, int | float) and not is_finite(value) else value
 
 

@@ -5,6 +5,7 @@ import re
 import sys
 from typing import TextIO
 
+from orchestrate.util.errors import Refused
 from orchestrate.util.words import plain
 
 _COLOURS = (36, 35, 32, 33, 34)
@@ -13,7 +14,9 @@ _MOVEMENT = re.compile(r"\x1b(?!\[[0-9;]*m)(\[[0-9;?]*[A-Za-z]|\][^\x07\n]*\x07?
 
 
 class Screen:
-    def __init__(self) -> None:
+    def __init__(self, is_the_result: bool = False) -> None:
+        """A launch goes on without its console. But where the output `is_the_result`, its loss is an error."""
+        self._is_the_result = is_the_result
         self._streams = {"out": sys.stdout, "err": sys.stderr}
         dumb = os.environ.get("TERM") == "dumb"
         self._terminal = {name: stream.isatty() and not dumb for name, stream in self._streams.items()}
@@ -59,15 +62,19 @@ class Screen:
     def _write(self, stream: str, text: str) -> None:
         if self._live:
             _put(self._streams["err"], self._erase())
-        _put(self._streams[stream], text)
+        error = _put(self._streams[stream], text)
+        if error and self._is_the_result and stream == "out" and not isinstance(error, BrokenPipeError):
+            raise Refused(f"the output is cut short: {error}. Send it somewhere else.")
 
 
-def _put(stream: TextIO, text: str) -> None:
+def _put(stream: TextIO, text: str) -> OSError | None:
     try:
         stream.write(text if text.isascii() else _encodable(text, stream.encoding or "utf-8"))
         stream.flush()
-    except OSError:  # The reader has gone, as in `| head -1`.
+    except OSError as error:  # Mostly the reader has gone, as in `| head -1`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return error
+    return None
 
 
 def _encodable(text: str, encoding: str) -> str:

@@ -131,7 +131,7 @@ def require_same_jobs(run: RunFolder, planned: Sequence[Planned]) -> None:
     count, submissions = len(run.job_numbers()), run.submissions()
     for each in (each for each in planned if each.job.number < count):
         earlier = run.job(number := each.job.number, submissions)
-        lines = identity.differences(identity.recorded(run, earlier), each.identity)
+        lines = identity.differences(identity.to_compare(run, earlier), each.identity)
         if earlier.parent != each.job.parent:
             lines.append(f"--from: {earlier.parent or 'none'} there, {each.job.parent or 'none'} here")
         if lines:

@@ -20,7 +20,20 @@ _MOST_SHOWN = 8
 
 def of(config: DictConfig, program: Program, continued: str | None = None) -> Identity:
     values, env = values_of(config), OmegaConf.to_container(config.hydra.job.env_set)
-    return replace(of_values(values, env, program), continued=continued)
+    found = replace(of_values(values, env, program), continued=continued)
+    if not _reads_choices(found):
+        return found
+    chosen = config.hydra.runtime.choices.items()
+    return replace(found, choices={group: option for group, option in chosen if not group.startswith("hydra/")})
+
+
+def _reads_choices(identity: Identity) -> bool:
+    """Two options of a group may have equal files, and differ only in the name that the program is given."""
+    return "runtime.choices" in json.dumps([identity.config, identity.env, identity.arguments])
+
+
+def _compared(identity: Identity) -> dict[str, Any]:
+    return flat(identity) | {f"the option of {group}": option for group, option in (identity.choices or {}).items()}
 
 
 def values_of(config: DictConfig) -> Any:
@@ -34,13 +47,23 @@ def of_values(values: Any, env: Any, program: Program) -> Identity:
 
 def key(identity: Identity) -> str:
     """Return a text that is equal for two jobs just when they are the same job."""
-    return json.dumps(flat(identity), sort_keys=True)
+    return json.dumps(_compared(identity), sort_keys=True)
 
 
 def recorded(run: RunFolder, job: Job) -> Identity:
-    if identity := stored(run, job):
-        return identity
-    program = run.launch(job.launch).program()  # Older run folders have only the pickle.
+    return stored(run, job) or _from_pickle(run, job)  # Older run folders have only the pickle.
+
+
+def to_compare(run: RunFolder, job: Job) -> Identity:
+    """Return the recorded identity with the options of its groups, which an older record lacks."""
+    identity = recorded(run, job)
+    if identity.choices is None and _reads_choices(identity):
+        return replace(identity, choices=_from_pickle(run, job).choices)
+    return identity
+
+
+def _from_pickle(run: RunFolder, job: Job) -> Identity:
+    program = run.launch(job.launch).program()
     try:
         return of(pickle.loads(run.job_config(job.number).read_bytes())[0], program)
     except (OSError, pickle.UnpicklingError, EOFError, AttributeError, ImportError) as error:
@@ -60,7 +83,7 @@ def pairs(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]
 
 def differences(before: Identity, now: Identity) -> list[str]:
     """Return a line for each key that differs."""
-    found = pairs(flat(before), flat(now))
+    found = pairs(_compared(before), _compared(now))
     lines = [f"{key}: {shown(old)} there, {shown(new)} here" for key, (old, new) in found.items()]
     if len(lines) > _MOST_SHOWN:
         return [*lines[:_MOST_SHOWN], f"and {len(lines) - _MOST_SHOWN} more"]

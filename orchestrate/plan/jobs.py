@@ -124,7 +124,9 @@ class Planner:
                 arguments = hydra_job.fill(self._program.argv, config, job_dir)
                 self._note(*scripts.warnings(self._program.argv, config, overrides, count > 1))
         except OmegaConfBaseException as error:
-            what = "an argument of the script" if "_arguments" in str(error.full_key) else error.full_key
+            what = (
+                "an argument of the script" if "_arguments" in str(error.full_key) else error.full_key or "the config"
+            )
             problem = str(error).splitlines()[0]
             advice = " Add a key with +key=value." if isinstance(error, InterpolationKeyError) else ""
             raise Refused(f"{explain.located(str(what), origins)}{what}: {problem}.{advice}") from None

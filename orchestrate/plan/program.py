@@ -65,6 +65,8 @@ def record(
         library,
         *(entry for entry in program.sys_path if re.search(r"(site|dist)-packages|python\d+\.zip$", entry)),
     ]
+    if os.path.isabs(program.target):
+        program = dataclasses.replace(program, real_target=program.real_target or os.path.realpath(program.target))
     files.write(launch.record, dataclasses.replace(program, snapshot=snapshot, python_folders=pythons))
     if program.kind != "script":
         files.write_bytes(launch.state, _hydra_state(context, task_function if program.kind == "function" else None))

@@ -25,7 +25,7 @@ def program_name(program: Program) -> str:
     has_moved = not home.exists()
     if not os.path.isabs(program.target):
         return program.target if has_moved or home == Path.cwd() else f"{program.target} in {shown(home)}"
-    path = real(program.target)
+    path = real(program.real_target or program.target)
     return str(path.relative_to(home)) if has_moved and path.is_relative_to(home) else shown(path)
 
 

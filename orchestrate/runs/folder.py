@@ -104,7 +104,9 @@ class RunFolder:
         try:
             found = self.record.stat()
             if (stamp := (found.st_ino, found.st_mtime_ns)) != self._stamp and (run := files.read(Run, self.record)):
-                self._stamp, self.created = stamp, self.created or run.created
+                self._stamp = stamp
+                if self.created is None:
+                    self.created = run.created
                 self._is_replaced |= run.created != self.created
         except FileNotFoundError:
             return True

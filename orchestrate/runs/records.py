@@ -107,6 +107,7 @@ class Program:
     python_folders: list[str] = field(default_factory=list)  # The launcher's Python and its packages are in these.
     snapshot: dict[str, str] = field(default_factory=dict)  # Each folder that was copied has its copy's name.
     arguments: list[str] = field(default_factory=list)  # A Hydra program parses these itself. `argv` begins with them.
+    real_target: str = ""  # The links in the target's path led to this file when it was launched.
 
     @property
     def is_module(self) -> bool:
@@ -176,6 +177,7 @@ class Identity:
     program: str
     arguments: list[str]  # Only a script has them.
     continued: str | None = None  # It began with a copy of this folder.
+    choices: dict[str, str | None] | None = None  # The config reads these options of groups. Older records lack them.
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,7 @@ def _patterns(value: Any) -> list[str]:
     for pattern in patterns:
         try:
             names = re.compile(pattern).groupindex.keys() - {"step"}
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise Refused(f"hydra.launcher.metric_patterns: {pattern!r} is no regular expression ({error}).") from None
         if not names:
             raise Refused(f"hydra.launcher.metric_patterns: {pattern!r} names no metric. Write (?P<loss>...) in it.")

@@ -27,7 +27,7 @@ class Growth:
         self._run, self._statuses, self._runs_here = run, statuses, runs_here
         by_worth = sorted(statuses, key=lambda each: (each.state is State.COMPLETED, each.verdict is None))
         jobs = [(run.job(each.job.number) if each.is_damaged else each.job, each) for each in by_worth]
-        self._known = {_key(identity.recorded(run, job), job.parent): each for job, each in jobs}
+        self._known = {_key(identity.to_compare(run, job), job.parent): each for job, each in jobs}
         self._new_numbers = itertools.count(len(self._statuses))
         self._seen: set[str] = set()
         self._fates: dict[str, list[int]] = defaultdict(list)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -184,13 +185,16 @@ class Intake:
             return RunFolder(path)
         self._ancestry.require_apart_from(path)
         raw: Any = OmegaConf.to_container(self._config.hydra.sweep)
+        mode = str(self._config.hydra.sweep.mode) if "mode" in raw else None
+        if mode is not None and not re.fullmatch(r"(0o?)?[0-7]{1,4}", mode):
+            raise Refused(f"hydra.sweep.mode is {mode}. Give the folder's permissions in octal, as in 750.")
         if not (is_timestamped := "${now:" in str(raw["dir"])):
             claim.require_free(RunFolder(path), self._name if self._may_choose_folder() else None)
         if self.setting("dry_run"):
             return next(claim.candidates(path, is_timestamped))
         self.turn = claim.claim(path, self._name, is_timestamped, self._request.words())
-        if "mode" in raw:
-            self.turn.run.path.chmod(int(str(self._config.hydra.sweep.mode), 8))
+        if mode:
+            self.turn.run.path.chmod(int(mode, 8))
         return self.turn.run
 
     def _folder(self) -> Path:

@@ -211,6 +211,8 @@ def _program(request: Request) -> Program:
         if spec:
             target = f"{given}.__main__" if spec.submodule_search_locations else given
             return Program("module", target, [], cwd, [cwd, *rest])
+    if os.path.islink(given) or (os.path.exists(given) and not os.path.isdir(given)):
+        raise Refused(f"{given} is no regular file, nor a link to one. Name the program's own file.")
     raise Refused(f"there is no file {given}.{did_you_mean(given, map(str, Path(given).parent.glob('*.py')))}")
 
 

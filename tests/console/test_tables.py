@@ -5,10 +5,12 @@ import itertools
 import json
 import math
 import random
+import sys
 
 import numpy as np
 import pandas
 import pytest
+from harness import ROOT
 from made_runs import add_job, add_launch, make_run, verb
 from matplotlib.figure import Figure
 
@@ -195,3 +197,14 @@ def test_list_filters_and_shows_commands_and_names_work_from_a_subfolder(tmp_pat
             find.job_in(word)
     monkeypatch.chdir("other")
     assert "no run" in verb("list")
+
+
+def test_json_stays_valid_whatever_was_logged_and_lost_output_is_an_error(project):
+    logs = "import math, orchestrate\nprint('said')\norchestrate.log(step=math.inf, each=[1, math.nan], loss=1)"
+    project.run("-l", "--script", project.write("s.py", logs))
+    (job,) = json.loads(project.run("status", "--json", "--at=last").out, parse_constant=pytest.fail)["jobs"]
+    assert job["metrics"]["loss"] == 1 and job["steps"]["loss"] is None
+    assert project.jobs()[0]["metrics"]["each"] == [1, None]
+    for word in ("logs", "status"):
+        full = project.spawn("sh", "-c", 'exec "$@" >/dev/full', "sh", sys.executable, ROOT / "launch.py", word)
+        assert "the output is cut short" in full.ends(2).err

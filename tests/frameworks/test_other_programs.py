@@ -68,6 +68,8 @@ def test_one_rank_can_run_without_rank_variables(project, where):
         (["--exec", "no-such-program"], "chmod +x"),
         (["hydra.launcher.metric_patterns='loss (.*)'"], "names no metric"),
         (["hydra.launcher.metric_patterns='(?P<a>'"], "no regular expression"),
+        (["hydra.launcher.metric_patterns='(?P<a>x{99999999999})'"], "no regular expression"),
+        (["+hydra.sweep.mode=999"], "in octal"),
         (["-n2", "hydra.launcher.rank_variables=false"], "Add -n 1"),
     ],
 )

@@ -3,6 +3,7 @@
 import builtins
 import collections
 import contextlib
+import dataclasses
 import errno
 import io
 import os
@@ -211,6 +212,22 @@ def test_what_nothing_needs_does_go(tmp_path):
     assert len(names(folder)) == 8
     clean(run)
     assert [name[:14] for name in names(folder)] == ["best.pt", *["shards-0000000"] * 2, "step-000000005"]
+
+
+def test_clean_spares_the_parent_of_a_job_that_has_not_completed(tmp_path):
+    run = new_run(tmp_path)
+    first, _ = save(tmp_path / "0/checkpoints", 1), save(tmp_path / "0/checkpoints", 2)
+    parent, child = JobStatus(job(0), State.COMPLETED, []), dataclasses.replace(job(1), parent=str(tmp_path / "0"))
+    assert cleaning.removable(run, [parent, JobStatus(child, State.PENDING, [])]) == []
+    assert cleaning.removable(run, [parent, JobStatus(child, State.COMPLETED, [])]) == [first]
+
+
+def test_continuing_copies_the_jobs_own_files_whatever_they_are_called(tmp_path):
+    own = {"optuna-journal.log", "inner/.hydra/config.yaml", "inner/multirun.yaml"}
+    for name in (*own, ".hydra/config.yaml"):
+        (tmp_path / "parent" / name).parent.mkdir(parents=True, exist_ok=True), (tmp_path / "parent" / name).touch()
+    with continuing.copies(tmp_path / "parent", 0, new_run(tmp_path / "run"), [job(0)]):
+        assert {str(path.relative_to(tmp_path / "run/0")) for path in contents(tmp_path / "run/0")} == own
 
 
 def test_clean_knows_a_folder_of_another_name_from_a_copy_even_after_a_move(tmp_path, monkeypatch):

@@ -167,3 +167,29 @@ def test_another_file_of_the_same_name_and_another_parent_make_other_jobs(projec
     for parent, fate in (("r/0", "job 2 added"), ("r/2", "job 3 added"), ("r/0", "job 2 skipped")):
         assert fate in project.run("-l", "--into", "r", "--from", parent).err
     assert "is within the job" in project.refused("-l", "--from", "r/0", "--continue", "hydra.sweep.dir=r/0/more")
+
+
+def test_a_link_that_leads_to_another_script_now_is_another_program(project):
+    project.write("v1/train.py", "print('one')"), project.write("v2/train.py", "print('two')")
+    (link := project.path / "current").symlink_to("v1")
+    project.run("-l", "--script", "current/train.py", "hydra.sweep.dir=run")
+    link.unlink(), link.symlink_to("v2")
+    assert "two" in project.run("-l", "--into", "run", "--script", "current/train.py").out
+    assert "job 0 skipped" in project.run("-l", "--into", "run", "--script", "v1/train.py").err
+
+
+@pytest.mark.parametrize("is_old_record", [False, True])
+def test_options_with_equal_files_are_other_jobs_where_the_config_reads_their_names(project, app, is_old_record):
+    project.write("conf/net/b.yaml", "width: 1\ndepth: 1")
+    edit(project, "conf/config.yaml", "epochs: 2", "epochs: 2\nkind: ${hydra:runtime.choices.net}")
+    project.run(*app, "net=a", "hydra.sweep.dir=run")
+    if is_old_record:
+        edit(project, "run/.orchestrate/jobs/0.identity", '"choices"', '"unknown"')
+    said = project.run("-l", "--into", "run", "net=a,b", "--dry-run").err
+    assert "job 0 skipped" in said and "job 1 added" in said
+
+
+def test_children_that_differ_only_in_their_parents_are_not_averaged_together(project, app):
+    project.run(*app, "lr=1,2", "hydra.sweep.dir=run")
+    project.run("-l", "--from=run/0", "--from=run/1", "lr=3", "seed=0,1", "hydra.sweep.dir=children")
+    assert [group["jobs"] for group in project.status("children", "--group")["groups"]] == [[0, 1], [2, 3]]

@@ -81,6 +81,31 @@ def test_hydras_grammar_gives_the_space():
 
 
 @pytest.mark.parametrize(
+    ("sweep", "ends"),
+    [("1e-14,9e-14,1e-14", (1e-14, 8e-14)), ("0.1,0.4,0.1", (0.1, 0.3)), ("1,0,-0.25", (0.25, 1)), ("0,9,4", (0, 8))],
+)
+def test_a_range_is_searched_from_its_first_value_to_its_last(sweep, ends):
+    found = Space(OverridesParser.create().parse_overrides([f"x=range({sweep})"])).distributions["x"]
+    assert (found.low, found.high) == ends
+
+
+def test_a_glob_is_searched_among_its_groups_options(project):
+    shown = project.run("-l", "--search=3", "--maximize=a", "--dry-run", "model=glob(*,exclude=[custom,resnet])").out
+    assert "model=cnn" in shown and "model=mlp" in shown and "resnet" not in shown
+
+
+def test_no_trials_are_added_to_a_search_that_is_being_cancelled(project):
+    body = "orchestrate.should_stop()\nprint('up')\nwhile not os.path.exists('go'):\n    time.sleep(0.1)"
+    app = project.app(body, "import orchestrate")
+    leader = project.start("-l", "--search=1", "--maximize=result", "--app", app, SPACE)
+    leader.shows("] up")
+    cancel = project.start("cancel")
+    cancel.shows("starts no more trials")
+    assert "is being cancelled" in project.refused("-l", "--into", "app", "--search=3")
+    project.write("go", ""), cancel.ends(), leader.ends(1)
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--maximize=a", "seed=1"], "nothing to vary"),
@@ -103,6 +128,7 @@ def test_a_bad_search_is_refused_and_leaves_nothing(project, arguments, message)
         ("interval(nan,1)", "finite bounds"),
         ("interval(-1e308,1e308)", "finite bounds"),
         ("range(0,inf)", "has no end"),
+        ("range(0,1,1e-300)", "too many values"),
     ],
 )
 def test_a_space_that_would_be_misread_is_refused(sweep, message):

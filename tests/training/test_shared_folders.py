@@ -1,0 +1,84 @@
+"""Checkpoints in a folder that another job, or another training, has used."""
+
+import os
+import shutil
+
+import pytest
+import torch
+
+import orchestrate
+from orchestrate.util import caveats, environment
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture
+def become(tmp_path, monkeypatch):
+    """Return a function that makes this process the job of that name, and gives it a `Checkpoints`."""
+    monkeypatch.setattr(caveats, "_caveats", set())
+
+    def job(name, folder=None, parent=None):
+        monkeypatch.setenv(environment.JOB_KEY, name), monkeypatch.setenv(environment.JOB_DIR, str(tmp_path / name))
+        monkeypatch.setenv(environment.PARENT, parent) if parent else monkeypatch.delenv(environment.PARENT, False)
+        return orchestrate.Checkpoints(folder, keep=2, model=torch.nn.Linear(1, 1))
+
+    return job
+
+
+def train(checkpoints, steps):
+    for step in steps:
+        checkpoints.save(step, score=step)
+
+
+def contents(folder):
+    return {path.read_bytes() for path in folder.iterdir()}
+
+
+def steps_in(folder):
+    return sorted(int(path.name[5:14]) for path in folder.glob("step-*.pt"))
+
+
+@pytest.mark.parametrize("steps", [range(4, 9), range(1, 9), range(3, 9)])
+@pytest.mark.parametrize("parent", [None, "first"])
+def test_another_jobs_checkpoints_get_a_warning_and_are_never_lost(become, tmp_path, steps, parent):
+    train(become("first", shared := tmp_path / "shared"), range(1, 4))
+    assert become("first", shared).load() == 3 and not caveats.so_far()
+    before, second = contents(shared), become("second", shared, parent)
+    assert second.load() == 3 and "which another job has written" in caveats.so_far()[0]
+    train(second, steps)
+    assert before <= contents(shared) and steps_in(shared)[-2:] == [7, 8] and 6 not in steps_in(shared)
+
+
+def test_what_continue_has_copied_is_the_jobs_own_and_a_named_file_needs_no_warning(become, tmp_path):
+    train(become("first"), range(1, 4))
+    shutil.copytree(tmp_path / "first", tmp_path / "second")
+    assert become("third").load(tmp_path / "first/checkpoints/best.pt") == 3
+    second = become("second", parent="first")
+    train(second, range(second.load() + 1, 6))
+    assert len(os.listdir(folder := tmp_path / "second/checkpoints")) == 3 and steps_in(folder) == [4, 5]
+    assert not caveats.so_far()
+
+
+def test_a_checkpoint_that_was_moved_in_from_another_folder_is_not_pruned(become, tmp_path):
+    become("job", tmp_path / "other").save(5000)
+    moved = contents(tmp_path / "other")
+    train(become("job", (tmp_path / "other").rename(tmp_path / "here")), range(1, 5))
+    assert moved <= contents(tmp_path / "here") and steps_in(tmp_path / "here") == [3, 4]
+
+
+def test_a_better_best_is_kept_by_a_training_that_starts_afresh(become, tmp_path):
+    become("job", tmp_path).save(100, score=0.99)
+    with pytest.warns(UserWarning, match="had a higher score"):
+        become("job", tmp_path).save(1, score=0.1)
+    assert [torch.load(tmp_path / name)["best"] for name in ("best.kept", "best.pt")] == [0.99, 0.1]
+
+
+def test_one_checkpoints_does_not_replace_the_files_of_another_in_silence(become, tmp_path):
+    become("job")
+    model, other = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+    orchestrate.Checkpoints(model=model).save(1)
+    with pytest.raises(ValueError, match="all parts in one"):
+        orchestrate.Checkpoints(optimizer=torch.optim.SGD(model.parameters(), lr=1)).save(1)
+    orchestrate.Checkpoints(tmp_path / "named", model=model).save(1)
+    with pytest.warns(UserWarning, match="step 1 of the first is replaced"):
+        orchestrate.Checkpoints(tmp_path / "named", model=other).save(1)
