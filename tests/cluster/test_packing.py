@@ -48,7 +48,7 @@ def test_two_allocations_share_out_a_sweep_and_a_crash_spares_the_neighbours(pro
     sweep = ["+n=range(10)", ONE_GPU, *keys(pack=4, jobs_per_gpu=2, array_parallelism=6)]
     launch = project.start("-g", "--app", project.app(body), *sweep)
     launch.shows("up", 6)
-    assert re.findall(r"(\d+) gres.gpu.(\d+)", slurm("squeue", "-h", "-o", "%C %b")) == [("4", "2")] * 2
+    assert sorted(re.findall(r"(\d+) gres.gpu.(\d+)", slurm("squeue", "-h", "-o", "%C %b"))) == [("2", "1"), ("4", "2")]
     assert Counter(job["state"] for job in project.jobs()) == {"running": 6, "pending": 4}
     assert "app.py" in project.run("stacks", "--job=1").out
     project.run("cancel", "--job=0,9")

@@ -36,7 +36,7 @@ def main(run: str, name: str, slots: str, *_submitits_arguments: str) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)  # One would end us while we import.
     pool, id = Pool(RunFolder(run), name), os.environ["SLURM_JOB_ID"]
     pool.enrol(id, int(slots))
-    job = pool.example()
+    job = room.with_slots(pool.example(), int(slots))
     needed = room.allocation_for(job).size.gpus_per_node
     if len(gpus.named(os.environ) or []) < needed and (shown := len(gpus.available())) != needed:
         return _refuse(
@@ -47,7 +47,10 @@ def main(run: str, name: str, slots: str, *_submitits_arguments: str) -> int:
     preload.prepare_for(len(pool.unbegun()))
     queue = PoolQueue(pool, id, int(slots), processes)
     if not queue.has_time():
-        return _refuse("The allocation had too little time left for a job. Raise hydra.launcher.pack_timeout_min.")
+        return _refuse(
+            "The allocation had too little time left for a job. Raise hydra.launcher.pack_timeout_min, "
+            "or lower .timeout_min or .signal_delay_s."
+        )
     queue.serve(*WARNINGS)
     queue.leave()
     return _refuse(queue.problem) if queue.problem else 0
@@ -63,7 +66,7 @@ class PoolQueue(Queue):
     def __init__(self, pool: Pool, id: str, slots: int, table: ProcessTable, clock: Clock = REAL_TIME) -> None:
         super().__init__(math.inf, table)  # Slurm has counted the cores.
         self._pool, self._id, self._clock, self._run = pool, id, clock, pool.run
-        self._job = job = pool.example()
+        self._job = job = room.with_slots(pool.example(), slots)
         self._allocation = room.allocation_for(job)
         self._recovery = Recovery(pool, id, self._allocation, clock)
         self._needs = Needs(job.size.gpus_per_node, job.settings.jobs_per_gpu, 0, slots)

@@ -22,6 +22,11 @@ def slots(job: Job) -> int:
     return job.settings.pack or job.settings.jobs_per_gpu
 
 
+def with_slots(job: Job, count: int) -> Job:
+    """`array_parallelism` may leave an allocation fewer slots than `pack`, and it then asks for no more than those."""
+    return replace(job, settings=replace(job.settings, pack=count))
+
+
 def job_limit_s(job: Job) -> float | None:
     """Return the job's own time limit. The hour that Slurm jobs get by default is for the allocation."""
     minutes = job.settings.timeout_min

@@ -62,10 +62,12 @@ def script(run: RunFolder, job: Job) -> str:
 def preview(run: RunFolder, jobs: list[Job]) -> list[str]:
     texts = []
     for share in _shares(jobs):
-        first, count = share.jobs[0], len(_lacking(share.slots, [], len(share.jobs)))
+        each = _lacking(share.slots, [], len(share.jobs))
+        first, last = (room.with_slots(share.jobs[0], slots) for slots in (each[0], each[-1]))
+        smaller = f", but the last has {room.describe(last)}" if each[-1] != each[0] else ""
         texts.append(
-            f"{count} allocation(s) for {len(share.jobs)} job(s), from job {first.number} on. "
-            f"Each has {room.describe(first)}. Their batch script:\n{script(run, first)}"
+            f"{len(each)} allocation(s) for {len(share.jobs)} job(s), from job {first.number} on. "
+            f"Each has {room.describe(first)}{smaller}. Their batch script:\n{script(run, first)}"
         )
     return texts
 
@@ -142,7 +144,7 @@ def _shares(jobs: list[Job]) -> list[_Share]:
 
 def _executor(run: RunFolder, job: Job, slots: int, package: Path) -> Executor:
     command = processes.engine_command("pool", run.path, job.pool or "POOL", slots, package=package)
-    return Executor(run, room.allocation_for(job), command)
+    return Executor(run, room.allocation_for(room.with_slots(job, slots)), command)
 
 
 def _kind(job: Job) -> str:
