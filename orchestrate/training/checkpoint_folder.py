@@ -15,22 +15,25 @@ from orchestrate.runs.checkpoint_files import BEST, Header
 from orchestrate.util import environment
 
 
-def commit(folder: Path, content: dict[str, Any], is_best: bool, keep: int) -> None:
-    """Write the file that makes a checkpoint exist. Its shards, if it has any, are whole by now."""
+def commit(folder: Path, content: dict[str, Any], is_best: bool, keep: int, takes_over: bool = False) -> None:
+    """Write the file that makes a checkpoint exist. Its shards, if it has any, are whole by now.
+
+    A job that `takes_over` treats the checkpoints of other jobs in the folder as its own.
+    """
     path = folder / checkpoint_files.step_name(content["step"])
     folder.mkdir(parents=True, exist_ok=True)
     if "shards" in content:
         _sync(folder / content["shards"])
         content["shard_sizes"] = {file.name: file.stat().st_size for file in (folder / content["shards"]).iterdir()}
     if is_best:  # This comes first, or a kill in between would leave a best score without its weights.
-        _write(folder / BEST, content)
-    _write(path, content)
+        _write(folder / BEST, content, takes_over)
+    _write(path, content, takes_over)
     saved = _saved(folder)
     # Checkpoints of later steps are from a past that the program has left, so no resume may find them.
     for later in reversed(saved[: saved.index(path)]):  # The highest goes last, in case we are killed meanwhile.
         _set_aside(later, ".abandoned")
     try:
-        _prune(folder, keep, checkpoint_files.header_of(content).folder)
+        _prune(folder, keep, checkpoint_files.header_of(content).folder, takes_over)
     except OSError as error:
         warnings.warn(f"older checkpoints in {folder} are kept for now: {error}", stacklevel=2)
 
@@ -42,13 +45,14 @@ def is_another_jobs(said: Header, place: str) -> bool:
     return bool(own and said.job and said.job != own and not may_be_a_copy)
 
 
-def _prune(folder: Path, keep: int, place: str) -> None:
+def _prune(folder: Path, keep: int, place: str, takes_over: bool) -> None:
     """Remove the older checkpoints that this job wrote here, and the shards that no file names.
 
     What a link here leads to stays.
     """
     linked, steps = checkpoint_files.link_targets(folder.iterdir()), checkpoint_files.own_steps(folder)
-    own = [path for path, said in steps.items() if said.folder == place and not is_another_jobs(said, place)]
+    written_here = {path: said for path, said in steps.items() if said.folder == place}
+    own = [path for path, said in written_here.items() if takes_over or not is_another_jobs(said, place)]
     abandoned_last = sorted(own, key=lambda path: path.suffix != ".pt")
     for old in abandoned_last[keep:]:
         if not checkpoint_files.is_linked(old, linked):
@@ -91,7 +95,7 @@ def _set_aside(path: Path, suffix: str) -> Path:
     return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
-def _why_kept(path: Path, new: Header) -> str | None:
+def _why_kept(path: Path, new: Header, takes_over: bool) -> str | None:
     """Say why the file that is in the way of a new checkpoint must not be replaced."""
     try:
         said = checkpoint_files.header(path)
@@ -99,14 +103,14 @@ def _why_kept(path: Path, new: Header) -> str | None:
         return "could not be read"
     if said is None or path.name not in (BEST, checkpoint_files.step_name(said.step)):
         return "was not a checkpoint of that name"
-    if is_another_jobs(said, new.folder):
+    if is_another_jobs(said, new.folder) and not takes_over:
         return "was another job's"
     if path.name == BEST and said.best is not None and new.best is not None and said.best > new.best:
         return "had a higher score, from a training that load() has not gone on from"
     return None
 
 
-def _write(path: Path, content: dict[str, Any]) -> None:
+def _write(path: Path, content: dict[str, Any], takes_over: bool) -> None:
     temporary = path.with_name(".saving")
     try:
         with temporary.open("wb") as file:
@@ -121,7 +125,7 @@ def _write(path: Path, content: dict[str, Any]) -> None:
                 f"the checkpoint holds {', '.join(unsafe)}, which could not be loaded safely. "
                 "Have state_dict() return tensors and plain Python values."
             )
-        if os.path.lexists(path) and (why := _why_kept(path, checkpoint_files.header_of(content))):
+        if os.path.lexists(path) and (why := _why_kept(path, checkpoint_files.header_of(content), takes_over)):
             warnings.warn(f"{path} {why}, and is now {_set_aside(path, '.kept').name}", stacklevel=2)
         temporary.replace(path)
     finally:

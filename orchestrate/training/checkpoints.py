@@ -34,6 +34,7 @@ class Checkpoints:
         self._parts = {name: _unwrapped(part) for name, part in parts.items() if part is not None}
         self._use = FolderUse(self._folder, self._parts.values(), is_default=not folder)
         self._best: float | None = None  # Only rank 0's counts.
+        self._takes_over = False  # It has gone on from another job's checkpoint, and so continues that job's series.
         self._buffers: dict[shards.Key, Any] = {}
 
     def save(self, step: int, score: float | None = None, background: bool = False) -> None:
@@ -73,7 +74,7 @@ class Checkpoints:
             if sharded:
                 shards.write(sharded, self._folder / name, writers)
             if is_first:
-                checkpoint_folder.commit(self._folder, content, is_best, self._keep)
+                checkpoint_folder.commit(self._folder, content, is_best, self._keep, self._takes_over)
 
         if background:
             background_saves.add(_writer.submit(write).result)
@@ -101,7 +102,7 @@ class Checkpoints:
             self._parts[name].load_state_dict(state)
         rank, world_size = group.position()
         if rank == 0 and not path:
-            self._warn_unless_own(checkpoint_files.header_of(content))
+            self._go_on_from(checkpoint_files.header_of(content))
         if rank == 0:  # best.pt may be of a later step than the one that we go on from.
             scores = [checkpoint_folder.best_score(self._folder), None if path else content["best"]]
             self._best = max((score for score in scores if score is not None), default=None)
@@ -111,8 +112,9 @@ class Checkpoints:
             randomness.seed(randomness.derive(torch.initial_seed(), content["step"], rank))
         return int(content["step"])
 
-    def _warn_unless_own(self, said: checkpoint_files.Header) -> None:
+    def _go_on_from(self, said: checkpoint_files.Header) -> None:
         if checkpoint_folder.is_another_jobs(said, _place_of(self._folder)):
+            self._takes_over = environment.PARENT not in os.environ  # A parent's files never change.
             notices.warn(
                 f"load() goes on from step {said.step} in {self._folder}, which another job has written. If that is "
                 "not meant, give each job an empty folder of its own, as Checkpoints() without a folder does"

@@ -40,13 +40,22 @@ def steps_in(folder):
 
 @pytest.mark.parametrize("steps", [range(4, 9), range(1, 9), range(3, 9)])
 @pytest.mark.parametrize("parent", [None, "first"])
-def test_another_jobs_checkpoints_get_a_warning_and_are_never_lost(become, tmp_path, steps, parent):
+def test_the_checkpoints_of_a_parent_or_of_a_job_that_was_not_loaded_are_never_lost(become, tmp_path, steps, parent):
     train(become("first", shared := tmp_path / "shared"), range(1, 4))
-    assert become("first", shared).load() == 3 and not caveats.so_far()
     before, second = contents(shared), become("second", shared, parent)
-    assert second.load() == 3 and "which another job has written" in caveats.so_far()[0]
+    if parent:
+        assert second.load() == 3
     train(second, steps)
     assert before <= contents(shared) and steps_in(shared)[-2:] == [7, 8] and 6 not in steps_in(shared)
+
+
+def test_a_job_that_goes_on_from_another_gets_a_warning_and_keeps_the_last_few_as_ever(become, tmp_path):
+    train(become("first", shared := tmp_path / "shared"), range(1, 4))
+    assert become("first", shared).load() == 3 and not caveats.so_far()
+    second = become("second", shared)
+    assert second.load() == 3 and "which another job has written" in caveats.so_far()[0]
+    train(second, range(4, 9))
+    assert steps_in(shared) == [7, 8] and len(os.listdir(shared)) == 3
 
 
 def test_what_continue_has_copied_is_the_jobs_own_and_a_named_file_needs_no_warning(become, tmp_path):
