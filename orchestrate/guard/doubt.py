@@ -21,28 +21,26 @@ class Doubt:
         """Without a scheduler, each signal comes through the guard, and there is never a doubt."""
         self._pid, self._is_scheduled = pid, is_scheduled
         self.next_look = time.monotonic() + _LOOK_S if is_scheduled else math.inf
-        self._has_had_handler = False
-        self._heard_at: list[float] = []
+        self._handled: set[int] = set()
+        self._heard: list[tuple[float, int]] = []
 
     def look(self) -> None:
         """A program may put the old handler back as it leaves, so its last moment does not tell enough."""
         if time.monotonic() >= self.next_look:
-            self._has_had_handler = any(system.catches(self._pid, signum) for signum in _SIGNALS)
-            self.next_look = math.inf if self._has_had_handler else time.monotonic() + _LOOK_S
+            self._handled |= {signum for signum in _SIGNALS if system.catches(self._pid, signum)}
+            self.next_look = time.monotonic() + _LOOK_S
 
-    def note_signal(self) -> None:
-        self._heard_at.append(time.time())
+    def note(self, received: set[int]) -> None:
+        self._heard += [(time.time(), signum) for signum in received.intersection(_SIGNALS)]
 
-    def applies(self, code: int, outcome: Outcome | None) -> bool:
-        """One that calls `should_stop()` says itself whether it was told to."""
-        if not self._is_scheduled:
-            return False
-        if outcome is None:
-            return code >= 0
-        return not outcome.asks_to_stop and (outcome.has_handler or self._has_had_handler)
+    def signals(self, code: int, outcome: Outcome | None) -> set[int]:
+        """Return those that the program could have obeyed. One that calls `should_stop()` says so itself."""
+        if not self._is_scheduled or code < 0 or (outcome and outcome.asks_to_stop):
+            return set()
+        return self._handled.union(outcome.handled if outcome else _SIGNALS)
 
-    def is_confirmed(self, ended: float) -> bool:
-        return any(ended <= heard < ended + _DOUBT_S for heard in self._heard_at)
+    def heard_soon_after(self, ended: float) -> set[int]:
+        return {signum for heard, signum in self._heard if ended <= heard < ended + _DOUBT_S}
 
     def is_open(self, ended: float) -> bool:
         return time.time() < ended + _DOUBT_S

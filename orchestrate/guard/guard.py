@@ -82,7 +82,7 @@ class _Guard:
         system.adopt_orphans()
 
     def start_rank(self, attempt: Attempt) -> None:
-        env = self._environment(attempt)
+        env, self._job_key = self._environment(attempt), attempt.job_key
         own = self._own_gpus = gpus.parse_visible(env[environment.OWN_GPUS])
         others = [id for id in gpus.named({**os.environ, **env}) or [] if id not in own]
         self._logs = RankLogs(self._run, self._job, self._folder, self._number, self._link, self._is_scheduled)
@@ -166,7 +166,7 @@ class _Guard:
             messages = self._wait(signals, pause if pause > 0 else 0.05)
         ended, code = time.time(), codes[self._pid]
         if self._is_scheduled and self._stop is None:  # The scheduler's signal may have reached the rank before us.
-            if -code in _STOP_SIGNALS or (code == 0 and self._doubt.applies(code, self._outcome())):
+            if -code in _STOP_SIGNALS or (code == 0 and self._doubt.signals(code, self._outcome())):
                 time.sleep(SPREAD_S)
             self._heed(signals.wait(0)[0])
         codes |= self._wait_for_leftovers(signals, code, ended)
@@ -229,8 +229,7 @@ class _Guard:
         if ORPHANED in received:
             self._kill_at = 0
         if self._is_scheduled:
-            if received.intersection([signal.SIGTERM, *WARNINGS]):
-                self._doubt.note_signal()
+            self._doubt.note(received)
             for signum in received.intersection(WARNINGS):
                 self._warn(signum)
         for signum, reason in _STOP_SIGNALS.items():
@@ -275,7 +274,7 @@ class _Guard:
     def _outcome(self) -> Outcome | None:
         """The rank writes it on this host, so it is safe to look for by name."""
         with self._link.using_files():
-            return files.read_if_whole(Outcome, self._folder.of_rank(self._number, "outcome"))
+            return self._folder.outcome(self._number, self._job_key)
 
     def _name_strays(self) -> None:
         if self._meter.strays and not self._has_named_strays:
@@ -293,14 +292,14 @@ class _Guard:
                 self._warnings += snapshot_writes.warnings(self._copies, self._logs.created)
         is_unopened = bool(self._own_gpus and outcome and not (outcome.used_cuda or self._meter.has_seen_a_process))
         program_ended = outcome.time if outcome else ended
-        has_doubt = self._doubt.applies(code, outcome)
-        has_obeyed = has_doubt and self._doubt.is_confirmed(program_ended)
+        suspects = self._doubt.signals(code, outcome)
+        has_obeyed = bool(suspects & self._doubt.heard_soon_after(program_ended))
         record = Exit(
             ended,
             code,
             killed=self._killed and code == -signal.SIGKILL,
             signalled=has_obeyed or self._signaller.was_signalled(program_ended),
-            is_in_doubt=has_doubt and self._doubt.is_open(program_ended),
+            is_in_doubt=signal.SIGTERM in suspects and self._doubt.is_open(program_ended),
             traceback=self._watch.crash_stack() if code < 0 else "",
             last_words=self._logs.last_words() if code else "",
             stray_gpus=self._meter.strays,

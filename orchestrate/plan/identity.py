@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from orchestrate.runs.records import Identity, Job, Program
 from orchestrate.util.words import short
 
 _MOST_SHOWN = 8
+_CHOICE = re.compile(r"runtime\.choices[.\[]?([\w/@.-]*)")
 
 
 def of(config: DictConfig, program: Program, continued: str | None = None) -> Identity:
@@ -23,13 +25,19 @@ def of(config: DictConfig, program: Program, continued: str | None = None) -> Id
     found = replace(of_values(values, env, program), continued=continued)
     if not _reads_choices(found):
         return found
-    chosen = config.hydra.runtime.choices.items()
-    return replace(found, choices={group: option for group, option in chosen if not group.startswith("hydra/")})
+    chosen = {group: option for group, option in config.hydra.runtime.choices.items() if option is not None}
+    named = set(_CHOICE.findall(_text_of(found)))  # An empty name means all groups.
+    read = [group for group in chosen if group in named or ("" in named and not group.startswith("hydra/"))]
+    return replace(found, choices={group: chosen[group] for group in read})
 
 
 def _reads_choices(identity: Identity) -> bool:
     """Two options of a group may have equal files, and differ only in the name that the program is given."""
-    return "runtime.choices" in json.dumps([identity.config, identity.env, identity.arguments])
+    return bool(_CHOICE.search(_text_of(identity)))
+
+
+def _text_of(identity: Identity) -> str:
+    return json.dumps([identity.config, identity.env, identity.arguments])
 
 
 def _compared(identity: Identity) -> dict[str, Any]:

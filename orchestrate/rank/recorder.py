@@ -13,7 +13,7 @@ from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder
 from orchestrate.runs.records import Outcome
 from orchestrate.training import stop_signal
-from orchestrate.util import background_saves, caveats, processes, stacks, system
+from orchestrate.util import background_saves, caveats, environment, processes, stacks, system
 
 _FROM_SCHEDULERS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -72,7 +72,8 @@ class Recorder:
             told_to_stop=stop_signal.was_told(),
             warnings=caveats.so_far(),
             used_cuda=system.has_opened_a_gpu(),
-            has_handler=any(callable(signal.getsignal(signum)) for signum in _FROM_SCHEDULERS),
+            handled=[signum for signum in _FROM_SCHEDULERS if callable(signal.getsignal(signum))],
+            job_key=os.environ.get(environment.JOB_KEY, ""),
         )
         files.try_write(self._folder.of_rank(self._number, "outcome"), outcome)
 

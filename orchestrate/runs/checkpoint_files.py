@@ -30,7 +30,7 @@ class Header:
 
     step: int
     best: float | None
-    folder: str  # It was written there. A relative path starts at its job's folder.
+    folder: str | None  # It was written there. A relative path starts at its job's folder. Older ones do not say.
     shards: str | None
     shard_sizes: dict[str, int]
     job: str | None  # The job with this key has written it. It is None outside a launch.
@@ -57,7 +57,7 @@ def header(path: Path) -> Header | None:
 
 
 def header_of(content: dict[str, Any]) -> Header:
-    folder, shards = content.get("folder", DEFAULT_FOLDER), content.get("shards")
+    folder, shards = content.get("folder"), content.get("shards")
     return Header(content["step"], content["best"], folder, shards, content.get("shard_sizes", {}), content.get("job"))
 
 

@@ -48,7 +48,8 @@ def _removable(run: RunFolder, statuses: Sequence[JobStatus]) -> list[Path]:
 def _intermediate(folder: Path, job_dir: Path) -> dict[Path, checkpoint_files.Header]:
     """Return the checkpoints that were written in this very folder, and that a whole last and best one outdate."""
     found = checkpoint_files.own_steps(folder).items()
-    steps = {path: said for path, said in found if real(job_dir / said.folder) == real(folder)}
+    usual = checkpoint_files.DEFAULT_FOLDER
+    steps = {path: said for path, said in found if real(job_dir / (said.folder or usual)) == real(folder)}
     last = next((path for path in steps if path.suffix == ".pt" and checkpoint_files.is_intact(path)), None)
     if last is None:
         return {}

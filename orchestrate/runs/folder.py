@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrate.runs import files, records
-from orchestrate.runs.records import Attempt, Job, Placement, Program, Run, Search, State, Verdict
+from orchestrate.runs.records import Attempt, Job, Outcome, Placement, Program, Run, Search, State, Verdict
 from orchestrate.util.errors import Refused
 
 MARKER = ".orchestrate"
@@ -390,6 +390,11 @@ class AttemptFolder:
             r: files.read_if_whole(Placement, self.of_rank(r, "placement")) for r in self.rank_records()["placement"]
         }
         return {rank: found_one for rank, found_one in sorted(found.items()) if found_one}
+
+    def outcome(self, rank: int, job_key: str) -> Outcome | None:
+        """A rank of a run that once had this folder may have woken up and written here."""
+        found = files.read_if_whole(Outcome, self.of_rank(rank, "outcome"))
+        return found if found and found.job_key in ("", job_key) else None
 
     def own_verdict(self) -> Verdict | None:
         return self.verdict({self.verdict_record.name}.intersection(self.names()))

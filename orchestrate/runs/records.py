@@ -228,7 +228,8 @@ class Outcome:
     told_to_stop: bool = False  # That call has returned true.
     warnings: list[str] = field(default_factory=list)
     used_cuda: bool = True
-    has_handler: bool = False  # The program ended with a handler of its own for a scheduler's signal.
+    handled: list[int] = field(default_factory=list)  # It ended with handlers of its own for these signals.
+    job_key: str = ""
 
     @property
     def is_failure(self) -> bool:

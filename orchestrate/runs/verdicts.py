@@ -141,7 +141,8 @@ def _judge(ends: Sequence[RankEnd], stop: Stop | None, hang: Diagnosis | None, g
     # After a hang, a rank is lost only because its guard was slow to end it.
     if own := [end for end in causes(ends, stop) if not (hang and end.lost and not end.outcome)]:
         together = [end for end in own if end.lost == own[0].time]
-        if len({end.host for end in together}) > 1 or any(end.never_started for end in together):
+        is_no_ones_fault = len({end.host for end in together}) > 1 or len(together) == len(ends) > 1
+        if is_no_ones_fault or any(end.never_started for end in together):
             return lost_together(together)
         return _blame(own[0], ends, gpu_visibility)
     if hang:

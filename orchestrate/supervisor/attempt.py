@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 
 from orchestrate.runs import files, hints, ledger, metrics, stall, verdicts
 from orchestrate.runs.folder import JOB_ID, AttemptFolder, RunFolder
-from orchestrate.runs.records import Attempt, Job, Outcome, State, Stop, Verdict
+from orchestrate.runs.records import Attempt, Job, State, Stop, Verdict
 from orchestrate.supervisor import store
 from orchestrate.supervisor.allocation import Allocation
 from orchestrate.supervisor.children import Children
@@ -54,6 +54,7 @@ class RunningAttempt:
         self._store_pid = self._beats = 0
         self._store_end: int | None = None  # This is the store's exit code, if it died while the job needed it.
         self._disk_was_full = self._was_signalled = False
+        self.has_obeyed_scheduler = False  # A rank has ended for a signal of which its guard had not yet heard.
         self._log = StartLog()
         self._victim_since = 0.0
         self._give_up_at = self._aborted_at = self._warn_at = self._profile_due = math.inf
@@ -66,7 +67,8 @@ class RunningAttempt:
         dir = next(dirs, job.dir.replace(JOB_ID, allocation.job_id))
         me, port = system.ProcessId.own(), self._listener.getsockname()[1]
         record = Attempt(time.time(), allocation.job_id, dir, me, job.size.ranks, address, port, allocation.handle)
-        record = replace(record, job_key=f"{run.created}/{job.number}")
+        self._job_key = f"{run.created}/{job.number}"
+        record = replace(record, job_key=self._job_key)
         self._guards = Guards(job, record, clock)
         self._sending = Sending(run, job, run.path / dir)
         for shared in (run.metrics(job.number), run.path / dir):  # No other host may find them missing first.
@@ -100,6 +102,7 @@ class RunningAttempt:
                 self._check_failure()
             if not self._is_aborted:
                 self._check_stall()
+            self._settle_doubts()
             self._children.revive(filter(None, [*self._tasks, self._store_pid]))
         self._end_what_is_left()
         return self.judge(self.stop)
@@ -111,16 +114,6 @@ class RunningAttempt:
         if self._store_end is None or found.state is State.COMPLETED:
             return found
         return verdicts.lost(f"the store through which its ranks meet {system.how_ended(self._store_end)}")
-
-    @property
-    def is_in_doubt(self) -> bool:
-        """Return whether some rank may have ended for a scheduler's signal that its guard had not heard of."""
-        return any(end.exit and end.exit.is_in_doubt for end in self._guards.ends)
-
-    def confirm_doubts(self) -> None:
-        for end in self._guards.ends:
-            if end.exit and end.exit.is_in_doubt:
-                self._guards.update(end.rank, exit=replace(end.exit, signalled=True))
 
     def failed_start(self) -> Verdict | None:
         """When a task dies before its guard has called us, srun signals the other ranks. That is no request to stop."""
@@ -252,8 +245,7 @@ class RunningAttempt:
         present = self._folder.rank_records()
         for end in self._guards.ends:
             if end.rank in present["outcome"] and end.outcome is None:
-                outcome = files.read_if_whole(Outcome, self._folder.of_rank(end.rank, "outcome"))
-                self._guards.update(end.rank, outcome=outcome)
+                self._guards.update(end.rank, outcome=self._folder.outcome(end.rank, self._job_key))
             if end.rank in present["joining"] and not end.joining:
                 self._guards.update(end.rank, joining=True)
 
@@ -272,6 +264,7 @@ class RunningAttempt:
     def _end_what_is_left(self) -> None:
         self._guards.listen()
         self._read_ranks_own_records()
+        self._settle_doubts()
         kept = self._kept()
         self._guards.lose([end.rank for end in self._guards.ends])
         for pid in self._tasks.keys() - kept:
@@ -308,6 +301,14 @@ class RunningAttempt:
                 self._abort()
         elif verdicts.deserter(ends):
             self._abort()
+
+    def _settle_doubts(self) -> None:
+        """Ask at once whether the scheduler's signal has ended a rank. A signal that comes later has not."""
+        doubtful = {end.rank: end.exit for end in self._guards.ends if end.exit and end.exit.is_in_doubt}
+        has_obeyed = bool(doubtful) and (self.stop is Stop.TERMINATE or self._allocation.is_being_ended())
+        self.has_obeyed_scheduler |= has_obeyed
+        for rank, exit in doubtful.items():
+            self._guards.update(rank, exit=replace(exit, is_in_doubt=False, signalled=exit.signalled or has_obeyed))
 
     def _check_stall(self) -> None:
         live, work = self._live(), self._guards.signs_of_work

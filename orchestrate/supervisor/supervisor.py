@@ -49,11 +49,9 @@ def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict | Non
         found, stop, requeue = attempt.run(), attempt.stop, False
         if run.is_gone():
             return _conclude_elsewhere(anchor, run, folder)
-        is_lost = not stop and found.failure and found.failure.kind == "lost"
-        if (is_lost or attempt.is_in_doubt) and (stop is Stop.TERMINATE or allocation.is_being_ended()):
-            attempt.confirm_doubts()
-            stop = stop or Stop.TERMINATE
-            found = attempt.judge(stop)
+        is_lost = found.failure and found.failure.kind == "lost"
+        if not stop and (attempt.has_obeyed_scheduler or (is_lost and allocation.is_being_ended())):
+            stop, found = Stop.TERMINATE, attempt.judge(Stop.TERMINATE)
         if stop and found.stop and stop is not Stop.PRUNE:
             if run.is_cancelled(job):
                 stop = Stop.CANCEL
@@ -88,6 +86,7 @@ def _crashes(job: Job, earlier: list[AttemptFolder]) -> int:
 def _conclude_elsewhere(anchor: int, run: RunFolder, folder: AttemptFolder) -> Verdict:
     """Leave the verdict in a run folder that has been moved, if it is still on this disk."""
     verdict = lost(f"the run folder was moved away from {run.path}; what the job has saved since is still there")
-    moved = RunFolder(system.path_of(anchor)).attempt(folder.job, folder.number)
-    files.try_write(moved.verdict_record, replace(verdict, time=time.time()))
+    moved = RunFolder(system.path_of(anchor))
+    if not moved.is_gone() and moved.created == run.created:  # A folder that was emptied may hold a new run.
+        files.try_write(moved.attempt(folder.job, folder.number).verdict_record, replace(verdict, time=time.time()))
     return verdict

@@ -33,7 +33,7 @@ def commit(folder: Path, content: dict[str, Any], is_best: bool, keep: int, take
     for later in reversed(saved[: saved.index(path)]):  # The highest goes last, in case we are killed meanwhile.
         _set_aside(later, ".abandoned")
     try:
-        _prune(folder, keep, checkpoint_files.header_of(content).folder, takes_over)
+        _prune(folder, keep, content["folder"], takes_over)
     except OSError as error:
         warnings.warn(f"older checkpoints in {folder} are kept for now: {error}", stacklevel=2)
 
@@ -51,7 +51,7 @@ def _prune(folder: Path, keep: int, place: str, takes_over: bool) -> None:
     What a link here leads to stays.
     """
     linked, steps = checkpoint_files.link_targets(folder.iterdir()), checkpoint_files.own_steps(folder)
-    written_here = {path: said for path, said in steps.items() if said.folder == place}
+    written_here = {path: said for path, said in steps.items() if said.folder in (None, place)}
     own = [path for path, said in written_here.items() if takes_over or not is_another_jobs(said, place)]
     abandoned_last = sorted(own, key=lambda path: path.suffix != ".pt")
     for old in abandoned_last[keep:]:
@@ -95,7 +95,7 @@ def _set_aside(path: Path, suffix: str) -> Path:
     return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
-def _why_kept(path: Path, new: Header, takes_over: bool) -> str | None:
+def _why_kept(path: Path, new: dict[str, Any], takes_over: bool) -> str | None:
     """Say why the file that is in the way of a new checkpoint must not be replaced."""
     try:
         said = checkpoint_files.header(path)
@@ -103,9 +103,9 @@ def _why_kept(path: Path, new: Header, takes_over: bool) -> str | None:
         return "could not be read"
     if said is None or path.name not in (BEST, checkpoint_files.step_name(said.step)):
         return "was not a checkpoint of that name"
-    if is_another_jobs(said, new.folder) and not takes_over:
+    if is_another_jobs(said, new["folder"]) and not takes_over:
         return "was another job's"
-    if path.name == BEST and said.best is not None and new.best is not None and said.best > new.best:
+    if path.name == BEST and said.best is not None and said.best > new["best"]:
         return "had a higher score, from a training that load() has not gone on from"
     return None
 
@@ -125,7 +125,7 @@ def _write(path: Path, content: dict[str, Any], takes_over: bool) -> None:
                 f"the checkpoint holds {', '.join(unsafe)}, which could not be loaded safely. "
                 "Have state_dict() return tensors and plain Python values."
             )
-        if os.path.lexists(path) and (why := _why_kept(path, checkpoint_files.header_of(content), takes_over)):
+        if os.path.lexists(path) and (why := _why_kept(path, content, takes_over)):
             warnings.warn(f"{path} {why}, and is now {_set_aside(path, '.kept').name}", stacklevel=2)
         temporary.replace(path)
     finally:

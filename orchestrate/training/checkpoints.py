@@ -46,6 +46,8 @@ class Checkpoints:
             raise ValueError(f"step is {step}. Give a step of 0 or more.")
         self.wait()
         self._refuse_other_sharding()
+        if self._best is None and self._use.succeeds_one_of_its_model():
+            self._best = checkpoint_folder.best_score(self._folder)
         self._use.before_save(step)
         content: dict[str, Any] = {
             "format": WHOLE_FORMAT,

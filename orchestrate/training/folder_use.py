@@ -45,6 +45,11 @@ class FolderUse:
             )
             warnings.warn(f"{message} {_FIX}", stacklevel=3)
 
+    def succeeds_one_of_its_model(self) -> bool:
+        """A program may make a new `Checkpoints` for each save."""
+        other = _last_savers.get(self._folder.resolve())
+        return bool(other and other is not self and set(map(id, self._live())) & set(map(id, other._live())))
+
     def _other_saver(self) -> "FolderUse | None":
         """Return the last to save into the folder, if it had models and none of them is ours."""
         other = _last_savers.get(self._folder.resolve())

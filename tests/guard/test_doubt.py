@@ -31,6 +31,17 @@ def test_a_handler_that_ends_the_program_at_once_never_passes_for_its_own_end(pr
     assert [job["state"] for job in project.jobs()] == ["cancelled"] * 8
 
 
+def test_a_signal_that_reaches_the_guard_just_after_the_programs_end_counts_if_it_had_a_handler_for_that(project):
+    script = """
+        import atexit, os, signal, sys
+        signal.signal(signal.SIGTERM, print)
+        atexit.register(os.kill, os.getppid(), signal.Signals[sys.argv[1]])
+    """
+    sweep = ["+signal=SIGTERM,SIGUSR1", "hydra.launcher.pack=2", "--", "${signal}"]
+    project.run("-g", "--script", project.write("s.py", script), *sweep, code=1)
+    assert [job["state"] for job in project.jobs()] == ["stopped", "completed"]
+
+
 def test_a_program_that_finishes_is_completed_and_only_one_with_a_handler_was_in_doubt(project):
     script = "import signal, sys\nif sys.argv[1] == '1':\n    signal.signal(signal.SIGTERM, print)"
     project.run("-g", "--script", project.write("s.py", script), "+n=0,1", "hydra.launcher.pack=2", "--", "${n}")

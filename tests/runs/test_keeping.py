@@ -43,6 +43,7 @@ def new_run(path):
 def save(folder, step, keep=9, best=None, is_best=False, is_sharded=False):
     """Commit what `Checkpoints.save` would. The shards are written by hand, as real ones need a process group."""
     content = {"format": 1, "step": step, "best": best, "random": [], "parts": {"w": torch.full([64], step)}}
+    content["folder"] = checkpoint_files.DEFAULT_FOLDER
     if is_sharded:
         content |= {"format": 2, "shards": checkpoint_files.new_shards_name(step)}
         (folder / content["shards"]).mkdir(parents=True)

@@ -21,6 +21,7 @@ def returned(rank, signalled=False, **outcome):
     ("hosts", "times", "rank", "host"),
     [
         (["a", "b", "b"], [5, 5, 5], None, None),  # srun was killed.
+        (["a", "a", "a"], [5, 5, 5], None, None),
         (["a", "b", "b"], [5, 4, 4], 1, "b"),
         ([None, None, "b"], [5, 5, 6], None, None),
         (["a", None, None], [6, 6, 5], 2, None),

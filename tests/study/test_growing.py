@@ -185,6 +185,8 @@ def test_options_with_equal_files_are_other_jobs_where_the_config_reads_their_na
     project.run(*app, "net=a", "hydra.sweep.dir=run")
     if is_old_record:
         edit(project, "run/.orchestrate/jobs/0.identity", '"choices"', '"unknown"')
+    project.write("conf/extra/empty.yaml", "# @package _global_")
+    edit(project, "conf/config.yaml", "{net: a}", "{net: a}, {extra: empty}")
     said = project.run("-l", "--into", "run", "net=a,b", "--dry-run").err
     assert "job 0 skipped" in said and "job 1 added" in said
 

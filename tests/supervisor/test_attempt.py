@@ -8,7 +8,7 @@ import pretend
 import pytest
 
 from orchestrate.guard.link import Link
-from orchestrate.runs import hints
+from orchestrate.runs import files, hints
 from orchestrate.runs.records import Collective, Exit, Outcome, Pulse, Sample, State
 from orchestrate.supervisor.allocation import Allocation
 from orchestrate.supervisor.attempt import RunningAttempt
@@ -190,3 +190,19 @@ def test_a_guard_that_is_slow_to_end_its_rank_does_not_take_the_blame_for_a_hang
     verdict = machine.play()
     assert (verdict.failure.rank, verdict.failure.kind, verdict.blames_host) == (1, "hang", False)
     assert machine.terminated == ([] if says_why else [FIRST_GUARD])
+
+
+@pytest.mark.parametrize(("ends_at", "state"), [(2.9, State.STOPPED), (10, State.COMPLETED)])
+def test_a_rank_in_doubt_has_obeyed_only_if_the_scheduler_was_ending_the_job_by_then(tmp_path, ends_at, state):
+    machine = Machine(tmp_path)
+    machine.is_being_ended = lambda: machine.clock.time >= ends_at
+    machine.clock.at(3, lambda: machine.guards[0].end(is_in_doubt=True))
+    machine.clock.at(20, machine.guards[1].end)
+    assert machine.play().state is state and machine.attempt.has_obeyed_scheduler == (state is State.STOPPED)
+
+
+def test_an_outcome_that_a_rank_of_another_run_has_written_is_ignored(tmp_path):
+    machine, stray = Machine(tmp_path), Outcome(1, "ValueError: of the old run", job_key="0.5/0")
+    machine.clock.at(1, lambda: files.write(machine.folder.of_rank(0, "outcome"), stray))
+    machine.clock.at(5, machine.finish)
+    assert machine.play().state is State.COMPLETED

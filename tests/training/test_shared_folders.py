@@ -91,3 +91,18 @@ def test_one_checkpoints_does_not_replace_the_files_of_another_in_silence(become
     orchestrate.Checkpoints(tmp_path / "named", model=model).save(1)
     with pytest.warns(UserWarning, match="step 1 of the first is replaced"):
         orchestrate.Checkpoints(tmp_path / "named", model=other).save(1)
+
+
+def test_a_new_checkpoints_for_each_save_keeps_the_one_best(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    for step, score in enumerate([0.5, 0.9, 0.3, 0.1]):
+        orchestrate.Checkpoints(tmp_path, keep=1, model=model).save(step, score)
+    assert len(os.listdir(tmp_path)) == 2 and torch.load(tmp_path / "best.pt")["step"] == 1
+
+
+def test_checkpoints_that_name_no_folder_and_no_job_are_pruned_as_ever(become, tmp_path):
+    become("old", tmp_path).save(1)
+    content = torch.load(path := tmp_path / "step-000000001.pt")
+    torch.save({key: value for key, value in content.items() if key not in ("folder", "job")}, path)
+    train(become("new", tmp_path), [2, 3])
+    assert steps_in(tmp_path) == [2, 3]
