@@ -139,6 +139,7 @@ def _nvml() -> Any:
         with contextlib.suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
             _opened.nvml = pynvml
+            _close_before_each_fork()
     return getattr(_opened, "nvml", None)
 
 
@@ -149,7 +150,13 @@ def _close_nvml() -> None:
             nvml.nvmlShutdown()
 
 
-os.register_at_fork(before=_close_nvml)
+@functools.cache
+def _close_before_each_fork() -> None:
+    """Python keeps such a hook, and all that its module has imported, past a program's last collection.
+
+    That changes the order in which the program's objects are finalized, so a rank must not get it by importing us.
+    """
+    os.register_at_fork(before=_close_nvml)
 
 
 def _inventory() -> list[list[Gpu]]:

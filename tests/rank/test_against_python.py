@@ -86,6 +86,10 @@ def test_a_third_of_them_in_each_other_way(project, way, is_warm, first):
     compare(project, way, is_warm, range(30, 36), slice(first, None, 3))
 
 
+def test_nothing_of_ours_keeps_a_module_alive_that_holds_an_unclosed_file(project):
+    compare(project, "script", False, [13, 27], slice(-2, None))
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("way", "is_warm"), [*itertools.product(["script", "module", "app"], [True, False]), ("exec", False)]
