@@ -99,6 +99,7 @@ def test_each_way_warm_and_cold(project, way, is_warm):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("way", ["script", "app"])
 def test_many_generated_programs(project, way):
     compare(project, way, True, range(100, 400))
