@@ -48,4 +48,7 @@ def test_a_task_that_dies_on_one_node_fails_the_job_and_no_other_rank_is_blamed(
     said = project.run("-g", "--nodes=2", *wrapped(project, FAILS_ON_NODE_2, awaited), code=1).err
     (job,) = project.jobs()
     assert (job["state"], job["failure"]["rank"], job["failure"]["message"]) == ("failed", rank, message)
-    assert "no such image" in said and "excluded" not in said
+    assert "node2: task 1: Exited with exit code 3" in said and "excluded" not in said
+    # srun may drop a task's last words as it ends the step. Whatever has reached the log must be quoted.
+    (log,) = project.path.glob("outputs/*/*/.submitit/*/*_log.err")
+    assert ("no such image" in said) == ("no such image" in log.read_text())
