@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from orchestrate.runs.records import Attempt, Job, Size
 from orchestrate.util import gpus, system
-from orchestrate.util.environment import AGENT_STORE, CORES, LOCAL_RANK, OWN_GPUS
+from orchestrate.util.environment import AGENT_STORE, CHECK_RESUME, CORES, LOCAL_RANK, OWN_GPUS
 
 
 def own_gpus(node_gpus: list[str], size: Size, local_rank: int) -> list[str]:
@@ -43,6 +43,7 @@ def for_rank(inherited: Mapping[str, str], job: Job, attempt: Attempt, rank: int
         LOCAL_RANK: local_rank,
         OWN_GPUS: ",".join(own),
         CORES: cores,
+        CHECK_RESUME: job.settings.check_resume,
     }
     if node_gpus:
         env[gpus.variable(inherited)] = ",".join(visible)

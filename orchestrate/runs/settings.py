@@ -77,6 +77,7 @@ class Settings:
     warm_start: bool = True
     wrapper: str | None = None
     frameworks: bool = True
+    check_resume: bool = True
     patches_off: list[str] | None = None
     tracker: str | None = _one_of(None, "wandb", "mlflow")
     notify: str | None = None
