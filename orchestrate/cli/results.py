@@ -55,6 +55,11 @@ def _print(text: str) -> None:
     Screen(is_the_result=True).table(text, "out")
 
 
+def _say_warnings(jobs: list[report.Row]) -> None:
+    for line in tables.warnings(jobs):
+        Screen().say(line)
+
+
 def _runs(words: list[str]) -> list[RunFolder]:
     runs = {}
     for word in words or [None]:  # type: ignore[list-item]
@@ -159,7 +164,9 @@ def _about(run: RunFolder) -> dict[str, Any]:
 
 @verb("print the history of all metrics, as CSV or JSON", RUNS, _FORMAT)
 def do_metrics(options: argparse.Namespace) -> int:
-    rows = frames.history([row for run in _runs(options.runs) for row in report.rows(run)])
+    jobs = [row for run in _runs(options.runs) for row in report.rows(run)]
+    _say_warnings(jobs)
+    rows = frames.history(jobs)
     if options.json:
         finite = [{k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in r.items()} for r in rows]
         print(json.dumps(finite))
@@ -196,6 +203,7 @@ def do_plot(options: argparse.Namespace) -> int:
         options.runs, smooth = [options.smooth, *options.runs], float(_SMOOTHING)
     runs, over = _runs_and_keys(options)
     jobs, output = [row for run in runs for row in report.rows(run)], options.output and Path(options.output)
+    _say_warnings(jobs)
     _print(plain(shown(plot.draw(runs, jobs, options.metric, output, over, smooth))))
     return 0
 

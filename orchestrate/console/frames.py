@@ -26,9 +26,9 @@ def table(jobs: list[Row]) -> list[Row]:
         row |= _metrics(job["metrics"], keys)
         row |= {f"{name}.step": job["steps"][name] for name in job["metrics"] if "steps" in job}
         failure = job["failure"] and job["failure"]["message"]
-        rows.append(
-            row | _flat("result", job["result"]) | {"failure": failure} | {n: job[n] for n in ("seconds", "dir")}
-        )
+        row |= _flat("result", job["result"])
+        row |= {"failure": failure, "seconds": job["seconds"], "dir": job["dir"], "job.warnings": _warnings(job)}
+        rows.append(row)
     columns = dict.fromkeys(name for row in rows for name in row)
     return [columns | row for row in rows]
 
@@ -51,9 +51,13 @@ def groups(found: list[Row]) -> list[Row]:
         | {"completed": group["completed"]}
         | _metrics(group["metrics"], keys)
         | {f"{name}.deviation": value for name, value in group["deviations"].items()}
-        | {"group.note": group["note"]}
+        | {"group.note": group["note"], "group.warnings": _warnings(group)}
         for group, lead in zip(found, leads, strict=True)
     ]
+
+
+def _warnings(row: Row) -> str | None:
+    return "; ".join(row["warnings"]) or None
 
 
 def history(jobs: list[Row]) -> list[Row]:

@@ -1,7 +1,7 @@
 """`--group`: the jobs that differ only in some keys, with their means and what a reader must know about those."""
 
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from orchestrate.console import distinctions, report
@@ -62,9 +62,20 @@ def means(jobs: list[Row], over: str) -> list[Row]:
                 "metrics": averages,
                 "deviations": {name: statistics.stdev(each) for name, each in whole.items() if len(each) > 1},
                 "note": caveats(members, done) or None,
+                "warnings": _warnings(done),
+                "diverged": sorted({name for row in members for name in row["diverged"]}),
             }
         )
     return found
+
+
+def _warnings(jobs: list[Row]) -> list[str]:
+    """Return each of the jobs' warnings once, with the numbers of those that have it."""
+    numbers = defaultdict(list)
+    for row in jobs:
+        for text in row["warnings"]:
+            numbers[text].append(row["number"])
+    return [f"{numbered('job', each)}: {text}" for text, each in numbers.items()]
 
 
 def caveats(members: list[Row], used: list[Row]) -> str:
@@ -72,6 +83,8 @@ def caveats(members: list[Row], used: list[Row]) -> str:
     numbers = {row["number"] for row in used}
     left_out = Counter(row["state"] for row in members if row["number"] not in numbers)
     notes = [f"leaves out {count} {state} job{'s' if count > 1 else ''}" for state, count in left_out.items()]
+    if lost := [row["number"] for row in members if row["diverged"] and row["number"] not in numbers]:
+        notes.append(f"{numbered('job', lost)} diverged")
     if names := _changed_files(used):
         more = ", ..." if len(names) > _MOST_FILES_NAMED else ""
         notes.append(f"mixes code versions ({', '.join(names[:_MOST_FILES_NAMED])}{more})")

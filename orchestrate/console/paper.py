@@ -13,7 +13,9 @@ from orchestrate.runs.records import State
 from orchestrate.util.words import plain
 
 _BETTER_IF_LOWER = {"loss", "error", "err", "perplexity", "ppl", "mse", "rmse", "mae", "nll", "wer", "cer", "fid"}
-_BETTER_IF_HIGHER = {"acc", "accuracy", "reward", "return", "score", "f1", "auc", "bleu", "recall", "iou", "psnr"}
+_BETTER_IF_HIGHER = {"acc", "accuracy", "reward", "f1", "auc", "auroc", "bleu", "recall", "iou", "miou", "psnr"}
+# These say where a metric was measured. Any other word, such as `neg`, may turn its meaning round.
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "epoch", "step"}
 _DIGITS_OF_DEVIATION, _DIGITS_ALONE, _MOST_DIGITS = 2, 4, 8
 _PLAIN_EXPONENTS = range(-4, 7)
 _IN_LATEX = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
@@ -56,9 +58,12 @@ def table(rows: list[Row], style: Style, names: Sequence[str], aims: Mapping[str
 
 def aim_by_name(name: str) -> str | None:
     """Return whether the usual meaning of a metric's name makes its `min` or its `max` the best, if it has one."""
-    words = set(re.findall(r"f1|[a-z]+", name.lower()))
-    aims = [aim for aim, known in (("min", _BETTER_IF_LOWER), ("max", _BETTER_IF_HIGHER)) if words & known]
-    return aims[0] if len(aims) == 1 else None
+    words = [word for word in re.split(r"[_/. ]", name.lower()) if word not in _SPLITS]
+    if len(words) != 1:
+        return None
+    if words[0] in _BETTER_IF_LOWER:
+        return "min"
+    return "max" if words[0] in _BETTER_IF_HIGHER else None
 
 
 def _labels(rows: list[Row]) -> list[list[str]]:
@@ -77,16 +82,20 @@ def _labels(rows: list[Row]) -> list[list[str]]:
 
 def _note(row: Row) -> str:
     if "jobs" in row:
-        return row["note"] or ""
-    return "" if row["state"] == State.COMPLETED else str(row["state"])
+        parts = [row["note"]]
+    else:
+        parts = [None if row["state"] == State.COMPLETED else row["state"]]
+    return "; ".join(filter(None, [*parts, *row["warnings"]]))
+
+
+def _may_win(row: Row, value: object) -> bool:
+    """The best value of a job that went on to diverge is no result that a reader could use."""
+    return report.is_finite(value) and row.get("state", State.COMPLETED) == State.COMPLETED and not row["diverged"]
 
 
 def _column(rows: list[Row], style: Style, name: str, aim: str | None) -> list[str]:
     values = [report.value_of(row, name) for row in rows]
-    may_win = [
-        report.is_finite(value) and row.get("state", State.COMPLETED) == State.COMPLETED
-        for row, value in zip(rows, values, strict=True)
-    ]
+    may_win = list(map(_may_win, rows, values))
     rivals = [value for value, is_rival in zip(values, may_win, strict=True) if is_rival]
     best = (min if aim == "min" else max)(rivals) if aim and rivals else None
     cells = [style.text(plain(name)) + style.arrows.get(aim or "", "")]

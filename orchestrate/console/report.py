@@ -32,6 +32,7 @@ def rows(run: RunFolder, at: str | None = None) -> list[Row]:
     """
     choose = _chooser(at) if at else None
     jobs = [row_of(run, status) for status in statuses(run)]
+    _warn_of_shared_folders(jobs)
     if at and choose:
         for row in jobs:
             points = choose(run.metrics(row["number"]))
@@ -41,6 +42,14 @@ def rows(run: RunFolder, at: str | None = None) -> list[Row]:
         if aim and metric_names(jobs):
             require_metric(jobs, name)
     return jobs
+
+
+def _warn_of_shared_folders(jobs: list[Row]) -> None:
+    started = [row for row in jobs if row["attempts"]]
+    sharers = Counter(row["dir"] for row in started)
+    for row in started:
+        if sharers[row["dir"]] > 1:
+            row["warnings"].append("it shares its folder with another job, and may have taken that one's files")
 
 
 def statuses(run: RunFolder) -> list[JobStatus]:
@@ -99,6 +108,8 @@ def row_of(run: RunFolder, status: JobStatus) -> Row:
     ran = [folder for folder in status.attempts if folder.has_started()]
     attempt = status.attempt or (ran[-1].read() if ran else None)
     latest = metrics.latest(run.metrics(job.number)) if status.attempts or verdict else {}
+    is_suspect = any(isinstance(value, float) and not is_finite(value) for value in latest.values())
+    diverged = metrics.diverged(run.metrics(job.number)) if is_suspect else []
     seconds, note = None, status.reason
     if attempt and verdict and verdict.time:
         seconds = round(verdict.time - attempt.started, 1)
@@ -119,13 +130,31 @@ def row_of(run: RunFolder, status: JobStatus) -> Row:
         "logs": str(ran[-1].path) if ran else None,
         "slurm_id": job.handle or (attempt.handle if attempt and job.pool else None),
         "note": note or None,
-        "warnings": verdict.warnings if verdict else [],
+        "warnings": _warnings(run, status, diverged),
+        "diverged": diverged,
         "usage": usage.of(job, verdict),
         "run": str(run.path),
         "parent": job.parent,
         "parent_overrides": job.parent_overrides,
         "launch": None if _ran_later_code(run, job) else job.launch,
     }
+
+
+def _warnings(run: RunFolder, status: JobStatus, diverged: list[str]) -> list[str]:
+    """A job's numbers may come from all its attempts since it last started anew, so their warnings all count."""
+    found = list(status.verdict.warnings) if status.verdict else []
+    if diverged:
+        found.append(f"it diverged: {', '.join(diverged)} ended as NaN or infinite")
+    if len(status.attempts) < 2:
+        return found
+    cut = metrics.cut_by_reruns(run.metrics(status.job.number))
+    if cut.may_mix_code:
+        found.append("its metrics include those of an earlier attempt, which ran other code")
+    earlier: dict[str, int] = {}
+    for folder in status.attempts:
+        if folder.number >= cut.first_attempt and (verdict := folder.verdict()):
+            earlier |= {text: folder.number for text in verdict.warnings if text not in found}
+    return found + [f"in attempt {number}, {text}" for text, number in earlier.items()]
 
 
 def _ran_later_code(run: RunFolder, job: Job) -> bool:

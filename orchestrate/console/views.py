@@ -61,6 +61,4 @@ class View:
         said = [report.name_and_aim(word) for word in (*self.metrics, self.at or "")]
         said += [(search.metric, "max" if search.maximizes else "min") for run in runs if (search := run.search())]
         said.append((name, paper.aim_by_name(name)))
-        if self.at in ("min", "max"):
-            said.append((name, self.at))
         return next((aim for metric, aim in said if metric == name and aim), None)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orchestrate.runs import files, splicing
+from orchestrate.runs import files, reruns, splicing
 from orchestrate.runs.splicing import Row
 
 _CHUNK = 1 << 16
@@ -34,10 +34,28 @@ def file_of(folder: Path, rank: int) -> Path:
 
 def latest(folder: Path) -> dict[str, Any]:
     """Return the latest value of each metric. Where several ranks log a name, the lowest counts."""
+    if reruns.recorded(folder):  # The summary knows nothing of those.
+        return {name: row["metrics"][name] for _, name, row in _values(folder)}
     merged: dict[str, Any] = {}
     for _, values in sorted(_summarise(folder).values.items(), key=lambda item: -int(item[0])):
         merged.update(values)
     return merged
+
+
+def cut_by_reruns(folder: Path) -> reruns.Cut:
+    if not (found := reruns.recorded(folder)):
+        return reruns.Cut()
+    return reruns.cut(found, (row for rank in ranks_in(folder) for row in _all_rows(file_of(folder, rank))))
+
+
+def diverged(folder: Path) -> list[str]:
+    """Return the metrics that have had a finite value, and have ended as NaN or infinite."""
+    names = []
+    for name, values in _series(folder).items():
+        numbers = [value for value in values.values() if isinstance(value, _NUMBERS)]
+        if any(map(math.isfinite, numbers)) and not math.isfinite(numbers[-1]):
+            names.append(name)
+    return names
 
 
 def save_summary(folder: Path) -> None:
@@ -138,9 +156,10 @@ def _series(folder: Path) -> dict[str, dict[Any, Any]]:
 
 def _values(folder: Path) -> Iterator[tuple[Any, str, dict[str, Any]]]:
     """Yield the step, name and row of each value, the lowest rank's last. Calls without a step are numbered."""
+    cut = cut_by_reruns(folder)
     for rank in reversed(ranks_in(folder)):
         counts: Counter[str] = Counter()
-        for row in _spliced(file_of(folder, rank)):
+        for row in _spliced(file_of(folder, rank), cut):
             for name in row["metrics"]:
                 if (step := row["step"]) is None:
                     step = counts[name]
@@ -148,8 +167,10 @@ def _values(folder: Path) -> Iterator[tuple[Any, str, dict[str, Any]]]:
                 yield step, name, row
 
 
-def _spliced(path: Path) -> Iterator[Row]:
+def _spliced(path: Path, cut: reruns.Cut) -> Iterator[Row]:
     """Most files are of one attempt and one fit, and are parsed only once."""
+    if cut != reruns.Cut():
+        return map(splicing.Splice(map(cut.apply, _all_rows(path))).apply, map(cut.apply, _all_rows(path)))
     first = _SOURCE.search(files.read_bytes(path, 0, _CHUNK))
     if first and all(lines.count(first[0]) > lines.count(b"\n") for lines, _ in _lines(path, 0) if lines):
         return _all_rows(path)
@@ -188,7 +209,7 @@ def _update(summary: Summary, rank: str, path: Path) -> None:
         summary.offsets[rank] = end
     if attempts != earlier and len(set(attempts.values())) > 1:
         values = {}
-        for row in _spliced(path):
+        for row in _spliced(path, reruns.Cut()):
             values.update(row["metrics"])
     if attempts:
         summary.values[rank], summary.attempts[rank] = values, attempts

@@ -9,7 +9,7 @@ import socket
 import time
 from dataclasses import asdict, replace
 
-from orchestrate.runs import files, hints, ledger, metrics, stall, verdicts
+from orchestrate.runs import files, hints, ledger, metrics, reruns, stall, verdicts
 from orchestrate.runs.folder import JOB_ID, AttemptFolder, RunFolder
 from orchestrate.runs.records import Attempt, Job, State, Stop, Verdict
 from orchestrate.supervisor import store
@@ -75,6 +75,7 @@ class RunningAttempt:
             with contextlib.suppress(OSError):  # The rank will meet the same error, and report it.
                 shared.mkdir(parents=True, exist_ok=True)
         ledger.begin(folder, record, has_growth=allocation.has_distant_console)
+        reruns.note(run, job, folder.number, earlier, run.path / dir)
 
     @property
     def stop(self) -> Stop | None:

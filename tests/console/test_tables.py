@@ -15,7 +15,8 @@ from made_runs import add_job, add_launch, make_run, verb
 from matplotlib.figure import Figure
 
 from orchestrate.console import paper
-from orchestrate.runs import find
+from orchestrate.runs import files, find
+from orchestrate.runs.records import State, Verdict
 from orchestrate.util.errors import Refused
 
 METRICS = ["val_loss", "test_acc", "reward"]
@@ -129,10 +130,10 @@ def test_a_table_for_a_paper_keeps_text_as_text_and_has_the_best_in_bold(capsys)
     run = make_run("paper")
     for note, base in (("'[a] & b_c | *50%*'", 1), ("d", 2)):
         for seed in range(2):
-            values = {"val_loss": base + seed / 10, "top_acc": base / 4, "odd": 1000 * base + 180 * seed}
+            values = {"val_loss": base + seed / 10, "val_acc": base / 4, "odd": 1000 * base + 180 * seed}
             add_job(run, [f"+note={note}", f"+seed={seed}"], [(1, values)])
     assert verb("status", "--group", "--markdown").splitlines() == [
-        "| note | n | val_loss ↓ | top_acc ↑ | odd |",
+        "| note | n | val_loss ↓ | val_acc ↑ | odd |",
         "| --- | --: | --: | --: | --: |",
         r"| \[a\] & b_c \| \*50%\* | 2 | **1.050 ± 0.071** | 0.25 ± 0 | 1090 ± 127 |".replace("&", r"\&"),
         "| d | 2 | 2.050 ± 0.071 | **0.5 ± 0** | 2090 ± 127 |",
@@ -144,6 +145,60 @@ def test_a_table_for_a_paper_keeps_text_as_text_and_has_the_best_in_bold(capsys)
         r"{[}a] \& b\_c \textbar{} {*}50\%{*} & 2 & 1090 $\pm$ 127 & 1.050 $\pm$ 0.071 \\",
         r"d & 2 & \textbf{2090 $\pm$ 127} & \textbf{2.050 $\pm$ 0.071} \\",
     ]
+
+
+def bold_rows(*flags):
+    return [number for number, line in enumerate(verb("status", "--markdown", *flags).splitlines()[2:]) if "**" in line]
+
+
+@pytest.mark.parametrize(
+    "name", ["neg_mean_squared_error", "brier_score", "score", "neg_loss", "accuracy_drop", "-loss", "loss_scale"]
+)
+def test_no_direction_is_guessed_from_a_part_of_a_name_or_from_the_point_that_is_shown(name):
+    run = make_run("names")
+    for value in (1, 2):
+        add_job(run, [f"+n={value}"], [(0, {name: value})])
+    assert bold_rows() == []
+    assert bold_rows("--at=max") == []
+    assert bold_rows(f"--metrics={name}:max") == [1]
+    assert bold_rows(f"--at={name}:min") == [0]
+
+
+def test_a_known_name_has_its_direction_on_any_split():
+    aims = map(paper.aim_by_name, ["Loss/train", "eval_loss", "train_loss_epoch", "val/acc", "test_F1"])
+    assert list(aims) == ["min", "min", "min", "max", "max"]
+
+
+@pytest.mark.parametrize(("end", "state"), [(math.nan, "completed"), (math.inf, "completed"), (math.nan, "failed")])
+def test_a_setting_that_diverged_is_never_bold(end, state):
+    run = make_run("diverged")
+    for seed in range(2):
+        add_job(run, ["+lr=0.1", f"+seed={seed}"], [(0, {"loss": 3, "acc": 0.5, "unused": math.nan})])
+    add_job(run, ["+lr=1", "+seed=0"], [(0, {"loss": 2, "acc": 0.6})])
+    add_job(run, ["+lr=1", "+seed=1"], [(0, {"loss": 1, "acc": 0.9}), (1, {"loss": end})], state)
+    for at in ("min", "last", "loss:min"):
+        assert bold_rows("--group", f"--at={at}") == [0]
+        assert bold_rows(f"--at={at}") == [2]
+        assert "diverged" in verb("status", "--markdown", "--group", f"--at={at}").splitlines()[-1]
+
+
+@pytest.mark.parametrize("grouping", [[], ["--group"]])
+@pytest.mark.parametrize("style", ["--markdown", "--latex", "--csv"])
+def test_every_table_has_the_warnings_of_every_attempt(style, grouping):
+    run = make_run("warned")
+    add_job(run, ["+seed=0"], [(0, {"loss": 1})], warnings=["the last is amiss"])
+    add_job(run, ["+seed=1"], [(0, {"loss": 1})], "stopped", warnings=["the first is amiss"], again=True)
+    files.create_folder(run.attempt(1, 1).path, {"verdict.json": Verdict(State.COMPLETED)})
+    said = verb("status", style, *grouping)
+    assert "the last is amiss" in said
+    assert "in attempt 0, the first is amiss" in said
+
+
+def test_jobs_that_share_a_folder_say_so_in_the_table_and_beside_their_history(project):
+    script = project.write("s.py", "import orchestrate\norchestrate.log(loss=1)")
+    project.run("-l", "--script", script, "+n=0,1", "hydra.sweep.subdir=one")
+    assert project.run("status", "--csv").out.count("shares its folder") == 2
+    assert "jobs 0-1: it shares its folder" in project.run("metrics").err
 
 
 @pytest.mark.parametrize(
