@@ -15,6 +15,7 @@ from typing import Any
 
 import omegaconf
 from hydra._internal import config_loader_impl as impl
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.core_plugins import basic_sweeper
 from hydra._internal.hydra import Hydra
 from hydra.core.config_store import ConfigNode, ConfigStore
@@ -200,6 +201,16 @@ def callers_of_main() -> list[FrameType] | None:
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("hydra.main", "decorated_main"):
             return frames[depth + 1 :]
     return None
+
+
+def mark_as_single_run(context: Any) -> None:
+    """Note in what the ranks are sent that Hydra by itself would have made a run of this launch, and no multirun."""
+    context.callbacks.of_single_run = True
+
+
+def run_callbacks(context: Any) -> Any:
+    """Return the callbacks on which to call `on_run_start` and `on_run_end`. A multirun has none."""
+    return context.callbacks if getattr(context.callbacks, "of_single_run", False) else Callbacks()
 
 
 def is_basic_sweeper(target: str) -> bool:

@@ -5,10 +5,12 @@ import functools
 from typing import Any
 
 from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from orchestrate.runs.settings import Settings
 
-_DEFAULTS = {"slurm": {"timeout_min": 60}}
+# These are filled in after composing, as a config that sets the same value could not otherwise be told apart.
+_LATE_DEFAULTS = {"slurm": {"timeout_min": 60}}
 
 
 @functools.cache
@@ -17,11 +19,22 @@ def of(backend: str) -> Any:
     keys: list[Any] = [("_target_", str, f"hydra_plugins.orchestrate_launcher.{backend.title()}Launcher")]
     for key in dataclasses.fields(Settings):
         factory: Any = key.default_factory
-        default = _DEFAULTS.get(backend, {}).get(key.name, key.default)
-        keys.append((key.name, key.type, dataclasses.field(default=default, default_factory=factory)))
+        keys.append((key.name, key.type, dataclasses.field(default=key.default, default_factory=factory)))
     schema = dataclasses.make_dataclass(f"{backend.title()}Settings", keys, bases=(SlurmQueueConf,))
     schema.__module__ = __name__
     return schema
+
+
+def fill_late_defaults(launcher: DictConfig, backend: str) -> list[str]:
+    """Give a job's `hydra.launcher` the defaults that its schema lacks. Return those keys that it has set itself."""
+    chosen = []
+    for key, default in _LATE_DEFAULTS.get(backend, {}).items():
+        if launcher.get(key) is None:
+            with read_write(launcher):
+                OmegaConf.update(launcher, key, default, force_add=True)
+        else:
+            chosen.append(key)
+    return chosen
 
 
 def __getattr__(name: str) -> Any:

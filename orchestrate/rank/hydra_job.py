@@ -1,4 +1,4 @@
-"""Runs a composed job through Hydra in the rank. Only rank 0 writes Hydra's files and fires its callbacks."""
+"""Runs a composed job through Hydra in the rank. Only rank 0 writes `.hydra/` and fires the job callbacks."""
 
 import contextlib
 import dataclasses
@@ -14,15 +14,14 @@ from typing import Any
 import hydra.utils
 from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
 from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
 
-from orchestrate.hydra import hydra_hooks, omegaconf_hooks
+from orchestrate.hydra import config_classes, hydra_hooks, omegaconf_hooks
 from orchestrate.hydra.arguments import RESOLVERS, Nothing
+from orchestrate.rank import job_log
 from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job
-from orchestrate.util import caveats, environment, pickling
-from orchestrate.util.patching import patched
+from orchestrate.util import caveats, environment
 from orchestrate.util.words import literal
 
 
@@ -101,6 +100,7 @@ def run(
     `task_function` is None where the program could not be run again, and the task comes pickled.
     """
     same_program = task_function is not None
+    config_classes.programs_entries()
     state, context, pickled_task = _unpickle(run.launch(job.launch).state)
     hydra_hooks.restore_state(state)
     config, targets = load_config(run, job)
@@ -111,6 +111,8 @@ def run(
     folder = run.attempt(job.number, int(os.environ[environment.ATTEMPT]))
     first = os.environ.get("RANK", "0") == "0"
     function = task_function or pickled_task
+    run_callbacks = hydra_hooks.run_callbacks(context)
+    run_callbacks.on_run_start(config=config, config_name=config.hydra.job.config_name)
 
     setting_up = contextlib.ExitStack()
     setting_up.enter_context(omegaconf_hooks.faster())
@@ -119,7 +121,11 @@ def run(
         setting_up.callback(gc.enable)
     if not first:
         context = dataclasses.replace(context, callbacks=type(context.callbacks)())
-        _leave_files_to_rank_zero(config)
+        config.hydra.output_subdir = None
+    if job.size.ranks > 1:
+        job_log.append_only(config)
+    if job.size.nodes > 1:
+        setting_up.callback(job_log.lock_each_write)
 
     def recorded(cfg: DictConfig) -> Any:
         setting_up.close()
@@ -131,6 +137,7 @@ def run(
 
     recorded.__wrapped__ = function  # type: ignore[attr-defined]
     returned = run_job(recorded, config, "hydra.runtime.output_dir", None, hydra_context=context)
+    run_callbacks.on_run_end(config=config, config_name=config.hydra.job.config_name, job_return=returned)
     if first:
         _save(folder, returned, same_program)
     if returned.status is JobStatus.COMPLETED:
@@ -141,29 +148,10 @@ def run(
     return 1
 
 
-def _leave_files_to_rank_zero(config: DictConfig) -> None:
-    config.hydra.output_subdir = None
-    logging: Any = OmegaConf.to_container(config.hydra, resolve=False)["job_logging"]  # type: ignore[call-overload, index]
-    for name, handler in ((logging or {}).get("handlers") or {}).items():
-        if "filename" in handler and _is_same_for_all_ranks(config, config.hydra.job_logging.handlers[name]):
-            config.hydra.job_logging.handlers[name].filename = os.devnull
-
-
-def _is_same_for_all_ranks(config: DictConfig, handler: DictConfig) -> bool:
-    """Return whether a log's name is sure not to depend on the rank, through any number of other keys."""
-    with hydra_hooks.current_config(config), hydra_hooks.only_standard_resolvers():
-        try:
-            name = handler.filename
-            with patched(os, "environ", environment.without_stale(os.environ)):
-                return bool(handler.filename == name)
-        except OmegaConfBaseException:
-            return False
-
-
 def _save(folder: AttemptFolder, returned: JobReturn, same_program: bool) -> None:
     """Rank 0's return value or exception, for the sweeper. The launcher has the configs."""
     try:
-        data = pickling.dumps(dataclasses.replace(returned, cfg=None, hydra_cfg=None), same_program)
+        data = config_classes.dumps(dataclasses.replace(returned, cfg=None, hydra_cfg=None), same_program)
     except Exception as error:  # A __reduce__ may raise anything.
         if returned.status is not JobStatus.COMPLETED:
             return

@@ -43,6 +43,8 @@ class SweepLauncher:
             self._intake = intake = Intake(self._request, self._backend, self._known, self._origins, hydras)
             points = self._points(config)
             self._is_sweep = points is None or len(points) * intake.sweeps > 1 or bool(self._request.into)
+            if self._request.app and not self._is_sweep:
+                hydra_hooks.mark_as_single_run(hydra_context)
             self.run = intake.open(lambda: self._begin(points))
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:

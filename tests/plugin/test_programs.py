@@ -82,7 +82,7 @@ def test_a_programs_set_up_is_in_effect_in_every_rank(project, way):
     assert done.out.count("after main") == 1 and "\x1b[" in done.out
     assert (project.path / "calls").read_text() == "start end"
     (log,) = (project.path / project.jobs()[0]["dir"]).glob("*.log")
-    assert log.read_text().count("logged by") == 1
+    assert log.read_text().count("logged by") == 2
 
 
 @pytest.mark.skipif(hydra.__version__ >= "1.4", reason="Hydra 1.4 has dropped the older bases")

@@ -1,6 +1,7 @@
 """What a rank's program is given: its variables, its flags, its log file and the files that its arguments name."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -42,10 +43,9 @@ def test_each_rank_writes_a_log_whose_name_holds_the_rank_in_any_way(project):
     name = "hydra.job_logging.handlers.file.filename='${hydra.runtime.output_dir}/${${case}}.log'"
     app = project.app("logging.warning(f'from {rank}')", top)
     project.run("-l", "-n2", "--app", app, *keys, name, "+case=by_key,by_resolver,same")
-    logs = {path.name: path.read_text().split("- ")[1:] for path in project.path.glob("outputs/*/*/*/*.log")}
+    logs = {path.name: sorted(re.findall(r"from (\d)", path.read_text())) for path in project.path.glob("**/*.log")}
     logs.pop("queue.log")
-    expected = {"k0.log": 0, "k1.log": 1, "r0.log": 0, "r1.log": 1, "frank.log": 0}
-    assert logs == {name: [f"from {rank}\n"] for name, rank in expected.items()}
+    assert logs == {"k0.log": ["0"], "k1.log": ["1"], "r0.log": ["0"], "r1.log": ["1"], "frank.log": ["0", "1"]}
 
 
 def test_a_hydra_program_takes_its_own_flags_after_two_dashes(project):

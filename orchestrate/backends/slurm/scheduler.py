@@ -11,6 +11,7 @@ from pathlib import Path
 
 from orchestrate.runs import files
 from orchestrate.runs.records import Job, Size
+from orchestrate.runs.settings import Settings
 from orchestrate.util import environment, gpus
 from orchestrate.util.errors import Refused
 
@@ -212,7 +213,8 @@ def minutes_of(job: Job) -> int:
 
 def warning_s(job: Job) -> int:
     """Return how long before its limit a job is warned. The usual two minutes would be most of a short limit."""
-    share = 2 if "signal_delay_s" in job.typed else 4
+    is_chosen = "signal_delay_s" in job.typed or job.settings.signal_delay_s != Settings.signal_delay_s
+    share = 2 if is_chosen else 4
     return min(job.settings.signal_delay_s, minutes_of(job) * 60 // share)
 
 

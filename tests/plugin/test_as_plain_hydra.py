@@ -1,0 +1,64 @@
+"""A Hydra program gets in a rank what it gets under plain `python`, or under torchrun."""
+
+import fcntl
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from harness import wait_for
+
+CALLBACK = """
+from hydra.experimental.callback import Callback
+
+class Tell(Callback):
+    def on_run_start(self, config, config_name, **_):
+        config.n += 10
+        print("run starts")
+
+    def on_job_start(self, **_):
+        print("job starts")
+
+    def on_run_end(self, config, job_return, **_):
+        print("run ends as", job_return.status.name)
+"""
+TELL = "+hydra.callbacks.tell._target_=__main__.Tell"
+
+
+@pytest.mark.parametrize("n", [0, 1])
+def test_a_lone_job_fires_the_callbacks_of_a_run(project, n):
+    launch = [project.app("print(cfg.n)\nassert cfg.n == 10", CALLBACK), f"+n={n}", TELL]
+    plain = project.python(*launch, env={"RANK": "0"}, code=n).out
+    assert project.run("-l", "--app", *launch, code=n).out.replace("[rank 0] ", "") == plain
+
+
+def test_every_rank_has_what_on_run_start_changes_and_a_sweep_has_no_such_call(project):
+    app = project.app("print(cfg.n)", CALLBACK)
+    assert "[rank 1] 10" in project.run("-l", "-n2", "--app", app, "+n=0", TELL).out
+    assert "run starts" not in project.run("-l", "--app", app, "+n=0,1", TELL).out
+
+
+@pytest.mark.parametrize("mode", ["a", "w"])
+def test_every_rank_reaches_the_jobs_log(project, mode):
+    app = project.app("for line in range(50):\n    logging.warning('rank %d line %d', rank, line)", "import logging")
+    project.run("-l", "-n3", "--app", app, f"+hydra.job_logging.handlers.file.mode={mode}")
+    lines = Path(project.jobs()[0]["dir"], "app.log").read_text().splitlines()
+    expected = [f"rank {rank} line {line}" for rank in range(3) for line in range(50)]
+    assert sorted(line.partition(" - ")[2] for line in lines) == sorted(expected)
+
+
+def test_a_job_on_several_nodes_locks_its_log_for_each_line(project):
+    script = """
+        import logging
+        from orchestrate.rank import job_log
+        logging.basicConfig(filename="job.log", format="%(message)s")
+        job_log.lock_each_write()
+        logging.warning("second")
+    """
+    with (project.path / "job.log").open("a") as log:
+        fcntl.lockf(log, fcntl.LOCK_EX)
+        rank = project.spawn(sys.executable, project.write("s.py", script))
+        wait_for(lambda: re.search(rf"-> POSIX +\w+ +WRITE {rank.pid} ", Path("/proc/locks").read_text()))
+        log.write("first\n")
+    rank.ends()
+    assert (project.path / "job.log").read_text() == "first\nsecond\n"
