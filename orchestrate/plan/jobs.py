@@ -16,7 +16,7 @@ from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 
 from orchestrate.backends import sizes
 from orchestrate.backends.protocol import Backend, Sizing
-from orchestrate.hydra import hydra_hooks, omegaconf_hooks
+from orchestrate.hydra import config_classes, hydra_hooks, omegaconf_hooks, schema
 from orchestrate.hydra.omegaconf_hooks import raw
 from orchestrate.plan import built_in, explain, identity, scripts
 from orchestrate.plan.parents import Parent
@@ -25,7 +25,7 @@ from orchestrate.rank import hydra_job
 from orchestrate.runs.folder import JOB_ID, RunFolder
 from orchestrate.runs.records import Identity, Job, Program, Size
 from orchestrate.runs.settings import Settings
-from orchestrate.util import gpus, patching, pickling
+from orchestrate.util import gpus, patching
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import key_of, literal
 
@@ -135,11 +135,12 @@ class Planner:
         found = dict(built_in.targets(known_as.config)) if self._source.is_built_in else {}
         # The user's task comes first.
         targets = [found[key] for key in sorted(found, key=lambda key: key != "task._target_")]
-        pickled = pickling.dumps((config, targets), same_program=self._program.kind != "function")
+        pickled = config_classes.dumps((config, targets), same_program=self._program.kind != "function")
         return Planned(replace(job, task=str(found.get("task._target_", ""))), pickled, known_as, arguments)
 
     def _job(self, config: DictConfig, overrides: list[str], number: int, count: int) -> Job:
         hydra = config.hydra
+        chosen = schema.fill_late_defaults(hydra.launcher, self._backend.name)
         given: Any = OmegaConf.to_container(hydra.launcher, resolve=True, throw_on_missing=True)
         given.setdefault("name", hydra.job.name)
         given["submitit_folder"] = self._within_run(given.get("submitit_folder", self._run.path / ".submitit/%j"))
@@ -159,7 +160,7 @@ class Planner:
         if gpus.named(env) or set(gpus.VARIABLES).intersection(late_env):
             self._note(_NAMED_HERE if gpus.named(env) and self._backend.runs_on_this_machine else _NAMED_BLINDLY)
         dir = self._within_run(os.path.join(str(hydra.sweep.dir), str(hydra.sweep.subdir)))
-        typed = self._typed_keys(overrides)
+        typed = [*self._typed_keys(overrides), *chosen]
         return Job(number, overrides, dir, self._backend.name, size, settings, env, typed=typed, late_env=late_env)
 
     def _check_gpus(self, settings: Settings, size: Size) -> None:

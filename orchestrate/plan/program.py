@@ -10,13 +10,12 @@ from typing import Any
 
 from hydra.types import HydraContext
 
-from orchestrate.hydra import hydra_hooks
+from orchestrate.hydra import config_classes, hydra_hooks
 from orchestrate.plan.snapshot import Again, Snapshot
 from orchestrate.rank.program import task_name
 from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Program, Provenance
-from orchestrate.util import pickling
 from orchestrate.util.errors import Refused
 
 _LAUNCHES_COMPARED = 10  # A new snapshot shares its files with so many of the latest.
@@ -75,7 +74,7 @@ def record(
 
 def _hydra_state(context: HydraContext, task_function: Any) -> bytes:
     """Without a task function the program is run again, and registers its own resolvers."""
-    dumps = functools.partial(pickling.dumps, same_program=task_function is None)
+    dumps = functools.partial(config_classes.dumps, same_program=task_function is None)
     context = dataclasses.replace(context, config_loader=None)  # type: ignore[arg-type]
     try:
         return dumps((hydra_hooks.capture_state(dumps, task_function is not None), context, task_function))

@@ -90,7 +90,12 @@ class DebugLauncher:
                 raise SystemExit(1) from None
 
         logs = not self._request.script
-        run_job(task, config, "hydra.runtime.output_dir", None, hydra_context, configure_logging=logs)
+        if self._request.app:
+            hydra_hooks.mark_as_single_run(hydra_context)
+        callbacks, name = hydra_hooks.run_callbacks(hydra_context), config.hydra.job.config_name
+        callbacks.on_run_start(config=config, config_name=name)
+        returned = run_job(task, config, "hydra.runtime.output_dir", None, hydra_context, configure_logging=logs)
+        callbacks.on_run_end(config=config, config_name=name, job_return=returned)
         raise SystemExit(0)
 
     def _plan(self, master: DictConfig, loader: Any) -> tuple[Planned, RunFolder]:
