@@ -8,6 +8,9 @@ import sys
 
 
 def main(role: str, *args: str) -> int:
+    from orchestrate.util import environment
+
+    os.environ.pop(environment.WANDB_SERVICE, None)  # A helper may outlive its launcher, and may run the program.
     if role == "queue":
         from orchestrate.backends.local import command_queue
 

@@ -1,6 +1,8 @@
 """The guard starts its rank, outlives it, and clears up after it."""
 
 import contextlib
+import dataclasses
+import json
 import os
 import shutil
 import signal
@@ -9,8 +11,8 @@ import sys
 import time
 from typing import Any
 
-from orchestrate.guard import family, patience, rank_environment, snapshot_writes
-from orchestrate.guard.doubt import Doubt
+from orchestrate.guard import family, patience, rank_environment, snapshot_writes, triton_cache
+from orchestrate.guard.late_signals import LateSignals
 from orchestrate.guard.link import Link
 from orchestrate.guard.meter import Meter
 from orchestrate.guard.patience import Patience
@@ -33,7 +35,7 @@ REMOTE = "remote"  # This option says that a scheduler has started the guard, an
 _STOP_SIGNALS = {signal.SIGTERM: Stop.TERMINATE, signal.SIGINT: Stop.INTERRUPT}
 _HELPER_DIES_FIRST_S = 0.05  # A scheduler's signal may end a program's helper this long before it reaches us.
 _LOOK_S = 0.25
-_CONNECT_S = 120
+_CONNECT_S, _CONNECT_BY_NAME_S = 120, 20
 _NO_GPUS_NAMED = (
     "the job has asked for {} GPU(s) on each node, but the scheduler has not said which (Flags=no_gpu_env in Slurm's "
     "gres.conf does that), and the node shows another number. Export CUDA_VISIBLE_DEVICES in hydra.launcher.setup, or "
@@ -47,10 +49,12 @@ def main(run_path: str, job_number: str, attempt_number: str, rank_number: str, 
     number = int(os.environ.get(rank_number, rank_number))
     host, port, token = os.environ.pop(environment.SUPERVISOR).split()
     try:
-        link = Link(socket.create_connection((host, int(port)), _CONNECT_S))
+        connection, address = _connect(host, int(port), REMOTE in options)
     except OSError as error:
-        print(f"rank {number} cannot reach its supervisor at {host}:{port} ({error})", file=sys.stderr)
+        fix = "If the nodes reach each other by another name or interface, set hydra.launcher.master_addr"
+        print(f"rank {number} cannot reach its supervisor at {host}:{port} ({error}). {fix}", file=sys.stderr)
         return 1
+    link = Link(connection)
     link.send(token=token, rank=number, host=_host())
     messages: list[dict[str, Any]] = []
     while not (messages or link.is_closed):
@@ -59,8 +63,18 @@ def main(run_path: str, job_number: str, attempt_number: str, rank_number: str, 
         return 1
     job, attempt = files.decode(Job, messages[0]["job"]), files.decode(Attempt, messages[0]["attempt"])
     guard = _Guard(RunFolder(run_path), job, int(attempt_number), number, link, REMOTE in options)
-    guard.start_rank(attempt)
+    guard.start_rank(dataclasses.replace(attempt, address=address))
     return guard.run(signals, messages)
+
+
+def _connect(host: str, port: int, is_scheduled: bool) -> tuple[socket.socket, str]:
+    """Return the connection, and the address that has served. At some sites the first node's name does not."""
+    # srun runs beside the supervisor, and this is the address at which the task has reached srun.
+    if is_scheduled and (fallback := os.environ.get("SLURM_LAUNCH_NODE_IPADDR")):
+        with contextlib.suppress(OSError):
+            return socket.create_connection((host, port), _CONNECT_BY_NAME_S), host
+        host = fallback
+    return socket.create_connection((host, port), _CONNECT_S), host
 
 
 def _host() -> str:
@@ -107,7 +121,7 @@ class _Guard:
         self._signaller = Signaller(
             self._pid, self._watch, self._is_scheduled, is_executable, self._job.settings.reaction_s
         )
-        self._doubt = Doubt(self._pid, self._is_scheduled)
+        self._late_signals = LateSignals(self._is_scheduled)
         self._meter = Meter(self._pid, _host(), own, others)
         self._record("placement", Placement(_host(), own, self._pid))
 
@@ -123,9 +137,12 @@ class _Guard:
         ids, asked = gpus.named(os.environ), self._job.size.gpus_per_node
         if ids is None and asked and len(shown := gpus.available()) == asked:
             ids = [gpu.id for gpu in shown]  # A cgroup hides all other GPUs, or the job has the whole node.
+        if ids is None:
+            ids = json.loads(os.environ.get(environment.NODE_GPUS, "{}")).get(_host())
         if ids is not None:
             gpus.show_only(os.environ, ids)
-        env = rank_environment.for_rank(os.environ, self._job, attempt, self._number)
+        bound_to = system.bound_cores() if self._is_scheduled else None
+        env = rank_environment.for_rank(os.environ, self._job, attempt, self._number, bound_to)
         env["TORCHELASTIC_RESTART_COUNT"] = str(self._folder.number - self._job.first_attempt)
         env[environment.JOB_ID], env[environment.JOB_KEY] = attempt.id, attempt.job_key
         env[environment.ATTEMPT] = str(self._folder.number)
@@ -135,6 +152,8 @@ class _Guard:
         env[environment.METRICS] = str(self._run.metrics(self._job.number))
         env["SUBMITIT_FOLDER"] = str(self._run.path / self._job.settings.submitit_folder)
         env[environment.SOCKETS] = self._sockets = system.private_folder()
+        if self._is_scheduled:
+            env |= triton_cache.variables({**os.environ, **env}, self._sockets)
         return env if self._job.settings.rank_variables else environment.without_ranks(env)
 
     def run(self, signals: processes.Signals, messages: list[dict[str, Any]]) -> int:
@@ -150,12 +169,11 @@ class _Guard:
             elif time.monotonic() >= next_pulse and self._kill_at == float("inf"):
                 next_pulse = time.monotonic() + interval
                 self._link.send(pulse=self._progress.pulse())
-            self._doubt.look()
             if self._signaller.repeat_unheard():
                 self._link.send(is_reacting=True)
             self._name_strays()
             self._logs.publish()
-            pause = min(next_pulse, self._kill_at, self._doubt.next_look) - time.monotonic()
+            pause = min(next_pulse, self._kill_at) - time.monotonic()
             if self._profiler and (profile := self._profiler.step()):
                 self._link.send(profile=profile)
                 self._profiler = None
@@ -166,7 +184,7 @@ class _Guard:
             messages = self._wait(signals, pause if pause > 0 else 0.05)
         ended, code = time.time(), codes[self._pid]
         if self._is_scheduled and self._stop is None:  # The scheduler's signal may have reached the rank before us.
-            if -code in _STOP_SIGNALS or (code == 0 and self._doubt.signals(code, self._outcome())):
+            if -code in _STOP_SIGNALS or (code == 0 and self._late_signals.handled(code, self._outcome())):
                 time.sleep(SPREAD_S)
             self._heed(signals.wait(0)[0])
         codes |= self._wait_for_leftovers(signals, code, ended)
@@ -229,7 +247,7 @@ class _Guard:
         if ORPHANED in received:
             self._kill_at = 0
         if self._is_scheduled:
-            self._doubt.note(received)
+            self._late_signals.note(received)
             for signum in received.intersection(WARNINGS):
                 self._warn(signum)
         for signum, reason in _STOP_SIGNALS.items():
@@ -292,14 +310,13 @@ class _Guard:
                 self._warnings += snapshot_writes.warnings(self._copies, self._logs.created)
         is_unopened = bool(self._own_gpus and outcome and not (outcome.used_cuda or self._meter.has_seen_a_process))
         program_ended = outcome.time if outcome else ended
-        suspects = self._doubt.signals(code, outcome)
-        has_obeyed = bool(suspects & self._doubt.heard_soon_after(program_ended))
+        has_obeyed = self._late_signals.explain_end(code, outcome, program_ended)
         record = Exit(
             ended,
             code,
             killed=self._killed and code == -signal.SIGKILL,
             signalled=has_obeyed or self._signaller.was_signalled(program_ended),
-            is_in_doubt=signal.SIGTERM in suspects and self._doubt.is_open(program_ended),
+            is_in_doubt=self._late_signals.may_yet_come(code, outcome, program_ended),
             traceback=self._watch.crash_stack() if code < 0 else "",
             last_words=self._logs.last_words() if code else "",
             stray_gpus=self._meter.strays,

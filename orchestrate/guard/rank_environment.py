@@ -6,24 +6,34 @@ from orchestrate.runs.records import Attempt, Job, Size
 from orchestrate.util import gpus, system
 from orchestrate.util.environment import AGENT_STORE, CHECK_RESUME, CORES, LOCAL_RANK, OWN_GPUS
 
+# torch's C++ takes this for true, and its Python does not. So a group's rank 0 first tries to serve the store itself,
+# as children with a port of their own must. On the job's port that fails, and torch turns to the store that is there.
+# torchrun's "True" makes a client of every process, and such children wait for ever.
+_AGENT_STORE_ON_ITS_PORT_ONLY = "1"
 
-def own_gpus(node_gpus: list[str], size: Size, local_rank: int) -> list[str]:
-    if len(node_gpus) < size.tasks_per_node:  # Slurm has bound each task to its own.
+
+def own_gpus(node_gpus: list[str], size: Size, local_rank: int, has_binding: bool = False) -> list[str]:
+    if len(node_gpus) < (
+        size.gpus_per_node if has_binding else size.tasks_per_node
+    ):  # Slurm has bound each task to its own.
         return node_gpus
     share = len(node_gpus) // size.tasks_per_node
     return node_gpus[local_rank * share : (local_rank + 1) * share]
 
 
-def for_rank(inherited: Mapping[str, str], job: Job, attempt: Attempt, rank: int) -> dict[str, str]:
+def for_rank(
+    inherited: Mapping[str, str], job: Job, attempt: Attempt, rank: int, bound_cores: int | None = None
+) -> dict[str, str]:
     """Return the variables to set. `inherited` names the job's GPUs on this node."""
     size = job.size
     node, local_rank = divmod(rank, size.tasks_per_node)
     node_gpus = gpus.named(inherited) or []
-    own = own_gpus(node_gpus, size, local_rank)
+    own = own_gpus(node_gpus, size, local_rank, "SLURM_GPU_BIND" in inherited)
     has_slices = any(id.startswith("MIG-") for id in node_gpus)  # Of those, CUDA uses only the first that it sees.
     can_hide = gpus.named(job.env) is None  # A list in `env_set` replaces ours.
     alone = bool(own) and (own == node_gpus or (can_hide and (job.settings.gpu_visibility == "own" or has_slices)))
     cores = size.cores_per_task or max(1, int(inherited.get("SLURM_CPUS_ON_NODE", 1)) // size.tasks_per_node)
+    cores = min(cores, bound_cores or cores)
     visible = own if alone else node_gpus
     env: dict[str, object] = {
         "RANK": rank,
@@ -39,7 +49,7 @@ def for_rank(inherited: Mapping[str, str], job: Job, attempt: Attempt, rank: int
         "MASTER_PORT": attempt.port,
         "TORCHELASTIC_RUN_ID": attempt.id,
         "TORCHELASTIC_MAX_RESTARTS": job.settings.max_restarts,
-        AGENT_STORE: size.ranks > 1,
+        AGENT_STORE: _AGENT_STORE_ON_ITS_PORT_ONLY if size.ranks > 1 else False,
         LOCAL_RANK: local_rank,
         OWN_GPUS: ",".join(own),
         CORES: cores,

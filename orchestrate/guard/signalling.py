@@ -26,6 +26,7 @@ class Signaller:
         self._canary = self._start_canary() if is_scheduled else None
         self._warned_at: dict[int, float] = {}
         self._unheard: set[int] = set()  # These warnings came before the program listened.
+        self._ever_handled: list[int] = []  # A Python rank has had handlers for these.
         self._reacts_until = 0.0
         self._has_stopped = False
         self.savers: set[int] = set()  # These processes had a handler for the stop.
@@ -51,8 +52,10 @@ class Signaller:
         if time.time() < self._warned_at.get(signum, 0) + _SAME_WARNING_S:
             return False
         self._warned_at[signum] = time.time()
-        addressees = self._addressees()
-        return self._pass_on(signum, addressees, self._was_delivered(signum))
+        addressees, was_delivered = self._addressees(), self._was_delivered(signum)
+        if was_delivered and signum in self._ever_handled:  # The handler may have run already, and removed itself.
+            addressees[self._pid].append(signum)
+        return self._pass_on(signum, addressees, was_delivered)
 
     @property
     def has_unheard_warnings(self) -> bool:
@@ -97,6 +100,8 @@ class Signaller:
         """Return each process that a stop is meant for, with the signals that it handles."""
         if not self._is_executable:
             answer = self._watch.ask(probe.QUICK)
+            if answer:
+                self._ever_handled = answer["has_handled"]
             return {self._pid: list(answer["handles"]) if answer else _caught_by(self._pid)}
         # A Python program ends its own forked workers, and may need them until it has saved.
         own = [each.pid for each in family.of_the_program() if each.pid != self._canary and not _is_worker(each)]

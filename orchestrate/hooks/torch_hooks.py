@@ -130,7 +130,7 @@ def _threads_of_our_choice(env: Mapping[str, str], own_variable: str) -> int | N
 
 
 def _meet_at_our_store(on_join: Callable[[], None]) -> None:
-    """torchrun's variable alone would hang a program that picks a port of its own, and one that joins twice."""
+    """A program that joins twice would find the first group's keys in the store, and hang."""
     import torch.distributed as dist
 
     rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
@@ -142,7 +142,6 @@ def _meet_at_our_store(on_join: Callable[[], None]) -> None:
         if str(world_size) == ranks:
             on_join()
         if (str(port), str(world_size)) != (our_port, ranks):
-            os.environ.pop(environment.AGENT_STORE, None)
             return original(host, port, rank, world_size, timeout, *args, **kwargs)
         if world_size == 1:
             return dist.HashStore()

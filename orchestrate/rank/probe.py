@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrate.hooks import torch_collectives, torch_hooks
+from orchestrate.rank import signal_handlers
 from orchestrate.util import advances, patching, stacks, system
 from orchestrate.util.stacks import Frame
 from orchestrate.workers import clean
@@ -96,6 +97,7 @@ def _observe(main_thread: int, full: bool) -> dict[str, Any]:
         ],
         "collectives": {},
         "handles": [int(signum) for signum in _STOP_SIGNALS if _has_own_handler(signum)],
+        "has_handled": signal_handlers.noted(),
     }
     facts = torch_hooks.facts()
 

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from orchestrate.frameworks import attach
 from orchestrate.hooks import submitit_hooks, torch_hooks
-from orchestrate.rank import import_hooks, probe, program, shadows, teardown, warm
+from orchestrate.rank import import_hooks, probe, program, shadows, signal_handlers, teardown, warm
 from orchestrate.rank.assignment import Assignment, exec_cold, receive
 from orchestrate.rank.recorder import Recorder, exit_status
 from orchestrate.runs import hints
@@ -101,6 +101,8 @@ class Rank:
         system.line_buffer_c_stdout()
         tempfile.tempdir = None
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        if patching.is_on("signals"):
+            self._until_exit.callback(signal_handlers.watch())
         if patching.is_on("stacks"):
             faulthandler.enable(self._assignment.dumps)
             faulthandler.register(system.DUMP_STACK, self._assignment.dumps)

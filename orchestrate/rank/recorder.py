@@ -3,19 +3,17 @@
 import json
 import os
 import reprlib
-import signal
 import time
 import traceback
 from dataclasses import replace
 from typing import Any
 
+from orchestrate.rank import signal_handlers
 from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder
 from orchestrate.runs.records import Outcome
 from orchestrate.training import stop_signal
 from orchestrate.util import background_saves, caveats, environment, processes, stacks, system
-
-_FROM_SCHEDULERS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Recorder:
@@ -68,14 +66,22 @@ class Recorder:
     def _write(self, outcome: Outcome) -> None:
         outcome = replace(
             outcome,
-            asks_to_stop=stop_signal.is_watched(),
+            asks_to_stop=_only_should_stop_has_heard(),
             told_to_stop=stop_signal.was_told(),
             warnings=caveats.so_far(),
             used_cuda=system.has_opened_a_gpu(),
-            handled=[signum for signum in _FROM_SCHEDULERS if callable(signal.getsignal(signum))],
+            handled=signal_handlers.ever_handled(),
             job_key=os.environ.get(environment.JOB_KEY, ""),
         )
         files.try_write(self._folder.of_rank(self._number, "outcome"), outcome)
+
+
+def _only_should_stop_has_heard() -> bool:
+    """Return whether the answers of `should_stop()` tell if a signal has cut the work short.
+
+    They do not if a handler of the program's own may have ended it, or has kept the signal from ours.
+    """
+    return stop_signal.is_watched() and stop_signal.has_arrived() and not signal_handlers.user_has_had_one()
 
 
 def exit_status(error: BaseException | None) -> int:

@@ -79,7 +79,9 @@ _HINTS = {  # The first that matches counts.
     r"illegal memory access": (
         "A kernel read or wrote out of bounds. Find it with +hydra.job.env_set.CUDA_LAUNCH_BLOCKING=1."
     ),
-    r"Duplicate GPU detected": "Two ranks use one GPU. Use cuda:LOCAL_RANK, or set hydra.launcher.gpu_visibility=own.",
+    r"Duplicate GPU detected|Multiple Ranks are using the same GPU": (
+        "Two ranks use one GPU. Use cuda:LOCAL_RANK, or set hydra.launcher.gpu_visibility=own."
+    ),
     r"(CUDA error|cuda runtime error)( \(\d+\) ?)?: invalid device ordinal": (
         "The program names a GPU that this rank does not have. Use cuda:LOCAL_RANK, or raise "
         "hydra.launcher.gpus_per_node."

@@ -16,7 +16,7 @@ AUTO = "auto"
 # `patches_off` takes these names. docs/architecture.md says what each one does.
 PATCHES = (
     *("probe", "stacks", "output", "teardown", "store", "groups", "workers", "batches", "collectives"),
-    *("spawn", "device", "hidden_gpus", "submitit", "configs"),
+    *("spawn", "device", "hidden_gpus", "submitit", "configs", "signals"),
 )
 
 
@@ -76,6 +76,7 @@ class Settings:
     max_jobs: int = _at_least(1, default=100_000)
     warm_start: bool = True
     wrapper: str | None = None
+    master_addr: str | None = None
     frameworks: bool = True
     check_resume: bool = True
     patches_off: list[str] | None = None
@@ -100,6 +101,11 @@ class Settings:
             _check_limits(key, value, known[key].metadata)
         if values.get("metric_patterns") is not None:
             values["metric_patterns"] = _patterns(values["metric_patterns"])
+        if not re.fullmatch(r"[\w.:-]*", values.get("master_addr") or ""):
+            raise Refused(
+                f"hydra.launcher.master_addr is {values['master_addr']!r}. Give a network interface such as ib0, or a "
+                "name in which HOST stands for the job's first node, such as HOST-ib."
+            )
         for name in set(values.get("patches_off") or ()) - set(PATCHES):
             raise Refused(f"hydra.launcher.patches_off has {name!r}. The patches are {', '.join(sorted(PATCHES))}.")
         return cls(**values)

@@ -45,6 +45,7 @@ class RankEnd:
     outcome: Outcome | None = None
     exit: Exit | None = None
     joining: bool = False  # It has called init_process_group.
+    is_alone: bool = False  # No process has come to the job's store, so what it says of peers is of another group.
     lost: float = 0  # At this time its guard was found gone, without a record.
 
     @property
@@ -83,12 +84,15 @@ class RankEnd:
 
     @property
     def timed_out(self) -> bool:
-        return bool(_TIMED_OUT.search(self.words) and _FROM_TORCH.search(self.words))
+        return self._speaks_of_peers(_TIMED_OUT)
 
     @property
     def is_victim(self) -> bool:
         """Its failure only says that a peer went away or never came."""
-        return self.timed_out or bool(_LOST_PEER.search(self.words) and _FROM_TORCH.search(self.words))
+        return self.timed_out or self._speaks_of_peers(_LOST_PEER)
+
+    def _speaks_of_peers(self, pattern: re.Pattern[str]) -> bool:
+        return not self.is_alone and bool(pattern.search(self.words) and _FROM_TORCH.search(self.words))
 
     def __str__(self) -> str:
         return f"rank {self.rank} ({self.placement})" if self.placement else f"rank {self.rank}"
@@ -211,7 +215,7 @@ def _ended_by_stop(end: RankEnd) -> bool:
 def _completed(end: RankEnd) -> bool:
     if not end.finished or end.exit is None:
         return False
-    if end.outcome and end.outcome.asks_to_stop:
+    if end.outcome and (end.outcome.asks_to_stop or end.outcome.told_to_stop):
         return not end.outcome.told_to_stop
     return not end.exit.signalled  # Its own handler may have cut the work short.
 

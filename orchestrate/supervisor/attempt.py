@@ -5,14 +5,13 @@ import json
 import math
 import os
 import signal
-import socket
 import time
 from dataclasses import asdict, replace
 
 from orchestrate.runs import files, hints, ledger, metrics, reruns, stall, verdicts
 from orchestrate.runs.folder import JOB_ID, AttemptFolder, RunFolder
 from orchestrate.runs.records import Attempt, Job, State, Stop, Verdict
-from orchestrate.supervisor import store
+from orchestrate.supervisor import address, store
 from orchestrate.supervisor.allocation import Allocation
 from orchestrate.supervisor.children import Children
 from orchestrate.supervisor.guards import Guards
@@ -62,11 +61,11 @@ class RunningAttempt:
         self._began = self._clock.now()
 
         self._listener = store.reserve_port(job.size.nodes, job.size.ranks)
-        address = "127.0.0.1" if job.size.nodes == 1 else socket.gethostname()
+        host = address.of_first_node(job)
         dirs = (record.dir for attempt in earlier if (record := attempt.read()))
         dir = next(dirs, job.dir.replace(JOB_ID, allocation.job_id))
         me, port = system.ProcessId.own(), self._listener.getsockname()[1]
-        record = Attempt(time.time(), allocation.job_id, dir, me, job.size.ranks, address, port, allocation.handle)
+        record = Attempt(time.time(), allocation.job_id, dir, me, job.size.ranks, host, port, allocation.handle)
         self._job_key = f"{run.created}/{job.number}"
         record = replace(record, job_key=self._job_key)
         self._guards = Guards(job, record, clock)
@@ -249,6 +248,10 @@ class RunningAttempt:
                 self._guards.update(end.rank, outcome=self._folder.outcome(end.rank, self._job_key))
             if end.rank in present["joining"] and not end.joining:
                 self._guards.update(end.rank, joining=True)
+        is_alone = not (self._store_pid or present["joining"]) and self._job.size.ranks > 1
+        for end in self._guards.ends:
+            if end.is_alone != is_alone:
+                self._guards.update(end.rank, is_alone=is_alone)
 
     def _reap(self) -> None:
         ended = self._children.reap()
@@ -306,7 +309,11 @@ class RunningAttempt:
     def _settle_doubts(self) -> None:
         """Ask at once whether the scheduler's signal has ended a rank. A signal that comes later has not."""
         doubtful = {end.rank: end.exit for end in self._guards.ends if end.exit and end.exit.is_in_doubt}
-        has_obeyed = bool(doubtful) and (self.stop is Stop.TERMINATE or self._allocation.is_being_ended())
+        if not doubtful:
+            return
+        has_obeyed = self.stop is Stop.TERMINATE or self._allocation.is_being_ended()
+        self._heed(self._signals.wait(0)[0])  # A scheduler that is too busy to answer has sent its signal by now.
+        has_obeyed |= self.stop is Stop.TERMINATE
         self.has_obeyed_scheduler |= has_obeyed
         for rank, exit in doubtful.items():
             self._guards.update(rank, exit=replace(exit, is_in_doubt=False, signalled=exit.signalled or has_obeyed))

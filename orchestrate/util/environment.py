@@ -13,6 +13,7 @@ ATTEMPT = "ORCHESTRATE_ATTEMPT"
 METRICS = "ORCHESTRATE_METRICS"
 LOCAL_RANK = "ORCHESTRATE_LOCAL_RANK"
 OWN_GPUS = "ORCHESTRATE_GPUS"
+NODE_GPUS = "ORCHESTRATE_NODE_GPUS"  # The GPUs of each node, as JSON, where a task is not told its own.
 CORES = "ORCHESTRATE_CORES"
 CHECK_RESUME = "ORCHESTRATE_CHECK_RESUME"
 SOCKETS = "ORCHESTRATE_SOCKETS"
@@ -26,8 +27,10 @@ _OF_A_RANK = re.compile(
     r"|PMI_(RANK|SIZE|FD|JOBID|PORT|ID)|PMIX_(RANK|NAMESPACE|SERVER_URI\d*|SERVER_TMPDIR|HOSTNAME)"
     r"|(OMPI|MV2)_COMM_WORLD_(LOCAL_|NODE_)?(RANK|SIZE)"
     r"|SLURM_(PROCID|LOCALID|NODEID|NTASKS|NPROCS|NTASKS_PER_NODE|NNODES|NODELIST|JOB_(NAME|NODELIST|NUM_NODES))"
-    rf"|{JOB_DIR}|{JOB_KEY}|{PARENT}|{ATTEMPT}|{METRICS}|{LOCAL_RANK}|{OWN_GPUS}|{CORES}|{CHECK_RESUME}"
+    rf"|{JOB_DIR}|{JOB_KEY}|{PARENT}|{ATTEMPT}|{METRICS}|{LOCAL_RANK}|{OWN_GPUS}|{NODE_GPUS}|{CORES}|{CHECK_RESUME}"
 )
+# `wandb.login()` sets this to the address of a service that ends with the process that called it.
+WANDB_SERVICE = "WANDB_SERVICE"
 # Within an allocation, Slurm has set a hundred of these. Outside one, they are the user's own.
 _OF_AN_ALLOCATION = re.compile(r"SLURM_(?!(CONF|CONF_SERVER|CLUSTERS|JWT)$)\w+|SLURMD_\w+|SRUN_\w+")
 # The dynamic loader, Python's start, or the import of numpy, torch, sympy or Hydra reads these.
@@ -40,8 +43,8 @@ _SET_BY_IMPORTS = {"KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CA
 
 
 def without_stale(env: Mapping[str, str]) -> dict[str, str]:
-    """Return `env` without the rank and Slurm variables of an enclosing job."""
-    kept = {name: value for name, value in env.items() if not _OF_A_RANK.fullmatch(name)}
+    """Return `env` without the rank and Slurm variables of an enclosing job, and those of the launcher alone."""
+    kept = {name: value for name, value in env.items() if not _OF_A_RANK.fullmatch(name) and name != WANDB_SERVICE}
     if "SLURM_JOB_ID" in env or "SLURM_JOBID" in env:
         return {name: value for name, value in kept.items() if not _OF_AN_ALLOCATION.fullmatch(name)}
     return kept

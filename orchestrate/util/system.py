@@ -332,6 +332,12 @@ def cores() -> int:
     return count
 
 
+def bound_cores() -> int | None:
+    """Return to how many cores this process is bound, or None if it may use all the machine's."""
+    count = len(os.sched_getaffinity(0))
+    return count if count < (os.cpu_count() or 0) else None
+
+
 def use_huge_pages() -> None:
     """Ask the kernel to merge this process's heap into huge pages, so that a fork copies far fewer table entries."""
     for span in re.findall(r"(?m)^(\w+)-(\w+) rw-p 0+ 00:00 0 *(?:\[heap\])?$", Path("/proc/self/maps").read_text()):

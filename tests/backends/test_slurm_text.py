@@ -81,3 +81,26 @@ c1|old|alloc|8|gpu:2080:2
 def test_a_site_file_is_read_however_it_begins(project, head):
     project.write("myconf/site/mine.yaml", f"{head}\npartition: ours\n")
     assert "--partition=ours" in project.run("-g", "--dry-run", "-cd", "myconf", "site=mine").out
+
+
+@pytest.mark.parametrize(
+    ("complaint", "passes"),
+    [
+        ("sbatch: error: Batch job submission failed: Zero Bytes were transmitted or received", True),
+        ("sbatch: error: Batch job submission failed: Slurm backup controller in standby mode", True),
+        ("sbatch: error: Batch job submission failed: Resource temporarily unavailable", True),
+        ("allocation failure: Unable to contact slurm controller (connect failure)", True),
+        ("sbatch: error: Batch job submission failed: Slurm internal error, contact system administrator", False),
+        ("sbatch: error: Connection timed out; contact support\nsbatch: error: Batch job submission failed: x", False),
+    ],
+)
+def test_only_slurms_own_words_say_that_the_controller_is_away(complaint, passes):
+    assert scheduler.is_silence(complaint) == passes
+
+
+def test_the_gpus_of_each_node():
+    reply = """
+     Nodes=a[1-2] CPU_IDs=0-3 Mem=0 GRES=gpu:a100:3(IDX:0-1,3),nic:1(IDX:0)
+     Nodes=b CPU_IDs=0 Mem=0 GRES=gpu:v100:1(IDX:2),gpu:t4:1(IDX:5)
+    """
+    assert scheduler.parse_gpus(reply) == {"a[1-2]": ["0", "1", "3"], "b": ["2", "5"]}

@@ -99,3 +99,8 @@ def test_init_passes_on_that_the_driver_is_too_old_and_blames_no_node(monkeypatc
     with pytest.raises(RuntimeError) as raised:
         group.init()
     assert misjudged(f"RuntimeError: {raised.value}", "old driver", has_hint=True) is None
+
+
+def test_both_of_nccls_wordings_for_two_ranks_on_one_gpu():
+    for text in ("Duplicate GPU detected", "Multiple Ranks are using the same GPU/Partition"):
+        assert "Two ranks use one GPU" in judged(f"ncclInvalidUsage\nLast error:\n{text}", is_raised=True)[0]

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import ROOT, wait_for
+from harness import ROOT, stand_in_gpus, wait_for
 
 pytestmark = pytest.mark.slow
 STARTS_THINGS = """
@@ -124,3 +124,24 @@ def test_a_run_whose_processes_all_died_is_not_shown_as_running(project):
     launch.wait()
     wait_for(lambda: not project.processes())
     assert project.jobs()[0]["failure"]["kind"] == "lost"
+
+
+@pytest.mark.slow
+def test_a_handler_of_the_programs_own_beside_should_stop_does_not_pass_for_its_end(project):
+    body = """
+        flags = []
+        handler = (lambda *_: flags.append(1)) if cfg.case == "flag" else lambda *_: sys.exit(0)
+        signal.signal(signal.SIGTERM, handler)
+        orchestrate.should_stop()
+        if cfg.case == "replaces":
+            signal.signal(signal.SIGTERM, handler)
+        print("up")
+        while not flags:
+            time.sleep(0.1)
+    """
+    app = project.app(body, "import signal, torch, orchestrate")
+    launch = project.start("-l", "--app", app, "+case=exits,flag,replaces", env=stand_in_gpus(3))
+    launch.shows("] up", 3)
+    project.run("cancel")
+    launch.ends(1)
+    assert [job["state"] for job in project.jobs()] == ["cancelled"] * 3

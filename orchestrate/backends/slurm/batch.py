@@ -2,7 +2,9 @@
 
 import contextlib
 import importlib
+import json
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -71,13 +73,23 @@ class _SlurmAllocation(Allocation):
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # In Slurm 22.05 to 23.02, srun does not inherit it.
             options.append(f"--cpus-per-task={cpus}")
 
+        variables = self._gpu_variables()
+
         def become_srun() -> None:
             in_child()
+            os.environ.update(variables)
             if stdin is not None:
                 os.dup2(stdin, 0)
             processes.become(["srun", *options, *(self._job.settings.srun_args or []), *command])
 
         return processes.fork(become_srun)
+
+    def _gpu_variables(self) -> dict[str, str]:
+        """With `--gpu-bind=none`, Slurm 22.05 tells a task nothing of its GPUs. The controller still knows them."""
+        binding = [os.environ.get("SLURM_GPU_BIND", ""), *(self._job.settings.srun_args or [])]
+        if not (self._job.size.gpus_per_node and any(re.search(r"\bnone$", word) for word in binding)):
+            return {}
+        return {environment.NODE_GPUS: json.dumps(scheduler.gpus_by_node(self.job_id))}
 
     def warning_delay_s(self) -> float:
         return stops.warning_delay_s(*stops.look(self.job_id), scheduler.warning_s(self._job))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from orchestrate.backends.slurm import nodes, scheduler
+from orchestrate.backends.slurm import batch_logs, nodes, scheduler
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Failure, State, Verdict
 from orchestrate.runs.status import JobStatus
@@ -26,9 +26,9 @@ def verdict_of(run: RunFolder, found: JobStatus, id: str, entry: scheduler.Entry
     kind, fix = _FAILURES.get(entry.state, ("scheduler", ""))
     if found.job.pool and entry.state in ("TIMEOUT", "COMPLETED"):
         kind, fix = _NOT_REQUEUED
-    said = scheduler.batch_log(run.path / found.job.settings.submitit_folder, id)
+    said = batch_logs.last_words(run, found.job, id)
     if not (said or found.attempt or fix):
-        fix = "It wrote nothing: do the compute nodes see the run folder?"
+        fix = batch_logs.why_silent(run, found.job, id)
     is_at_hand = found.attempt and not scheduler.place_of(found.job).cluster  # We see only this cluster's nodes.
     host = nodes.lost_in(found.attempts[-1]) if entry.state == "NODE_FAIL" and is_at_hand else None
     failure = Failure(None, kind, f"{name} ended as {entry.state}", host)

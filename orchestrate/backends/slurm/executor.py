@@ -6,8 +6,9 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 
 import submitit
+from submitit.core.utils import FailedJobError
 
-from orchestrate.backends.slurm import nodes, options
+from orchestrate.backends.slurm import nodes, options, scheduler
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 
@@ -31,8 +32,20 @@ class Executor(submitit.SlurmExecutor):
 
     def submit_calls(self, calls: Sequence[Callable[[], object]]) -> list[str]:
         """Submit them as one array, or a lone one as a plain job. Return their ids."""
-        with _environment(options.environment(self._job)):
-            return [handle.job_id for handle in self.submit_array(calls)]
+        try:
+            return scheduler.once_it_answers(lambda: self._submit_once(calls))
+        except scheduler.Silent as problem:
+            raise FailedJobError(str(problem)) from None
+
+    def _submit_once(self, calls: Sequence[Callable[[], object]]) -> list[str]:
+        """Slurm may have taken a job although its answer was lost. That copy never gets its call, and fails unseen."""
+        try:
+            with _environment(options.environment(self._job)):
+                return [handle.job_id for handle in self.submit_array(calls)]
+        except FailedJobError as error:
+            if scheduler.is_silence(str(error)):
+                raise scheduler.Silent(str(error)) from None
+            raise
 
 
 @contextlib.contextmanager

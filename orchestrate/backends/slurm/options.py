@@ -92,6 +92,8 @@ def submit_limit(complaint: str) -> str | None:
 
 
 def refusal(complaint: str) -> Refused:
+    if scheduler.is_silence(complaint):
+        return Refused(f"Slurm's controller does not answer ({' '.join(complaint.split())}). Try again later.")
     if limit := re.search(r"\b(QOS|Assoc)(Max|Min|Grp)\w+", complaint):
         key = next((key for words, key in _KEYS_BY_LIMIT.items() if re.search(words, limit[0])), "qos")
         fix = f"It breaks the limit {limit[0]}. Change hydra.launcher.{key}; `sacctmgr show qos` lists the limits."

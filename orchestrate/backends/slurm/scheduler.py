@@ -5,19 +5,31 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import TypeVar
 
-from orchestrate.runs import files
 from orchestrate.runs.records import Job, Size
 from orchestrate.runs.settings import Settings
 from orchestrate.util import environment, gpus
 from orchestrate.util.errors import Refused
 
+T = TypeVar("T")
+_LONGEST_OUTAGE_S = 30 * 60
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 30
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
 _ENDED |= {"TIMEOUT"}
 _OUTPUT_FORMATS = ("SQUEUE_", "SACCT_", "SINFO_", "SLURM_TIME_FORMAT")
+
+# These are Slurm's own phrases. A site's submit filter may say anything else, such as whom to contact.
+_CONTROLLER_IS_AWAY = re.compile(
+    r"Unable to contact slurm controller|Socket timed out on send/recv|Zero Bytes were transmitted|in standby mode"
+    r"|Resource temporarily unavailable|Communication (connection|shutdown) failure|Message (send|receive) failure"
+    r"|Unexpected (message received|missing socket error)|Rate limit exceeded, please retry"
+    r"|Connection (timed out|reset by peer|refused|forced closed)|Process is shutting down and closing"
+)
 
 
 class Unreachable(Exception):
@@ -116,7 +128,24 @@ def ask(*command: str, stdin: str = "", timeout: float = 15, env: dict[str, str]
 
 def is_silence(complaint: str) -> bool:
     """Return whether a command of Slurm's says with this that it could not reach the controller."""
-    return "contact" in complaint or "timed out" in complaint
+    last_line = complaint.strip().rpartition("\n")[2]  # What a site's filter says comes before Slurm's own reason.
+    return bool(_CONTROLLER_IS_AWAY.search(last_line))
+
+
+def once_it_answers(request: Callable[[], T]) -> T:
+    """Repeat a request while the controller is away. A stage or a search may submit its jobs with nobody watching."""
+    deadline, pause = time.monotonic() + _LONGEST_OUTAGE_S, _FIRST_PAUSE_S
+    while True:
+        try:
+            return request()
+        except Silent as problem:
+            if time.monotonic() > deadline:
+                raise
+            if pause == _FIRST_PAUSE_S:
+                reason = " ".join(str(problem).split())
+                print(f"waiting up to {_LONGEST_OUTAGE_S // 60} min for Slurm's controller ({reason})", file=sys.stderr)
+        time.sleep(pause)
+        pause = min(_LONGEST_PAUSE_S, 2 * pause)
 
 
 def parse_states(reply: str) -> dict[str, Entry]:
@@ -203,6 +232,32 @@ def job_fields(id: str) -> dict[str, str]:
     return parse_fields(ask("scontrol", "show", "job", id))
 
 
+def gpus_by_node(id: str) -> dict[str, list[str]]:
+    """Return the indices of a running job's GPUs on each of its nodes."""
+    try:
+        reply = ask("scontrol", "--details", "show", "job", id)
+    except Unreachable:
+        return {}
+    return {node: ids for hosts, ids in parse_gpus(reply).items() for node in expand(hosts)}
+
+
+def parse_gpus(reply: str) -> dict[str, list[str]]:
+    """Parse lines such as `Nodes=n[1-2] CPU_IDs=0-3 Mem=0 GRES=gpu:a100:3(IDX:0-1,3)`."""
+    found: dict[str, list[str]] = {}
+    for hosts, resources in re.findall(r"(?m)^\s*Nodes=(\S+) .*GRES=(\S+)", reply):
+        for spans in re.findall(r"\bgpu\b[^(,]*\(IDX:([\d,-]+)\)", resources):
+            for first, last in re.findall(r"(\d+)(?:-(\d+))?", spans):
+                found.setdefault(hosts, []).extend(map(str, range(int(first), int(last or first) + 1)))
+    return found
+
+
+def version() -> tuple[int, ...]:
+    try:
+        return tuple(map(int, re.findall(r"\d+", ask("sbatch", "--version"))[:2]))
+    except Unreachable:
+        return ()
+
+
 def partition_of(job: Job) -> str | None:
     return job.settings.partition or os.environ.get("SLURM_JOB_PARTITION") or os.environ.get("SBATCH_PARTITION")
 
@@ -219,31 +274,22 @@ def warning_s(job: Job) -> int:
 
 
 def cluster_name() -> str | None:
-    found = re.search(r"(?m)^ClusterName\s*= (\S+)", _config(HERE))
+    try:
+        found = re.search(r"(?m)^ClusterName\s*= (\S+)", ask("scontrol", "show", "config"))
+    except Unreachable:
+        return None
     return found[1] if found else None
 
 
-def _config(place: Place) -> str:
-    try:
-        return ask("scontrol", *place.on_cluster, "show", "config")
-    except Unreachable:
-        return ""
-
-
 def max_array_size(place: Place) -> int:
-    limits = re.findall(r"^MaxArraySize\s*= (\d+)|max_array_tasks=(\d+)", _config(place), re.MULTILINE)
+    try:
+        config = once_it_answers(lambda: ask("scontrol", *place.on_cluster, "show", "config"))
+    except Unreachable:
+        config = ""
+    limits = re.findall(r"^MaxArraySize\s*= (\d+)|max_array_tasks=(\d+)", config, re.MULTILINE)
     return max(1, min((int("".join(limit)) for limit in limits), default=1001))
 
 
 def cancel(ids: Sequence[str], place: Place, *only: str) -> None:
     for start in range(0, len(ids), 1000):
         ask("scancel", *place.of_user, "--quiet", *only, *ids[start : start + 1000])
-
-
-def batch_log(submitit_folder: Path, id: str) -> str:
-    """Return the last words of the batch script: Slurm's, srun's, or a `setup` line's."""
-    from submitit.core.utils import JobPaths
-
-    paths = JobPaths(submitit_folder, id)
-    lines = files.tail(paths.stderr if paths.stderr.exists() else paths.stdout).splitlines()
-    return "\n".join(line for line in lines if not line.startswith("submitit INFO"))

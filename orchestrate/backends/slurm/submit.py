@@ -1,5 +1,7 @@
 """Has Slurm check jobs, and submits them: as arrays, packed, or through the feeder."""
 
+import contextlib
+import functools
 import os
 import re
 from pathlib import Path
@@ -7,10 +9,11 @@ from pathlib import Path
 from submitit.core.utils import FailedJobError
 
 from orchestrate.backends.protocol import Submission
-from orchestrate.backends.slurm import arrays, feeder, options, scheduler
+from orchestrate.backends.slurm import arrays, batch_logs, feeder, options, scheduler
 from orchestrate.backends.slurm.packing import room
 from orchestrate.backends.slurm.packing import submit as packing
 from orchestrate.backends.submitit_job import QueuedJob
+from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.util.errors import Refused
@@ -36,10 +39,10 @@ def check(run: RunFolder, jobs: list[Job]) -> None:
         raise Refused("one launch goes to one cluster. Launch once for each, and give the later ones --into.")
     packed, plain = _divided(jobs)
     for job, *_ in arrays.by_resources(plain):
-        _test(job, arrays.script(run, job))
+        _test(run, job, arrays.script(run, job))
     for job, *_ in packing.kinds(packed):
         try:
-            _test(room.allocation_for(job), packing.script(run, job))
+            _test(run, room.allocation_for(job), packing.script(run, job))
         except Refused as refusal:
             raise Refused(
                 f"{refusal}\nThese jobs are packed. An allocation is one node, with {room.describe(job)}. "
@@ -60,9 +63,16 @@ def _require_plain_path(run: RunFolder) -> None:
         )
 
 
-def _test(job: Job, script: str) -> None:
+def _test(run: RunFolder, job: Job, script: str) -> None:
+    batch_logs.require_folders(job)
+    ask = functools.partial(
+        scheduler.ask, "sbatch", "--test-only", stdin=script, timeout=90, env=options.environment(job)
+    )
     try:
-        scheduler.ask("sbatch", "--test-only", stdin=script, timeout=90, env=options.environment(job))
+        if run.job_numbers() or files.is_listed(run.stage_record):
+            scheduler.once_it_answers(ask)
+        else:  # A new launch has its user at hand, and nothing to lose.
+            ask()
     except scheduler.Unreachable as problem:
         if not _can_run_later(job, str(problem)):
             raise options.refusal(str(problem)) from None
@@ -93,7 +103,8 @@ def submit(run: RunFolder, jobs: list[Job], package: Path) -> Submission:
         taken = arrays.submit_all(run, plain, package, array_ids) if plain else []
         placed = packing.submit(run, packed, package, allocations) if packed else []
     except BaseException as error:
-        scheduler.cancel(array_ids + allocations, scheduler.place_of(jobs[0]))
+        with contextlib.suppress(scheduler.Silent):  # The error that has led here says so already.
+            scheduler.cancel(array_ids + allocations, scheduler.place_of(jobs[0]))
         if isinstance(error, FailedJobError):
             raise options.refusal(str(error)) from None
         raise

@@ -1,10 +1,9 @@
 """Slurm may signal a rank before its guard. A program that obeys at once has not finished its work."""
 
-import json
 import sys
 
 import pytest
-from harness import log_of, slurm
+from harness import slurm
 
 pytestmark = pytest.mark.cluster
 OBEYS = """
@@ -16,7 +15,6 @@ OBEYS = """
             raise RuntimeError("told to stop")
         (os._exit if sys.argv[1] == "hard" else sys.exit)(0)
     signal.signal(signal.SIGTERM, leave)
-    time.sleep(3)  # The guard looks for a handler once a second.
     print("up")
     time.sleep(600)
 """
@@ -42,10 +40,32 @@ def test_a_signal_that_reaches_the_guard_just_after_the_programs_end_counts_if_i
     assert [job["state"] for job in project.jobs()] == ["stopped", "completed"]
 
 
-def test_a_program_that_finishes_is_completed_and_only_one_with_a_handler_was_in_doubt(project):
-    script = "import signal, sys\nif sys.argv[1] == '1':\n    signal.signal(signal.SIGTERM, print)"
-    project.run("-g", "--script", project.write("s.py", script), "+n=0,1", "hydra.launcher.pack=2", "--", "${n}")
-    assert [json.loads(log_of(job, "ranks/0.exit"))["is_in_doubt"] for job in project.jobs()] == [False, True]
+BRIEF = """
+    import os, signal, subprocess, sys, time
+    way, id = sys.argv[1], f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    def leave(signum, _):
+        signal.signal(signum, signal.SIG_DFL)
+        time.sleep(2 if way == "warned" else 0)
+        sys.exit(0)
+    if "SLURM_RESTART_COUNT" in os.environ:
+        sys.exit("it was known not to have finished")
+    if way == "child":  # It has no handler, and takes the end of its child for the end of the work.
+        subprocess.run(f"scancel {id}; exec sleep 60", shell=True)
+        sys.exit(0)
+    signal.signal(signal.SIGUSR1 if way == "warned" else signal.SIGTERM, leave)
+    os.system(f"scancel {id} " + {"cancelled": "", "warned": "--signal=USR1", "terminated": "--signal=TERM"}[way])
+    time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize(
+    ("ways", "times"),
+    [("cancelled,child", 2), pytest.param("cancelled,child,warned,terminated", 6, marks=pytest.mark.long)],
+)
+def test_a_job_that_slurm_has_signalled_is_never_completed_however_brief_its_handler(project, ways, times):
+    sweep = [f"+way={ways}", f"+n=range({times})", "hydra.launcher.array_parallelism=4", "--", "${way}"]
+    project.run("-g", "--script", project.write("s.py", BRIEF), *sweep, code=1)
+    assert "completed" not in [job["state"] for job in project.jobs()]
 
 
 def test_a_packed_job_has_its_grace_although_its_wrapper_dies_of_the_stop(project):
