@@ -8,6 +8,46 @@ from pathlib import Path
 import pytest
 from harness import wait_for
 
+CLASSES = """
+    import dataclasses, enum, typing
+    import hydra
+    from hydra.core.config_store import ConfigStore
+    from omegaconf import OmegaConf
+
+    def choices():
+        return enum.Enum("Choices", ["l1", "l2"])
+
+    def field(default):
+        return dataclasses.field(default_factory=lambda: default)
+
+    def main():
+        Loss, Twin, Hidden = choices(), choices(), choices()
+        Inner = dataclasses.make_dataclass("Inner", [("mode", Hidden, Hidden.l1)])
+        Outer = dataclasses.make_dataclass("Outer", [("inner", typing.Optional[Inner], None)])
+
+        class Local(enum.Enum):
+            ON = 1
+
+        @dataclasses.dataclass
+        class Config:
+            loss: Loss = Loss.l1
+            twin: Twin = Twin.l2
+            several: typing.List[Local] = field([Local.ON])
+            weights: typing.Dict[Twin, int] = field({Twin.l1: 3})
+            outer: Outer = field(Outer())
+
+        ConfigStore.instance().store(name="config", node=Config)
+
+        @hydra.main(version_base=None, config_name="config")
+        def task(cfg):
+            print(cfg.loss is Loss.l2, cfg.twin is Twin.l2, cfg.several[0] is Local.ON, list(cfg.weights) == [Twin.l1])
+            print(cfg.outer.inner.mode is Hidden.l2, type(OmegaConf.to_object(cfg)) is Config)
+            print(hydra.compose("config").loss is Loss.l1)
+
+        task()
+
+    main()
+"""
 CALLBACK = """
 from hydra.experimental.callback import Callback
 
@@ -23,6 +63,11 @@ class Tell(Callback):
         print("run ends as", job_return.status.name)
 """
 TELL = "+hydra.callbacks.tell._target_=__main__.Tell"
+
+
+def test_classes_that_cannot_be_imported_are_the_ranks_own(project):
+    launch = [project.write("app.py", CLASSES), "loss=l2", "outer={inner:{mode:l2}}"]
+    assert project.run("-l", "--app", *launch).out.replace("[rank 0]", "").split() == ["True"] * 7
 
 
 @pytest.mark.parametrize("n", [0, 1])
