@@ -5,6 +5,7 @@ import dataclasses
 import errno
 import functools
 import json
+import mmap
 import os
 import re
 import shutil
@@ -52,6 +53,25 @@ def read_bytes(path: str | Path, offset: int = 0, most: int | None = None) -> by
             return os.pread(file.fileno(), size if most is None else min(size, most), offset) if size > 0 else b""
 
     return _despite_stale_handles(once)
+
+
+def read_unnoticed(path: str | Path, most: int = 0) -> bytes:
+    """Read a file of the project through a memory map, which inotify does not report.
+
+    A live job's guard would otherwise have to take the read for one by that job's shell.
+    """
+    with open(path, "rb", buffering=0) as file:
+        if system.IS_LINUX:
+            system.refresh_attributes(file.fileno())
+            with (
+                contextlib.suppress(OSError, ValueError),  # The file is empty, or its file system maps none.
+                mmap.mmap(file.fileno(), most, access=mmap.ACCESS_READ) as mapped,
+                open(system.memory_file(), "w+b", buffering=0) as copy,
+            ):
+                # The kernel does the copying. We would die of SIGBUS if an editor cut the file short meanwhile.
+                if copy.write(mapped) == len(mapped):
+                    return os.pread(copy.fileno(), len(mapped), 0)
+        return file.read(most or -1)
 
 
 def listing(folder: Path, pattern: str = r"[^.].*") -> list[str]:
@@ -112,11 +132,17 @@ def write(path: Path, record: Any) -> None:
     write_bytes(path, encode(record))
 
 
-def write_bytes(path: Path, data: bytes, staging: Path | None = None) -> None:
+def write_new(path: Path, data: bytes, mode: int) -> None:
+    """Make a file that at no moment has more than these permissions, nor more than the umask allows."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        file.write(data)
+
+
+def write_bytes(path: Path, data: bytes, staging: Path | None = None, mode: int = 0o666) -> None:
     """Readers see the old content or the new, never a part. It is written in the folder `staging`, or beside `path`."""
     temporary = _temporary(staging or path.parent)
     try:
-        temporary.write_bytes(data)
+        write_new(temporary, data, mode)
         temporary.replace(path)
     except OSError:
         with contextlib.suppress(OSError):

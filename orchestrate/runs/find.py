@@ -17,15 +17,15 @@ RECEIVED = ".orchestrate-received"  # It lies at the top of a project that a lap
 _SIGNS_OF_A_PROJECT = (".git", "pyproject.toml", "setup.py", RECEIVED)
 
 
-def _index(folder: Path) -> Path:
-    """Lists the runs launched from that directory, wherever their folders are."""
+def state_of(folder: Path) -> Path:
+    """Return the user's own file about a directory. It lists the runs launched from there, wherever they are."""
     state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
     return state / "orchestrate" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
 
 
 def remember(run: RunFolder) -> None:
     with contextlib.suppress(OSError):  # Without a writable home, runs are still found by folder.
-        index = _index(Path.cwd())
+        index = state_of(Path.cwd())
         index.parent.mkdir(parents=True, exist_ok=True)
         with index.open("ab") as file:
             file.write(os.fsencode(run.path) + b"\0")
@@ -68,7 +68,7 @@ def is_project(folder: Path) -> bool:
 def launched_from(folder: Path) -> list[RunFolder]:
     paths = {m.parent for top in ("outputs", "multirun") for m in folder.glob(f"{top}/*/*/{MARKER}")}
     with contextlib.suppress(OSError):
-        paths.update(Path(os.fsdecode(path)) for path in _index(folder).read_bytes().split(b"\0") if path)
+        paths.update(Path(os.fsdecode(path)) for path in state_of(folder).read_bytes().split(b"\0") if path)
     return _newest_first(paths)
 
 

@@ -49,6 +49,8 @@ class RunFolder:
         self.notified = self.meta / "notified"
         self.notify_log = self.meta / "notify.log"
         self.copying = self.meta / "copying"
+        self.outputs = self.meta / "written"
+        self.earlier_runs = self.meta / "earlier"
         self.study = self.path / "optuna-journal.log"
         self._jobs = self.meta / "jobs"
         self.leads = self.meta / "leads"
@@ -128,6 +130,11 @@ class RunFolder:
 
     def launch(self, number: int) -> "LaunchFolder":
         return LaunchFolder(self.meta / "launches" / str(number))
+
+    def copies_for(self, job: Job) -> dict[str, str]:
+        """Return the copy of each folder whose code the job runs from a snapshot."""
+        with_code = self.launch(job.launch).with_code() if job.use_snapshot else None
+        return with_code.copies() if with_code else {}
 
     def job_numbers(self) -> list[int]:
         """A job counts even if its record has been lost."""
@@ -237,6 +244,10 @@ class LaunchFolder:
     path: Path
 
     @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.path.parents[2])
+
+    @property
     def record(self) -> Path:
         return self.path / "program.json"
 
@@ -259,7 +270,7 @@ class LaunchFolder:
 
     @property
     def links(self) -> Path:
-        """It lists what the snapshot links to."""
+        """It lists what the snapshot of an earlier release links to."""
         return self.path / "links.json"
 
     @property
@@ -269,7 +280,7 @@ class LaunchFolder:
 
     @property
     def kept(self) -> "LaunchFolder":
-        """Jobs that run without a snapshot have a copy of their code here, only for the record."""
+        """A lone job that starts at once has its snapshot here. `resume` does not use that, but takes a new one."""
         return LaunchFolder(self.path / "kept")
 
     def with_code(self) -> "LaunchFolder | None":
@@ -319,6 +330,10 @@ class AttemptFolder:
     def observed_verdict(self) -> Path:
         """An observer writes it for a job that could not write its own last verdict."""
         return self.path / "obituary.json"
+
+    @property
+    def packages(self) -> Path:
+        return self.path / "packages.json"
 
     @property
     def result(self) -> Path:

@@ -83,6 +83,7 @@ class Stage:
     request: dict[str, Any] = field(default_factory=dict)  # It has the fields of `plan.request.Request`.
     has_current_code: bool = False  # It was resumed with --current-code.
     error: str = ""  # The launch was refused when its time had come.
+    created: dict[str, float] = field(default_factory=dict)  # Each awaited folder held the run made at this time.
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ class Program:
     snapshot: dict[str, str] = field(default_factory=dict)  # Each folder that was copied has its copy's name.
     arguments: list[str] = field(default_factory=list)  # A Hydra program parses these itself. `argv` begins with them.
     real_target: str = ""  # The links in the target's path led to this file when it was launched.
+    is_resumption: bool = False  # `resume` has recorded it again, with that day's code.
 
     @property
     def is_module(self) -> bool:
@@ -134,6 +136,16 @@ class Size:
 
 
 @dataclass(frozen=True)
+class ParentVersion:
+    """One submission of a job that is another's parent. A job that runs again is another version."""
+
+    run: str
+    created: float  # No other run has it, even in the same folder.
+    number: int
+    first_attempt: int
+
+
+@dataclass(frozen=True)
 class Job:
     number: int
     overrides: list[str]
@@ -157,6 +169,8 @@ class Job:
     parent_overrides: list[str] = field(default_factory=list)  # They tell its parent apart, as in `parent.lr=0.1`.
     pool: str | None = None  # It is packed: it has no handle, and any allocation of this pool may take it.
     user: int | None = None  # This user id has submitted it. Another user's job may have had the same handle.
+    parent_version: ParentVersion | None = None
+    reads_parent: bool = False  # It needs its parent's files, as they were at its launch.
 
     @property
     def handle(self) -> str | None:

@@ -1,0 +1,89 @@
+"""Chooses between a file of the project and its copy. Where the two differ, the rank's guard has the answer."""
+
+from __future__ import annotations
+
+import _socket
+import os
+
+from .snapshot import CODE, Entry, Snapshot
+
+SEPARATOR = "\0"
+# What a Python process tells its guard. A path, a command line or the process's own facts follow.
+START, RUN, OPEN, WRITE = "start", "run", "open", "write"
+# What it asks about a file that has changed, and the answers. If the job cannot go on, the guard ends it instead.
+LOOK, READ = "look", "read"
+PROJECT, COPY = "project", "copy"
+
+
+class Choices:
+    def __init__(self, snapshot: Snapshot, guard: str) -> None:
+        """`guard` is the name of the guard's socket. The launcher has none."""
+        self.snapshot, self._guard = snapshot, guard
+        self._written: set[str] = set()
+        self._opened: set[str] = set()
+
+    def entry(self, path: object) -> Entry | None:
+        """Take any argument that `open` takes. A bad one is for the function that was called to refuse."""
+        if not isinstance(path, (str, bytes, os.PathLike)):
+            return None
+        try:
+            return self.snapshot.entry(os.fsdecode(path))
+        except (TypeError, ValueError):
+            return None
+
+    def to_look_at(self, path: object) -> str | None:
+        """Return the copy whose existence and size count for this path, or None where the project's own do."""
+        entry = self.entry(path)
+        if entry is None or entry.seems_unchanged() or self._is_output(LOOK, entry):
+            return None
+        return entry.copy
+
+    def to_read(self, path: object) -> str | None:
+        """Return the copy to read for this path, or None. Even an unchanged file could be edited while it is read."""
+        entry = self.entry(path)
+        if entry is None or entry.path in self._written:
+            return None
+        if entry.seems_unchanged():
+            if not entry.path.endswith(".py") and entry.path not in self._opened:
+                self._opened.add(entry.path)
+                self.ask(OPEN, entry.path)
+            is_file = not (entry.is_withheld or entry.is_added or os.path.isdir(entry.copy))
+            return entry.copy if is_file else None
+        if self._is_output(READ, entry) or entry.is_withheld:
+            return None
+        return entry.copy
+
+    def listing(self, folder: str, names: list[str]) -> list[str]:
+        """Return a folder's `names` without the code that was added since the launch, and with what was removed."""
+        before = self.snapshot.names_in(folder) or set()
+        added = [name for name in names if name.endswith(CODE) and name not in before]
+        removed = sorted(before.difference(names))
+        differing = {name for name in (*added, *removed) if self.to_look_at(os.path.join(folder, name))}
+        return [name for name in names if name not in differing] + [name for name in removed if name in differing]
+
+    def note_write(self, path: object) -> None:
+        """What a job writes, moves or removes is its output, and from then on is read from the project."""
+        entry = self.entry(path)
+        if entry and entry.path not in self._written:
+            self.ask(WRITE, entry.path)
+            self._written.add(entry.path)
+
+    def _is_output(self, question: str, entry: Entry) -> bool:
+        return entry.path in self._written or self.ask(question, entry.path) == PROJECT
+
+    def ask(self, *words: str) -> str:
+        """Without an answer, as on a node that the job has reached by itself, the snapshot counts."""
+        answer = b""
+        connection = _socket.socket(_socket.AF_UNIX) if self._guard else None
+        if connection:
+            try:
+                connection.settimeout(None)
+                connection.connect("\0" + self._guard)
+                connection.sendall(os.fsencode(SEPARATOR.join(words)), _socket.MSG_NOSIGNAL)
+                connection.shutdown(_socket.SHUT_WR)
+                answer = connection.recv(1 << 16, _socket.MSG_WAITALL)
+            except ConnectionError:
+                pass
+            finally:
+                connection.close()
+        return answer.decode() or COPY
