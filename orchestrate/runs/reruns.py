@@ -27,6 +27,11 @@ class Rerun:
     has_new_code: bool
     had_files: bool  # The job's folder held files that a program could resume from.
 
+    @property
+    def is_new_work(self) -> bool:
+        """Return whether it is known from the start that the attempt continues no unfinished work."""
+        return self.follows_completion or not self.had_files
+
 
 @dataclass
 class Cut:

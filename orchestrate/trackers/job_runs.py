@@ -5,9 +5,10 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from orchestrate.runs import files
+from orchestrate.runs import files, reruns
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.util.words import key_of
@@ -32,8 +33,12 @@ class JobRuns:
         self.name = f"{record.name[:_LONGEST_NAME]}/{job.number}"
         self.group = "/".join(dict.fromkeys([record.name, run.path.name]))[-_LONGEST_NAME:]
         self.overrides = {key_of(each): _value(each.partition("=")[2]) for each in job.overrides}
-        self._seed = f"{record.name} {record.created} {job.number}"
-        self._path = run.metrics(job.number) / "tracker.json"
+        self._folder = run.metrics(job.number)
+        # A tracker cannot drop points, so a job that starts its work anew gets new runs.
+        new_starts = [rerun.attempt for rerun in reruns.recorded(self._folder) if rerun.is_new_work]
+        suffix = f"-{new_starts[-1]}" if new_starts else ""
+        self._seed = f"{record.name} {record.created} {job.number}{suffix}"
+        self._path = self._folder / f"tracker{suffix}.json"
         self._opened: set[int] = set()
 
     def place_for(self, name: str | None) -> int:
@@ -53,6 +58,10 @@ class JobRuns:
     def id_to_give(self, place: int) -> str:
         """W&B lets us choose the id."""
         return self.known_id(place) or hashlib.sha256(f"{self._seed} {place}".encode()).hexdigest()[:16]
+
+    def step_count(self, id: str) -> Path:
+        """Return the file that says how many steps a W&B run has."""
+        return self._folder / f"wandb-{id}.steps"
 
     def note_opened(self, place: int, id: str, name: str | None) -> None:
         self._opened.add(place)

@@ -59,17 +59,19 @@ def open_or_stand_in(open_run: Callable[[], Any], experiment_id: str) -> Any:
 
 def stand_in_run(experiment_id: str, id: str = _STAND_IN) -> Any:
     entities = sys.modules["mlflow.entities"]
-    info = entities.RunInfo(
-        run_id=id,
-        experiment_id=experiment_id,
-        user_id="",
-        status="RUNNING",
-        start_time=0,
-        end_time=None,
-        lifecycle_stage="active",
-        artifact_uri=_artifacts().as_uri(),
-    )
-    return entities.Run(info, entities.RunData(), entities.RunInputs([]), entities.RunOutputs([]))
+    fields = {
+        "run_id": id,
+        "experiment_id": experiment_id,
+        "user_id": "",
+        "status": "RUNNING",
+        "start_time": 0,
+        "end_time": None,
+        "lifecycle_stage": "active",
+        "artifact_uri": _artifacts().as_uri(),
+    }
+    if not hasattr(entities, "RunOutputs"):  # This is MLflow 2.
+        return entities.Run(entities.RunInfo(run_uuid=id, **fields), entities.RunData(), entities.RunInputs([]))
+    return entities.Run(entities.RunInfo(**fields), entities.RunData(), entities.RunInputs([]), entities.RunOutputs([]))
 
 
 def _call(substitute: Callable[[dict[str, Any]], Any], original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from orchestrate.runs.records import State
-from orchestrate.trackers import mlflow_runs, wandb_program
+from orchestrate.trackers import mlflow_runs, wandb_program, wandb_steps
 from orchestrate.trackers.job_runs import JobRuns
 from orchestrate.util import environment
 
@@ -33,6 +33,7 @@ class _Wandb:
         import wandb
 
         os.environ.setdefault("WANDB_DIR", os.environ[environment.JOB_DIR])
+        wandb_steps.install()
         self._run = wandb_program.open_run(wandb.init, runs, {"settings": {"console": "off"}})
         self._run.define_metric("*", step_metric="step")  # W&B's own step may not go back, as ours does at a restart.
 

@@ -7,9 +7,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from orchestrate.trackers import wandb_steps
 from orchestrate.trackers.job_runs import JobRuns, describe
 from orchestrate.training import metrics, notices
-from orchestrate.util import wrapping
+from orchestrate.util import environment, wrapping
 
 _STEP_NAMES = ("train/global_step", "trainer/global_step", "global_step", "step")
 
@@ -18,6 +19,9 @@ def install(runs: JobRuns, is_first_rank: bool) -> None:
     wandb = sys.modules["wandb"]
     init = functools.partial(_init, runs, is_first_rank)
     wrapping.wrap_all([(wandb, "init", init), (sys.modules["wandb.sdk.wandb_run"].Run, "log", _log)])
+    wandb_steps.install()
+    if os.environ.get(environment.ATTEMPT, "0") != "0":
+        wrapping.wrap_all([(sys.modules["wandb.sdk.wandb_config"].Config, "_sanitize", _allow_change)])
 
 
 def open_run(init: Any, runs: JobRuns, options: dict[str, Any]) -> Any:
@@ -28,6 +32,7 @@ def open_run(init: Any, runs: JobRuns, options: dict[str, Any]) -> Any:
         sys.modules["wandb"].teardown()  # Its service would keep the id for the run that failed to open.
         run = init(**options | {"mode": "offline"})  # If the arguments are at fault, this raises too.
         notices.warn(f"W&B is not available, so this attempt logs offline. `wandb sync` sends it ({describe(error)})")
+    wandb_steps.follow(run, runs.step_count(run.id))
     if runs.overrides:  # Under a key of their own they cannot clash with what the program adds later.
         run.config.setdefaults({"overrides": runs.overrides})
     return run
@@ -53,6 +58,11 @@ def _init(runs: JobRuns, is_first_rank: bool, original: Any, *args: Any, **kwarg
     if run.id == options["id"]:  # Otherwise W&B has returned the run that was open already.
         runs.note_opened(place, run.id, name)
     return run
+
+
+def _allow_change(original: Any, config: Any, key: str, value: Any, allow_val_change: object = None) -> Any:
+    """A resumed run has its earlier config, and W&B raises if a value changes, as a checkpoint's path does."""
+    return original(config, key, value, allow_val_change=True)
 
 
 def _chooses_its_own_run(runs: JobRuns, options: dict[str, Any]) -> bool:

@@ -73,14 +73,14 @@ def test_a_programs_wandb_run_continues_and_two_ranks_make_one(project):
 import wandb
 wandb.init(config={"lr": 5}, group="own")
 for step in steps:
-    wandb.log({"loss": step / 2, "val": {"a": 1}, "text": "no number"}, step=step)
+    wandb.log({"loss": step / 2, "val": {"a": 1}, "text": "no number"}, **{} if attempt else {"step": step})
 assert attempt or os.environ["RANK"] == "1"
 """
     launch(project, "wandb", TWO_ATTEMPTS + script, RESTART, "-n2", env={"WANDB_API_KEY": SECRET})
     first, second = wandb_runs(project)
     assert first["id"] == second["id"] and (second["name"], second["group"]) == ("study/0", "own")
     assert second["config"]["lr"] == 5 and second["config"]["overrides"] == {"lr": 0.1}
-    assert [row["loss"] for row in first["rows"] + second["rows"]] == [loss for _, loss in LOSSES]
+    assert [(row["_step"], row["loss"]) for row in first["rows"] + second["rows"]] == LOSSES
     assert project.jobs()[0]["metrics"] == {"loss": 2.5, "val.a": 1} and not holds_secret(project)
 
 
@@ -96,7 +96,8 @@ def test_a_program_that_never_mentions_wandb_has_its_metrics_sent(project):
     launch(project, "wandb", SILENT, RESTART, env={"WANDB_API_KEY": SECRET})
     first, second = wandb_runs(project)
     assert first["id"] == second["id"] and second["name"] == "study/0" and second["group"].startswith("study/")
-    assert [(row["step"], row["loss"]) for row in first["rows"] + second["rows"]] == LOSSES
+    for axis in ("step", "_step"):
+        assert [(row[axis], row["loss"]) for row in first["rows"] + second["rows"]] == LOSSES
     assert not project.jobs()[0]["warnings"] and not holds_secret(project)
 
 
@@ -196,6 +197,65 @@ def test_a_tracker_that_is_down_costs_a_warning(project, tracker, script):
     assert any(words in each for each in job["warnings"] for words in ("is not available", "lacks some or all"))
     if script == OWN_MLFLOW:
         assert [path.read_text() for path in project.path.glob("outputs/**/notes/text.txt")] == ["kept"]
+
+
+class ResumingWandb(http.server.BaseHTTPRequestHandler):
+    """A W&B server that knows every run already, with `checkpoint: first` in its config."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        project = {"id": "p", "name": "p", "entity": {"id": "e", "name": "e"}}
+        run = {"id": "r", "name": "r", "displayName": "r", "project": project, "tags": []}
+        run |= {"config": json.dumps({"checkpoint": {"value": "first"}}), "wandbConfig": json.dumps({"t": 1})}
+        run |= {"historyTail": "[]", "eventsTail": "[]", "summaryMetrics": "{}"}
+        run |= dict.fromkeys(["logLineCount", "historyLineCount", "eventsLineCount"], 0)
+        data = {"viewer": {"id": "u", "entity": "e", "username": "u", "flags": "{}", "teams": {"edges": []}}}
+        if b"RunResumeStatus" in body:
+            data = {"model": project | {"bucket": run}}
+        elif b"upsertBucket" in body:
+            data = {"upsertBucket": {"bucket": run, "inserted": False}}
+        answer = json.dumps({"data": data}).encode()
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", len(answer))
+        self.end_headers()
+        self.wfile.write(answer)
+
+
+@pytest.mark.long
+def test_a_later_attempt_may_change_the_config_that_wandb_has_loaded(project):
+    script = """
+assert attempt
+import wandb
+wandb.init()
+assert wandb.run.resumed and wandb.config.checkpoint == "first"
+wandb.config.update({"checkpoint": "second"})
+wandb.config.checkpoint += " and third"
+print(wandb.config.checkpoint)
+os._exit(0)
+"""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), ResumingWandb) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}", "WANDB_MODE": None, "WANDB_API_KEY": SECRET}
+        done = launch(project, "wandb", TWO_ATTEMPTS + script, RESTART, "hydra.launcher.stop_grace_s=1", env=env)
+        server.shutdown()
+    assert "second and third" in done.out
+
+
+@pytest.mark.long
+def test_a_launcher_that_has_started_wandbs_service_leaves_its_detached_jobs_their_own(project):
+    body = "while not os.path.exists('go'):\n    time.sleep(0.1)\nwandb.init().log({'a': 1})"
+    project.run("-l", "--detach", "--app", project.app(body, "import wandb\nwandb.setup().ensure_service()"))
+    project.write("go", "")
+    project.run("wait")
+    assert [row["a"] for run in wandb_runs(project) for row in run["rows"]] == [1]
+
+
+@pytest.mark.long
+def test_a_job_that_runs_again_after_it_has_completed_gets_a_new_run(project):
+    for loss in (1, 2):
+        launch(project, "mlflow", f"import mlflow\nmlflow.log_metric('loss', {loss}, step=0)", "hydra.sweep.dir=run")
+    assert sorted(run["metrics"]["loss"] for run in mlflow_runs(project)) == [[(0, 1)], [(0, 2)]]
 
 
 class SlowMlflow(http.server.BaseHTTPRequestHandler):
