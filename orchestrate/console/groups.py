@@ -7,6 +7,7 @@ from typing import Any
 from orchestrate.console import distinctions, report
 from orchestrate.console.report import Row
 from orchestrate.plan import provenance
+from orchestrate.runs import packages
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import State
 from orchestrate.util.errors import Refused
@@ -88,13 +89,22 @@ def caveats(members: list[Row], used: list[Row]) -> str:
     if names := _changed_files(used):
         more = ", ..." if len(names) > _MOST_FILES_NAMED else ""
         notes.append(f"mixes code versions ({', '.join(names[:_MOST_FILES_NAMED])}{more})")
+    if names := _changed_packages(used):
+        more = ", ..." if len(names) > _MOST_FILES_NAMED else ""
+        notes.append(f"mixes package versions ({', '.join(names[:_MOST_FILES_NAMED])}{more})")
     if len(used) > 1 and (resumed := [row["number"] for row in used if row["launch"] is None]):
         notes.append(f"may mix code versions ({numbered('job', resumed)} resumed without a snapshot)")
     return "; ".join(notes)
 
 
 def mixes_code(jobs: list[Row]) -> bool:
-    return bool(_changed_files(jobs))
+    return bool(_changed_files(jobs) or _changed_packages(jobs))
+
+
+def _changed_packages(jobs: list[Row]) -> list[str]:
+    if len(jobs) < 2:
+        return []
+    return packages.differing(RunFolder(jobs[0]["run"]), [row["number"] for row in jobs])
 
 
 def _changed_files(jobs: list[Row]) -> list[str]:

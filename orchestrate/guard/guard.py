@@ -11,13 +11,14 @@ import sys
 import time
 from typing import Any
 
-from orchestrate.guard import family, patience, rank_environment, snapshot_writes, triton_cache
+from orchestrate.guard import family, patience, rank_environment, triton_cache
 from orchestrate.guard.late_signals import LateSignals
 from orchestrate.guard.link import Link
 from orchestrate.guard.meter import Meter
 from orchestrate.guard.patience import Patience
 from orchestrate.guard.profiler import Profiler
 from orchestrate.guard.progress import Progress
+from orchestrate.guard.project.server import ProjectWatch
 from orchestrate.guard.rank_logs import RankLogs
 from orchestrate.guard.rank_watch import RankWatch
 from orchestrate.guard.signalling import SPREAD_S, WARNINGS, Signaller
@@ -100,7 +101,10 @@ class _Guard:
         own = self._own_gpus = gpus.parse_visible(env[environment.OWN_GPUS])
         others = [id for id in gpus.named({**os.environ, **env}) or [] if id not in own]
         self._logs = RankLogs(self._run, self._job, self._folder, self._number, self._link, self._is_scheduled)
-        is_executable, self._copies = self._read_program()
+        with self._link.using_files():
+            is_executable = self._is_executable()
+            self._project = ProjectWatch(self._run, self._job, self._folder, self._number)
+        env |= self._project.variables
         ours, theirs = (end.detach() for end in socket.socketpair())
         dumps, dumps_in = os.pipe()
         os.set_blocking(dumps_in, False)
@@ -122,16 +126,14 @@ class _Guard:
             self._pid, self._watch, self._is_scheduled, is_executable, self._job.settings.reaction_s
         )
         self._late_signals = LateSignals(self._is_scheduled)
+        self._project.start(self._pid)
         self._meter = Meter(self._pid, _host(), own, others)
         self._record("placement", Placement(_host(), own, self._pid))
 
-    def _read_program(self) -> tuple[bool, dict[str, str]]:
-        """Return whether the program is an executable, and the copies in its snapshot."""
-        launch = self._run.launch(self._job.launch)
-        # The rank will meet the same error, and report it.
-        with self._link.using_files(), contextlib.suppress(Refused, OSError):
-            return launch.program().runner == "exec", launch.copies() if self._job.use_snapshot else {}
-        return False, {}
+    def _is_executable(self) -> bool:
+        with contextlib.suppress(Refused, OSError):  # The rank will meet the same error, and report it.
+            return self._run.launch(self._job.launch).program().runner == "exec"
+        return False
 
     def _environment(self, attempt: Attempt) -> dict[str, str]:
         ids, asked = gpus.named(os.environ), self._job.size.gpus_per_node
@@ -304,10 +306,9 @@ class _Guard:
         shutil.rmtree(self._sockets, ignore_errors=True)
         self._name_strays()
         self._logs.publish(is_last=True)
+        with self._link.using_files():
+            self._warnings += self._project.finish()
         outcome = self._outcome()
-        if self._number == 0 and self._copies:
-            with self._link.using_files():
-                self._warnings += snapshot_writes.warnings(self._copies, self._logs.created)
         is_unopened = bool(self._own_gpus and outcome and not (outcome.used_cuda or self._meter.has_seen_a_process))
         program_ended = outcome.time if outcome else ended
         has_obeyed = self._late_signals.explain_end(code, outcome, program_ended)

@@ -24,7 +24,6 @@ class RankLogs:
         self._paths = [folder.log(rank, name) for name in ("out", "out" if job.settings.stderr_to_stdout else "err")]
         with link.using_files():
             self.out, self.err = (os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666) for path in self._paths)
-            self.created = os.fstat(self.out).st_mtime  # This is by the file system's clock.
         self.times = LogTimes(folder.log(rank, "times"), self._paths, self.sizes)
         self._save_times_every_s = _SAVE_TIMES_S + job.size.ranks / _TIMES_SAVED_PER_S
         self._times_due = 0.0

@@ -1,5 +1,3 @@
-import re
-
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -46,7 +44,6 @@ def test_an_argument_that_names_a_file_gets_the_snapshots(project):
         project.write(name, "edited")
     done = project.run("logs", "-f")
     assert done.out == "[rank 0] old old old old\n"
-    assert re.search(r"written to the snapshot .*/code/.*/results.json", done.err)
 
 
 @pytest.mark.long

@@ -2,10 +2,8 @@
 
 import os
 import re
-from pathlib import Path
 
 import pytest
-from harness import log_of
 
 pytestmark = pytest.mark.slow
 
@@ -58,25 +56,6 @@ def test_a_hydra_program_takes_its_own_flags_after_two_dashes(project):
     app = project.app("return [flags.device, flags.fast, cfg.lr]", top)
     project.run("-l", "--app", app, "+lr=1,2", "--", "--device", "a b=c", "--fast")
     assert [job["result"] for job in project.jobs()] == [["a b=c", True, 1], ["a b=c", True, 2]]
-
-
-def test_a_stale_argument_and_a_file_written_into_the_snapshot_are_named(project):
-    script = """
-        import pathlib, sys
-        if sys.argv[1] == "first":
-            pathlib.Path("stats.json").write_text("new")
-        if sys.argv[1] == "second":
-            print(open(sys.argv[2]).read())
-            pathlib.Path(__file__).with_name("result.txt").write_text("1")
-    """
-    project.write("stats.json", "old")
-    launch = ["-l", "--script", project.write("train.py", script), "hydra.launcher.array_parallelism=1"]
-    said = project.run(*launch, "+case=first,second", "--", "${case}", "stats.json").err
-    second = project.cases()["second"]
-    assert log_of(second, "rank0.out") == "old\n"
-    assert "job 1: stats.json has changed since the launch" in said and "job 0:" not in said.replace("job 0 (", "")
-    (written,) = (word.rstrip(".") for word in said.split() if "result.txt" in word)
-    assert Path(written).read_text() == "1" and "snapshot=false" in said
 
 
 def test_a_module_that_is_shadowed_too_late_is_named(project):
