@@ -48,7 +48,9 @@ def pytest_collection_modifyitems(items):
     """
     items.sort(key=lambda item: not item.get_closest_marker("timeout"))
     for item in items:
-        if "shared_project" in item.fixturenames:
+        if "ask" in item.fixturenames:  # Its server has imported the frameworks.
+            item.add_marker(pytest.mark.xdist_group("fits"))
+        elif "shared_project" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
 
 

@@ -5,6 +5,7 @@ import importlib
 import os
 from collections.abc import Callable
 
+from orchestrate.frameworks import seeding
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.util import patching
@@ -22,6 +23,7 @@ def attach(run: RunFolder, job: Job, after_import: AfterImport) -> None:
         after_import(module, functools.partial(patching.attempt, feature, install))
 
     if job.settings.frameworks:
+        after_import("torch", seeding.note_unseeded)
         for package in ("lightning.pytorch", "pytorch_lightning"):
             patch(package, "Lightning's save at a stop, and its metrics", "frameworks.lightning", run, job, package)
         patch(

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
@@ -31,7 +31,38 @@ class Team:
         return values
 
     def from_first(self, value: T) -> T:
-        return self.gather(value)[0]
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0)
+        return box[0]
+
+
+@contextlib.contextmanager
+def shadowed(instance: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Wrap one object's method for a while, above any override of a subclass. The wrapper gets the method first."""
+    own = vars(instance).get(name)
+    setattr(instance, name, functools.partial(wrapper, getattr(instance, name)))
+    try:
+        yield
+    finally:
+        delattr(instance, name)
+        if own:
+            setattr(instance, name, own)
+
+
+def inherits(value: Any, class_names: Container[str], package: str | tuple[str, ...] = "") -> bool:
+    """The classes are known by name, as they move between a library's versions and may be slow to import."""
+    return any(base.__name__ in class_names and base.__module__.startswith(package) for base in type(value).__mro__)
+
+
+def numbered(prefix: str, objects: Iterable[Any]) -> dict[str, Any]:
+    """Name each object for its class, and number those that share one."""
+    found: dict[str, Any] = {}
+    for each in objects:
+        name = f"{prefix} {type(each).__name__}"
+        count = sum(known.partition("#")[0] == name for known in found)
+        found[f"{name}#{count + 1}" if count else name] = each
+    return found
 
 
 def job_position() -> tuple[int, int]:

@@ -23,7 +23,10 @@ from orchestrate.training import group
 from orchestrate.util import stacks
 
 Identity = dict[str, str]
-LINES, DATA = "the lines that called it", "its data"
+LINES = "the lines that called it"
+RANKS = "its number of ranks"
+OPTIMIZER = "its optimizer"
+DATA = "its data"
 _DEEPEST, _MOST_ITEMS = 6, 1000
 _WORD = re.compile(r"[A-Za-z_-]*")  # A text with digits or slashes is often a date, an id or a temporary path.
 _OF_A_CLOCK = re.compile(r"time$|(^|_)(time|timestamp|start|started|t0|tic|pid)(_|$)")
@@ -38,11 +41,18 @@ def differences(one: Identity, other: Identity) -> list[str]:
     return [name for name in one if name in other and one[name] != other[name]]
 
 
-def calling_lines() -> list[tuple[str, int]]:
-    """Return the program's lines that led here. Of a script that is installed as a package, the main module counts."""
+def program_frames() -> list[types.FrameType]:
+    """Return the frames of the program's own code that led here, the innermost first.
+
+    Of a script that is installed as a package, the main module counts.
+    """
     main = getattr(sys.modules["__main__"], "__file__", None)
-    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
-    return [(os.path.basename(file), line) for file, line in lines if stacks.is_users(file) or file == main]
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    return [frame for frame in frames if stacks.is_users(frame.f_code.co_filename) or frame.f_code.co_filename == main]
+
+
+def calling_lines() -> list[tuple[str, int]]:
+    return [(os.path.basename(frame.f_code.co_filename), frame.f_lineno) for frame in program_frames()]
 
 
 def structure(model: torch.nn.Module) -> list[Any]:
@@ -74,18 +84,6 @@ def length(data: Any) -> int | None:
         return None
 
 
-def progress(owners: Iterable[object]) -> dict[str, Any]:
-    """Return the numbers, and the sizes of the collections, that the program's objects keep in their attributes."""
-    found: dict[str, Any] = {}
-    for owner in owners:
-        for name, value in _attributes(owner).items():
-            if isinstance(value, list | dict | set):
-                found[f"{type(owner).__name__}.{name}"] = len(value)
-            elif isinstance(value, int | float):
-                found[f"{type(owner).__name__}.{name}"] = repr(value)
-    return found
-
-
 def _attributes(owner: object) -> dict[str, Any]:
     attributes = getattr(owner, "__dict__", {})
     names = [
@@ -98,6 +96,20 @@ def _shapes(parameters: Iterable[torch.Tensor]) -> list[Any]:
     return [None if torch.nn.parameter.is_lazy(each) else tuple(each.shape) for each in parameters]
 
 
+def as_dict(value: Any) -> Mapping[Any, Any]:
+    """Return the entries of a config of any kind, or none of any other value."""
+    value = _container(value)
+    return value if isinstance(value, Mapping) else {}
+
+
+def _container(value: Any) -> Any:
+    if type(value).__module__.startswith("omegaconf."):  # An interpolation may read the clock, or fail.
+        return sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False)
+    if type(value).__name__ == "Namespace" or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+        return getattr(value, "__dict__", {})
+    return value
+
+
 def _plain(value: Any, depth: int = 0) -> Any:
     """Return what is the same in every process: no addresses, no order of a set, and no place of the job's folder."""
     if isinstance(value, enum.Enum):
@@ -108,10 +120,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return str(value).replace(str(group.job_dir()), "")
     if depth > _DEEPEST:
         return None
-    if type(value).__module__.startswith("omegaconf."):  # An interpolation may read the clock, or fail.
-        value = sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False)
-    elif type(value).__name__ == "Namespace" or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-        value = getattr(value, "__dict__", {})
+    value = _container(value)
     if isinstance(value, Mapping):
         return sorted((str(key), repr(_plain(item, depth + 1))) for key, item in value.items())
     if isinstance(value, torch.Tensor | numpy.ndarray | numpy.generic):

@@ -1,124 +1,191 @@
-"""Brings a Lightning fit's loaders back to the batch at which it was stopped.
+"""The data of a Lightning fit, as `DataPlace` needs it. Lightning's fetcher makes iterators and takes batches."""
 
-Lightning starts a plain DataLoader from its first batch again. So we note the random generators when a pass begins,
-begin it again from those, and read past the batches that were taken.
-"""
-
-import time
+import contextlib
+import copy
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from orchestrate.frameworks import identity
-from orchestrate.training import notices, passes
-from orchestrate.util import randomness
-
-_LONGEST_REPLAY_S = 120  # Without a limit, a job might spend each attempt on batches that it has had.
-_DIFFERS = "the batches after the stop may differ from an unbroken fit's, as"
+from orchestrate.frameworks import common, data_place, identity
+from orchestrate.frameworks.data_place import DataPlace, Record
+from orchestrate.training import passes
+from orchestrate.training.objects.walk import Rules
+from orchestrate.util import patching, randomness
 
 
 class Batches:
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, team: common.Team, rules: Rules) -> None:
         self._trainer = trainer
-        self._at_pass: dict[str, Any] | None = None
-        self._at_first_batch: dict[str, Any] | None = None  # A sampler draws its seed only then.
+        self.place = DataPlace(self, team, rules)
+        self.is_recording = False  # A search for a learning rate or a batch size uses the same fetcher.
+        self._is_held = False  # Lightning may set its loaders up, but must not start them.
 
-    def before_pass(self, fetcher: Any) -> None:
-        if fetcher is self._trainer.fit_loop._data_fetcher:
-            self._at_pass, self._at_first_batch = self._random_state(), None
+    def owns(self, fetcher: Any) -> bool:
+        return fetcher is self._fetcher
 
-    def before_batch(self) -> None:
-        self._at_first_batch = self._at_first_batch or self._random_state()
+    def start(self, fetcher: Any, proceed: Callable[[], Any]) -> Any:
+        """Stand in for the fetcher's `__iter__`."""
+        if self._is_held:  # The combined loader has a length only through its iterator.
+            modes = sys.modules[type(self._combined).__iter__.__module__]._SUPPORTED_MODES
+            self._combined._iterator = modes[self._combined._mode]["iterator"](self.loaders(), self._combined.limits)
+            fetcher.reset()
+            return fetcher
+        if not self.is_recording:
+            return proceed()
+        self.place.begin_epoch(self._trainer.current_epoch)
+        try:
+            proceed()
+        finally:
+            self.place.pause()
+        if not self._keeps_its_own_place():
+            self.place.note_loader_states(copy.deepcopy(self._combined._state_dicts()))
+        return fetcher
+
+    def fetch(self, fetcher: Any, proceed: Callable[[], Any]) -> Any:
+        """Stand in for the fetcher's `__next__`."""
+        if self._is_held:
+            raise StopIteration
+        if self.is_recording:
+            return self.place.fetch(proceed)
+        return proceed()
+
+    def loaders(self) -> list[Any]:
+        return getattr(self._combined, "flattened", [])
+
+    def validation_loaders(self) -> list[Any]:
+        return getattr(self._trainer.fit_loop.epoch_loop.val_loop._combined_loader, "flattened", [])
+
+    def begin(self, epoch: int) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(patching.patched(self, "is_recording", False))
+            if hasattr(self._fetcher, "prefetch_batches"):
+                stack.enter_context(patching.patched(self._fetcher, "prefetch_batches", 0))
+            iter(self._fetcher)
+
+    def next(self) -> Any:
+        return next(self._fetcher.iterator)
+
+    def close(self) -> None:
+        self._combined._iterator.reset()
+
+    def set_up(self, made_in: int | None = None) -> None:
+        """Have Lightning make the loaders, as it did in the epoch `made_in`, and leave them unstarted."""
+        loop = self._trainer.fit_loop
+        epoch = self._trainer.current_epoch if made_in is None else made_in
+        with (
+            patching.patched(self, "_is_held", True),
+            patching.patched(loop.epoch_progress.current, "processed", epoch),
+        ):
+            loop.setup_data()
+
+    def start_afresh(self) -> None:
+        """Call it after `set_up`, if the fit does not resume after all."""
+        if self._fetcher is not None:
+            iter(self._fetcher)
 
     def sizes(self) -> list[Any]:
-        datasets = [identity.length(getattr(loader, "dataset", None)) for loader in self._loaders()]
-        return [
-            self._trainer.num_training_batches,
-            datasets,
-            [getattr(each, "batch_size", 0) for each in self._loaders()],
-        ]
+        datasets = [identity.length(getattr(loader, "dataset", None)) for loader in self.loaders()]
+        batch_sizes = [getattr(loader, "batch_size", 0) for loader in self.loaders()]
+        return [self._trainer.num_training_batches, datasets, batch_sizes]
 
     def state(self, is_in_epoch: bool) -> dict[str, Any]:
-        loop = self._trainer.fit_loop
-        random = {"at_pass": self._at_pass, "at_first_batch": self._at_first_batch, "now": self._random_state()}
-        # Lightning leaves a pass only as it begins the next, and a loader's state must show that it has ended.
-        iterators = loop._combined_loader._iterator.iterators
-        for loader, iterator in zip(self._loaders(), iterators, strict=False):
+        states = []
+        for loader, iterator in zip(self.loaders(), self._combined._iterator.iterators, strict=False):
             if isinstance(loader, passes.Loader):
-                loader.settle(None if is_in_epoch else iterator.close)
-        return random | {"loaders": loop._combined_loader._state_dicts(), "made_in": loop._last_train_dl_reload_epoch}
+                # Lightning leaves an epoch only as it begins the next, and the state must show that it has ended.
+                states.append(loader.settled_state(None if is_in_epoch else iterator.close))
+            elif data_place.stateful([loader]):
+                states.append(loader.state_dict())
+        return {
+            "loaders": states,
+            "made_in": self._trainer.fit_loop._last_train_dl_reload_epoch,
+            "fetcher": {"fetched": self._fetcher.fetched, "done": self._fetcher.done},
+            "ahead": list(getattr(self._fetcher, "batches", [])) if self._keeps_its_own_place() else None,
+            "is_ahead": bool(getattr(self._fetcher, "batches", None)),
+            "validators": [getattr(each, "_iterator", None) is not None for each in self.validation_loaders()],
+        }
 
-    def restore(self, state: dict[str, Any], is_in_epoch: bool) -> None:
-        loop = self._trainer.fit_loop
-        fetcher, taken = loop._data_fetcher, loop.epoch_loop.batch_progress.current.ready
-        loop._last_train_dl_reload_epoch = state["made_in"]
+    def resume(
+        self,
+        state: dict[str, Any],
+        record: Record | None,
+        is_in_epoch: bool,
+        is_same_code: bool,
+        restore_datasets: Callable[[], object],
+    ) -> list[str]:
+        """Return what differs. A release without fingerprints has left no `record`."""
+        self._trainer.fit_loop._last_train_dl_reload_epoch = state["made_in"]
+        self._start_validators(state.get("validators", []))
+        if record is None:
+            return self._resume_unchecked(state, is_in_epoch)
+        differing: list[str] = []
+        if self._keeps_its_own_place():
+            restore_datasets()
+            self.place.adopt(record)
+            self._combined._load_state_dicts(state["loaders"])
+            self.begin(self._trainer.current_epoch)
+            ahead = state["ahead"]
+        else:
+            differing, batch = self.place.resume(record, is_in_epoch, is_same_code, restore_datasets)
+            ahead = [batch] if state["is_ahead"] else []
+            if not is_in_epoch:
+                self._combined._load_state_dicts(state["loaders"])
+        if is_in_epoch:
+            vars(self._fetcher).update(state["fetcher"])
+            if ahead:
+                self._fetcher.batches = ahead
+        return differing
+
+    def _resume_unchecked(self, state: dict[str, Any], is_in_epoch: bool) -> list[str]:
+        """Read a record of release 6a3dd21, which has the generators at three moments."""
+        taken = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
         if state["loaders"]:
-            loop._combined_loader._load_state_dicts(state["loaders"])
-            iter(fetcher)
-            if is_in_epoch:
-                fetcher.fetched += taken
+            self._combined._load_state_dicts(state["loaders"])
+            iter(self._fetcher)
+            self._fetcher.fetched += taken if is_in_epoch else 0
         elif is_in_epoch:
-            self._replay(state, taken)
-        self._set_random_state(state["now"])
-        self._warn_of_differences(len(state["loaders"]), is_in_epoch)
+            self._set_generators(state["at_pass"])
+            iter(self._fetcher)
+            self._set_generators(state["at_first_batch"])
+            for _ in range(taken):
+                next(self._fetcher, None)
+        self._set_generators(state["now"])
+        return []
 
-    def _replay(self, state: dict[str, Any], taken: int) -> None:
-        loop = self._trainer.fit_loop
-        if self._trainer.current_epoch == 0:  # In the first pass, even persistent workers were started afresh.
-            loop._combined_loader.reset()
-        self._set_random_state(state["at_pass"])
-        fetcher = iter(loop._data_fetcher)
-        self._set_random_state(state["at_first_batch"])
-        self.before_batch()
-        deadline = time.monotonic() + _LONGEST_REPLAY_S
-        before = randomness.fingerprints()
-        for count in range(taken):
-            if time.monotonic() > deadline:
-                fetcher.fetched += taken - count
-                notices.warn(f"{_DIFFERS} it takes too long to read past the earlier ones. Use orchestrate.loader")
-                break
-            next(fetcher, None)
-        if any(map(_is_stream, self._loaders())) and randomness.fingerprints() != before:
-            notices.warn(f"{_DIFFERS} a stream draws from the same random generators as the training does")
-
-    def _warn_of_differences(self, stateful: int, is_in_epoch: bool) -> None:
-        loop = self._trainer.fit_loop
-        if is_in_epoch and stateful and (stateful < len(self._loaders()) or loop._data_fetcher.length is None):
-            notices.warn(
-                f"{_DIFFERS} a loader keeps its own state, and either has no length or is combined with others"
-            )
-        validation = getattr(loop.epoch_loop.val_loop._combined_loader, "flattened", [])
-        if any(getattr(loader, "persistent_workers", False) for loader in (*self._loaders(), *validation)):
-            notices.warn(
-                "random numbers after the stop may differ from an unbroken fit's, as persistent workers start afresh"
-            )
-
-    def _loaders(self) -> list[Any]:
-        return getattr(self._trainer.fit_loop._combined_loader, "flattened", [])
-
-    def _generators(self) -> list[torch.Generator]:
-        """Return the generators that the program has given to its loaders or their samplers."""
-        found = []
-        for loader in self._loaders():
-            samplers = (
-                getattr(loader, "sampler", None),
-                getattr(getattr(loader, "batch_sampler", None), "sampler", None),
-            )
-            found += [getattr(owner, "generator", None) for owner in (loader, *samplers)]
-        return [each for each in found if isinstance(each, torch.Generator)]
-
-    def _random_state(self) -> dict[str, Any]:
-        return {"global": randomness.get_state(), "own": [each.get_state() for each in self._generators()]}
-
-    def _set_random_state(self, state: dict[str, Any]) -> None:
+    def _set_generators(self, state: dict[str, Any]) -> None:
         randomness.set_state(state["global"])
-        for generator, own in zip(self._generators(), state["own"], strict=False):
+        owners = []
+        for loader in self.loaders():
+            owners += [loader, getattr(loader, "sampler", None)]
+            owners.append(getattr(getattr(loader, "batch_sampler", None), "sampler", None))
+        found = [getattr(owner, "generator", None) for owner in owners]
+        generators = [each for each in found if isinstance(each, torch.Generator)]
+        for generator, own in zip(generators, state["own"], strict=False):
             generator.set_state(own)
 
+    def _start_validators(self, were_started: list[bool]) -> None:
+        """Starting persistent workers draws a number, which later validations do not."""
+        validation = self._trainer.fit_loop.epoch_loop.val_loop
+        if were_started and validation._combined_loader is None:
+            self._trainer.validating = True
+            validation.setup_data()
+            self._trainer.training = True
+        for loader, was_started in zip(self.validation_loaders(), were_started, strict=False):
+            if was_started and getattr(loader, "persistent_workers", False):
+                iter(loader)
 
-def _is_stream(loader: Any) -> bool:
-    """Return whether the loader's next batch may depend on what it drew for the earlier ones."""
-    return (
-        isinstance(getattr(loader, "dataset", None), torch.utils.data.IterableDataset)
-        or identity.length(loader) is None
-    )
+    def _keeps_its_own_place(self) -> bool:
+        """Of loaders without a length, the states would not say which have run out."""
+        loaders = self.loaders()
+        has_length = len(loaders) == 1 or all(identity.length(each) is not None for each in loaders)
+        return has_length and len(data_place.stateful(loaders)) == len(loaders)
+
+    @property
+    def _fetcher(self) -> Any:
+        return self._trainer.fit_loop._data_fetcher
+
+    @property
+    def _combined(self) -> Any:
+        return self._trainer.fit_loop._combined_loader

@@ -1,61 +1,105 @@
-"""Saves and restores what a running Lightning fit holds, and its checkpoints leave out."""
+"""Saves and restores what Lightning's own loops and logs hold, and loads an interrupted fit's checkpoint."""
 
+import contextlib
+import copy
 import inspect
 import io
 import pickle
 import sys
-import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
+import cloudpickle
 
-from orchestrate.frameworks import identity, stops
-from orchestrate.training import notices
+from orchestrate.frameworks import common
+from orchestrate.util import patching
 
+_STOCK = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 _OF_THE_TRAINER = ("should_stop", "accumulate_grad_batches")
 _OF_THE_LOG = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter", "_current_fx")
 # A loop that knows of a restart skips work, to make up for where Lightning saves. It must not know of this one.
 _OF_A_LOOP = ("_restarting", "_restart_stage", "_loaded_from_state_dict", "_resuming_from_checkpoint")
+_OF_THE_EPOCHS = ("max_batches", "_skip_backward")  # Stochastic weight averaging changes these in its last epoch.
 _OF_A_SAVER = ("_last_global_step_saved", "_defer_save_until_validation", "current_score")
 
 
-def capture(package: str, trainer: Any) -> dict[str, Any]:
+def capture(trainer: Any) -> dict[str, Any]:
     module = trainer.lightning_module
     return {
         "attributes": [
             {name: getattr(owner, name) for name in names if hasattr(owner, name)} for owner, names in _owners(trainer)
         ],
+        "loops": copy.deepcopy(trainer.fit_loop.state_dict()),
         "sums": _sums(trainer),
-        "weights": _replicas_checksum(trainer),
         "modes": {name: layer.training for name, layer in module.named_modules()},
         "learning": {name: parameter.requires_grad for name, parameter in module.named_parameters()},
-        "progress": identity.progress(_programs_objects(package, trainer)),
     }
 
 
-def load_checkpoint(package: str, trainer: Any, path: Path) -> None:
-    """Load it into a trainer that is set up, as Lightning's own tuner does."""
-    connector = trainer._checkpoint_connector
-    options = {}
-    if "weights_only" in inspect.signature(connector.resume_start).parameters:
-        options["weights_only"] = False  # It is the job's own file, and may hold its config.
-    programs_path = connector._ckpt_path
-    connector.resume_start(str(path), **options)
-    connector.restore_model()
-    connector.restore_datamodule()
-    connector.restore_callbacks()
-    for callback in trainer.callbacks:
-        if isinstance(callback, sys.modules[f"{package}.callbacks"].BaseFinetuning):
-            callback.on_fit_start(trainer, trainer.lightning_module)  # There it rebuilds the optimizer's groups.
-    connector.restore_training_state()
-    connector.resume_end()
-    connector._ckpt_path = programs_path
-    trainer.fit_loop._combined_loader = None  # The program's loaders may depend on what has just been restored.
+class Loading:
+    """Loads a checkpoint in Lightning's two steps, with its own code.
+
+    That code fails on a fit whose shape has changed: a pruned layer, a new group of parameters, a stock callback that
+    cannot load its own state. Where the fit `is_checked` afterwards, whatever is missing is put back or named then.
+    """
+
+    def __init__(self, trainer: Any, path: Path, saved: dict[str, Any], is_checked: bool) -> None:
+        self.saved = saved
+        self._trainer = trainer
+        self._path = path
+        self._tolerated = (RuntimeError, ValueError, KeyError, AttributeError) if is_checked else ()
+        self._checkpoint: dict[str, Any] = {}
+
+    def modules_and_callbacks(self) -> None:
+        trainer, connector = self._trainer, self._trainer._checkpoint_connector
+        options = {}
+        if "weights_only" in inspect.signature(connector.resume_start).parameters:
+            options["weights_only"] = False  # It is the job's own file, and may hold its config.
+        with self._as_ours():
+            connector.resume_start(str(self._path), **options)
+            self._checkpoint = connector._loaded_checkpoint
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(common.shadowed(trainer.strategy, "load_model_state_dict", self._tolerant))
+                for callback in trainer.callbacks:
+                    if getattr(callback.load_state_dict, "__module__", "").startswith(_STOCK):
+                        stack.enter_context(common.shadowed(callback, "load_state_dict", self._tolerant))
+                connector.restore_model()
+                connector.restore_datamodule()
+                connector.restore_callbacks()
+
+    def training_state(self) -> None:
+        """The program may have saved the checkpoint within a step, while our loops are of the place between two."""
+        connector = self._trainer._checkpoint_connector
+        if loops := self.saved["trainer"].get("loops"):
+            self._checkpoint.setdefault("loops", {})["fit_loop"] = loops
+        with self._as_ours():
+            connector._loaded_checkpoint = self._checkpoint
+            connector.restore_precision_plugin_state()
+            connector.restore_loops()
+            self._tolerant(connector.restore_optimizers_and_schedulers)
+        self._checkpoint = {}
+        self._trainer.fit_loop._combined_loader_states_to_load = []
+
+    def _tolerant(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        with contextlib.suppress(*self._tolerated):
+            load(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _as_ours(self) -> Iterator[None]:
+        """`trainer.ckpt_path` stays the program's. DeepSpeed has saved shards, whatever the program's own file is."""
+        strategy, connector = self._trainer.strategy, self._trainer._checkpoint_connector
+        programs_path = connector._ckpt_path
+        with contextlib.ExitStack() as stack:
+            if getattr(strategy, "load_full_weights", False):
+                stack.enter_context(patching.patched(strategy, "load_full_weights", False))
+            yield
+        connector._ckpt_path = programs_path
+        connector._loaded_checkpoint = {}
 
 
-def restore(package: str, trainer: Any, state: dict[str, Any]) -> None:
-    """Call it at the very place where the fit was stopped."""
+def restore(trainer: Any, state: dict[str, Any]) -> list[str]:
+    """Call it at the very place where the fit was interrupted. Return what could not be saved."""
     module = trainer.lightning_module
     for (owner, _), attributes in zip(_owners(trainer), state["attributes"], strict=False):
         for name, value in attributes.items():
@@ -64,35 +108,21 @@ def restore(package: str, trainer: Any, state: dict[str, Any]) -> None:
         layer.training = state["modes"].get(name, layer.training)
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(state["learning"].get(name, parameter.requires_grad))
+    if state["sums"] is None:
+        return ["what self.log has added up in this epoch"]
     _restore_sums(trainer, state["sums"])
-    if state["weights"] != _replicas_checksum(trainer):
-        notices.warn("the ranks' weights differed at the stop, and all go on from rank 0's")
-    stops.warn_of_lost(state["progress"], identity.progress(_programs_objects(package, trainer)))
+    return []
 
 
 def _owners(trainer: Any) -> list[tuple[Any, tuple[str, ...]]]:
     savers = [(callback, _OF_A_SAVER) for callback in trainer.checkpoint_callbacks]
     epochs = trainer.fit_loop
-    loops = [(loop, _OF_A_LOOP) for loop in (epochs, epochs.epoch_loop, epochs.epoch_loop.val_loop)]
+    loops = [
+        (epochs, _OF_A_LOOP + _OF_THE_EPOCHS),
+        (epochs.epoch_loop, _OF_A_LOOP),
+        (epochs.epoch_loop.val_loop, _OF_A_LOOP),
+    ]
     return [(trainer, _OF_THE_TRAINER), (trainer._logger_connector, _OF_THE_LOG), *loops, *savers]
-
-
-def _replicas_checksum(trainer: Any) -> int | None:
-    """A checkpoint has only rank 0's weights. DDP lets the ranks drift apart in layers that were frozen at first."""
-    if type(trainer.strategy).__name__ != "DDPStrategy":
-        return None
-    checksum = 0
-    for parameter in trainer.lightning_module.parameters():
-        if type(parameter) is torch.nn.Parameter and parameter.layout is torch.strided:
-            checksum = zlib.crc32(
-                parameter.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data, checksum
-            )
-    return checksum
-
-
-def _programs_objects(package: str, trainer: Any) -> list[Any]:
-    callbacks = [each for each in trainer.callbacks if not type(each).__module__.startswith(f"{package}.")]
-    return [trainer.lightning_module, *callbacks]
 
 
 def _torchmetrics(trainer: Any) -> dict[str, Any]:
@@ -111,10 +141,7 @@ def _sums(trainer: Any) -> bytes | None:
         return None
 
 
-def _restore_sums(trainer: Any, sums: bytes | None) -> None:
-    if sums is None:
-        notices.warn("the training metrics of the epoch that was stopped count only its batches after the stop")
-        return
+def _restore_sums(trainer: Any, sums: bytes) -> None:
     results, states = loads(trainer, sums)
     trainer.fit_loop.epoch_loop._results.update(results)
     for name, metric in _torchmetrics(trainer).items():
@@ -130,7 +157,7 @@ def _live_objects(trainer: Any) -> dict[str, Any]:
 def dumps(trainer: Any, value: Any) -> bytes:
     names = {id(each): name for name, each in _live_objects(trainer).items()}
 
-    class Pickler(pickle.Pickler):
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, each: Any) -> str | None:
             return names.get(id(each))
 

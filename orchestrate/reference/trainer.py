@@ -49,7 +49,7 @@ def train(cfg: DictConfig) -> float | None:
     if task.get("init_from"):  # An older run's config lacks these two keys.
         orchestrate.Checkpoints(model=model).load(_checkpoint(task.init_from, me))
     is_sharded = _is_sharded(task.get("parallel", "ddp"))
-    parallel = _sharded(model, me) if is_sharded else _replicated(model, me, train_set)
+    parallel = _sharded(model, me) if is_sharded else DistributedDataParallel(model)
     task.total_steps = task.epochs * math.ceil(len(batches) / task.accumulate)  # type: ignore[arg-type]
     optimizer = instantiate(cfg.optimizer, model.parameters(), _convert_="all")
     scheduler = instantiate(cfg.scheduler, optimizer, _convert_="all") if cfg.get("scheduler") else None
@@ -174,13 +174,6 @@ def _is_sharded(parallel: str) -> bool:
     return parallel == "fsdp"
 
 
-def _replicated(model: torch.nn.Module, me: Any, dataset: Any) -> Any:
-    ddp = DistributedDataParallel(model)
-    if me.device.type == "cpu" and me.world_size > 2:
-        _settle_buckets(ddp, dataset)
-    return ddp
-
-
 def _sharded(model: torch.nn.Module, me: Any) -> Any:
     """Each layer of a Sequential is gathered only while it runs."""
     from torch.distributed.device_mesh import init_device_mesh
@@ -209,14 +202,3 @@ def _autocast_dtype(precision: str, device: torch.device) -> torch.dtype | None:
     if precision not in _PRECISIONS:
         raise ValueError(f"task.precision is {precision!r}. Set it to auto, {', '.join(_PRECISIONS)}.")
     return _PRECISIONS[precision]
-
-
-def _settle_buckets(ddp: DistributedDataParallel, dataset: Any) -> None:
-    """DDP lays its gradients out anew after its first step, which changes the order of a sum of three or more.
-
-    One step taken for nothing makes the first step of a resumed job round like that of an unbroken one.
-    """
-    ddp.eval()
-    ddp(torch.utils.data.default_collate([dataset[0]])[0]).sum().backward()
-    ddp.zero_grad()
-    ddp.train()

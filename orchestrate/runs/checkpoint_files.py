@@ -34,6 +34,8 @@ class Header:
     shards: str | None
     shard_sizes: dict[str, int]
     job: str | None  # The job with this key has written it. It is None outside a launch.
+    series: dict[str, int]  # Each `Checkpoints` that has saved this step, with its `keep`. Older ones do not say.
+    is_finite: bool  # The weights have no NaN and no infinity. Older ones are taken to be so.
 
 
 def step_name(step: int) -> str:
@@ -57,8 +59,21 @@ def header(path: Path) -> Header | None:
 
 
 def header_of(content: dict[str, Any]) -> Header:
-    folder, shards = content.get("folder"), content.get("shards")
-    return Header(content["step"], content["best"], folder, shards, content.get("shard_sizes", {}), content.get("job"))
+    return Header(
+        step=content["step"],
+        best=content["best"],
+        folder=content.get("folder"),
+        shards=content.get("shards"),
+        shard_sizes=content.get("shard_sizes", {}),
+        job=content.get("job"),
+        series=content.get("series", {}),
+        is_finite=content.get("finite", True),
+    )
+
+
+def last_finite(steps: dict[Path, Header]) -> Path | None:
+    """Return the one of `own_steps` that a diverged training can go back to. Nothing may remove it."""
+    return next((path for path, said in steps.items() if said.is_finite and path.suffix == ".pt"), None)
 
 
 def own_steps(folder: Path) -> dict[Path, Header]:

@@ -1,41 +1,49 @@
 """The files of `Checkpoints`: atomic writes, which one is the latest, and which may go. Rank 0 runs this."""
 
+import contextlib
 import itertools
 import os
-import re
 import shutil
 import warnings
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from orchestrate.runs import checkpoint_files
+from orchestrate.runs import checkpoint_files, files
 from orchestrate.runs.checkpoint_files import BEST, Header
+from orchestrate.training import lookups
 from orchestrate.util import environment
 
 
-def commit(folder: Path, content: dict[str, Any], is_best: bool, keep: int, takes_over: bool = False) -> None:
-    """Write the file that makes a checkpoint exist. Its shards, if it has any, are whole by now.
-
-    A job that `takes_over` treats the checkpoints of other jobs in the folder as its own.
-    """
+def commit(folder: Path, content: dict[str, Any], is_best: bool) -> None:
+    """Write the file that makes a checkpoint exist. Its shards, if it has any, are whole by now."""
     path = folder / checkpoint_files.step_name(content["step"])
     folder.mkdir(parents=True, exist_ok=True)
     if "shards" in content:
         _sync(folder / content["shards"])
         content["shard_sizes"] = {file.name: file.stat().st_size for file in (folder / content["shards"]).iterdir()}
+    series = content["series"]
     if is_best:  # This comes first, or a kill in between would leave a best score without its weights.
-        _write(folder / BEST, content, takes_over)
-    _write(path, content, takes_over)
+        _write(folder / BEST, content)
+    _write(path, content | {"series": _series_of(path) | series})
     saved = _saved(folder)
     # Checkpoints of later steps are from a past that the program has left, so no resume may find them.
     for later in reversed(saved[: saved.index(path)]):  # The highest goes last, in case we are killed meanwhile.
         _set_aside(later, ".abandoned")
     try:
-        _prune(folder, keep, content["folder"], takes_over)
+        _prune(folder, series, content["folder"])
     except OSError as error:
         warnings.warn(f"older checkpoints in {folder} are kept for now: {error}", stacklevel=2)
+
+
+def _series_of(path: Path) -> dict[str, int]:
+    """A save that replaces the same step of another `Checkpoints` must last as long as that would have."""
+    with contextlib.suppress(OSError):  # The file is then set aside.
+        if files.is_listed(path) and (said := checkpoint_files.header(path)):
+            return said.series
+    return {}
 
 
 def is_another_jobs(said: Header, place: str) -> bool:
@@ -45,18 +53,30 @@ def is_another_jobs(said: Header, place: str) -> bool:
     return bool(own and said.job and said.job != own and not may_be_a_copy)
 
 
-def _prune(folder: Path, keep: int, place: str, takes_over: bool) -> None:
-    """Remove the older checkpoints that this job wrote here, and the shards that no file names.
+def is_a_siblings(said: Header, place: str) -> bool:
+    """Return whether another job of this job's own run has written it."""
+    own_run = os.environ.get(environment.JOB_KEY, "").rpartition("/")[0]
+    return is_another_jobs(said, place) and str(said.job).rpartition("/")[0] == own_run
 
-    What a link here leads to stays.
+
+def _prune(folder: Path, series: dict[str, int], place: str) -> None:
+    """Remove the checkpoints that this job wrote here and no series keeps, and the shards that no file names.
+
+    The last one with finite weights stays, and so does what a link here leads to.
     """
-    linked, steps = checkpoint_files.link_targets(folder.iterdir()), checkpoint_files.own_steps(folder)
-    written_here = {path: said for path, said in steps.items() if said.folder in (None, place)}
-    own = [path for path, said in written_here.items() if takes_over or not is_another_jobs(said, place)]
-    abandoned_last = sorted(own, key=lambda path: path.suffix != ".pt")
-    for old in abandoned_last[keep:]:
-        if not checkpoint_files.is_linked(old, linked):
-            old.unlink()
+    linked = checkpoint_files.link_targets(folder.iterdir())
+    own = {}
+    for path, said in checkpoint_files.own_steps(folder).items():
+        if said.folder in (None, place) and not is_another_jobs(said, place):
+            own[path] = said
+    last_finite = checkpoint_files.last_finite(own)
+    newer: Counter[str] = Counter()
+    for path in sorted(own, key=lambda path: path.suffix != ".pt"):  # The abandoned ones count last.
+        keeps = own[path].series or series
+        is_kept = any(newer[name] < keep for name, keep in keeps.items())
+        newer.update(keeps.keys())
+        if not (is_kept or path == last_finite or checkpoint_files.is_linked(path, linked)):
+            path.unlink()
     if shards := checkpoint_files.own_shards(folder):
         needed = checkpoint_files.shards_needed_by(folder.iterdir())
         for path in shards:
@@ -65,6 +85,8 @@ def _prune(folder: Path, keep: int, place: str, takes_over: bool) -> None:
 
 
 def best_score(folder: Path) -> float | None:
+    if not lookups.exists(folder / BEST):
+        return None
     said = checkpoint_files.header(folder / BEST)
     return said.best if said else None
 
@@ -84,9 +106,8 @@ def latest_readable(folder: Path) -> Path | None:
 
 def _saved(folder: Path) -> list[Path]:
     """Return the files that a resume would choose from, the highest step first."""
-    paths = list(folder.iterdir()) if folder.is_dir() else []  # `glob` would take a failed listing for an empty one.
-    steps = {path: int(match[1]) for path in paths if (match := re.fullmatch(r"step-(\d+)\.pt", path.name))}
-    return sorted(steps, key=steps.__getitem__, reverse=True)
+    paths = [folder / name for name in lookups.listing(folder, r"step-\d+\.pt")]
+    return sorted(paths, key=lambda path: int(path.stem.removeprefix("step-")), reverse=True)
 
 
 def _set_aside(path: Path, suffix: str) -> Path:
@@ -95,7 +116,7 @@ def _set_aside(path: Path, suffix: str) -> Path:
     return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
-def _why_kept(path: Path, new: dict[str, Any], takes_over: bool) -> str | None:
+def _why_kept(path: Path, new: dict[str, Any]) -> str | None:
     """Say why the file that is in the way of a new checkpoint must not be replaced."""
     try:
         said = checkpoint_files.header(path)
@@ -103,14 +124,14 @@ def _why_kept(path: Path, new: dict[str, Any], takes_over: bool) -> str | None:
         return "could not be read"
     if said is None or path.name not in (BEST, checkpoint_files.step_name(said.step)):
         return "was not a checkpoint of that name"
-    if is_another_jobs(said, new["folder"]) and not takes_over:
+    if is_another_jobs(said, new["folder"]):
         return "was another job's"
     if path.name == BEST and said.best is not None and said.best > new["best"]:
-        return "had a higher score, from a training that load() has not gone on from"
+        return "had a higher score, from a training that load() has not resumed"
     return None
 
 
-def _write(path: Path, content: dict[str, Any], takes_over: bool) -> None:
+def _write(path: Path, content: dict[str, Any]) -> None:
     temporary = path.with_name(".saving")
     try:
         with temporary.open("wb") as file:
@@ -125,7 +146,7 @@ def _write(path: Path, content: dict[str, Any], takes_over: bool) -> None:
                 f"the checkpoint holds {', '.join(unsafe)}, which could not be loaded safely. "
                 "Have state_dict() return tensors and plain Python values."
             )
-        if os.path.lexists(path) and (why := _why_kept(path, content, takes_over)):
+        if os.path.lexists(path) and (why := _why_kept(path, content)):
             warnings.warn(f"{path} {why}, and is now {_set_aside(path, '.kept').name}", stacklevel=2)
         temporary.replace(path)
     finally:

@@ -11,7 +11,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from orchestrate.hooks import torch_hooks
 from orchestrate.runs import checkpoint_files
-from orchestrate.training import checkpoint_folder, group, notices, shards, stop_signal
+from orchestrate.training import (
+    checkpoint_check,
+    checkpoint_folder,
+    group,
+    lookups,
+    metrics,
+    notices,
+    shards,
+    stop_signal,
+)
 from orchestrate.training.folder_use import FolderUse
 from orchestrate.util import background_saves, environment, randomness
 
@@ -30,11 +39,9 @@ class Checkpoints:
         if keep < 1:
             raise ValueError(f"keep is {keep}. Keep at least 1 checkpoint.")
         self._folder = Path(folder) if folder else group.job_dir() / checkpoint_files.DEFAULT_FOLDER
-        self._keep = keep
         self._parts = {name: _unwrapped(part) for name, part in parts.items() if part is not None}
-        self._use = FolderUse(self._folder, self._parts.values(), is_default=not folder)
+        self._use = FolderUse(self, self._folder, self._parts.values(), keep, is_default=not folder)
         self._best: float | None = None  # Only rank 0's counts.
-        self._takes_over = False  # It has gone on from another job's checkpoint, and so continues that job's series.
         self._buffers: dict[shards.Key, Any] = {}
 
     def save(self, step: int, score: float | None = None, background: bool = False) -> None:
@@ -52,8 +59,9 @@ class Checkpoints:
         content: dict[str, Any] = {
             "format": WHOLE_FORMAT,
             "step": step,
-            "folder": _place_of(self._folder),
             "job": os.environ.get(environment.JOB_KEY),
+            "series": self._use.series,
+            "finite": checkpoint_check.are_finite(self._parts),
             "random": group.from_all_ranks(randomness.get_state()),
         }
         is_best = score is not None and float(score) > (-float("inf") if self._best is None else self._best)
@@ -61,6 +69,7 @@ class Checkpoints:
             self._best = float(score)
         is_first, background = group.position()[0] == 0, background and not stop_signal.was_told()
         states = {name: part.state_dict() for name, part in self._parts.items()}
+        content["ranks"] = checkpoint_check.of_each_rank(self._parts, states)
         whole, sharded = shards.split(states)
         if background:
             sharded = shards.staged({"sharded": sharded}, self._buffers)["sharded"]
@@ -68,7 +77,10 @@ class Checkpoints:
         content |= {"best": self._best, "parts": whole}
         writers = None
         if sharded:  # The name is new, so that the same step's earlier shards stay whole until these are.
-            name = group.from_rank_zero(checkpoint_files.new_shards_name(step))
+            name = checkpoint_files.new_shards_name(step)
+            if is_first:  # Ranks that make it together would each look it up first, and NFS remembers that.
+                (self._folder / name).mkdir(parents=True)
+            name = group.from_rank_zero(name)
             content |= {"format": SHARDED_FORMAT, "shards": name}
             writers = group.for_saving()
 
@@ -76,7 +88,8 @@ class Checkpoints:
             if sharded:
                 shards.write(sharded, self._folder / name, writers)
             if is_first:
-                checkpoint_folder.commit(self._folder, content, is_best, self._keep, self._takes_over)
+                self._folder.mkdir(parents=True, exist_ok=True)
+                checkpoint_folder.commit(self._folder, content | {"folder": _place_of(self._folder)}, is_best)
 
         if background:
             background_saves.add(_writer.submit(write).result)
@@ -95,16 +108,21 @@ class Checkpoints:
         self._use.before_load(is_latest=not path)
         chosen = Path(path) if path else None
         if chosen is None and group.position()[0] == 0:
-            chosen = checkpoint_folder.latest_readable(self._folder)
+            chosen = self._latest()
         if (chosen := group.from_rank_zero(chosen)) is None:
             return 0
         content = self._read(chosen)
         folder = chosen.resolve().parent / content["shards"] if "shards" in content else None
-        for name, state in shards.joined(content["parts"], self._parts, folder).items():
+        states = shards.joined(checkpoint_check.states_of_this_rank(content, self._parts), self._parts, folder)
+        for name, state in states.items():
             self._parts[name].load_state_dict(state)
         rank, world_size = group.position()
+        if not path and content.get("job") in (None, os.environ.get(environment.JOB_KEY)):
+            checkpoint_check.finish_resume(content, self._parts, states, chosen)
         if rank == 0 and not path:
-            self._go_on_from(checkpoint_files.header_of(content))
+            metrics.note_resume()
+        if rank == 0 and not content.get("finite", True):
+            _warn_of_divergence(chosen)
         if rank == 0:  # best.pt may be of a later step than the one that we go on from.
             scores = [checkpoint_folder.best_score(self._folder), None if path else content["best"]]
             self._best = max((score for score in scores if score is not None), default=None)
@@ -114,13 +132,19 @@ class Checkpoints:
             randomness.seed(randomness.derive(torch.initial_seed(), content["step"], rank))
         return int(content["step"])
 
-    def _go_on_from(self, said: checkpoint_files.Header) -> None:
-        if checkpoint_folder.is_another_jobs(said, _place_of(self._folder)):
-            self._takes_over = environment.PARENT not in os.environ  # A parent's files never change.
-            notices.warn(
-                f"load() goes on from step {said.step} in {self._folder}, which another job has written. If that is "
-                "not meant, give each job an empty folder of its own, as Checkpoints() without a folder does"
-            )
+    def _latest(self) -> Path | None:
+        latest = checkpoint_folder.latest_readable(self._folder)
+        if latest is None:
+            _refuse_if_in_parent(self._folder)
+            return None
+        said, place = checkpoint_files.header(latest), _place_of(self._folder)
+        if said and checkpoint_folder.is_another_jobs(said, place):
+            problem = f"load() finds step {said.step} in {self._folder}, which another job has written"
+            fix = "give each job an empty folder of its own, as Checkpoints() without a folder does"
+            if checkpoint_folder.is_a_siblings(said, place) and environment.PARENT not in os.environ:
+                raise ValueError(f"{problem}. In a sweep, {fix}. To start from that job's, use load({str(latest)!r}).")
+            notices.warn(f"{problem}, and resumes from it. If that is not meant, {fix}")
+        return latest
 
     def _read(self, path: Path) -> dict[str, Any]:
         content = torch.load(path, map_location="cpu", weights_only=True)
@@ -151,6 +175,26 @@ class Checkpoints:
                     f"{name} is sharded by FSDP1 or ZeRO, and Checkpoints would save only rank 0's shard. "
                     "Use fully_shard, or save it with torch.distributed.checkpoint."
                 )
+
+
+def _refuse_if_in_parent(folder: Path) -> None:
+    """A job never saves into its parent's folder, so an empty one there does not mean that the job is new."""
+    parent = os.environ.get(environment.PARENT)
+    if parent and Path(os.path.abspath(folder)).is_relative_to(parent):
+        what = "holds no checkpoint" if lookups.exists(folder) else "does not exist"
+        raise FileNotFoundError(
+            f"load() has nothing to load from the parent job: {folder} {what}. "
+            "If the parent was moved, launch again with its new folder."
+        )
+
+
+def _warn_of_divergence(path: Path) -> None:
+    finite = checkpoint_files.last_finite(checkpoint_files.own_steps(path.parent))
+    if finite:
+        rest = f"The last checkpoint with finite weights is {finite}: pass that to load()"
+    else:
+        rest = "No checkpoint in that folder has finite weights"
+    notices.warn(f"the weights in {path} are not finite (NaN or infinite). {rest}")
 
 
 def _place_of(folder: Path) -> str:

@@ -1,5 +1,6 @@
-"""Notices when two `Checkpoints` of one program share a folder, where each would take the other's files for its own."""
+"""Keeps two `Checkpoints` of one program that share a folder from taking each other's files for their own."""
 
+import functools
 import gc
 import warnings
 import weakref
@@ -9,21 +10,44 @@ from typing import Any
 
 import torch
 
+from orchestrate.training import lookups
+
 _FIX = "Give each a folder of its own, as in Checkpoints(me.job_dir / 'second', ...), or put all parts in one."
+_made: list["FolderUse"] = []
 _last_savers: dict[Path, "FolderUse"] = {}
 
 
 class FolderUse:
     """One `Checkpoints` has used its folder in this way. No model is kept alive by it."""
 
-    def __init__(self, folder: Path, parts: Collection[Any], is_default: bool) -> None:
-        self._folder, self._is_default = folder, is_default
+    def __init__(self, owner: object, folder: Path, parts: Collection[Any], keep: int, is_default: bool) -> None:
+        self._folder = folder
+        self._keep = keep
+        self._is_default = is_default
+        self.owner = weakref.ref(owner)
+        _made[:] = [*(each for each in _made if each.owner()), self]
         # One that has only an optimizer would replace the files that hold the weights, just as another model would.
         models = [part for part in parts if isinstance(part, torch.nn.Module)]
         optimizers = [part for part in parts if isinstance(part, torch.optim.Optimizer)]
         self._models = list(map(weakref.ref, models or optimizers))
         self._steps: set[int] = set()  # It has saved these.
         self._follows: FolderUse | None = None  # It has loaded what that one saved, and so may go on from there.
+
+    @property
+    def _key(self) -> Path:
+        if lookups.exists(self._folder):
+            return self._folder.resolve()
+        return self._folder.absolute()
+
+    @functools.cached_property
+    def series(self) -> dict[str, int]:
+        """Return the name under which its saves count towards its `keep`, which is the same in every attempt.
+
+        Two that are alive together have a series each. A new one for each save takes the place of the last.
+        """
+        earlier = [each for each in _made[: _made.index(self)] if each.owner()]
+        alike = [each for each in earlier if (each._key, each._keep) == (self._key, self._keep)]
+        return {f"{self._keep}.{len(alike)}": self._keep}
 
     def before_save(self, step: int) -> None:
         other = self._other_saver()
@@ -33,7 +57,7 @@ class FolderUse:
                 raise ValueError(f"{problem}. {_FIX}")
             if step in other._steps:
                 warnings.warn(f"{problem}, and step {step} of the first is replaced. {_FIX}", stacklevel=3)
-        _last_savers[self._folder.resolve()] = self
+        _last_savers[self._key] = self
         self._steps.add(step)
         self._follows = None
 
@@ -47,12 +71,12 @@ class FolderUse:
 
     def succeeds_one_of_its_model(self) -> bool:
         """A program may make a new `Checkpoints` for each save."""
-        other = _last_savers.get(self._folder.resolve())
+        other = _last_savers.get(self._key)
         return bool(other and other is not self and set(map(id, self._live())) & set(map(id, other._live())))
 
     def _other_saver(self) -> "FolderUse | None":
         """Return the last to save into the folder, if it had models and none of them is ours."""
-        other = _last_savers.get(self._folder.resolve())
+        other = _last_savers.get(self._key)
         if other and other._models and self._models and not set(map(id, self._live())) & set(map(id, other._live())):
             return other
         return None

@@ -102,6 +102,15 @@ def from_all_ranks(value: T) -> list[T]:
     return values
 
 
+def to_rank_zero(value: T) -> list[T]:
+    """Return all ranks' values on rank 0, and an empty list on the others."""
+    rank, world_size = position()
+    values = [value] * world_size if rank == 0 else []
+    if world_size > 1:
+        dist.gather_object(value, values or None, dst=0, group=_side_group(dist.group.WORLD))
+    return values
+
+
 def true_everywhere(flag: bool) -> bool:
     votes = torch.tensor([int(flag)], device="cpu")
     if position()[1] > 1:

@@ -91,11 +91,13 @@ class _MapLoader(Loader):
             position += len(step)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | self._order.state(self.epoch)
+        return super().state_dict() | self._order.state(self.epoch) | {"dataset": self._dataset_state.save()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._order.restore(self.epoch, state)
+        if self._has_same_ranks(state):
+            self._dataset_state.restore(state["dataset"])
 
 
 class _Plan:

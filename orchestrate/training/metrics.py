@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrate.runs import metrics
+from orchestrate.runs import metrics, reruns
 from orchestrate.util import advances, environment
 
 
@@ -41,6 +41,13 @@ def write(step: int | None, values: dict[str, Any], of_latest_fit: bool = False)
         row = {"step": step, "metrics": values, "time": round(time.time(), 3), "attempt": _attempt()}
         if _source.fit and (_source.is_in_fit or of_latest_fit):
             row["fit"] = _source.fit
+        os.write(file, (_encode(row) + "\n").encode())
+
+
+def note_resume() -> None:
+    """Say that this attempt has loaded a checkpoint of the job's, so that the earlier attempts' metrics still count."""
+    if _attempt() and (file := _file()) is not None:
+        row: dict[str, Any] = {reruns.RESUMED: True, "step": None, "metrics": {}, "attempt": _attempt()}
         os.write(file, (_encode(row) + "\n").encode())
 
 

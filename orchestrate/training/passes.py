@@ -1,13 +1,15 @@
 """What every loader has in common: it counts passes, and knows where the current one stands."""
 
+import copy
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from orchestrate.training import group, looks, stop_signal
+from orchestrate.training.dataset_state import DatasetState
+from orchestrate.training.early_exits import EarlyExits
 from orchestrate.util import randomness
 
 # A pass that is left after one batch, as by `next(iter(loader))`, is only a look and is undone. A program that does so
@@ -30,27 +32,31 @@ class Loader:
         self._starts = 0
         self._looks = 0
         self._runs_to_the_end: bool | None = None  # Whether the latest pass did. None before one has ended.
-        self._doubt: str | None = None  # Why a resume from here may differ from going on.
-        self._was_resumed_in_a_pass = self._has_warned = self._is_settling = False
+        self._is_taken_as_ended = False  # The first epoch was left early, and nothing shows yet why.
+        self._is_settling = False
+        self._exits = EarlyExits()
+        self._dataset_state = DatasetState(dataset)
 
     def __iter__(self) -> Iterator[Any]:
         before = self.epoch, self._position, self._open_pass, self._runs_to_the_end
+        exits_before = copy.deepcopy(self._exits)
         if self._open_pass:
             self._end_pass(is_whole=False)
         if self._seed is None:
             self._seed = group.from_rank_zero(self._own_seed) if self._one_seed else self._own_seed
         self._open_pass = this_pass = object()
-        self._doubt, taken = None, 0
+        self._is_taken_as_ended = False
+        taken = 0
         try:
             for batch in self._batches_despite_looks(this_pass):
                 taken += 1
                 if taken == 2:
                     self._looks = 0
-                    self._check_resumed_pass()
+                    self._exits.check()
                 yield batch
             if not taken and self._position and looks.is_looking(sys._getframe(1)):
                 # The job was resumed after the last batch of a pass. Its loop must find that empty, but a look not.
-                self._end_pass(is_whole=True)
+                self._end_pass(is_whole=not self._exits.has_reached_limit(self._position))
                 self._open_pass, taken = this_pass, 1
                 yield next(self._batches())
         except GeneratorExit:
@@ -58,21 +64,22 @@ class Loader:
                 if taken == 1 and self._looks < _FREE_LOOKS:
                     self._looks += 1
                     self.epoch, self._position, self._open_pass, self._runs_to_the_end = before
+                    self._exits = exits_before
                 else:
                     self._leave_pass()
             raise
         if self._open_pass is this_pass:
-            self._end_pass(is_whole=True)
+            self._end_pass(is_whole=not self._exits.has_reached_limit(self._position))
 
     def _batches_despite_looks(self, this_pass: object) -> Iterator[Any]:
         """A look in the middle of a pass takes over the DataLoader's workers, so the pass must start them again."""
-        while True:
+        while not self._exits.has_reached_limit(self._position):
             self._starts = start = self._starts + 1
             for batch in self._batches():
                 yield batch
                 if self._open_pass is not this_pass:
                     raise RuntimeError("another pass over this loader has begun. Make a second loader for it.")
-                if self._starts != start:
+                if self._starts != start or self._exits.has_reached_limit(self._position):
                     break
             else:
                 return
@@ -85,65 +92,49 @@ class Loader:
         self._generator.manual_seed(randomness.derive(self._seed, epoch, group.position()[0]))
 
     def _leave_pass(self) -> None:
-        """The program has either finished a short epoch, or is about to save and end. Its earlier passes tell which."""
-        if self._runs_to_the_end is not False:
-            taken_for = "to be continued" if self._runs_to_the_end else "as ended"
-            self._doubt = (
-                f"the checkpoint was saved after a pass had been left early, and that pass is taken {taken_for}. "
-                "To continue a pass, save before leaving the loop"
-            )
+        """The program has either finished a short epoch, or is about to save and end. Its earlier epochs tell which."""
         if not self._runs_to_the_end:
+            is_first = self._runs_to_the_end is None
             self._end_pass(is_whole=False)
+            self._is_taken_as_ended = is_first
 
     def _end_pass(self, is_whole: bool) -> None:
+        self._exits.note_end(self._position, is_whole)
         self.epoch, self._position, self._open_pass = self.epoch + 1, 0, None
         self._runs_to_the_end = is_whole
 
-    def _check_resumed_pass(self) -> None:
-        if self._was_resumed_in_a_pass and self._runs_to_the_end is False:
-            self._warn(
-                "it was resumed in the middle of a pass, and the program leaves passes early. A limit such as islice "
-                "then counts from the resume. Save between passes"
-            )
-
-    def _warn(self, reason: str) -> None:
-        if not self._has_warned and group.position()[0] == 0:
-            self._has_warned = True
-            warnings.warn(f"this loader's batches may differ from an unbroken job's: {reason}.", stacklevel=2)
-
-    def settle(self, leave_pass: Callable[[], object] | None) -> None:
-        """Take a framework's word at a stop: the open pass goes on, or it has ended and `leave_pass` drops it."""
-        if leave_pass:
-            self._is_settling = True
-            leave_pass()
-            self._doubt = None
-        else:
-            self._looks = _FREE_LOOKS  # If one batch remains, taking that is no mere look.
+    def settled_state(self, leave_pass: Callable[[], object] | None) -> dict[str, Any]:
+        """Take a framework's word: the open epoch continues, or it has ended and `leave_pass` drops it."""
+        if leave_pass is None:
+            return self.state_dict() | {"looks": _FREE_LOOKS}  # If one batch remains, taking that is no mere peek.
+        self._is_settling = True
+        leave_pass()
+        self._is_settling = False
+        return self.state_dict() | {"is_taken_as_ended": False}
 
     def state_dict(self) -> dict[str, Any]:
-        habits = {"looks": self._looks, "runs_to_the_end": self._runs_to_the_end, "doubt": self._doubt}
-        return {"seed": self._seed, "epoch": self.epoch, "position": self._position, **habits}
+        return {
+            "seed": self._seed,
+            "own_seed": self._own_seed,
+            "epoch": self.epoch,
+            "position": self._position,
+            "ranks": group.position()[1],
+            "looks": self._looks,
+            "runs_to_the_end": self._runs_to_the_end,
+            "is_taken_as_ended": self._is_taken_as_ended,
+            "lengths": list(self._exits.lengths),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The keys that are read with `get` are missing from older checkpoints."""
         self._seed, self.epoch, self._position = state["seed"], state["epoch"], state["position"]
+        self._own_seed = state.get("own_seed", self._own_seed)
         self._looks, self._runs_to_the_end = state.get("looks", 0), state.get("runs_to_the_end")
-        self._open_pass, self._was_resumed_in_a_pass = None, self._position > 0
-        if state.get("doubt"):
-            self._warn(state["doubt"])
-        if (self.epoch or self._position) and (name := _own_generator(self.dataset)):
-            self._warn(f"{name} is a generator of the dataset's own, which starts afresh. Use the global ones")
+        self._open_pass = None
+        self._is_taken_as_ended = state.get("is_taken_as_ended", False)
+        self._exits = EarlyExits(list(state.get("lengths", [])))
+        if self._has_same_ranks(state):
+            self._exits.resume(self._position, self._is_taken_as_ended)
 
-
-def _own_generator(dataset: Any) -> str | None:
-    """Return the name of a generator in the dataset or in one that it wraps, unless that can save its state."""
-    datasets = [dataset]
-    for each in datasets:
-        if hasattr(each, "load_state_dict"):
-            continue
-        for name, value in getattr(each, "__dict__", {}).items():
-            if isinstance(value, randomness.GENERATORS):
-                return f"{type(each).__name__}.{name}"
-            inner = value if name == "datasets" and isinstance(value, list) else [value]
-            datasets += [d for d in inner if isinstance(d, torch.utils.data.Dataset) and d not in datasets]
-    return None
+    def _has_same_ranks(self, state: dict[str, Any]) -> bool:
+        return state.get("ranks") == group.position()[1]

@@ -84,7 +84,6 @@ def write(sharded: dict[str, Any], folder: Path, process_group: Any) -> None:
     class Writer(dcp.FileSystemWriter):
         def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
             """Do not look for an earlier save in this new folder: NFS would remember its metadata as missing."""
-            folder.mkdir(parents=True, exist_ok=True)
             return plan
 
     # To copy ahead, torch would take this thread's current stream, which in a new thread is one of GPU 0.

@@ -1,6 +1,7 @@
 """The global random generators: torch's, numpy's and Python's."""
 
 import hashlib
+import marshal
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,11 @@ import numpy
 import torch
 
 GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, torch.Generator)
+
+
+def is_global(generator: object) -> bool:
+    pythons, numpys = (getattr(each, "__self__", None) for each in (random.random, numpy.random.rand))
+    return generator is torch.default_generator or generator is pythons or generator is numpys
 
 
 def derive(*parts: object) -> int:
@@ -64,6 +70,24 @@ def _set_cpu_states(states: tuple[Any, ...]) -> None:
     torch.set_rng_state(states[0])
     numpy.random.set_state(states[1])
     random.setstate(states[2])
+
+
+def cpu_states() -> list[bytes]:
+    """Return the three generators' states in a form that is small, and quick to compare."""
+    torchs, (name, keys, *rest), pythons = _cpu_states()
+    return [torchs.numpy().tobytes(), marshal.dumps((name, keys.tobytes(), *rest), 2), marshal.dumps(pythons, 2)]
+
+
+def set_cpu_states(states: Sequence[bytes | None]) -> None:
+    """A generator whose state is None is left as it is."""
+    torchs, numpys, pythons = states
+    if torchs:
+        torch.set_rng_state(torch.frombuffer(bytearray(torchs), dtype=torch.uint8))
+    if numpys:
+        name, keys, position, has_gauss, gauss = marshal.loads(numpys)
+        numpy.random.set_state((name, numpy.frombuffer(keys, numpy.uint32), position, has_gauss, gauss))
+    if pythons:
+        random.setstate(marshal.loads(pythons))
 
 
 def get_state() -> dict[str, Any]:

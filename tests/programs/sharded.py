@@ -1,6 +1,7 @@
 """Trains a sharded model from its latest checkpoint, and returns the step and a digest of all its state."""
 
 import os
+from pathlib import Path
 
 import hydra
 import torch
@@ -32,7 +33,7 @@ def main(cfg):
     if cfg.kind == "zero":
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
     checkpoints = orchestrate.Checkpoints("saved", keep=2, model=model, optimizer=optimizer)
-    start = checkpoints.load()
+    start = checkpoints.load(max(Path("saved").glob("step-*.pt"), default=None) if cfg.get("i") else None)
     loaded = digest(model, optimizer)
     for step in range(start + 1, start + cfg.steps + 1):
         model(torch.ones(2, 7)).square().sum().backward()

@@ -11,7 +11,7 @@ import torch
 import transformers
 from lightning.pytorch import callbacks, loggers
 from lightning.pytorch.tuner import Tuner
-from programs.generated_fits import Module, Net, Rows, Stream, digest
+from programs.generated_fits import Module, Net, Rows, digest
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0, "accelerator": "cpu"}
 
@@ -30,7 +30,7 @@ class Steps(lightning.Callback):
 def make(lr=0.05, chosen=(), fails_at=None, **options):
     lightning.seed_everything(0, verbose=False)
     options = QUIET | {"max_steps": 12, "logger": False, "limit_val_batches": 0, "log_every_n_steps": 1} | options
-    module = Module({"extra": None, "scheduler": "step"}, lr)
+    module = Module({"extra": None, "scheduler": "StepLR", "interval": "step"}, lr)
     return lightning.Trainer(callbacks=[Steps(fails_at), *chosen], **options), module
 
 
@@ -141,25 +141,6 @@ def own_handler(parts):
     trainer, module = make(chosen=[Handler()])
     trainer.fit(module, data())
     return trainer.global_step < 12
-
-
-def unsaved(parts):
-    """Each has something that no checkpoint holds."""
-
-    class Counter(lightning.Callback):
-        batches = 0
-
-        def on_train_batch_end(self, *_):
-            self.batches += 1
-
-    loader = {
-        "counter": data,
-        "stream": lambda: torch.utils.data.DataLoader(Stream(Rows(20, 0, noise=0.1)), 2),
-        "workers": lambda: torch.utils.data.DataLoader(Rows(8, 0), 2, num_workers=1, persistent_workers=True),
-    }[parts["what"]]
-    trainer, module = make(chosen=[Counter()] * (parts["what"] == "counter"))
-    trainer.fit(module, loader())
-    return digest(module)
 
 
 def dying_helper(parts):

@@ -44,11 +44,12 @@ def save(folder, step, keep=9, best=None, is_best=False, is_sharded=False):
     """Commit what `Checkpoints.save` would. The shards are written by hand, as real ones need a process group."""
     content = {"format": 1, "step": step, "best": best, "random": [], "parts": {"w": torch.full([64], step)}}
     content["folder"] = checkpoint_files.DEFAULT_FOLDER
+    content["series"] = {"train.py:1": keep}
     if is_sharded:
         content |= {"format": 2, "shards": checkpoint_files.new_shards_name(step)}
         (folder / content["shards"]).mkdir(parents=True)
         (folder / content["shards"] / "__0_0.distcp").write_bytes(bytes(100))
-    checkpoint_folder.commit(folder, content, is_best, keep)
+    checkpoint_folder.commit(folder, content, is_best)
     return folder / checkpoint_files.step_name(step)
 
 

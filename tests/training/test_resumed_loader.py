@@ -1,8 +1,7 @@
-"""A job that is stopped and resumed sees the batches of one that never stopped, or is told that it may not."""
+"""A job that is stopped and resumed sees the batches of one that never stopped, or it fails."""
 
 import itertools
 import random
-import warnings
 
 import numpy
 import pytest
@@ -10,6 +9,7 @@ import torch
 from torch.utils import data
 
 import orchestrate
+from orchestrate.util import environment
 
 pytestmark = pytest.mark.slow
 
@@ -172,28 +172,91 @@ class InPlace(data.IterableDataset):
         return iter(self.items)
 
 
-@pytest.mark.parametrize(
-    ("make", "words"),
-    [
-        (OwnGenerator, "OwnGenerator.rng is a generator"),
-        (InPlace, "changes the dataset's attributes"),
-        (lambda: Stream(lambda: random.SystemRandom().sample(range(10**6), 12)), "has not repeated"),
-    ],
-)
-def test_where_a_resume_cannot_be_exact_it_says_so_once(tmp_path, make, words):
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        resumed(lambda: loader(make()), tmp_path, 8)
-    assert [words in str(each.message) for each in said] == [True]
+class Counting(data.IterableDataset):
+    epochs = 0
+
+    def __iter__(self):
+        self.epochs += 1
+        return iter(range(self.epochs, self.epochs + 12))
 
 
-def test_a_resume_in_the_middle_of_a_short_pass_says_that_the_limit_counts_anew():
-    first, second = LOADERS["map"](), LOADERS["map"]()
-    list(itertools.islice(first, 4))
-    states = [first.state_dict() for _ in itertools.islice(first, 4)]
-    second.load_state_dict(states[1])
-    with pytest.warns(UserWarning, match="islice"):
-        list(itertools.islice(second, 4))
+class Noisy(Augmented):
+    def __init__(self):
+        self.noise = numpy.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return index + 100 * int(self.noise.integers(9))
+
+
+KEEPING_STATE = {
+    "own generator": lambda: loader(OwnGenerator()),
+    "shuffled in place": lambda: loader(InPlace()),
+    "counter": lambda: loader(Counting()),
+    "counter in a worker": lambda: loader(Counting(), num_workers=1),
+    "generator in a worker": lambda: loader(OwnGenerator(), num_workers=1),
+    "map with a generator": lambda: loader(Noisy()),
+}
+
+
+@pytest.fixture
+def launched(tmp_path, monkeypatch):
+    monkeypatch.setenv(environment.JOB_DIR, str(tmp_path))
+
+
+@pytest.mark.parametrize("name", KEEPING_STATE)
+def test_what_a_dataset_keeps_in_itself_comes_back(tmp_path, launched, name):
+    whole = job(KEEPING_STATE[name], tmp_path / "whole")
+    for stop in (3, 6, 8, 14):
+        assert resumed(KEEPING_STATE[name], tmp_path / str(stop), stop) == whole
+
+
+def test_a_stream_that_gives_other_items_fails_the_resume(tmp_path, launched):
+    job(lambda: loader(Stream(lambda: range(12))), tmp_path, stop=8)
+    with pytest.raises(RuntimeError, match="the dataset has not repeated"):
+        job(lambda: loader(Stream(lambda: range(1, 13))), tmp_path)
+
+
+def test_a_stream_that_nothing_seeds_resumes(tmp_path, launched):
+    def make():
+        return loader(Stream(lambda: random.SystemRandom().sample(range(10**6), 12)))
+
+    assert len(resumed(make, tmp_path, 8)) == 18
+
+
+def limited_job(folder, stop=None):
+    """Four epochs of four batches, of six. It saves in the middle of an epoch."""
+    torch.manual_seed(0)
+    batches, seen = LOADERS["map"](), []
+    checkpoints = orchestrate.Checkpoints(folder, batches=batches)
+    step = checkpoints.load()
+    while batches.epoch < 4:
+        for batch in itertools.islice(batches, 4):
+            seen.append(batch.tolist())
+            step += 1
+            if step == stop:
+                checkpoints.save(step)
+                return seen
+    return seen
+
+
+@pytest.mark.parametrize("stop", [6, 8, 11])
+def test_a_limit_does_not_count_anew_from_a_resume(tmp_path, launched, stop):
+    assert limited_job(tmp_path, stop) + limited_job(tmp_path) == limited_job(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("stop", [1, 3])
+def test_a_limit_that_no_earlier_epoch_has_shown_fails_the_job(tmp_path, launched, stop):
+    limited_job(tmp_path, stop)
+    with pytest.raises(RuntimeError, match="did not end where it would have"):
+        limited_job(tmp_path)
+
+
+def test_the_rest_of_an_epoch_is_not_skipped_in_silence(tmp_path, launched):
+    batches = LOADERS["map"]()
+    list(itertools.islice(batches, 2))
+    orchestrate.Checkpoints(tmp_path, batches=batches).save(2)
+    with pytest.raises(RuntimeError, match="the rest of that epoch was skipped"):
+        job(LOADERS["map"], tmp_path)
 
 
 def test_a_pass_that_is_left_in_order_to_stop_is_continued(project):

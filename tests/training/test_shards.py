@@ -32,9 +32,11 @@ def test_a_checkpoint_loads_under_any_sharding_and_number_of_ranks(project):
     assert [result["start"] for result in results] == [0, 2, 4, 6, 8, 10]
     assert all(later["loaded"] == earlier["ended"] for earlier, later in itertools.pairwise(results))
 
-    folders = list((project.path / "saved").glob("shards-*"))
+    folders = sorted((project.path / "saved").glob("shards-*"))
     sizes = [file.stat().st_size for file in folders[0].glob("*.distcp")]
-    assert len(folders) == 2 and len(sizes) == 2 and max(sizes) < 0.6 * sum(sizes)
+    assert len(folders) == 8  # No job removes another's.
+    assert len(sizes) == 2
+    assert max(sizes) < 0.6 * sum(sizes)
     model = torch.nn.Sequential(torch.nn.Linear(7, 600), torch.nn.ReLU(), torch.nn.Linear(600, 5))
     assert orchestrate.Checkpoints(project.path / "saved", model=model).load() == 12
     assert model[0].weight.double().flatten().cumsum(0).sum().item() == results[-1]["ended"][0]

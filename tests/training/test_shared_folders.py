@@ -17,8 +17,9 @@ def become(tmp_path, monkeypatch):
     """Return a function that makes this process the job of that name, and gives it a `Checkpoints`."""
     monkeypatch.setattr(caveats, "_caveats", set())
 
-    def job(name, folder=None, parent=None):
-        monkeypatch.setenv(environment.JOB_KEY, name), monkeypatch.setenv(environment.JOB_DIR, str(tmp_path / name))
+    def job(name, folder=None, parent=None, number=0):
+        monkeypatch.setenv(environment.JOB_KEY, f"{name}/{number}")
+        monkeypatch.setenv(environment.JOB_DIR, str(tmp_path / name))
         monkeypatch.setenv(environment.PARENT, parent) if parent else monkeypatch.delenv(environment.PARENT, False)
         return orchestrate.Checkpoints(folder, keep=2, model=torch.nn.Linear(1, 1))
 
@@ -49,13 +50,66 @@ def test_the_checkpoints_of_a_parent_or_of_a_job_that_was_not_loaded_are_never_l
     assert before <= contents(shared) and steps_in(shared)[-2:] == [7, 8] and 6 not in steps_in(shared)
 
 
-def test_a_job_that_goes_on_from_another_gets_a_warning_and_keeps_the_last_few_as_ever(become, tmp_path):
+def test_a_job_that_resumes_from_another_runs_gets_a_warning_and_removes_none_of_its_files(become, tmp_path):
     train(become("first", shared := tmp_path / "shared"), range(1, 4))
-    assert become("first", shared).load() == 3 and not caveats.so_far()
-    second = become("second", shared)
-    assert second.load() == 3 and "which another job has written" in caveats.so_far()[0]
+    assert become("first", shared).load() == 3
+    assert not caveats.so_far()
+    before, second = contents(shared), become("second", shared)
+    assert second.load() == 3
+    assert "which another job has written" in caveats.so_far()[0]
     train(second, range(4, 9))
-    assert steps_in(shared) == [7, 8] and len(os.listdir(shared)) == 3
+    assert steps_in(shared) == [2, 3, 7, 8]
+    assert before <= contents(shared)
+
+
+def test_a_job_does_not_resume_from_another_of_its_sweep(become, tmp_path):
+    train(become("run", shared := tmp_path / "shared"), range(1, 4))
+    sibling = become("run", shared, number=1)
+    with pytest.raises(ValueError, match="an empty folder of its own"):
+        sibling.load()
+    assert sibling.load(shared / "best.pt") == 3
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_parent_without_the_checkpoints_is_no_new_job(become, tmp_path, exists):
+    folder = tmp_path / "parent/checkpoints"
+    if exists:
+        folder.mkdir(parents=True)
+    with pytest.raises(FileNotFoundError, match="nothing to load from the parent"):
+        become("child", folder, parent=str(tmp_path / "parent")).load()
+
+
+@pytest.mark.parametrize(
+    ("keeps", "expected"), [((1000, 1), [5, 10, 15, 20, 22]), ((2, 2), [15, 20, 21, 22]), ((3, 1), [10, 15, 20, 22])]
+)
+@pytest.mark.parametrize("saves_twice", [False, True])
+def test_each_checkpoints_in_a_folder_keeps_its_own_number(tmp_path, keeps, expected, saves_twice):
+    model = torch.nn.Linear(1, 1)
+    for last in (12, 22):  # The second attempt resumes the first.
+        archive, latest = (orchestrate.Checkpoints(tmp_path, keep=keep, model=model) for keep in keeps)
+        for step in range(latest.load() + 1, last + 1):
+            if step % 5 == 0:
+                archive.save(step)
+            if step % 5 or saves_twice:
+                latest.save(step)
+    assert steps_in(tmp_path) == expected
+
+
+@pytest.mark.parametrize(("diverges_at", "kept"), [(4, [3, 6, 7]), (0, [6, 7])])
+@pytest.mark.parametrize("value", [float("nan"), -float("inf")])
+def test_the_last_finite_checkpoint_stays_and_load_names_it(become, tmp_path, diverges_at, kept, value):
+    become("job")
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("mask", torch.tensor(-float("inf")))
+    checkpoints = orchestrate.Checkpoints(tmp_path, keep=2, model=model)
+    for step in range(1, 8):
+        if step >= diverges_at:
+            model.bias.data[1] = value
+        checkpoints.save(step)
+    assert steps_in(tmp_path) == kept
+    assert checkpoints.load() == 7
+    (warning,) = caveats.so_far()
+    assert ("step-000000003.pt" if diverges_at else "No checkpoint in that folder has finite weights") in warning
 
 
 def test_what_continue_has_copied_is_the_jobs_own_and_a_named_file_needs_no_warning(become, tmp_path):

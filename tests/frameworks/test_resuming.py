@@ -1,60 +1,13 @@
-"""A stopped fit ends as it would have without the stop, or a warning names the difference."""
+"""When an interrupted training saves, and which checkpoint it resumes from."""
 
-import json
 import re
-import subprocess
-import sys
 
 import pytest
-from harness import ROOT
-from trackers import QUIET
 
 from orchestrate.runs import metrics
 from orchestrate.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def ask(shared_project):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = [sys.executable, ROOT / "tests/stopped_fits.py"]
-    # Linux shares a crowded machine out by session, and each guard of the other tests has one.
-    with subprocess.Popen(command, env=shared_project.env | QUIET, start_new_session=True, **pipes) as server:
-
-        def ask(folder, **request):
-            print(json.dumps({"folder": str(folder), **request}), file=server.stdin, flush=True)
-            return json.loads(next(line for line in server.stdout if line.startswith("answer ")).partition(" ")[2])
-
-        yield ask
-
-
-class Job:
-    def __init__(self, ask, folder, program, **parts):
-        self._ask, self._parts = ask, {"special": program, "ranks": 1, **parts}
-        self.folder, self._attempts = folder / "job", 0
-
-    def attempt(self, stop_at=None, **parts):
-        """Return the outcome of the next attempt, with its output. It is signalled in that forward pass."""
-        outcome = self._ask(self.folder, parts=self._parts | parts, attempt=self._attempts, stop_at=stop_at)
-        output = (self.folder / f"{self._attempts}.0.log").read_text()
-        self._attempts += 1
-        return outcome | {"output": output, "steps": [int(step) for step in re.findall(r"(?m)^step (\d+)", output)]}
-
-    def unbroken(self):
-        return self._ask(self.folder.with_name("unbroken"), parts=self._parts, attempt=9, frameworks=False)["result"]
-
-
-@pytest.fixture
-def job(ask, tmp_path):
-    return lambda program, **parts: Job(ask, tmp_path, program, **parts)
-
-
-@pytest.mark.parametrize(
-    "seed", [0, 1, 18, 23, 74, 152, *(pytest.param(n, marks=pytest.mark.long) for n in range(200, 240))]
-)
-def test_a_generated_program_ends_as_without_its_stops(ask, tmp_path, seed):
-    assert ask(tmp_path, seed=seed) in ("equal", "warned", "ended before the stop")
 
 
 @pytest.mark.parametrize("varies", ["optimizer", "dropout", "data", "trainer"])
@@ -89,14 +42,14 @@ def test_a_trainer_that_is_called_from_another_line_to_go_on_gets_everything_bac
 def test_a_program_that_hands_one_folds_checkpoint_to_another_is_warned(job):
     folds = job("folds_in_one_folder")
     folds.attempt(stop_at=17)
-    assert "may have saved for another fit" in folds.attempt()["warnings"][0]
+    assert "may have been saved for another training" in folds.attempt()["warnings"][0]
 
 
 def test_a_checkpoint_without_a_record_is_named_and_can_be_passed(job):
     """Earlier releases wrote no record."""
     fit = job("simple")
     fit.attempt(stop_at=4)
-    for name in ("stopped-0.json", "stopped-0.state"):
+    for name in ("stopped-0.json", "stopped-0.rank0.state"):
         (fit.folder / name).unlink()
     second = fit.attempt()
     assert second["steps"][0] == 0 and "stopped-0.ckpt" in second["warnings"][0]
@@ -107,7 +60,9 @@ def test_a_checkpoint_without_a_record_is_named_and_can_be_passed(job):
 def test_a_trainers_checkpoint_of_an_earlier_release_is_named(job):
     fit = job("study", varies="trainer")
     fit.attempt(stop_at=4)
-    (fit.folder / "stopped-0.json").unlink(), (fit.folder / "stopped-at-step.txt").write_text("4")
+    (fit.folder / "stopped-0.json").unlink()
+    (fit.folder / "stopped-at-step.txt").write_text("4")
+    (fit.folder / "saving-at-stop.txt").write_text(str(fit.folder / "out/checkpoint-4"))
     assert "out/checkpoint-4" in fit.attempt()["warnings"][0]
 
 
@@ -144,16 +99,6 @@ def test_a_stop_in_a_fits_last_step_stops_the_next_fit_and_one_trainer_may_fit_t
 def test_a_handler_that_the_program_sets_as_the_training_begins_runs(job, framework):
     outcome = job("own_handler", framework=framework).attempt(stop_at=5)
     assert outcome["result"] is True and "saved at step" not in outcome["output"]
-
-
-@pytest.mark.parametrize(
-    ("what", "words"), [("counter", "Counter.batches"), ("stream", "a stream draws"), ("workers", "persistent workers")]
-)
-def test_what_cannot_be_restored_is_named(job, what, words):
-    fit = job("unsaved", what=what)
-    fit.attempt(stop_at=6)
-    (warning,) = fit.attempt()["warnings"]
-    assert words in warning
 
 
 @pytest.mark.parametrize("framework", ["lightning", "trainer"])

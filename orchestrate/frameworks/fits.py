@@ -1,0 +1,263 @@
+"""Follows one call of Lightning's `fit` or the Trainer's `train`: takes up its record, and writes its later ones."""
+
+import contextlib
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from orchestrate.frameworks import common, identity, loops, seeding, stops
+from orchestrate.frameworks.checkpoint_tensors import files_of
+from orchestrate.frameworks.choosing import MEASURED_LATE, Call, Chooser
+from orchestrate.frameworks.curves import Curves
+from orchestrate.frameworks.data_place import DataPlace
+from orchestrate.frameworks.identity import Identity
+from orchestrate.frameworks.saves import Entry, Saves
+from orchestrate.frameworks.stops import Loaded, Stop
+from orchestrate.runs import files
+from orchestrate.runs.folder import RunFolder, shown
+from orchestrate.runs.records import Job
+from orchestrate.training import fingerprints, metrics, notices
+from orchestrate.util import caveats, environment
+
+# The records that follow the program's own saves may take this much time, and beyond that this share of the training's.
+_FREE_S = 10
+_SHARE = 0.02
+_SPARE_BYTES = 300 << 20  # Such a record may be so much larger than the checkpoint that it follows.
+
+
+@dataclass(frozen=True)
+class _Begun:
+    identity: Identity
+    seed: int | None
+    contents: str
+
+
+_begun: list[tuple[_Begun, str]] = []  # This attempt's calls, each with the description of its data.
+_used: set[str] = set()
+
+
+@functools.cache
+def _saves(file: Path) -> Saves:
+    return Saves(file)
+
+
+class Fit:
+    """All ranks of the team call the same methods."""
+
+    def __init__(self, team: common.Team, run: RunFolder, job: Job, argument: str) -> None:
+        self._team = team
+        self._curves = Curves(run, job)
+        self._saves_file = run.metrics(job.number) / f"saves-{common.job_position()[0]}.txt"
+        self._attempt = int(os.environ.get(environment.ATTEMPT, 0))
+        self._loops = loops.around_the_call()
+        known = identity.of({identity.LINES: identity.calling_lines(), identity.RANKS: team.size})
+        has_run = any(each.identity[identity.LINES] == known[identity.LINES] for each, _ in _begun)
+        code = job.launch if job.use_snapshot else f"attempt {self._attempt}"
+        origin = f"{os.environ.get(environment.JOB_KEY)} {code}"
+        self.call = Call(known, origin, bool(self._loops) or has_run, seeding.programs_seed(), argument)
+        self._chooser = Chooser(team, self.call, _used)
+        self.loaded: Loaded | None = None  # What the call is about to take up.
+        self._stops: list[Stop] = []  # The latest of each kind.
+        self._template: Stop | None = None  # What its records have in common. It is set at the first step.
+        self._curve = 0
+        self._began = time.monotonic()
+        self._recording_s = 0.0
+
+    @property
+    def is_same_code(self) -> bool:
+        return bool(self.loaded and self.loaded.stop.origin == self.call.origin)
+
+    @property
+    def is_restarted(self) -> bool:
+        return self._attempt > 0
+
+    def note_turn(self, folders: Collection[str], hyperparameters: Mapping[str, Any]) -> None:
+        self.call.turn = loops.turn(self._loops, folders, hyperparameters)
+
+    def choose_early(self) -> None:
+        self._take(self._chooser.choose_early())
+
+    def choose(self, look_at_data: Callable[[], tuple[Identity, DataPlace]]) -> None:
+        self._take(self._chooser.choose(look_at_data))
+        self._stops += self._chooser.outdated
+
+    def begin(self, step: int, data: DataPlace, folders: Collection[str]) -> None:
+        """Call it once the identity is whole. The training is about to take the step after `step`."""
+        if self._template:  # The Trainer begins again to try a smaller batch.
+            return
+        self._template = self._new_template(data)
+        if common.job_position()[0] == 0:
+            self._curve = self._curves.begin(self.call.identity, step)
+        self._curve = self._team.from_first(self._curve)
+        metrics.begin_fit(self._curve)
+        if self._team.rank == 0 and self.is_restarted:
+            self._clear_the_way(step, folders)
+
+    def check(self, differing: list[str]) -> None:
+        """Fail on all ranks if the state of any differs. Call it before the first resumed step."""
+        assert self.loaded
+        stop = self.loaded.stop
+        self.loaded = None
+        of_all_ranks = [each for parts in self._team.gather(differing) for each in parts]
+        regardless = f"{fingerprints.REGARDLESS}. To start the training again, remove {stop.file('json')}"
+        fingerprints.require_same(of_all_ranks, stop.path, regardless)
+
+    def note_save(self, checkpoint: Path, step: int) -> None:
+        """The program is about to write a checkpoint."""
+        if self._team.rank == 0:
+            self._saves.add(replace(self._entry(), path=stops.relative(checkpoint), step=step))
+
+    def record(self, name: str, step: int, checkpoint: Path, content: dict[str, Any], is_programs: bool) -> None:
+        """Call it when an interruption's checkpoint is whole. Until the record is written, the earlier one holds."""
+        caveats.withdraw(*self._chooser.passed_over)  # Their calls may come in the next attempt.
+        stops.write_rank_file(name, self._team.rank, content)
+        self._team.gather(None)
+        if self._team.rank == 0:
+            self._commit(self._stop(name, step, checkpoint, is_programs))
+        self._team.gather(None)  # No rank may end before that is done.
+
+    def record_periodic(self, step: int, checkpoint: Path, capture: Callable[[], dict[str, Any]]) -> None:
+        """Make one of the program's own checkpoints fit for an exact resume, where that costs little."""
+        began = time.monotonic()
+        plan = None
+        if self._team.rank == 0 and self._recording_s < _FREE_S + _SHARE * (began - self._began):
+            with contextlib.suppress(OSError):  # It may have gone to a server, or be removed already.
+                size = sum(file.stat().st_size for file in files_of(checkpoint))
+                plan = stops.free_name(stops.PERIODIC), size + _SPARE_BYTES, stops.signature_of(checkpoint)
+        plan = self._team.from_first(plan)
+        if plan is None:
+            return
+        name, most_bytes, signature = plan
+        content, is_written = capture(), False
+        if content["live"].is_restorable and content["live"].size <= most_bytes:
+            with contextlib.suppress(OSError, RuntimeError):  # The training can do without it, as on a full disk.
+                stops.write_rank_file(name, self._team.rank, content)
+                is_written = True
+        is_whole = all(self._team.gather(is_written))
+        with contextlib.suppress(OSError):
+            if self._team.rank == 0 and is_whole:
+                self._commit(replace(self._stop(name, step, checkpoint, is_programs=True), signature=signature))
+            elif self._team.rank == 0:
+                stops.remove_rank_files(name)
+        self._recording_s += time.monotonic() - began
+
+    def rename_checkpoint(self, prefix: str) -> None:
+        """Give the checkpoint of the last interruption another name, if it is ours alone."""
+        for index, stop in enumerate(self._stops):
+            if self._team.rank == 0 and stops.is_ours(stop) and not stop.path.name.startswith(prefix):
+                moved = stop.path.rename(stop.path.with_name(f"{prefix}{os.urandom(4).hex()}-{stop.path.name}"))
+                self._stops[index] = replace(stop, checkpoint=stops.relative(moved))
+                files.write(stop.file("json"), self._stops[index])
+
+    def finish(self) -> None:
+        """The training has run to its end, so no other may take its checkpoints."""
+        if self._team.rank == 0:
+            for stop in self._stops:
+                stops.retire(stop)
+            if self._template and self._saves.entries:
+                self._saves.add(self._entry())
+        if self._template and common.job_position()[0] == 0:
+            self._curves.finish(self._curve)
+
+    @property
+    def _saves(self) -> Saves:
+        return _saves(self._saves_file)
+
+    def _take(self, stop: Stop | None) -> None:
+        if stop is None:
+            return
+        # A program that names a file needs it at each start. The Trainer's folders are found by listing, and must go.
+        if self.call.names(stop.path) and stop.path.suffix == ".ckpt":
+            stop = replace(stop, is_programs=True)
+        self.loaded = Loaded(stop, self._team.rank)
+        self._stops = [stop]
+        metrics.note_resume()
+        if self._team.rank != 0:
+            return
+        others = [each for each in stops.recorded()[0] if each.name != stop.name]
+        self._stops += [each for each in others if stop.name == each.follows or each.name == stop.follows]
+        for each in self._stops:
+            _used.add(each.name)
+            self._chooser.withdraw_warning(each)
+        print(f"resuming after step {stop.step}, from {shown(stop.path)}", file=sys.stderr)
+        changed = [name for name in identity.differences(self.call.identity, stop.identity) if name != identity.LINES]
+        if changed:
+            notices.warn(
+                f"the training has resumed, although this attempt gave it other values in {', '.join(changed)}"
+            )
+
+    def _new_template(self, data: DataPlace) -> Stop:
+        call = self.call
+        contents, description = data.describe()
+        begun = _Begun(call.identity, call.seed, contents)
+        of_twins = [theirs for each, theirs in _begun if each == begun]
+        _begun.append((begun, description))
+        return Stop(
+            name="",
+            identity=call.identity,
+            step=0,
+            checkpoint="",
+            first_rank=common.job_position()[0],
+            had_twin=description in of_twins,
+            origin=call.origin,
+            is_in_loop=call.is_in_loop,
+            turn=call.turn,
+            seed=call.seed,
+            needs_same_paths=bool(of_twins) or any(each.needs_same_paths for each in self._stops),
+            has_rank_files=True,
+        )
+
+    def _stop(self, name: str, step: int, checkpoint: Path, is_programs: bool) -> Stop:
+        assert self._template
+        return replace(
+            self._template,
+            name=name,
+            step=step,
+            checkpoint=stops.relative(checkpoint),
+            is_programs=is_programs,
+            saves=len(self._saves.entries),
+            follows=next((each.name for each in self._stops if not each.is_periodic), None),
+        )
+
+    def _commit(self, stop: Stop) -> None:
+        """An interruption's checkpoint outlasts the periodic records, as the program may replace their files."""
+        files.write(stop.file("json"), stop)
+        _used.add(stop.name)
+        earlier, self._stops = self._stops, [stop]
+        for each in earlier:
+            if stop.is_periodic and not each.is_periodic:
+                self._stops.append(each)
+            else:
+                stops.retire(each)
+
+    def _entry(self) -> Entry:
+        parts = {identity.LINES}
+        if self.call.is_in_loop:
+            parts = self.call.identity.keys() - MEASURED_LATE
+        return Entry("".join(self.call.identity[name] for name in sorted(parts)), self.call.origin, self._attempt)
+
+    def _clear_the_way(self, step: int, folders: Collection[str]) -> None:
+        """Set aside the checkpoints that an earlier attempt has saved past the place where this one begins."""
+        call = self.call
+        waiting = [stop for stop in stops.recorded()[0] if stop.name not in _used and not stop.is_periodic]
+        if any(call.needs_evidence(stop) and not call.differences(stop) for stop in waiting):
+            return  # Another turn of the loop may yet resume, and need those files.
+        known = self.loaded.stop.saves if self.loaded else None
+        earlier = self._saves.of_earlier_attempts(self._entry(), with_finished=not call.is_in_loop)
+        own_folders = set(map(os.path.abspath, folders))
+        stale = []
+        for path, (number, entry) in earlier.items():
+            is_later = entry.step > step if known is None else number >= known
+            if is_later and not call.names(path) and {str(path.parent), os.path.realpath(path.parent)} & own_folders:
+                stale.append(path)
+        self._saves.set_aside(stale, self._entry())
+        if earlier and step == 0:
+            print("the training starts again from step 0, as no checkpoint of it can be resumed", file=sys.stderr)
+        if stale:
+            names = ", ".join(path.name for path in stale[:3])
+            print(f"renamed to abandoned-*, as an earlier attempt has left them: {names}", file=sys.stderr)

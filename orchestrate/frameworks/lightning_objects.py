@@ -1,0 +1,64 @@
+"""Says where the state of a Lightning fit is: in the module, the optimizers, the callbacks and the data."""
+
+import functools
+import sys
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+
+from orchestrate.frameworks import common, data_place
+from orchestrate.frameworks.lightning_data import Batches
+from orchestrate.frameworks.live_state import MODEL, Objects
+from orchestrate.training.objects.walk import Root, Rules
+
+# These show or time the fit, or search before it. What they hold is of the attempt.
+_OF_THE_ATTEMPT = {"ProgressBar", "ModelSummary", "Timer", "ThroughputMonitor", "DeviceStatsMonitor"}
+_OF_THE_ATTEMPT |= {"LearningRateFinder", "BatchSizeFinder"}
+_LIGHTNINGS = {"Trainer", "Strategy", "Logger", "Profiler", "Precision", "CombinedLoader", "LightningOptimizer"}
+_OF_A_MODULE = {
+    "_metric_attributes",
+    "_current_fx_name",
+    "_compiler_ctx",
+    "_fabric",
+    "_fabric_optimizers",
+    "_hparams_name",
+}
+
+
+def rules(package: str) -> Rules:
+    def hidden(value: Any) -> Container[str]:
+        return _OF_A_MODULE if isinstance(value, sys.modules[package].LightningModule) else ("log", "log_dict")
+
+    return Rules(lambda value: common.inherits(value, _LIGHTNINGS, package), hidden)
+
+
+def of(package: str, trainer: Any, module: Any, batches: Batches) -> Objects:
+    def callbacks() -> dict[str, Any]:
+        kept = [each for each in trainer.callbacks if not common.inherits(each, _OF_THE_ATTEMPT, package)]
+        return common.numbered("callback", kept)
+
+    def roots() -> dict[str, Root]:
+        found = {MODEL: module, **common.numbered("optimizer", trainer.optimizers)}
+        found |= {"schedulers": trainer.lr_scheduler_configs, **callbacks()}
+        found |= {"scaler": getattr(trainer.precision_plugin, "scaler", None), "datamodule": trainer.datamodule}
+        made = {name: Root(value) for name, value in found.items() if value is not None}
+        if not getattr(module, "automatic_optimization", True):  # The program may add them up over several steps.
+            made |= _gradients(module)
+        made |= data_place.roots_of("data", batches.loaders())
+        return made | data_place.roots_of("validation", batches.validation_loaders())
+
+    def state_dicts() -> dict[str, Callable[[], Any]]:
+        owners = callbacks() | {"datamodule": trainer.datamodule, "precision": trainer.precision_plugin}
+        return {name: owner.state_dict for name, owner in owners.items() if owner is not None}
+
+    is_sharded_otherwise = common.inherits(trainer.strategy, {"FSDPStrategy", "DeepSpeedStrategy"}, package)
+    return Objects(roots, rules(package), state_dicts, lambda: trainer.strategy.model, is_sharded_otherwise)
+
+
+def _gradients(module: torch.nn.Module) -> dict[str, Root]:
+    return {
+        f"gradient of {name}": Root(parameter.grad, assign=functools.partial(setattr, parameter, "grad"))
+        for name, parameter in module.named_parameters()
+        if type(parameter) is torch.nn.Parameter and type(parameter.data) is torch.Tensor
+    }

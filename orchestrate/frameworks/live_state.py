@@ -1,0 +1,195 @@
+"""Saves what a framework's checkpoint lacks of a training's objects, puts it back, and checks the whole.
+
+Each rank has a file with a description of its objects. That has a checksum for every tensor, and the tensor itself
+where neither the checkpoint nor rank 0's file holds it.
+"""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.utils import prune
+
+from orchestrate.frameworks import common
+from orchestrate.frameworks.checkpoint_tensors import CheckpointTensors
+from orchestrate.frameworks.stops import Loaded
+from orchestrate.training import buckets, fingerprints
+from orchestrate.training.fingerprints import Fingerprint
+from orchestrate.training.objects import nodes
+from orchestrate.training.objects.nodes import Node
+from orchestrate.training.objects.tracker import Saved, Tracker
+from orchestrate.training.objects.walk import Root, Rules, is_a_clocks
+from orchestrate.util import randomness, stacks
+
+MODEL = "model"
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_PARTS = {  # The first pattern that a path matches says what it is.
+    r"^model.*\._parameters\.": "the parameter {}",
+    r"^model.*\._buffers\.": "the buffer {}",
+    r"\.param_groups\.\d+\.lr$": "the learning rate ({})",
+    r"^(checkpoint\.)?optimizer": "the optimizer's state ({})",
+    r"^(checkpoint\.lr_)?scheduler": "the learning rate's schedule ({})",
+    r"^callback": "the state of the {}",
+    r"^checkpoint\.callbacks|stateful_callbacks": "a callback's state ({})",
+    r"^checkpoint\.loops|^trainer_state\.json\.(epoch|global_step)": "the place in the data ({})",
+}
+
+
+@dataclass(frozen=True)
+class Objects:
+    """A framework says where a training's state is. The functions are called anew each time."""
+
+    roots: Callable[[], Mapping[str, Root]]  # `MODEL` is the first.
+    rules: Rules
+    state_dicts: Callable[[], Mapping[str, Callable[[], Any]]]  # These may see what no attribute shows.
+    wrapper: Callable[[], Any]  # The model within DDP, if there is one.
+    is_sharded_otherwise: bool  # By FSDP1 or DeepSpeed, whose tensors only the framework can save and load.
+
+
+@dataclass(frozen=True)
+class State:
+    objects: Saved
+    state_dicts: Fingerprint
+    checkpoint: Fingerprint  # Only rank 0 has it.
+    hooks: list[str]
+    pruned: list[tuple[str, str]]  # Each layer, with the name of its pruned parameter.
+    buckets: list[int]
+    random: dict[str, Any]
+    is_restorable: bool  # Otherwise a resume is sure to fail its check.
+
+    @property
+    def size(self) -> int:
+        return sum(each.numel() * each.element_size() for each in self.objects.tensors.values())
+
+
+class LiveState:
+    """All ranks of the team call the same methods."""
+
+    def __init__(self, objects: Objects, team: common.Team) -> None:
+        self._objects = objects
+        self._team = team
+        self._tracker = Tracker(objects.roots, Rules(self._is_outside, self._hidden))
+        self._first_hooks: set[str] = set()
+
+    def note_first_step(self) -> None:
+        self._tracker.note_first_step()
+        self._first_hooks = set(self._programs_hooks())
+
+    def save(self, checkpoint: Path) -> State:
+        """Call it once the framework has written the checkpoint."""
+        random = randomness.get_state()
+        self._reshard()
+        is_first = self._team.rank == 0
+        files, written = CheckpointTensors(checkpoint), {}
+        if is_first and not self._objects.is_sharded_otherwise:
+            saved, written = self._tracker.save(files.holds), files.fingerprint()
+        else:
+            saved = self._tracker.save()
+        of_first = self._team.from_first({node.checksum for node in saved.nodes.values()})
+        if not is_first:
+            saved = Saved(saved.nodes, {key: each for key, each in saved.tensors.items() if key not in of_first})
+        state_dicts = fingerprints.lasting(self._state_dicts(), self._state_dicts)
+        order = buckets.order(self._objects.wrapper())
+        hooks = self._programs_hooks()
+        is_restorable = set(hooks) <= self._first_hooks and not any(map(_is_lost_iterator, saved.nodes.values()))
+        return State(saved, state_dicts, written, hooks, self._pruned(), order, random, is_restorable)
+
+    def restore(self, loaded: Loaded, is_same_code: bool, only: Container[str] | None = None) -> list[str]:
+        if not loaded.stop.has_rank_files:
+            return []
+        state: State = loaded.content["live"]
+        self._reshard()
+        for layer, name in state.pruned:  # Unlike a new parameter, this keeps the one that DDP knows.
+            if (layer, name) not in self._pruned():
+                prune.identity(self._model.get_submodule(layer), name)
+        return self._tracker.restore(state.objects, is_same_code, loaded.find_tensor, only)
+
+    def resume(self, loaded: Loaded, is_same_code: bool) -> list[str]:
+        """Call it at the very place of the interruption. Return the parts that differ, in words."""
+        if not loaded.stop.has_rank_files:
+            return []
+        state: State = loaded.content["live"]
+        buckets.restore(self._objects.wrapper(), state.buckets)
+        differing = self.restore(loaded, is_same_code)
+        if state.checkpoint and not differing:  # An edit of the checkpoint must not be undone in silence.
+            differing = fingerprints.differences(state.checkpoint, loaded.checkpoint.fingerprint())
+        then = state.state_dicts
+        if not is_same_code:  # Its numbers may be settings, which that code has chosen anew.
+            then = {path: token for path, token in then.items() if " " in token}
+        differing += fingerprints.differences(then, self._state_dicts())
+        hooks = set(state.hooks) - set(self._programs_hooks())
+        randomness.set_state(state.random)
+        self.note_first_step()
+        return [*map(_in_words, differing), *(f"the hook {name}" for name in sorted(hooks))]
+
+    @property
+    def _model(self) -> torch.nn.Module:
+        model: torch.nn.Module = self._objects.roots()[MODEL].value
+        return model
+
+    def _is_outside(self, value: Any) -> bool:
+        if self._objects.is_sharded_otherwise and isinstance(value, torch.nn.Parameter | torch.optim.Optimizer):
+            return True
+        return self._objects.rules.is_outside(value)
+
+    def _hidden(self, value: Any) -> Container[str]:
+        if isinstance(value, torch.optim.Optimizer):
+            return ("step",)  # A scheduler's wrapper around the method.
+        return self._objects.rules.hidden(value)
+
+    def _reshard(self) -> None:
+        """After a validation, FSDP2's outermost layer holds whole parameters in place of its shards."""
+        for layer in self._model.modules():
+            if common.inherits(layer, {"FSDPModule"}, "torch."):
+                layer.reshard()  # type: ignore[operator]
+
+    def _state_dicts(self) -> Fingerprint:
+        """Texts, paths and readings of a clock are left out, as each attempt may have its own."""
+        found: Fingerprint = {}
+        for name, state_dict in self._objects.state_dicts().items():
+            for path, value in fingerprints.leaves(state_dict(), f"{name}.state_dict()"):
+                if not (isinstance(value, str) or is_a_clocks(path, value) or os.sep in path):
+                    found[path] = fingerprints.token(value)
+        if self._objects.is_sharded_otherwise:
+            found |= fingerprints.of(_local_shards(self._model), f"{MODEL}._parameters")
+        return found
+
+    def _programs_hooks(self) -> list[str]:
+        """A hook that was added during the training cannot be put back, and must not go missing in silence."""
+        found = []
+        for name, layer in self._model.named_modules(prefix=MODEL):
+            for hook in (hook for table in _HOOK_TABLES for hook in getattr(layer, table, {}).values()):
+                function = hook.func if isinstance(hook, functools.partial) else hook
+                code = getattr(function, "__code__", None)
+                if code and stacks.is_users(code.co_filename):
+                    found.append(f"{code.co_name} of {name}")
+        return found
+
+    def _pruned(self) -> list[tuple[str, str]]:
+        return [
+            (name, hook._tensor_name)
+            for name, layer in self._model.named_modules()
+            for hook in layer._forward_pre_hooks.values()
+            if isinstance(hook, prune.BasePruningMethod)
+        ]
+
+
+def _is_lost_iterator(node: Node) -> bool:
+    return node.kind == nodes.ITERATOR and node.is_changed and node.scope != nodes.DATA and not node.content[1]
+
+
+def _local_shards(model: torch.nn.Module) -> dict[str, Any]:
+    flat = {name: vars(layer)["_handle"] for name, layer in model.named_modules() if vars(layer).get("_handle")}
+    if flat:
+        return {name: handle.flat_param._local_shard for name, handle in flat.items()}
+    return {name: getattr(parameter, "ds_tensor", parameter) for name, parameter in model.named_parameters()}
+
+
+def _in_words(path: str) -> str:
+    shown = re.sub(r"\._(modules|parameters|buffers)\b", "", path)
+    return next((words.format(shown) for pattern, words in _PARTS.items() if re.search(pattern, path)), shown)

@@ -1,0 +1,196 @@
+"""Follows some objects through a training, and saves, restores and checks the values that must come back.
+
+The next attempt makes its own settings, temporary folders, run ids and datasets. So those come back only if the
+training has changed them. A model's tensors and all random generators always do.
+"""
+
+import marshal
+import math
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+
+from orchestrate.training import fingerprints
+from orchestrate.training.objects import nodes
+from orchestrate.training.objects.nodes import Node
+from orchestrate.training.objects.restore import Checksums, Restorer
+from orchestrate.training.objects.walk import MOST_DATA_BYTES, Root, Rules, Walk, size_of
+
+# The program makes its frozen weights again. The smallest are saved too, in case it makes them without a seed.
+_MOST_UNCHANGED_BYTES = 256 << 20
+_MOST_PICKLED_BYTES = 16 << 20  # Of one object of a compiled library, such as an image or a table.
+FindTensor = Callable[[Node], Any]
+
+
+@dataclass(frozen=True)
+class Saved:
+    nodes: dict[str, Node]
+    tensors: dict[str, torch.Tensor]  # By their checksums. An array is held as its bytes.
+
+    def copied(self) -> "Saved":
+        return Saved(self.nodes, {checksum: each.to("cpu", copy=True) for checksum, each in self.tensors.items()})
+
+
+class Tracker:
+    def __init__(
+        self, find_roots: Callable[[], Mapping[str, Root]], rules: Rules | None = None, is_trusted: bool = True
+    ) -> None:
+        """Make it before any hook of the program has run.
+
+        Unless the saved values will be trusted, none is pickled, and a restore builds no object of the program's.
+        """
+        self._is_trusted = is_trusted
+        self._find_roots = find_roots
+        self._rules = rules or Rules()
+        at_entry = self._walk().nodes
+        self._at_entry = {path: node.token for path, node in at_entry.items()}
+        tensors = [node.token for node in at_entry.values() if node.kind == nodes.TENSOR]
+        self.tensors_at_entry = fingerprints.of_bytes(" ".join(tensors).encode())
+        self._at_first_step = self._at_entry
+        self._changed_earlier: set[str] = set()  # The training has changed these in earlier attempts.
+
+    def note_first_step(self) -> None:
+        self._at_first_step = {path: node.token for path, node in self._walk().nodes.items()}
+
+    def save(self, is_held: Callable[[str], bool] = lambda _: False, is_all_changed: bool = False) -> Saved:
+        """Return the values, with the live tensors. `is_held` says of a tensor's sample that a checkpoint has it."""
+        walk = self._walk()
+        room = {nodes.TRAINING: math.inf, nodes.VARIABLE: math.inf, nodes.DATA: MOST_DATA_BYTES}
+        changed: dict[str, Any] = {}
+        unchanged: dict[str, Any] = {}
+        for path, node in walk.nodes.items():
+            node.is_changed = is_all_changed or self._is_changed(path, node)
+            value = walk.values[path]
+            if node.kind == nodes.OPAQUE and node.content and self._is_trusted and self._is_new(path, node):
+                node.content = {"pickle": nodes.pickled(value, _MOST_PICKLED_BYTES)}
+            if not _is_wanted(path, node, is_same_code=True):
+                continue
+            if node.kind == nodes.BULK:
+                whole = _whole(value, room[node.scope] if self._is_trusted else 0)
+                node.content |= whole
+                if not whole and node.scope == nodes.DATA:
+                    node.kind = nodes.OPAQUE
+            elif node.kind == nodes.TENSOR and size_of(value) > room[node.scope]:
+                node.kind = nodes.OPAQUE
+            elif node.kind == nodes.TENSOR:
+                room[node.scope] -= size_of(value)
+                node.checksum = fingerprints.of_tensor(value)
+                if isinstance(value, numpy.ndarray) or not (fingerprints.is_sharded(value) or is_held(node.token)):
+                    (changed if node.is_changed else unchanged)[node.checksum] = value
+        tensors = changed | _smallest(unchanged, _MOST_UNCHANGED_BYTES)
+        return Saved(walk.nodes, {checksum: _storable(value) for checksum, value in tensors.items()})
+
+    def restore(
+        self,
+        saved: Saved,
+        is_same_code: bool = True,
+        find_tensor: FindTensor | None = None,
+        only: Container[str] | None = None,
+    ) -> list[str]:
+        """Put the values back, look at the objects anew, and return the paths that still differ.
+
+        `only` names some of the roots.
+        """
+        wanted = {path for path, node in saved.nodes.items() if _is_wanted(path, node, is_same_code)}
+        wanted |= {path for path, node in saved.nodes.items() if self._was_so_at_entry(path, node)}
+        self._changed_earlier |= {path for path, node in saved.nodes.items() if node.is_changed}
+
+        def tensor_of(node: Node) -> Any:
+            if node.checksum in saved.tensors:
+                return saved.tensors[node.checksum]
+            return find_tensor(node) if find_tensor else None
+
+        checksums = Checksums()
+        restorer = Restorer(saved.nodes, wanted, tensor_of, checksums, self._is_trusted)
+        live = self._walk().roots
+        children = {child for node in saved.nodes.values() for _, child in node.children}
+        roots = [path for path in saved.nodes if path not in children and (only is None or path in only)]
+        for path in roots:
+            if path in live:
+                restorer.restore_root(path, live[path])
+        now, differing = self._walk(), []
+        for path in roots:
+            if path in live:
+                differing += _differences(path, saved, wanted, now, checksums)
+            elif is_same_code and saved.nodes[path].scope == nodes.TRAINING:
+                differing.append(path)
+        return differing
+
+    def restore_generators(self, saved: Saved) -> None:
+        walk = self._walk()
+        for path, node in saved.nodes.items():
+            if node.kind == nodes.GENERATOR and path in walk.nodes and walk.nodes[path].kind == nodes.GENERATOR:
+                nodes.set_generator_state(walk.values[path], node.content[1])
+
+    def _walk(self) -> Walk:
+        return Walk(self._find_roots(), self._rules)
+
+    def _was_so_at_entry(self, path: str, node: Node) -> bool:
+        """Putting such a value back only undoes what this attempt's hooks have done a second time."""
+        is_plain = node.kind in (nodes.SEQUENCE, nodes.MAPPING) or (
+            node.kind == nodes.VALUE and node.content[0] is not None
+        )
+        return is_plain and self._at_entry.get(path) == node.token
+
+    def _is_new(self, path: str, node: Node) -> bool:
+        return path in self._changed_earlier or self._at_first_step.get(path) != node.token
+
+    def _is_changed(self, path: str, node: Node) -> bool:
+        is_of_the_attempt = node.kind == nodes.TEXT or node.scope == nodes.DATA
+        before = self._at_first_step if is_of_the_attempt else self._at_entry
+        return path in self._changed_earlier or before.get(path) != node.token
+
+
+def _is_wanted(path: str, node: Node, is_same_code: bool) -> bool:
+    if node.kind == nodes.OPAQUE:
+        return False
+    if node.is_changed or node.kind == nodes.GENERATOR:
+        return True
+    if node.scope != nodes.TRAINING:  # An unseeded `random_split` would let validation data into the training.
+        return is_same_code and node.scope == nodes.DATA and ".indices" in path
+    return node.kind == nodes.TENSOR or (node.kind == nodes.BULK and is_same_code)
+
+
+def _differences(path: str, saved: Saved, wanted: set[str], now: Walk, checksums: Checksums) -> list[str]:
+    then, node = saved.nodes[path], now.nodes.get(path)
+    if node is not None and node.kind == nodes.OPAQUE and then.kind != nodes.TENSOR:
+        return []
+    if path in wanted:
+        if node is None or (node.kind, node.token) != (then.kind, then.token):
+            return [path]
+        if then.kind == nodes.TENSOR and checksums.of(now.values[path]) != then.checksum:
+            return [path]
+    return [each for _, child in then.children for each in _differences(child, saved, wanted, now, checksums)]
+
+
+def _whole(items: Any, most_bytes: float) -> dict[str, bytes]:
+    """Return the items of a collection in one piece, or nothing if they cannot be saved."""
+    values = list(items.items() if isinstance(items, dict) else items)
+    if fingerprints.of_plain_values(items) or isinstance(items, set | frozenset):
+        try:
+            return {"marshal": marshal.dumps(values)}
+        except ValueError:
+            pass
+    data = nodes.pickled(values, most_bytes)
+    return {"pickle": data} if data else {}
+
+
+def _smallest(tensors: dict[str, Any], most_bytes: int) -> dict[str, Any]:
+    chosen = {}
+    for checksum in sorted(tensors, key=lambda each: size_of(tensors[each])):
+        most_bytes -= size_of(tensors[checksum])
+        if most_bytes >= 0:
+            chosen[checksum] = tensors[checksum]
+    return chosen
+
+
+def _storable(tensor: Any) -> torch.Tensor:
+    if isinstance(tensor, numpy.ndarray):
+        return torch.from_numpy(tensor.flatten().view(numpy.uint8))
+    plain: torch.Tensor = tensor.detach()
+    if plain.layout is torch.strided and plain.untyped_storage().size() > size_of(plain):
+        return plain.clone()  # torch would save all of the memory beneath a view.
+    return plain
