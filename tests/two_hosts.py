@@ -173,7 +173,7 @@ class World:
             if not self.run.job_numbers():
                 self.stands_for[self.acting[-1]] = turn
                 self.run.launch(0).path.mkdir(exist_ok=True)
-                turn.write(self.run.launch(0).record, Program("function", "", [], "/", []))
+                turn.write(self.run.launch(0).record, Program("function", "", [], ".", []))
                 backend = self.backend()
                 self.submit(turn, backend, [self.planned(point, point, backend) for point in range(2)])
 

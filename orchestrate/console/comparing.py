@@ -8,10 +8,11 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from orchestrate.plan import identity, provenance
-from orchestrate.runs import find
+from orchestrate.plan import identity, privacy, provenance
+from orchestrate.rank.view.snapshot import WITHHELD
+from orchestrate.runs import find, packages
 from orchestrate.runs.flat_config import flat, stored
-from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.folder import LaunchFolder, RunFolder
 from orchestrate.runs.records import Job
 
 
@@ -22,19 +23,28 @@ def differences(first: str | os.PathLike[str], second: str | os.PathLike[str]) -
     configs, records = [_config(*side) for side in sides], [provenance.recorded(launch) for launch in launches]
     names = provenance.changed(records[0].files, records[1].files)
     copies = [provenance.copies(launch) if names else {} for launch in launches]
+    installed = [packages.of_attempts(*side) for side in sides]
     unknown = []
-    for folder, (_, job), config, record in zip((first, second), sides, configs, records, strict=True):
-        missing = {"config": config, "code": record.files and job.use_snapshot, "packages": record.packages}
+    for index, folder in enumerate((first, second)):
+        has_code = records[index].files and sides[index][1].use_snapshot
+        missing = {"config": configs[index], "code": has_code, "packages": installed[index]}
         unknown += [f"{folder} has no record of its {what}" for what, is_known in missing.items() if not is_known]
     return {
         "config": identity.pairs(*configs) if all(configs) else {},
-        "code": {name: _patch(name, copies) for name in names},
-        "packages": {
-            name: (records[0].packages.get(name), records[1].packages.get(name))
-            for name in provenance.changed(records[0].packages, records[1].packages)
-        },
+        "code": {name: _patch(name, copies, launches) for name in names},
+        "packages": _packages(*installed) if all(installed) else {},
         "unknown": unknown,
     }
+
+
+def _packages(first: list[dict[str, str]], second: list[dict[str, str]]) -> dict[str, tuple[Any, Any]]:
+    """A job whose attempts had several versions of a package shows them all, as in `1.0, then 1.1`."""
+
+    def versions(attempts: list[dict[str, str]], name: str) -> str | None:
+        return ", then ".join(dict.fromkeys(each[name] for each in attempts if name in each)) or None
+
+    pairs = {name: (versions(first, name), versions(second, name)) for each in (*first, *second) for name in each}
+    return {name: pair for name, pair in sorted(pairs.items()) if pair[0] != pair[1]}
 
 
 def _config(run: RunFolder, job: Job) -> dict[str, Any]:
@@ -49,9 +59,17 @@ def _config(run: RunFolder, job: Job) -> dict[str, Any]:
     return flat(found) | size if found else {}
 
 
-def _patch(name: str, copies: list[dict[str, Path]]) -> str:
-    """It is empty where a job has no snapshot to read the text from."""
+def _patch(name: str, copies: list[dict[str, Path]], launches: list[LaunchFolder]) -> str:
+    """It is empty where a job has no snapshot to read the text from, or where the text may be a secret."""
     if not all(copies):
+        return ""
+    if any(name in side and _is_private(side[name], launch) for side, launch in zip(copies, launches, strict=True)):
         return ""
     old, new = (side[name].read_text(errors="backslashreplace").splitlines() if name in side else [] for side in copies)
     return "\n".join(list(difflib.unified_diff(old, new, n=1, lineterm=""))[2:])
+
+
+def _is_private(copy: Path, launch: LaunchFolder) -> bool:
+    """Under `umask 077` the launch's own record is as closed as any copy."""
+    is_closed, are_all_closed = (privacy.is_owners_alone(path.stat().st_mode) for path in (copy, launch.record))
+    return copy.name.endswith((WITHHELD, ".env")) or (is_closed and not are_all_closed)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,8 +10,8 @@ from typing import Any
 
 from orchestrate.runs import files
 from orchestrate.runs.flat_config import UNSET, flat, stored
-from orchestrate.runs.folder import RunFolder, shown
-from orchestrate.runs.records import Job
+from orchestrate.runs.folder import RunFolder, real, shown
+from orchestrate.runs.records import Job, Program
 from orchestrate.util.words import key_of, quoted
 
 Row = dict[str, Any]
@@ -28,11 +29,37 @@ def of(rows: Sequence[Row]) -> list[dict[str, str]]:
             identities = {number: stored(run, job) for number, job in jobs.items()}
             configs = {number: flat(identity) for number, identity in identities.items() if identity}
             keys |= dict.fromkeys(_changed_between_launches(jobs, configs, members))
+            for key, values in _origins(run, jobs).items():
+                keys[key] = None
+                for number, value in values.items():
+                    members[number][key] = _as_override(key, value)
             for number, config in configs.items():
                 members[number] |= {
                     k: _as_override(k, config[k]) for k in keys if k in config and k not in members[number]
                 }
     return _with_parents(rows, [{key: own[key] for key in keys if key in own} for own in found])
+
+
+def _origins(run: RunFolder, jobs: dict[int, Job]) -> dict[str, dict[int, Any]]:
+    """Return each job's working directory, and which training of its parent it had, where the jobs differ in those."""
+    found: dict[str, dict[int, Any]] = {}
+    programs = {
+        each: files.read_if_whole(Program, run.launch(each).record) for each in {j.launch for j in jobs.values()}
+    }
+    cwds = {each: real(program.cwd) for each, program in programs.items() if program and os.path.isdir(program.cwd)}
+    if len(set(cwds.values())) > 1:
+        found["launch.dir"] = {number: shown(cwds[job.launch]) for number, job in jobs.items() if job.launch in cwds}
+    versions: dict[str | None, list[tuple[float, int] | None]] = defaultdict(list)
+    numbered = {}
+    for number, job in sorted(jobs.items()):
+        version = (job.parent_version.created, job.parent_version.first_attempt) if job.parent_version else None
+        if job.parent:
+            if version not in versions[job.parent]:
+                versions[job.parent].append(version)
+            numbered[number] = versions[job.parent].index(version) + 1
+    if any(sum(map(bool, each)) > 1 for each in versions.values()):
+        found["parent.version"] = numbered
+    return found
 
 
 def _with_parents(rows: Sequence[Row], found: list[dict[str, str]]) -> list[dict[str, str]]:

@@ -14,7 +14,7 @@ def note(origin: Origin, turn: Lead, launch: int) -> None:
     run, git = turn.run, {"git_commit": origin.git_commit, "git_dirty": origin.git_dirty}
     files.write(run.launch(launch).path / "laptop.json", git)
     if origin.diff:
-        files.write_bytes(run.launch(launch).path / "laptop.diff", os.fsencode(origin.diff))
+        files.write_bytes(run.launch(launch).path / "laptop.diff", os.fsencode(origin.diff), mode=0o600)
     if not (record := run.read()).jobs:
         record = replace(record, git_commit=origin.git_commit, git_dirty=origin.git_dirty)
         ledger.note_run(turn, record, record.is_open_ended)

@@ -14,7 +14,7 @@ from pathlib import Path
 from orchestrate.backends import control
 from orchestrate.plan import identity
 from orchestrate.plan.jobs import Planned
-from orchestrate.runs import files, leads, ledger, records
+from orchestrate.runs import files, find, leads, ledger, parentage, records
 from orchestrate.runs.folder import JOB_ID, OF_THE_RUN, RunFolder, shown
 from orchestrate.runs.leads import Lead, Role
 from orchestrate.runs.records import Job, Run
@@ -134,11 +134,18 @@ def require_same_jobs(run: RunFolder, planned: Sequence[Planned]) -> None:
         lines = identity.differences(identity.to_compare(run, earlier), each.identity)
         if earlier.parent != each.job.parent:
             lines.append(f"--from: {earlier.parent or 'none'} there, {each.job.parent or 'none'} here")
+        elif not parentage.is_same(earlier.parent_version, each.job.parent_version) and _has_saved(run, earlier):
+            lines.append(f"its parent {shown(Path(str(earlier.parent)))} has run again since")
         if lines:
             raise Taken(
                 "\n  ".join([f"{run} holds the results of job {number} with another config:", *lines])
                 + "\nUse another hydra.sweep.dir, --into to add to that run, or `resume` to continue it."
             )
+
+
+def _has_saved(run: RunFolder, job: Job) -> bool:
+    names = set(files.listing(find.dir_of(run, job, run.attempts_of(job)))) - OF_THE_RUN
+    return any(not name.endswith(".log") for name in names)
 
 
 def warnings_about_folders(run: RunFolder, jobs: Sequence[Job]) -> list[str]:

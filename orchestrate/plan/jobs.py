@@ -29,8 +29,8 @@ from orchestrate.util import gpus, patching
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import key_of, literal
 
-# It takes a job and its parent's folder, and gives the job its number, or None to leave it out.
-Numbering = Callable[[Identity, str | None], int | None]
+# It takes a job and its parent, and gives the job its number, or None to leave it out.
+Numbering = Callable[[Identity, Parent | None], int | None]
 _NAMED_HERE = (
     "warning: hydra.job.env_set names GPUs, so jobs that name the same one take turns on it, unless "
     "hydra.launcher.jobs_per_gpu lets them share. Leave it out, and each job gets GPUs that are free"
@@ -108,7 +108,7 @@ class Planner:
             for name in hydra.job.env_copy:  # These may be secrets, and the rank has them in its environment.
                 del hydra.job.env_set[name]
             known_as = identity.of(config, self._program, parent.dir if parent and parent.continues else None)
-            if (number := number_for(known_as, parent.dir if parent else None)) is None:
+            if (number := number_for(known_as, parent)) is None:
                 return None
             hydra.job.num, hydra.job.id = number, JOB_ID
         try:
@@ -132,6 +132,7 @@ class Planner:
             raise Refused(f"{explain.located(str(what), origins)}{what}: {problem}.{advice}") from None
         if parent:
             job = replace(job, parent=parent.dir, continues=parent.continues, parent_overrides=parent.labels)
+            job = replace(job, parent_version=parent.version, reads_parent=parent.is_read_by(known_as))
         found = dict(built_in.targets(known_as.config)) if self._source.is_built_in else {}
         # The user's task comes first.
         targets = [found[key] for key in sorted(found, key=lambda key: key != "task._target_")]

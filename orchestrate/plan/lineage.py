@@ -54,7 +54,8 @@ def with_program(request: Request) -> Request:
     if request.app or request.script:
         return request
     if os.path.isdir(program.cwd) and not os.path.samefile(program.cwd, "."):
-        print(f"working in {plain(program.cwd)}, as that run did", file=sys.stderr)
+        consequence = "Relative paths lead there. To work here, name the program"
+        print(f"warning: working in {plain(program.cwd)}, as that run did. {consequence}", file=sys.stderr)
         request = replace(request, experiment=request.experiment and os.path.abspath(request.experiment))
         os.chdir(program.cwd)
     if program.kind == "script":
@@ -80,7 +81,7 @@ def _code_of(run: RunFolder, job: Job) -> LaunchFolder:
         raise Refused(
             f"the copy of {edited[0]} in {shown(found.code)} has changed. Restore it, or leave out --same-code."
         )
-    if job.first_attempt and not (job.use_snapshot and found == launch):
+    if job.first_attempt and not (job.use_snapshot and (found == launch or launch.program().is_resumption)):
         print(f"warning: {whose} was resumed with later code. This is the code that it began with", file=sys.stderr)
     return found
 

@@ -3,6 +3,7 @@
 The values are written into the job's config when it is composed. So a job never depends on its parent's records later.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -14,12 +15,33 @@ from omegaconf.errors import OmegaConfBaseException, UnsupportedInterpolationTyp
 
 from orchestrate.hydra import hydra_hooks
 from orchestrate.hydra.arguments import PARENT_VALUES
-from orchestrate.runs.records import Identity, Program
+from orchestrate.runs.records import Identity, ParentVersion, Program
 from orchestrate.util.errors import Refused
-from orchestrate.util.words import did_you_mean, key_of, literal
+from orchestrate.util.words import did_you_mean, key_of, literal, quoted
 
 PARENT_DIR = "parent_dir"
 REFERENCE = re.compile(r"(?<!\\)\$\{\s*(?:parent_dir|parent:\s*(?P<key>[\w.\[\]-]+))\s*\}")
+_FROM_ENVIRONMENT = re.compile(r"(?<!\\)(\$\{\s*)oc\.env\s*:")
+_STAND_IN = "orchestrate.env"
+
+
+class _EnvironmentReferences:
+    """Stands in for `oc.env` while a value is resolved, and then puts the references back."""
+
+    def __init__(self) -> None:
+        self.texts: dict[str, str] = {}
+
+    def stand_in(self, name: str, *default: Any) -> str:
+        word = f"environment_{len(self.texts)}_reference"
+        arguments = [name, *("null" if each is None else quoted(str(each)) for each in default)]
+        self.texts[word] = f"${{oc.env:{','.join(arguments)}}}"
+        return word
+
+    def restored(self, value: Any) -> Any:
+        text = json.dumps(value, default=str)
+        for word, reference in self.texts.items():
+            text = text.replace(word, json.dumps(reference)[1:-1])
+        return json.loads(text)
 
 
 @dataclass(frozen=True)
@@ -30,6 +52,7 @@ class Parent:
     labels: list[str] = field(default_factory=list)  # Tables show these, as in `parent.lr=0.1`.
     continues: bool = False  # The new job begins with a copy of its folder.
     overrides: list[str] = field(default_factory=list)
+    version: ParentVersion | None = None
 
     def choices(self, typed: Sequence[str]) -> dict[str, str]:
         """Return the parent's own override for each config group that is `typed` as in `model=${parent:model}`.
@@ -45,13 +68,45 @@ class Parent:
                 found[key] = f"{left}={own[key]}"
         return found
 
+    def is_read_by(self, child: Identity) -> bool:
+        """Return whether the child's config leads to the parent's files, as `task.evaluate` does by a bare name."""
+        task = child.config.get("task")
+        evaluates = isinstance(task, dict) and bool(task.get("evaluate")) and not self.continues
+        return evaluates or any(literal(self.dir) in str(value) for _, value in _leaves([child.config, child.env]))
+
     def value(self, key: str) -> Any:
-        """Return a value as the parent had it. Its folder is known, but not what a resolver such as `now` gave it."""
+        """Return a value as the parent had it, ready for a config. What came from the environment stays a reference.
+
+        The parent's folder is known, but not what a resolver such as `now` gave it.
+        """
+        text = json.dumps(self.config).replace("${hydra:", "${hydra.")
+        resolved = _as_text_in_config(self._resolved(key, text))
+        if not _FROM_ENVIRONMENT.search(text):
+            return resolved
+        references = _EnvironmentReferences()
+        with hydra_hooks.more_resolvers({_STAND_IN: references.stand_in}):
+            found = self._resolved(key, _FROM_ENVIRONMENT.sub(rf"\1{_STAND_IN}:", text))
+        if not references.texts:
+            return resolved
+        # A resolver such as `oc.decode` has worked on the stand-in, unless the result is still the parent's.
+        with contextlib.suppress(OmegaConfBaseException):
+            raw = [leaf for path, leaf in _leaves(self.config) if ".".join(map(str, path)) == key]
+            for candidate in (references.restored(_as_text_in_config(found)), *raw):
+                again: Any = OmegaConf.to_container(OmegaConf.create([candidate]), resolve=True)
+                if repr(_as_text_in_config(again[0])) == repr(resolved):
+                    return candidate
+        raise Refused(
+            f"${{parent:{key}}} is computed from the environment, so it may be a secret, and cannot be written down. "
+            "Give the same interpolation that the parent has."
+        )
+
+    def _resolved(self, key: str, config_as_json: str) -> Any:
         runtime = {"output_dir": literal(self.dir), "cwd": literal(self.cwd)}
-        values = json.loads(json.dumps(self.config).replace("${hydra:", "${hydra."))
-        config = OmegaConf.create({"job_dir": literal(self.dir), **values, "hydra": {"runtime": runtime}})
+        config = OmegaConf.create(
+            {"job_dir": literal(self.dir), **json.loads(config_as_json), "hydra": {"runtime": runtime}}
+        )
         try:
-            with hydra_hooks.only_standard_resolvers(hydras=()):
+            with hydra_hooks.only_standard_resolvers(hydras=[_STAND_IN]):
                 found = OmegaConf.select(config, key, default=self, throw_on_missing=True)
                 if OmegaConf.is_config(found):
                     found = OmegaConf.to_container(found, resolve=True, throw_on_missing=True)
@@ -75,7 +130,7 @@ class Parent:
         def value_for(match: re.Match[str]) -> Any:
             if has_own_resolver if match["key"] else has_own_dir:
                 return match[0]
-            return _as_text_in_config(self.value(match["key"]) if match["key"] else self.dir)
+            return self.value(match["key"]) if match["key"] else literal(self.dir)
 
         for (*above, name), text in found:
             node: Any = config
@@ -100,7 +155,7 @@ class Parent:
                     config.setdefault(PARENT_DIR, literal(self.dir))
                 elif key not in config.get(PARENT_VALUES, {}):
                     config.setdefault(PARENT_VALUES, {})
-                    config[PARENT_VALUES][key] = _as_text_in_config(self.value(key))
+                    config[PARENT_VALUES][key] = self.value(key)
         return bool(keys)
 
 

@@ -5,17 +5,20 @@ import functools
 import inspect
 import os
 import re
+import shutil
 import sys
 from typing import Any
 
 from hydra.types import HydraContext
 
 from orchestrate.hydra import config_classes, hydra_hooks
-from orchestrate.plan.snapshot import Again, Snapshot
+from orchestrate.plan import provenance
+from orchestrate.plan.snapshot import Again, Snapshot, Wanted
 from orchestrate.rank.program import task_name
-from orchestrate.runs import files
-from orchestrate.runs.folder import RunFolder
+from orchestrate.runs import files, packages
+from orchestrate.runs.folder import LaunchFolder, RunFolder
 from orchestrate.runs.records import Program, Provenance
+from orchestrate.runs.settings import Settings
 from orchestrate.util.errors import Refused
 
 _LAUNCHES_COMPARED = 10  # A new snapshot shares its files with so many of the latest.
@@ -46,19 +49,10 @@ def record(
     program: Program,
     code: Snapshot | Again | None,
     runs_from_code: bool,
-    origin: Provenance,
     context: HydraContext,
     task_function: Any,
 ) -> int:
     """Record the program, its snapshot and Hydra's state. Return the number of this launch."""
-    latest = [run.launch(number) for number in reversed(run.launch_numbers()[-_LAUNCHES_COMPARED:])]
-    earlier = [*latest, *(each.kept for each in latest)]
-    launch, snapshot = run.launch(number := run.new_launch()), {}
-    if code and runs_from_code:
-        snapshot = code.write(launch, earlier)
-    elif code:
-        files.write(launch.kept.record, dataclasses.replace(program, snapshot=code.write(launch.kept, earlier)))
-    files.write(launch.provenance, origin)
     library = os.path.dirname(os.__file__)
     pythons = [
         library,
@@ -66,9 +60,42 @@ def record(
     ]
     if os.path.isabs(program.target):
         program = dataclasses.replace(program, real_target=program.real_target or os.path.realpath(program.target))
-    files.write(launch.record, dataclasses.replace(program, snapshot=snapshot, python_folders=pythons))
+    number = _record(
+        run, dataclasses.replace(program, python_folders=pythons, is_resumption=False), code, runs_from_code
+    )
     if program.kind != "script":
-        files.write_bytes(launch.state, _hydra_state(context, task_function if program.kind == "function" else None))
+        state = _hydra_state(context, task_function if program.kind == "function" else None)
+        files.write_bytes(run.launch(number).state, state)
+    return number
+
+
+def record_again(run: RunFolder, earlier: LaunchFolder, code: Snapshot) -> int:
+    """Record an earlier launch's program with today's code, for `resume`. Return the number of this launch."""
+    program = earlier.program()
+    number = _record(run, dataclasses.replace(program, is_resumption=True), code, bool(program.snapshot))
+    if program.kind != "script":
+        shutil.copyfile(earlier.state, run.launch(number).state)
+    return number
+
+
+def _record(run: RunFolder, program: Program, code: Snapshot | Again | None, runs_from_code: bool) -> int:
+    latest = [run.launch(number) for number in reversed(run.launch_numbers()[-_LAUNCHES_COMPARED:])]
+    earlier = [*latest, *(each.kept for each in latest)]
+    number, snapshot = run.new_launch(), {}
+    launch = run.launch(number)
+    try:
+        if code and runs_from_code:
+            snapshot = code.write(launch, earlier)
+        elif code:
+            files.write(launch.kept.record, dataclasses.replace(program, snapshot=code.write(launch.kept, earlier)))
+    except FileNotFoundError as error:  # An editor may be replacing it, so the code is not whole without it.
+        raise Refused(f"{error.filename} was removed while the code was being copied. Launch again.") from None
+    files.write(launch.record, dataclasses.replace(program, snapshot=snapshot))
+    if code:
+        checksums = provenance.checksums(provenance.copies(launch))
+    else:
+        checksums = provenance.of_todays_code(program, Settings.snapshot_max_mb, Wanted())
+    files.write(launch.provenance, Provenance(checksums, packages.installed(program.sys_path)))
     return number
 
 

@@ -4,6 +4,7 @@ It has no jobs until it starts, and then they are recorded all at once. So it wa
 can never start twice. Its waiter holds the run's lead, by whose heartbeat any host can tell that it lives.
 """
 
+import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -51,7 +52,18 @@ def standing(run: RunFolder) -> Standing | None:
         return Standing(stage, State.FAILED, f"it could not start: {stage.error}")
     if not has_waiter:
         return Standing(stage, State.STOPPED, "the process that waited to start it is gone. `resume` starts another")
-    return Standing(stage, State.PENDING, obstacle(stage.awaited) or "it is starting")
+    return Standing(stage, State.PENDING, replaced(run, stage) or obstacle(stage.awaited) or "it is starting")
+
+
+def replaced(run: RunFolder, stage: Stage) -> str | None:
+    """Say so if another run has taken the folder of one that the stage waits for."""
+    for awaited in map(RunFolder, stage.awaited):
+        with contextlib.suppress(Refused, OSError):  # The run may be moved back.
+            created = awaited.read().created
+            # A stage of an earlier release has no record, but cannot have meant a run that is younger than itself.
+            if created != stage.created.get(str(awaited.path), min(created, run.read().created)):
+                return f"the run that it waited for is gone, and another has taken {awaited}. Launch the stage anew"
+    return None
 
 
 def obstacle(awaited: Iterable[str]) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NoReturn
 
+from orchestrate.rank.view import starting
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Program
 from orchestrate.util import processes, system
@@ -17,13 +18,13 @@ class Assignment:
     job: Job
     folder: AttemptFolder
     number: int
-    program: Program  # Its target, arguments and search path are final: filled in, and pointed to the snapshot.
-    copies: dict[str, str]  # Each folder in the snapshot has its copy.
+    program: Program  # Its arguments and search path are final.
     variables: dict[str, str]  # The guard has given the rank these.
     guard: int  # This is the guard's pid.
     probe: int  # The guard asks its questions through this descriptor,
     dumps: int  # and reads faulthandler's stacks through this one.
     warnings: list[str]
+    copies: object = None
 
 
 def exec_cold(assignment: Assignment, env: Mapping[str, str]) -> NoReturn:
@@ -42,4 +43,5 @@ def receive(carrier: int) -> Assignment:
         assignment: Assignment = pickle.load(file)
     for fd in (assignment.probe, assignment.dumps):
         system.keep_as_ours(fd)
+    starting.install([assignment.program.target, *assignment.program.argv])  # The view has not survived the exec.
     return assignment

@@ -1,13 +1,10 @@
-"""Two ways of stepping into an import: to act after it, and to take the module from a snapshot."""
+"""Acts after a module has been imported, whenever that is."""
 
-import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
-
-from orchestrate.runs.folder import relocate
 
 
 def _others_find(finder: Any, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
@@ -25,7 +22,7 @@ def after_import(name: str, action: Callable[[], object]) -> None:
 
 
 def remove_all() -> None:
-    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _AfterImport | SnapshotFinder)]
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _AfterImport)]
 
 
 class _AfterImport:
@@ -44,18 +41,3 @@ class _AfterImport:
 
         spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
-
-
-class SnapshotFinder:
-    """Covers what moving `sys.path` does not: editable installs, and paths that the program adds."""
-
-    def __init__(self, copies: dict[str, str]) -> None:
-        self._copies = copies
-        self._folders = tuple(copies)
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        spec = _others_find(self, name, path)
-        if not (spec and spec.origin and spec.origin.startswith(self._folders)):
-            return spec
-        moved = relocate(spec.origin, self._copies)
-        return spec if moved == spec.origin else importlib.util.spec_from_file_location(name, moved)

@@ -15,22 +15,21 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from orchestrate.hooks import python_hooks
-from orchestrate.rank import import_hooks, shadows
+from orchestrate.rank import executable, import_hooks, shadows
 from orchestrate.rank.assignment import Assignment
+from orchestrate.rank.view import starting
 from orchestrate.runs.records import Program
-from orchestrate.util import processes
 
 
 def task_name(task_function: Any) -> str:
     return f"{task_function.__module__}:{getattr(task_function, '__qualname__', '')}"
 
 
-def prepare(program: Program, copies: dict[str, str]) -> None:
+def prepare(program: Program, copies: object = None) -> None:
     """Give the interpreter the path, the arguments and the empty `__main__` with which the program expects to begin."""
     sys.path[:] = program.sys_path
     shadows.forget(sys.path)
-    if copies:
-        sys.meta_path.insert(0, import_hooks.SnapshotFinder(copies))
+    starting.pass_on()
     sys.argv = ["-m" if program.is_module else program.target, *program.argv]
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__annotations__={}, __builtins__=builtins)
@@ -48,7 +47,7 @@ def execute(program: Program) -> None:
     if program.runner == "exec":
         for signum in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these for itself.
             signal.signal(signum, signal.SIG_DFL)
-        processes.become([program.target, *program.argv])
+        executable.become(program)
     if program.is_module:
         python_hooks.run_module_as_main(program.target)
         return

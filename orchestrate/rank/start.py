@@ -1,7 +1,6 @@
 """Runs in the process that the guard has just forked: prepares a rank, and chooses between a warm and a cold start."""
 
 import dataclasses
-import filecmp
 import os
 import re
 import signal
@@ -13,7 +12,9 @@ from orchestrate.rank.assignment import Assignment, exec_cold
 from orchestrate.rank.program import execute
 from orchestrate.rank.rank import Rank
 from orchestrate.rank.recorder import Recorder
-from orchestrate.runs.folder import AttemptFolder, RunFolder, relocate
+from orchestrate.rank.view import starting
+from orchestrate.runs import packages, parentage
+from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Program
 from orchestrate.util import environment, processes, system
 
@@ -45,18 +46,19 @@ def main(
     guard, inherited = os.getppid(), dict(os.environ)
     os.environ.update(env)
     try:
-        launch = run.launch(job.launch)
-        program, copies = launch.program(), launch.copies() if job.use_snapshot else {}
+        program = run.launch(job.launch).program()
         os.chdir(program.cwd)
         program, from_environment = _fill_in(run, job, program)
         os.environ.update(from_environment)
         program = dataclasses.replace(program, sys_path=_search_path(program, job, inherited))
-        program, warnings = _in_snapshot(program, copies)
+        warnings = _check_origins(run, job, folder, program) if number == 0 else []
+        if run.copies_for(job):  # The guard has tried that too. If it failed, this raises the same error.
+            starting.install([program.target, *program.argv])
         if is_scheduled:
             _ignore_warnings(program)
         if program.runner == "exec":
-            _exec_program(program, folder.of_rank(number, "joining"), warnings)
-        assignment = Assignment(run, job, folder, number, program, copies, env, guard, probe, dumps, warnings)
+            _exec_program(program, folder.of_rank(number, "joining"))
+        assignment = Assignment(run, job, folder, number, program, env, guard, probe, dumps, warnings)
         if not (job.settings.warm_start and warm.is_exact(program, job.task, inherited | job.env | from_environment)):
             exec_cold(assignment, os.environ)
     except Exception as error:
@@ -99,35 +101,16 @@ def _python_path(env: dict[str, str]) -> list[str]:
     return [os.path.abspath(entry) for entry in env["PYTHONPATH"].split(os.pathsep)]
 
 
-def _in_snapshot(program: Program, copies: dict[str, str]) -> tuple[Program, list[str]]:
-    """Point the program to the snapshot. Return a warning too for each argument whose file has changed since."""
-    if not copies:
-        return program, []
-    if entries := _python_path(dict(os.environ)):  # The programs that it starts must find the snapshot too.
-        os.environ["PYTHONPATH"] = os.pathsep.join(relocate(entry, copies) for entry in entries)
-    arguments, warnings = list(program.argv), []
-    if program.kind == "script":
-        for index, argument in enumerate(program.argv):
-            if found := _copied_file(argument, copies):
-                path, copy = found
-                arguments[index] = argument.removesuffix(path) + copy
-                if not (os.path.isfile(path) and filecmp.cmp(path, copy, shallow=False)):
-                    warnings.append(
-                        f"{path} has changed since the launch, and this job reads the snapshot's older copy. To read "
-                        "the file as it is now, keep it outside the project, or set hydra.launcher.snapshot=false"
-                    )
-    target = program.target if program.is_module else relocate(program.target, copies)
-    search_path = [relocate(entry, copies) for entry in program.sys_path]
-    return dataclasses.replace(program, target=target, argv=arguments, sys_path=search_path), warnings
-
-
-def _copied_file(argument: str, copies: dict[str, str]) -> tuple[str, str] | None:
-    """Return the file that an argument names, as `FILE`, `--key=FILE` or `@FILE`, and its copy in the snapshot."""
-    for path in (argument, argument.partition("=")[2], argument.removeprefix("@")):
-        copy = relocate(os.path.abspath(path), copies)
-        if copy != os.path.abspath(path) and os.path.isfile(copy):
-            return path, copy
-    return None
+def _check_origins(run: RunFolder, job: Job, folder: AttemptFolder, program: Program) -> list[str]:
+    """Fail if the job's parent has changed. Record the packages, and return a warning if those have."""
+    if problem := parentage.problem(job):
+        raise RuntimeError(problem)
+    earlier, now = packages.of_attempts(run, job)[:1], packages.installed(program.sys_path)
+    packages.record(folder, now)
+    is_launchers_python = not (job.settings.python or job.settings.wrapper or program.runner == "exec")
+    if earlier and is_launchers_python and (changes := packages.described(earlier[0], now)):
+        return [f"packages have changed since it was launched: {changes}"]
+    return []
 
 
 def _ignore_warnings(program: Program) -> None:
@@ -143,8 +126,6 @@ def _ignore_warnings(program: Program) -> None:
         signal.signal(signum, signal.SIG_IGN)
 
 
-def _exec_program(program: Program, joining: Path, warnings: list[str]) -> None:
+def _exec_program(program: Program, joining: Path) -> None:
     joining.touch()  # We will not see whether it joins the other ranks.
-    for warning in warnings:  # It leaves no outcome that could carry them.
-        os.write(2, os.fsencode(f"warning: {warning}\n"))
     execute(program)

@@ -14,6 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from orchestrate.rank import opening, shadows
+from orchestrate.runs import packages
 from orchestrate.runs.records import Program
 from orchestrate.util import environment, system
 
@@ -27,6 +28,8 @@ class _Preload:
     modules: set[str]
     descriptors: set[int]
     libraries: set[bytes]
+    search_path: list[str]
+    packages: dict[str, str]
 
 
 _preload: _Preload | None = None
@@ -37,7 +40,9 @@ def note_preload(env: Mapping[str, str], descriptors: set[int]) -> None:
     global _preload
     torch = sys.modules.get("torch")
     if threading.active_count() == 1 and not (torch and torch.cuda.is_initialized()) and not _is_customized():
-        _preload = _Preload(environment.read_at_import(env), shadows.loaded_by_us(), descriptors, system.libraries())
+        variables, path = environment.read_at_import(env), list(sys.path)
+        modules, libraries = shadows.loaded_by_us(), system.libraries()
+        _preload = _Preload(variables, modules, descriptors, libraries, path, packages.installed(path))
 
 
 def _is_customized() -> bool:
@@ -51,6 +56,8 @@ def is_exact(program: Program, task: str, env: Mapping[str, str]) -> bool:
     if _preload is None or environment.read_at_import(env) != _preload.variables:
         return False
     if shadows.find(shadows.loaded_by_us(), program.sys_path):
+        return False
+    if packages.changed(_preload.packages, packages.installed(_preload.search_path)):  # We hold the old versions.
         return False
     found = opening.read(program, task)
     if "torch" in sys.modules:

@@ -119,12 +119,14 @@ class Agent:
                 return
         cwd = self._folder.root / asked["cwd"]
         if "files" in asked:
+            self._folder.root.mkdir(asked.get("mode", 0o777) & 0o777 | 0o700, parents=True, exist_ok=True)
             cwd.mkdir(parents=True, exist_ok=True)
             os.chdir(cwd)
             is_first = self._folder.is_new()
             self._receive(asked["files"])
             if is_first:
-                self._tell_of_missing(asked["left_out"])
+                self._tell_of_missing(asked["left_out"], "only code and configs are sent, and not")
+            self._tell_of_missing(asked.get("withheld", []), "what git ignores or only you can read is not sent:")
         if token:
             sent = [str(self._folder.root / name) for name in asked["files"]]
             order["request"]["origin"] |= {"sent": sent, "answer": str(self._folder.answer(token))}
@@ -166,12 +168,11 @@ class Agent:
                 data = wire.read(self._from)[1]
                 contents[checksum(data)] = data
 
-    def _tell_of_missing(self, names: list[str]) -> None:
+    def _tell_of_missing(self, names: list[str], opening: str) -> None:
         if missing := [name for name in names if not os.path.lexists(self._folder.root / name)]:
             shown = plain(", ".join(missing[:_MOST_NAMED])) + ", ..." * (len(missing) > _MOST_NAMED)
             fix = f"If your jobs read that, copy it to {self._folder.root}"
-            note = f"only code and configs are sent, and not {shown}. {fix}"
-            self._outbox.put(wire.message(note=note))
+            self._outbox.put(wire.message(note=f"{opening} {shown}. {fix}"))
 
     def _listen(self, child: "subprocess.Popen[bytes]", outlives: bool) -> None:
         assert child.stdin

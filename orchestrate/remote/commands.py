@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import shlex
 import sys
 import uuid
@@ -15,7 +16,7 @@ from typing import Any
 from orchestrate.console.screen import Screen
 from orchestrate.plan.request import Request
 from orchestrate.remote import copies, ssh, wire
-from orchestrate.remote.project import Project, checksum
+from orchestrate.remote.project import Project, Shipment, checksum
 from orchestrate.remote.session import Dropped, Ending, Session
 from orchestrate.remote.wire import Kind, Message
 from orchestrate.runs import elsewhere, files
@@ -75,13 +76,13 @@ def launch(request: Request, place: ssh.Place) -> tuple[Ending, RunFolder | None
     project = Project.here()
     recalled = dict(settle(project, place.host)[0])  # The request may name one of these runs.
     request, named = _as_there(request, project, place)
-    sources = project.sources(named, _max_mb(request))
+    shipment = project.to_send(named, _words(request), _max_mb(request))
     identity = checksum(files.encode(request))
     note = Unanswered(place.host, place.folder, project.cwd(), request.run_name(), identity)
     if same := recalled.get(note):
         raise Refused(f"this very launch has already started, as {same}. For a second run, launch it once more.")
     defaults = asdict(Request(backend=""))  # A host with an older release need not know the fields that are not used.
-    fields = asdict(replace(request, origin=project.origin(sources)))
+    fields = asdict(replace(request, origin=project.origin(shipment.contents)))
     order = {"request": {name: value for name, value in fields.items() if value != defaults[name]}}
     is_detached = request.detach and not (request.dry_run or request.only_shows)
     keep = (Kind.OUT, Kind.ERR) if request.is_from_api else (Kind.OUT,) * is_detached
@@ -101,7 +102,7 @@ def launch(request: Request, place: ssh.Place) -> tuple[Ending, RunFolder | None
         path.unlink(missing_ok=True)
 
     with Session(place) as session:
-        _prepare(session, order, note.cwd, request.debug_job is None, project, sources, token=path.name)
+        _prepare(session, order, note.cwd, request.debug_job is None, project, shipment, token=path.name)
         with _written(path, note):
             ending = session.relay(on_run, keep, reads_input=request.debug_job is not None)
             if ending.is_known:
@@ -145,6 +146,17 @@ def _as_there(request: Request, project: Project, place: ssh.Place) -> tuple[Req
     return replace(request, hydra_flags=request.hydra_flags | flags, **changes), named
 
 
+def _words(request: Request) -> list[str]:
+    """Return all in the request that may name a file or choose a config."""
+    words = [*request.overrides, *request.script_arguments]
+    if name := request.hydra_flags.get("config-name"):
+        words.append(f"--config-name={name}")
+    if request.experiment:
+        with contextlib.suppress(OSError, UnicodeError):  # The host says what is wrong with it.
+            words += [re.sub(r"\s+|#.*", "", line) for line in Path(request.experiment).read_text().splitlines()]
+    return words
+
+
 def _max_mb(request: Request) -> float:
     for override in reversed(request.overrides):
         if key_of(override) == "hydra.launcher.snapshot_max_mb":
@@ -159,20 +171,20 @@ def _prepare(
     cwd: str,
     outlives: bool,
     project: Project | None = None,
-    sources: dict[str, bytes] | None = None,
+    shipment: Shipment | None = None,
     token: str | None = None,
 ) -> None:
     """Have the agent get ready to start the command. If this fails, nothing has started."""
     asked: Message = {"to": "run", "order": order, "cwd": cwd, "outlives": outlives, "token": token}
-    if project and sources is not None:
+    if project and shipment:
         launcher = project.name_of(PACKAGE.parent / "launch.py")
-        asked |= {"files": project.listing(sources), "launcher": launcher if launcher in sources else None}
-        asked["left_out"] = project.left_out(sources)
+        asked |= {"files": shipment.listing, "launcher": launcher if launcher in shipment.contents else None}
+        asked |= {"left_out": shipment.left_out, "withheld": shipment.withheld, "mode": project.root.stat().st_mode}
     try:
         answer = session.ask(**asked)
-        while sources and "needed" in answer:
+        while shipment and "needed" in answer:
             for name in answer["needed"]:
-                session.send(wire.frame(Kind.FILE, sources[name]))
+                session.send(wire.frame(Kind.FILE, shipment.contents[name]))
             answer = session.answer()
     except Dropped as dropped:
         raise Dropped(f"{dropped}\nNothing was started.") from None
@@ -225,10 +237,10 @@ def settle(
 
 def send(place: ssh.Place, project: Project) -> int:
     """Send the project, and start nothing. Return the number of its files."""
-    sources = project.sources()
+    shipment = project.to_send()
     with Session(place) as session:
-        _prepare(session, {}, project.cwd(), False, project, sources)
-    return len(sources)
+        _prepare(session, {}, project.cwd(), False, project, shipment)
+    return len(shipment.contents)
 
 
 def obey(
@@ -244,12 +256,12 @@ def obey(
     changes: RunFolder | None = None,
 ) -> Ending:
     """Run a verb on the host. One that `outlives` a lost connection goes on there. It may start jobs in `changes`."""
-    project, sources = None, None
+    project, shipment = None, None
     if sends and changes:
         project = _project_of(changes)
-        sources = project.sources(copies.home_of(changes).named)
+        shipment = project.to_send(copies.home_of(changes).named, changes.read().command)
     with Session(place, may_prompt) as session:
-        _prepare(session, order, cwd, outlives, project, sources)
+        _prepare(session, order, cwd, outlives, project, shipment)
         if changes:
             copies.note_change(changes)
         return session.relay(keep=tuple(keep), reads_input=reads_input)

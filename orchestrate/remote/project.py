@@ -3,13 +3,13 @@
 import hashlib
 import os
 import re
+import shutil
 import subprocess
-import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrate.plan import snapshot
+from orchestrate.plan import needs, privacy, snapshot, sources
 from orchestrate.plan.request import Origin
 from orchestrate.remote.ssh import Place
 from orchestrate.runs.settings import Settings
@@ -19,13 +19,21 @@ _NO_DATA = re.compile(r"\..*|__pycache__|outputs|multirun|v?env|docs|LICENSE|Mak
 
 
 @dataclass(frozen=True)
+class Shipment:
+    contents: dict[str, bytes]
+    listing: dict[str, tuple[str, int]]  # Each file has its checksum and its mode.
+    left_out: list[str]  # Nothing is sent of these names at the project's top, which a program might read.
+    withheld: list[str]  # These files are ignored or private, although the code mentions them.
+
+
+@dataclass(frozen=True)
 class Project:
     root: Path
 
     @classmethod
     def here(cls) -> "Project":
         try:
-            return cls(snapshot.project_of(Path.cwd()))
+            return cls(sources.project_of(Path.cwd()))
         except OSError:  # The working directory is gone, or closed to us. A verb may still be given a run's folder.
             return cls(Path("/"))
 
@@ -42,62 +50,66 @@ class Project:
                 return str(whole.relative_to(self.root))
         return None
 
-    def sources(self, named: Collection[str] = (), max_mb: float = Settings.snapshot_max_mb) -> dict[str, bytes]:
-        """Return what a snapshot would copy, less what git ignores, and the files that the command has `named`."""
+    def to_send(
+        self, named: Collection[str] = (), words: Sequence[str] = (), max_mb: float = Settings.snapshot_max_mb
+    ) -> Shipment:
+        """Return what a snapshot would copy. The files that the command has `named` go whatever they are."""
         if self.root in (Path.home(), Path("/")):
             raise Refused(f"--on sends the project, and that would be all of {self.root}. Launch from its folder.")
-        entries = snapshot.within_limits(self.root, max_mb, self._ignored())
-        names = {str(path.relative_to(self.root)) for path, is_copied in entries if is_copied}
-        names |= {name for name in named if (self.root / name).is_file()}
-        return {name: (self.root / name).read_bytes() for name in sorted(names)}
+        if not shutil.which("git") and any((self.root / sign).exists() for sign in (".git", ".gitignore")):
+            raise Refused("only git can tell which files are ignored, and must not be sent. Install it.")
+        also = {self.root / name for name in named if (self.root / name).is_file()}
+        contents = snapshot.contents_of(self.root, max_mb, also, needs.files_in(words, os.getcwd()), words)
+        modes = contents.copied | privacy.modes(self.root, also)
+        clones = [folder for folder in {f for path in modes for f in path.parents} if self._is_a_clone(folder)]
+        ignored = privacy.ignored(self.root, clones)  # Within itself, such a clone ignores nothing.
+        modes = {path: mode for path, mode in modes.items() if path in also or ignored.isdisjoint(path.parents)}
+        names = {path: str(path.relative_to(self.root)) for path in sorted(modes)}
+        sent = {name: path.read_bytes() for path, name in names.items()}
+        listing = {name: (checksum(sent[name]), modes[path]) for path, name in names.items()}
+        withheld = sorted(contents.withheld - also)
+        mentioned = [path for path in withheld if _is_mentioned(path, sent.values())]
+        return Shipment(sent, listing, self._left_out(sent), [str(path.relative_to(self.root)) for path in mentioned])
 
-    def left_out(self, sources: Collection[str]) -> list[str]:
-        """Return the names at the project's top of which nothing is sent, and which a program might read."""
-        sent = {Path(name).parts[0] for name in sources}
-        return sorted(name for name in os.listdir(self.root) if name not in sent and not _NO_DATA.fullmatch(name))
+    def _is_a_clone(self, folder: Path) -> bool:
+        return self.root in folder.parents and (folder / ".git").exists()
 
-    def listing(self, sources: dict[str, bytes]) -> dict[str, tuple[str, int]]:
-        """Return each file's checksum and mode."""
-        return {name: (checksum(data), (self.root / name).stat().st_mode & 0o777) for name, data in sources.items()}
+    def _left_out(self, sent: Collection[str]) -> list[str]:
+        tops = {Path(name).parts[0] for name in sent}
+        return sorted(name for name in os.listdir(self.root) if name not in tops and not _NO_DATA.fullmatch(name))
 
-    def origin(self, sources: Collection[str]) -> Origin:
-        if not self._is_in_git():
+    def origin(self, sent: Collection[str]) -> Origin:
+        """The patch has only files that are sent, and of a deleted one only the name."""
+        if not privacy.is_in_git(self.root):
             return Origin()
         changes = self._git("status", "--porcelain=v2", "--branch", "--", ":/", ":!outputs", ":!multirun").splitlines()
         commit, is_dirty = changes[0].split()[-1], any(not line.startswith("#") for line in changes)
         if commit == "(initial)":
             return Origin(git_dirty=is_dirty)
-        kinds = sorted({f"*{Path(name).suffix or Path(name).name}" for name in sources})  # Not notebooks, or data.
-        diff = self._git("diff-index", "--patch", "--relative", "HEAD", "--", *kinds) if is_dirty else ""
+        changed = self._git("diff-index", "--name-only", "-z", "--relative", "HEAD").split("\0") if is_dirty else []
+        kinds = {Path(name).suffix for name in sent}  # Not notebooks, or data.
+        gone = [name for name in changed if Path(name).suffix in kinds and not os.path.lexists(self.root / name)]
+        diff = ""
+        if names := [name for name in changed if name in sent] + gone:
+            patch = ["diff-index", "--patch", "--irreversible-delete", "--relative", "HEAD"]
+            diff = self._git("--literal-pathspecs", *patch, "--", *names)
         return Origin(git_commit=commit, git_dirty=is_dirty, diff=diff)
 
-    def _is_in_git(self) -> bool:
-        """A repository above the project, which ignores all of it, is not the project's."""
-        if (self.root / ".git").exists():
-            return True
-        if not any((folder / ".git").exists() for folder in self.root.parents):
-            return False
-        return not self._git("check-ignore", ".", may_fail=True)
-
-    def _ignored(self) -> set[Path]:
-        listing = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
-        names = ""
-        if self._is_in_git():
-            names = self._git(*listing)
-        elif (self.root / ".gitignore").exists():
-            with tempfile.TemporaryDirectory() as empty:
-                self._git("init", "--bare", "--template=", empty)
-                names = self._git(f"--git-dir={empty}", "--work-tree=.", *listing)
-        return {self.root / name for name in names.split("\0") if name}
-
-    def _git(self, *arguments: str, may_fail: bool = False) -> str:
+    def _git(self, *arguments: str) -> str:
         try:
             done = subprocess.run(["git", "--no-optional-locks", *arguments], cwd=self.root, capture_output=True)
         except FileNotFoundError:
             raise Refused("only git can tell which files are ignored, and must not be sent. Install it.") from None
-        if done.returncode and not may_fail:
+        if done.returncode:
             raise Refused(f"git cannot tell which files to send: {done.stderr.decode(errors='replace').strip()}")
         return os.fsdecode(done.stdout)
+
+
+def _is_mentioned(path: Path, texts: Iterable[bytes]) -> bool:
+    name = re.escape(os.fsencode(path.name))
+    if path.suffix == ".py":
+        name += rb"|(import|from)\s[\w.]*\b" + re.escape(os.fsencode(path.stem)) + rb"\b"
+    return any(re.search(name, text) for text in texts if os.fsencode(path.stem) in text)
 
 
 def checksum(data: bytes) -> str:

@@ -91,18 +91,20 @@ class Folder:
             self._remove_if_empty((self.root / name).parent)
         for name in update.added + update.replaced:
             (self.root / name).parent.mkdir(parents=True, exist_ok=True)
-            files.write_bytes(self.root / name, contents[wanted[name][0]])
+            files.write_bytes(self.root / name, contents[wanted[name][0]], mode=wanted[name][1])
         for name, (_, mode) in wanted.items():
             path = self.root / name
-            if name in update.added or name in update.replaced or (path.stat().st_mode ^ mode) & 0o100:
-                path.chmod(mode)
+            now = path.stat().st_mode & 0o777
+            allowed = now & mode | mode & 0o700  # The umask here may allow less than the laptop's.
+            if now != allowed and not path.is_symlink():
+                path.chmod(allowed)
         if before != after:
             files.write(self._sent, after)
 
     def _content(self, name: str) -> str | None:
         path = self.root / name
         if path.is_file():
-            return checksum(files.read_bytes(path))
+            return checksum(files.read_unnoticed(path))
         return "no file" if os.path.lexists(path) else None
 
     def _lies_below_a_file(self, name: str, ours: list[str]) -> bool:
@@ -143,7 +145,7 @@ class Folder:
 def _reads_the_project(run: RunFolder, live: list[status.JobStatus]) -> bool:
     if found := stages.standing(run):
         return found.state.live and (found.stage.has_current_code or not run.launch(found.stage.launch).copies())
-    has_copy = {number: bool(run.launch(number).copies()) for number in {each.job.launch for each in live}}
+    has_copy = {number: bool(run.launch(number).with_code()) for number in {each.job.launch for each in live}}
     bare = [each.job.number for each in live if not (each.job.use_snapshot and has_copy[each.job.launch])]
     return any(each.verdict is None for each in control.survey(run, bare))
 

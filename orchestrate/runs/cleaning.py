@@ -3,10 +3,10 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from orchestrate.runs import checkpoint_files, find
+from orchestrate.runs import checkpoint_files, files, find, leads, relatives, status
 from orchestrate.runs.folder import MARKER, RunFolder, real
 from orchestrate.runs.records import State
 from orchestrate.runs.status import JobStatus
@@ -17,7 +17,7 @@ def removable(run: RunFolder, statuses: Sequence[JobStatus]) -> list[Path]:
     """Return the completed jobs' checkpoints other than the last and the best, and the shards that only they use."""
     try:
         return _removable(run, statuses)
-    except OSError as error:
+    except (OSError, files.Damaged) as error:
         print(plain(f"warning: all checkpoints stay, as it is not known which are needed: {error}"), file=sys.stderr)
         return []
 
@@ -30,6 +30,7 @@ def _removable(run: RunFolder, statuses: Sequence[JobStatus]) -> list[Path]:
     unfinished = {dir for dir, is_completed in dirs if not is_completed}
     in_use = {real(dir) for dir in unfinished}
     in_use |= {real(each.job.parent) for each in statuses if each.job.parent and each.state is not State.COMPLETED}
+    in_use |= _needed_by_later_runs(run, contents.keys())
     in_use |= checkpoint_files.link_targets(path for dir in unfinished for path in contents[dir])
     gone: dict[Path, checkpoint_files.Header] = {}
     for dir in sorted(contents.keys() - unfinished):
@@ -43,6 +44,22 @@ def _removable(run: RunFolder, statuses: Sequence[JobStatus]) -> list[Path]:
         needed = checkpoint_files.shards_needed_by(p for p in everything - gone.keys() if p.suffix != ".distcp")
         shards = {path for path in shards if path.name not in needed and not checkpoint_files.is_linked(path, linked)}
     return [*sorted(gone), *sorted(shards)]
+
+
+def _needed_by_later_runs(run: RunFolder, dirs: Collection[Path]) -> set[Path]:
+    """A stage that has not completed needs its parents. One that has none in this run may read any job's files."""
+    own, needed = set(map(real, dirs)), set()
+    for later in relatives.later(run):
+        if later.is_gone() or all(real(each.path) != real(run.path) for each in relatives.earlier(later)):
+            continue
+        statuses = status.read_all(later).values()
+        unfinished = [each.job for each in statuses if not each.state.is_done]
+        parents = {real(job.parent or later.path) for job in unfinished}
+        may_add_jobs = not statuses or leads.holder(later, leads.Role.SWEEP)
+        if may_add_jobs or parents:
+            needed |= parents if parents <= own and not may_add_jobs else own
+            print(plain(f"checkpoints stay for {later}, which builds on them and has not completed"), file=sys.stderr)
+    return needed
 
 
 def _intermediate(folder: Path, job_dir: Path) -> dict[Path, checkpoint_files.Header]:

@@ -1,6 +1,7 @@
-"""The snapshot's links to the project's data. They exist only while the run is live.
+"""The links to the project's data in a snapshot of an earlier release. They exist only while the run is live.
 
-A tool that follows links would otherwise copy the data with the run, and the run itself for ever.
+Such a job had its `__file__` in the snapshot, and its checkpoints may hold such paths. A tool that follows links would
+copy the data with the run, and the run itself for ever.
 """
 
 import contextlib
@@ -12,11 +13,6 @@ from orchestrate.runs import files, leads, status
 from orchestrate.runs.folder import LaunchFolder, RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.util.errors import Refused
-
-
-def record(launch: LaunchFolder, links: dict[str, str]) -> None:
-    """`links` leads from each path in the snapshot to its target."""
-    files.write_bytes(launch.links, json.dumps(links).encode())
 
 
 def make(run: RunFolder, jobs: Sequence[Job]) -> None:

@@ -12,6 +12,7 @@ from orchestrate.plan.jobs import Planned, Source
 from orchestrate.plan.parents import Parent
 from orchestrate.plan.pins import Pins
 from orchestrate.plan.request import Request
+from orchestrate.plan.snapshot import Wanted
 from orchestrate.runs import find
 from orchestrate.runs.folder import JOB_ID, MARKER, RunFolder, real
 from orchestrate.runs.records import Job
@@ -40,7 +41,9 @@ class Ancestry:
             ]
         elif request.search and request.into and RunFolder(request.into).search():
             run, job = lineage.model_of(request)  # A search's later trials have the parent of its first ones.
-            parent = Parent(job.parent, {}, "", job.parent_overrides) if job.parent else None
+            parent = (
+                Parent(job.parent, {}, "", job.parent_overrides, version=job.parent_version) if job.parent else None
+            )
             if job.parent and job.continues:
                 parent = self._parent(*find.job_in(job.parent), continues=True)
             self._sources = [self._after(run, job, parent)]
@@ -84,14 +87,14 @@ class Ancestry:
                     "Add 'hydra.sweep.subdir=${hydra.job.num}'."
                 )
 
-    def changes_of_code(self) -> list[str]:
+    def changes_of_code(self, wanted: Wanted) -> list[str]:
         """Return a warning for each earlier job whose code is not today's."""
         if self._request.code or not (self._request.into or self._models):
             return []
         models, notes = self._models or [lineage.model_of(self._request)], []
-        today = provenance.of(self._source.program, None, models[0][1].settings.snapshot_max_mb)
+        today = provenance.of_todays_code(self._source.program, models[0][1].settings.snapshot_max_mb, wanted)
         for run, job in models:
-            if names := provenance.changed(provenance.recorded(run.launch(job.launch)).files, today.files):
+            if names := provenance.changed(provenance.recorded(run.launch(job.launch)).files, today):
                 more = f" and {len(names) - _MOST_FILES_NAMED} more" if len(names) > _MOST_FILES_NAMED else ""
                 notes.append(
                     f"warning: the code has changed since job {job.number} ({', '.join(names[:_MOST_FILES_NAMED])}"

@@ -78,7 +78,7 @@ class DebugLauncher:
             try:
                 if self._request.script:
                     script = replace(self._program, argv=hydra_job.fill(self._program.argv, config, str(folder.path)))
-                    program.prepare(script, copies={})
+                    program.prepare(script)
                     program.execute(script)
                 elif (result := task_function(cfg)) is not None:
                     print(f"job {planned.job.number} returned {result!r}", file=sys.stderr)

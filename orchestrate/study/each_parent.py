@@ -7,7 +7,7 @@ from orchestrate.console.report import Row
 from orchestrate.plan import identity, stages
 from orchestrate.plan.parents import Parent
 from orchestrate.plan.request import Request
-from orchestrate.runs import files, find
+from orchestrate.runs import files, find, parentage
 from orchestrate.runs.folder import JOB_ID, RunFolder
 from orchestrate.runs.records import Identity, Job, State
 from orchestrate.util.errors import Refused
@@ -17,7 +17,7 @@ from orchestrate.util.words import numbered
 def of(run: RunFolder, job: Job) -> Parent:
     folder = find.dir_of(run, job, run.attempts_of(job) if JOB_ID in job.dir else [])
     config, cwd = identity.recorded(run, job).config, run.launch(job.launch).program().cwd
-    return Parent(str(folder), config, cwd, overrides=job.overrides)
+    return Parent(str(folder), config, cwd, overrides=job.overrides, version=parentage.version_of(run, job))
 
 
 def chosen(request: Request) -> tuple[list[Parent], list[str]]:

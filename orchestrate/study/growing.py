@@ -1,6 +1,7 @@
 """`--into`: tells a run's own points from new ones, and says what it has made of each."""
 
 import itertools
+import os
 import re
 from collections import defaultdict
 from dataclasses import replace
@@ -9,7 +10,8 @@ from pathlib import Path
 from orchestrate.backends import control
 from orchestrate.plan import identity
 from orchestrate.plan.jobs import Planned
-from orchestrate.runs import files
+from orchestrate.plan.parents import Parent
+from orchestrate.runs import files, parentage
 from orchestrate.runs.folder import JOB_ID, RunFolder
 from orchestrate.runs.records import Identity, Job, State
 from orchestrate.runs.status import JobStatus
@@ -17,6 +19,7 @@ from orchestrate.util.errors import Refused
 from orchestrate.util.words import key_of, numbered
 
 _SKIPPED, _LIVE, _RESUMED, _ADDED = "skipped, as completed", "skipped, as live already", "resumed", "added"
+_MOST_NOTES = 3
 _MOVED = "taken over from the queue of another host"
 
 
@@ -24,19 +27,22 @@ class Growth:
     """Make it only after `claim.join`, so that no other command changes the run meanwhile."""
 
     def __init__(self, run: RunFolder, statuses: list[JobStatus], runs_here: bool) -> None:
-        self._run, self._statuses, self._runs_here = run, statuses, runs_here
+        self._run, self._statuses, self._runs_here, self._cwd = run, statuses, runs_here, os.getcwd()
         by_worth = sorted(statuses, key=lambda each: (each.state is State.COMPLETED, each.verdict is None))
         jobs = [(run.job(each.job.number) if each.is_damaged else each.job, each) for each in by_worth]
-        self._known = {_key(identity.to_compare(run, job), job.parent): each for job, each in jobs}
+        self._known: dict[str, list[tuple[Job, JobStatus]]] = defaultdict(list)
+        for job, each in jobs:
+            self._known[_key(identity.to_compare(run, job), job.parent)].append((job, each))
+        self._differences: dict[str, None] = {}  # Why jobs with an earlier one's config are added all the same.
         self._new_numbers = itertools.count(len(self._statuses))
         self._seen: set[str] = set()
         self._fates: dict[str, list[int]] = defaultdict(list)
 
-    def number_for(self, point: Identity, parent: str | None) -> int | None:
-        if (key := _key(point, parent)) in self._seen:
+    def number_for(self, point: Identity, parent: Parent | None) -> int | None:
+        if (key := _key(point, parent.dir if parent else None)) in self._seen:
             return None
         self._seen.add(key)
-        if (found := self._known.get(key)) is None:
+        if (found := self._same_job(key, parent)) is None:
             self._fates[_ADDED].append(number := next(self._new_numbers))
             return number
         if found.verdict and found.state is not State.COMPLETED:
@@ -46,6 +52,20 @@ class Growth:
             self._fates[_MOVED].append(found.job.number)
             return found.job.number
         self._fates[_SKIPPED if found.verdict else _LIVE].append(found.job.number)
+        return None
+
+    def _same_job(self, key: str, parent: Parent | None) -> JobStatus | None:
+        """A job with the same config is another if its relative paths, or its parent's folder, lead to other files."""
+        differences = []
+        for job, status in reversed(self._known.get(key, [])):
+            cwd = self._run.launch(job.launch).program().cwd
+            if os.path.isdir(cwd) and not os.path.samefile(cwd, self._cwd):  # Otherwise the project may have moved.
+                differences.append(f"job {job.number} was launched from {cwd}")
+            elif parent and _has_run_again(parent, self._run, job):
+                differences.append(f"the parent of job {job.number} has run again since")
+            else:
+                return status
+        self._differences |= dict.fromkeys(differences[:1])
         return None
 
     def fitted(self, planned: list[Planned]) -> list[Planned]:
@@ -68,6 +88,7 @@ class Growth:
 
     def notes(self, planned: list[Planned]) -> list[str]:
         notes = [f"{numbered('job', numbers)} {fate}" for fate, numbers in sorted(self._fates.items(), reverse=True)]
+        notes += [f"{difference}, so its config is run anew" for difference in list(self._differences)[:_MOST_NOTES]]
         if _SKIPPED in self._fates and (names := sorted(set(re.findall(r"oc\.env: *(\w+)", "".join(self._seen))))):
             notes.append(f"warning: the config reads {', '.join(names)} from the environment, which is not compared")
         shared = set.intersection(*(set(each.job.overrides) for each in self._statuses))
@@ -80,6 +101,15 @@ class Growth:
 def _key(point: Identity, parent: str | None) -> str:
     """A job can read its parent's files, so only one with the same parent can be the same job."""
     return identity.key(point) + (parent or "")
+
+
+def _has_run_again(parent: Parent, run: RunFolder, child: Job) -> bool:
+    """A child of an earlier release has no record of its parent's version, so there the times tell."""
+    if child.parent_version or not parent.version:
+        return not parentage.is_same(child.parent_version, parent.version)
+    parents = RunFolder(parent.version.run).attempt(parent.version.number, parent.version.first_attempt).read()
+    own = run.attempt(child.number, child.first_attempt).read()
+    return bool(parents and own and parents.started > own.started)
 
 
 def _as_before(job: Job, earlier: Job | None) -> Job:

@@ -16,14 +16,14 @@ from orchestrate.backends.protocol import Backend, Submission
 from orchestrate.console import dry_run
 from orchestrate.console.screen import Screen
 from orchestrate.hydra import hydra_hooks
-from orchestrate.plan import arrival, claim, lineage, program, provenance, snapshot, stages
+from orchestrate.plan import arrival, claim, lineage, program, snapshot, stages
 from orchestrate.plan.jobs import Numbering, Planned, Planner, Source
 from orchestrate.plan.request import Request
 from orchestrate.rank.program import task_name
-from orchestrate.runs import find, leads, ledger
-from orchestrate.runs.folder import LaunchFolder, RunFolder
+from orchestrate.runs import find, leads, ledger, relatives
+from orchestrate.runs.folder import LaunchFolder, RunFolder, shown
 from orchestrate.runs.leads import Lead
-from orchestrate.runs.records import Job, Program, Provenance, Stage
+from orchestrate.runs.records import Job, Program, Stage
 from orchestrate.runs.settings import AUTO, Settings
 from orchestrate.study import steps, waiting
 from orchestrate.study.ancestry import Ancestry
@@ -111,7 +111,7 @@ class Intake:
         planned = self._planner.plan(self._ancestry.spread(points), number_for, together)
         self._ancestry.check(planned)
         if self.launch_number is None:
-            self.say(self._ancestry.changes_of_code())
+            self.say(self._ancestry.changes_of_code(self._wanted()))
         return planned
 
     def accept(self, planned: list[Planned], is_sweep: bool) -> list[Planned]:
@@ -164,6 +164,7 @@ class Intake:
         known = [] if request.each or request.search else jobs
         points, dirs = [job.overrides for job in known], [job.dir for job in known]
         stage = Stage(request.awaited, launch, points, dirs, jobs[0].overrides, jobs[0].settings.notify)
+        stage = dataclasses.replace(stage, created={path: RunFolder(path).read().created for path in request.awaited})
         waiting.record(self.turn, request, stage)
         raise claim.Deferred(self.turn, request.detach or self.setting("detach"))
 
@@ -214,19 +215,15 @@ class Intake:
         return bool(self._request.name or self._request.experiment) and "hydra.sweep.dir" not in map(key_of, given)
 
     def _record_launch(self, job: Job, is_sweep: bool) -> int:
-        found, hydra = self.source.program, self._hydra
+        found, hydra, is_for_later = self.source.program, self._hydra, self._wants_snapshot(job, is_sweep)
+        code: snapshot.Snapshot | snapshot.Again | None
         if self._request.code:
-            again = snapshot.Again(LaunchFolder(Path(self._request.code)))
-            origin = Provenance(provenance.recorded(again.source).files, provenance.packages_of(found))
-            number = program.record(self.run, found, again, True, origin, hydra.context, hydra.task_function)
+            code, is_for_later = snapshot.Again(LaunchFolder(Path(self._request.code))), True
         else:
-            wanted = self._wants_snapshot(job, is_sweep)
-            try:
-                code = self._todays_code(job, wanted)
-                origin = provenance.of(found, code, job.settings.snapshot_max_mb)
-                number = program.record(self.run, found, code, wanted, origin, hydra.context, hydra.task_function)
-            except FileNotFoundError as error:  # An editor may be replacing it, so the code is not whole without it.
-                raise Refused(f"{error.filename} was removed while the code was being copied. Launch again.") from None
+            code = self._todays_code(job, is_for_later)
+        number = program.record(self.run, found, code, is_for_later, hydra.context, hydra.task_function)
+        named = [path for path in (self._request.after, self._request.each) if path]
+        relatives.note(self.run, [*map(RunFolder, named), *(find.job_in(job)[0] for job in self._request.from_jobs)])
         find.remember(self.run)
         if (laptop := self._request.origin) and self.turn:
             arrival.note(laptop, self.turn, number)
@@ -238,19 +235,34 @@ class Intake:
         may_start_later = is_sweep or job.settings.detach or job.settings.max_restarts or self._request.awaited
         return bool(may_start_later or self._request.origin) or not self._backend.starts_at_once(job)
 
-    def _todays_code(self, job: Job, is_to_run: bool) -> snapshot.Snapshot | None:
-        """Code that the jobs do not run from is kept all the same, for `--same-code` and `diff`."""
-        if job.settings.snapshot is False:
-            return None
+    def _wanted(self) -> snapshot.Wanted:
         # A stage is composed again when it starts, so it also needs the configs that lie outside the project.
         sources = self._config.hydra.runtime.config_sources if self._request.awaited else []
-        configs = [source.path for source in sources if source.schema == "file"]
-        sent = self._request.origin.sent if self._request.origin else []
-        try:
-            code = snapshot.survey(self.source.program, job.settings.snapshot_max_mb, sent, configs)
-        except (Refused, OSError):
-            if is_to_run:
-                raise
+        folders = [source.path.removeprefix("file://") for source in sources if source.schema == "file"]
+        overrides: Any = OmegaConf.to_container(self._config.hydra.overrides)
+        words = [*overrides["task"], *overrides["hydra"], f"--config-name={self._config.hydra.job.config_name}"]
+        words += filter(None, [self._request.experiment])
+        return snapshot.Wanted(words, self._request.origin.sent if self._request.origin else [], folders)
+
+    def _todays_code(self, job: Job, is_for_later: bool) -> snapshot.Snapshot | None:
+        """A job that starts at once goes without a snapshot that cannot be had."""
+        if job.settings.snapshot is False:
             return None
-        self.say(code.notes if is_to_run else [])
+        try:
+            code = snapshot.survey(self.source.program, job.settings.snapshot_max_mb, self._wanted())
+        except (Refused, OSError) as error:
+            if not is_for_later:
+                return None
+            if isinstance(error, FileNotFoundError):
+                raise Refused(f"{error.filename} was removed while the code was being copied. Launch again.") from None
+            raise
+        self.say(code.notes if is_for_later else [])
+        self._keep_private([path for contents in code.roots.values() for path in sorted(contents.private)])
         return code
+
+    def _keep_private(self, needed: list[Path]) -> None:
+        """What a private config holds gets into the composed config, and from there into Hydra's files and the logs."""
+        configs = [path for path in needed if path.suffix in (".yaml", ".yml", ".txt")]
+        if configs and self._config.hydra.sweep.get("mode") is None and self.run.path.stat().st_mode & 0o077:
+            self.run.path.chmod(0o700)
+            self.say([f"only you can read {shown(configs[0])}, so only you can read {self.run}"])

@@ -1,6 +1,5 @@
 """A launch from the command or the Python API: the program runs under Hydra in this process, with our launcher."""
 
-import contextlib
 import dataclasses
 import gc
 import importlib.util
@@ -11,7 +10,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrate import backends
 from orchestrate.backends.protocol import Backend
@@ -24,9 +23,6 @@ from orchestrate.util.errors import Refused
 from orchestrate.util.patching import patched
 from orchestrate.util.words import did_you_mean, key_of
 
-if TYPE_CHECKING:  # An ordinary launch starts its backend before it imports anything else.
-    from orchestrate.study.earlier_code import EarlierCode
-
 _OLDEST_OPTUNA = 4
 Started = Callable[[RunFolder], None]
 
@@ -37,30 +33,27 @@ def launch(request: Request, on_started: Started = lambda _: None) -> RunFolder 
     A search follows its trials even when detached, and calls `on_started` once the first are submitted.
     """
     if not (request.into or request.from_jobs or request.awaited or request.stage):
-        return _launch(request, None, on_started)
+        return _launch(request, _program(request), on_started)
 
     from orchestrate.plan import lineage
     from orchestrate.plan.claim import Deferred
-    from orchestrate.study import waiting
-    from orchestrate.study.earlier_code import EarlierCode
+    from orchestrate.study import earlier_code, waiting
 
     env, cwd = dict(os.environ), os.getcwd()  # The program's first lines may change both.
     if request.experiment and request.awaited:
         request = dataclasses.replace(request, experiment=os.path.abspath(request.experiment))
     if (request.into or request.from_jobs) and not request.stage:
         request = lineage.with_program(request)
-    code = EarlierCode(request) if request.code else None
     try:
-        with code.in_use() if code else contextlib.nullcontext():
-            return _launch(request, code, on_started)
+        return _launch(request, earlier_code.program(request) if request.code else _program(request), on_started)
     except Deferred as deferred:
         os.chdir(cwd)
         waiting.hand_over(deferred.turn, deferred.detach, env, request.is_from_api)
         return deferred.turn.run
 
 
-def _launch(request: Request, code: "EarlierCode | None", on_started: Started) -> RunFolder | None:
-    program, backend = code.program if code else _program(request), backends.create(request.backend)
+def _launch(request: Request, program: Program, on_started: Started) -> RunFolder | None:
+    backend = backends.create(request.backend)
     name = request.run_name()
     if not re.fullmatch(r"[^/\x00-\x1f]{1,200}", name) or name in (".", "..") or "${" in name:
         raise Refused(f"{name!r} cannot name a run's folder. Give a --name without slashes, line breaks or ${{.")
@@ -72,7 +65,7 @@ def _launch(request: Request, code: "EarlierCode | None", on_started: Started) -
 
     gc.disable()  # Importing Hydra makes many objects, and no garbage.
     from orchestrate.plan import experiment, lineage
-    from orchestrate.study import each_parent, intake, interception  # noqa: F401
+    from orchestrate.study import each_parent, earlier_code, intake, interception  # noqa: F401
 
     gc.freeze()
     gc.enable()
@@ -92,12 +85,12 @@ def _launch(request: Request, code: "EarlierCode | None", on_started: Started) -
         arguments = [*request.script_arguments, *arguments]
         program = dataclasses.replace(program, argv=arguments, arguments=request.script_arguments)
     launcher = _launcher(dataclasses.replace(request, overrides=typed), backend, program, origins, on_started)
-    if code and program.kind != "script":
-        program = code.in_snapshot(program)
+    if request.code and program.kind != "script":
+        earlier_code.show(request)
     sys.argv = [program.target, *arguments]
     if program.kind == "function":  # A script's folder is none of the launcher's business, and may shadow its imports.
         sys.path[:] = program.sys_path
-    return _run_under_hydra(request, launcher, program, origins, code)
+    return _run_under_hydra(request, launcher, program, origins)
 
 
 def check_combination(request: Request) -> None:
@@ -145,9 +138,7 @@ def _launcher(
     return SweepLauncher(request, backend, program, origins)
 
 
-def _run_under_hydra(
-    request: Request, launcher: Any, program: Program, origins: Mapping[str, str], code: "EarlierCode | None"
-) -> RunFolder | None:
+def _run_under_hydra(request: Request, launcher: Any, program: Program, origins: Mapping[str, str]) -> RunFolder | None:
     from orchestrate.hydra import hydra_hooks
     from orchestrate.rank.program import execute, prepare
     from orchestrate.study import apps, interception
@@ -158,14 +149,12 @@ def _run_under_hydra(
         # The program has made its imports. Those to come are ours, and a `csv.py` beside it is not meant for them.
         library = os.path.dirname(os.__file__)
         sys.path[:0] = [library, os.path.join(library, "lib-dynload")]
-        if code:
-            code.point_to_configs(arguments)
         hook.on_main(proceed, arguments)
 
     hydra_hooks.intercept_main(on_main)
     try:
         if request.app:
-            prepare(program, copies={})
+            prepare(program)
             execute(program)
         elif request.script:
             apps.run_empty()

@@ -13,7 +13,7 @@ from orchestrate.backends import control, sizes
 from orchestrate.backends.protocol import Backend, Sizing
 from orchestrate.console.screen import Screen
 from orchestrate.hydra import schema
-from orchestrate.plan import claim, experiment, stages
+from orchestrate.plan import claim, experiment, program, snapshot, stages
 from orchestrate.plan.request import Request, Resumption, SearchRequest
 from orchestrate.runs import find
 from orchestrate.runs.folder import RunFolder
@@ -96,16 +96,39 @@ def prepared(run: RunFolder, jobs: list[Job], request: Resumption, backend: Back
     for old, new in dict.fromkeys((str(old.size), str(new.size)) for old, new in zip(before, jobs, strict=True)):
         if old != new:
             Screen().say(f"what ran as {old} goes on as {new}")
-    jobs = [replace(job.with_handle(None), use_snapshot=not request.current_code) for job in jobs]
     for launch in {job.launch for job in jobs}:
-        program = run.launch(launch).program()
-        if not os.path.isdir(program.cwd):
-            raise Refused(f"the run was launched from {program.cwd}, which is gone. Put it back, or link to it.")
-        if not (program.snapshot or request.current_code):
-            Screen().say("this run has no snapshot, so it resumes with today's code")
+        if not os.path.isdir(cwd := run.launch(launch).program().cwd):
+            raise Refused(f"the run was launched from {cwd}, which is gone. Put it back, or link to it.")
     backend.check(run, jobs)
     find.remember(run)
-    return jobs
+    launches = {job.launch: job for job in jobs}
+    chosen = {number: _launch_for(run, job, request.current_code) for number, job in launches.items()}
+    return [_from_launch(job.with_handle(None), chosen[job.launch]) for job in jobs]
+
+
+def _launch_for(run: RunFolder, job: Job, current_code: bool) -> int | None:
+    """Return the launch whose snapshot the job is to run. Today's code gets a new one, or else there is none."""
+    launch = run.launch(job.launch)
+    found = launch.program()
+    if found.snapshot and not current_code:
+        return job.launch
+    if not current_code:
+        Screen().say("this run was started at once or without a snapshot, so it resumes with today's code")
+    if job.settings.snapshot is False:
+        return None
+    try:
+        code = snapshot.survey(found, job.settings.snapshot_max_mb, snapshot.Wanted(job.overrides))
+    except (Refused, OSError):
+        if found.snapshot:
+            raise
+        return None
+    return program.record_again(run, launch, code)
+
+
+def _from_launch(job: Job, launch: int | None) -> Job:
+    if launch is None:
+        return replace(job, use_snapshot=False)
+    return replace(job, launch=launch, use_snapshot=True)
 
 
 def _changes(overrides: list[str]) -> dict[str, Any]:

@@ -37,6 +37,8 @@ def _start(sweep: Lead, stage: Stage, detach: bool) -> None:
     request = replace(files.decode(Request, stage.request), code=code, detach=detach, is_from_api=detach)
     try:
         with exit_on_refusal():
+            if problem := stages.replaced(run, stage):
+                raise Refused(f"{problem}.")
             os.chdir(launch.program().cwd)
         launching.launch(request)
     except (Exception, SystemExit) as error:

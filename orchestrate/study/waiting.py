@@ -97,7 +97,7 @@ def hand_over(turn: Lead, detach: bool, env: Mapping[str, str], is_from_api: boo
 
 
 def wait(sweep: Lead, stage: Stage, is_attached: bool) -> None:
-    """Return once the awaited runs have completed. Exit if the stage is cancelled, or its command interrupted."""
+    """Return once the awaited runs have completed or been replaced. Exit if the stage is cancelled or interrupted."""
     try:
         with interrupts.handled_by(signal.default_int_handler):
             _wait(sweep, stage, is_attached)
@@ -117,7 +117,8 @@ def _wait(sweep: Lead, stage: Stage, is_attached: bool) -> None:
         exit_unless_due(run)
         if time.monotonic() >= due:
             sweep.renew()
-            if (obstacle := stages.obstacle(stage.awaited)) is None:
+            obstacle = stages.obstacle(stage.awaited)
+            if obstacle is None or stages.replaced(run, stage):
                 return
             if is_attached and obstacle != said:
                 Screen().say(f"{run} pending: {obstacle}")

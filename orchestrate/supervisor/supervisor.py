@@ -5,9 +5,9 @@ import os
 import time
 from dataclasses import replace
 
-from orchestrate.runs import files, ledger, links, metrics, status
+from orchestrate.runs import files, ledger, links, metrics, parentage, status
 from orchestrate.runs.folder import AttemptFolder, RunFolder
-from orchestrate.runs.records import Job, State, Stop, Verdict
+from orchestrate.runs.records import Failure, Job, State, Stop, Verdict
 from orchestrate.runs.verdicts import lost
 from orchestrate.supervisor.allocation import Allocation
 from orchestrate.supervisor.attempt import SIGNALS, RunningAttempt
@@ -66,6 +66,8 @@ def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict | Non
             found = replace(found, note=f"{found.note} {note}".strip())
             if must_move and restart:
                 restart, requeue = False, True
+        if found.state is State.COMPLETED and (problem := parentage.replacement(job)):  # It may have read them late.
+            found = replace(found, state=State.FAILED, result=None, failure=Failure(None, "lost", problem))
         found = replace(found, time=time.time(), again=restart or requeue)
         with contextlib.suppress(OSError):
             metrics.save_summary(run.metrics(job.number))

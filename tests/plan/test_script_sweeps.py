@@ -44,6 +44,7 @@ def test_an_argument_that_names_a_file_gets_the_snapshots(project):
         project.write(name, "edited")
     done = project.run("logs", "-f")
     assert done.out == "[rank 0] old old old old\n"
+    assert (project.path / "results.json").read_text() == "new"
 
 
 @pytest.mark.long

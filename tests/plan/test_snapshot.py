@@ -4,9 +4,6 @@ import sysconfig
 
 import pytest
 
-from orchestrate.runs import links
-from orchestrate.runs.folder import RunFolder
-
 BODY = """
     print("started")
     while not os.path.exists("go"):
@@ -76,30 +73,12 @@ def test_a_finished_run_has_no_links_and_its_copy_resumes_with_its_data(project,
     assert [job["result"] for job in project.jobs("copy")] == ["data"] * 2
 
 
-def test_a_running_job_keeps_its_linked_data_when_its_record_is_lost(project):
-    project.write("data/x.bin", "data")
-    body = """
-        print("started")
-        while not os.path.exists("go"):
-            time.sleep(0.05)
-        print("read:", open(os.path.dirname(__file__) + "/data/x.bin").read())
-    """
-    project.run("-l", "--detach", "--app", project.app(body), "hydra.sweep.dir=outputs/run")
-    logs = project.start("logs", "-f")
-    logs.shows("started")
-    run = RunFolder(project.path / "outputs/run")
-    record = run.job_record(0).rename(project.path / "aside")
-    links.remove_if_finished(run)
-    record.rename(run.job_record(0))
-    project.write("go", "")
-    assert "read: data" in logs.ends().out
-
-
 def test_a_file_that_is_removed_while_the_code_is_copied_is_named_and_nothing_starts(project):
     top = """
-        import shutil
-        copy = shutil.copy2
-        shutil.copy2 = lambda *paths: (os.path.exists("old.py") and os.remove("old.py"), copy(*paths))
+        def remove_as_the_copying_begins(event, arguments):
+            if event == "os.mkdir" and str(arguments[0]).endswith("/code") and os.path.exists("old.py"):
+                os.remove("old.py")
+        sys.addaudithook(remove_as_the_copying_begins)
     """
     project.write("old.py", "")
     launch = ["-l", "--app", project.app("pass", top), "+n=0,1"]

@@ -60,12 +60,7 @@ def compare(project, way, is_warm, seeds, part=slice(None)):
     with ThreadPoolExecutor(3) as pool:
         expected = dict(zip(bodies, pool.map(lambda case: under_python(project, way, case), bodies), strict=True))
     write("import torch" if is_warm else "")
-    keys = [
-        f"+case={','.join(bodies)}",
-        "+root=rank",
-        "hydra.launcher.stall_report_s=4",
-        "hydra.launcher.snapshot=false",
-    ]
+    keys = [f"+case={','.join(bodies)}", "+root=rank", "hydra.launcher.stall_report_s=4"]
     arguments = [] if way == "app" else ["--", "${case}", "${root}"]
     project.run("-l", *WAYS[way][0], *keys, *([] if is_warm else [COLD]), *arguments, env=stand_in_gpus(3), code=None)
     found = {case: as_a_rank(project, case, job) for case, job in project.cases().items()}

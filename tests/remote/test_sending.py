@@ -5,7 +5,6 @@ import subprocess
 
 import pytest
 
-from orchestrate.plan import snapshot
 from orchestrate.remote import receiving
 from orchestrate.remote.project import Project, checksum
 from orchestrate.remote.ssh import Place
@@ -92,9 +91,16 @@ def test_other_things_in_a_files_place_are_kept(tmp_path, obstacle):
 
 
 def test_an_update_that_was_cut_short_is_made_whole(tmp_path, monkeypatch):
+    write_new = receiving.files.write_new
+
+    def interrupted_at_a_py(path, data, mode):
+        if (tmp_path / "there/c.py").exists():
+            raise KeyboardInterrupt
+        write_new(path, data, mode)
+
     send(tmp_path / "there", {"a.py": b"1", "b.py": b"1"})
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("pathlib.Path.chmod", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(receiving.files, "write_new", interrupted_at_a_py)
         send(tmp_path / "there", {"a.py": b"2", "b.py": b"1", "c.py": b"2"})
     send(tmp_path / "there", {"a.py": b"3"})
     assert contents_of(tmp_path / "there") == {"a.py": b"3"}
@@ -107,9 +113,8 @@ def test_the_files_are_a_snapshots_less_the_ignored(tmp_path, repository):
     write(root, dict.fromkeys(wanted + others, b"") | {".gitignore": b"secret.py\r\n/build/\r\n", "bin/run": b""})
     if repository:
         subprocess.run(["git", "init", "-q", root / repository], check=True)
-    assert list(Project(root).sources()) == wanted
-    assert "bin/run" in Project(root).sources(["bin/run"])
-    assert (root / "bin/run", True) in snapshot.within_limits(root, 1, also=[str(root / "bin/run")])
+    assert list(Project(root).to_send().contents) == wanted
+    assert "bin/run" in Project(root).to_send(["bin/run"]).contents
 
 
 @pytest.mark.parametrize(
