@@ -236,6 +236,16 @@ def background_save():
 
 
 @benchmark
+def checked_resume():
+    return {
+        f"the check of a resume, {kind} (s) / the save": figures(
+            [*OURS, "-l", "--script", "checked_resume.py", "--", kind]
+        )
+        for kind in ("Checkpoints", "Lightning", "Trainer")
+    }
+
+
+@benchmark
 def quick_commands():
     run([*OURS, "-l", "--app", "empty.py"])
     torch = seconds([sys.executable, "-c", "import torch"])

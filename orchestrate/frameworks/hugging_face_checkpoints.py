@@ -101,7 +101,14 @@ def tolerate_failed_loads(trainer: Any, stack: contextlib.ExitStack) -> None:
         with contextlib.suppress(RuntimeError, ValueError, KeyError):
             original(*args, **kwargs)
 
-    stack.enter_context(common.shadowed(trainer, "_load_from_checkpoint", tolerant))
+    def load_weights(original: Any, *args: Any, **kwargs: Any) -> None:
+        """Loading freezes all adapters but one, and the optimizer and DDP would then be made without them."""
+        learning = {name: parameter.requires_grad for name, parameter in trainer.model.named_parameters()}
+        tolerant(original, *args, **kwargs)
+        for name, parameter in trainer.model.named_parameters():
+            parameter.requires_grad_(learning.get(name, parameter.requires_grad))
+
+    stack.enter_context(common.shadowed(trainer, "_load_from_checkpoint", load_weights))
     stack.enter_context(common.shadowed(trainer, "_load_optimizer_and_scheduler", tolerant))
 
 

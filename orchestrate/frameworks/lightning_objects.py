@@ -13,7 +13,7 @@ from orchestrate.frameworks.live_state import MODEL, Objects
 from orchestrate.training.objects.walk import Root, Rules
 
 # These show or time the fit, or search before it. What they hold is of the attempt.
-_OF_THE_ATTEMPT = {"ProgressBar", "ModelSummary", "Timer", "ThroughputMonitor", "DeviceStatsMonitor"}
+_OF_THE_ATTEMPT = {"ProgressBar", "ModelSummary", "Timer", "DeviceStatsMonitor"}
 _OF_THE_ATTEMPT |= {"LearningRateFinder", "BatchSizeFinder"}
 _LIGHTNINGS = {"Trainer", "Strategy", "Logger", "Profiler", "Precision", "CombinedLoader", "LightningOptimizer"}
 _OF_A_MODULE = {
@@ -24,11 +24,14 @@ _OF_A_MODULE = {
     "_fabric_optimizers",
     "_hparams_name",
 }
+_OF_A_CALLBACK = {"log", "log_dict", "_t0s", "_throughputs"}  # The last two are ThroughputMonitor's timings.
 
 
 def rules(package: str) -> Rules:
     def hidden(value: Any) -> Container[str]:
-        return _OF_A_MODULE if isinstance(value, sys.modules[package].LightningModule) else ("log", "log_dict")
+        if isinstance(value, sys.modules[package].LightningModule):
+            return _OF_A_MODULE
+        return _OF_A_CALLBACK
 
     return Rules(lambda value: common.inherits(value, _LIGHTNINGS, package), hidden)
 

@@ -1,9 +1,9 @@
 """Programs whose state or identity a framework's checkpoint does not show. tests/stopped_fits.py runs them."""
 
 import collections
-import ctypes
 import functools
 import itertools
+import mmap
 import os
 import random
 import time
@@ -240,16 +240,16 @@ def beyond_saving(parts):
     """Each has something that cannot be put back."""
 
     class InC(lightning.Callback):
-        """Its count is in memory of C's, and it forgets to load that."""
+        """Its count is in memory that cannot be pickled, and it forgets to load that."""
 
         def __init__(self):
-            self.count = ctypes.c_int(0)
+            self.count = mmap.mmap(-1, 1)
 
         def on_train_batch_end(self, *_):
-            self.count.value += 1
+            self.count[0] += 1
 
         def state_dict(self):
-            return {"count": self.count.value}
+            return {"count": self.count[0]}
 
     class SecondLoader(lightning.Callback):
         def on_train_start(self, *_):

@@ -31,6 +31,7 @@ MAPPING = "mapping"
 OBJECT = "object"
 BULK = "bulk"  # A set or a long collection, which is saved whole.
 ITERATOR = "iterator"
+PICKLED = "pickled"  # A small object with slots, or of a compiled library, which is saved whole.
 SAME = "same"  # An object that has a node already.
 VIEW = "view"  # A tensor whose memory is that of an earlier one.
 OPAQUE = "opaque"  # A file, a logger, an object of a compiled library. Each attempt keeps its own.

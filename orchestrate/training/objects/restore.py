@@ -119,6 +119,8 @@ class Restorer:
             return self._bulk(node, live)
         if node.kind == nodes.ITERATOR and content[1] and self._is_trusted:
             return pickle.loads(content[1])
+        if node.kind == nodes.PICKLED and self._is_trusted:
+            return pickle.loads(content)
         if node.kind == nodes.OPAQUE and content and content["pickle"] and self._is_trusted:
             return pickle.loads(content["pickle"])
         return live

@@ -129,11 +129,13 @@ class Tracker:
         return Walk(self._find_roots(), self._rules)
 
     def _was_so_at_entry(self, path: str, node: Node) -> bool:
-        """Putting such a value back only undoes what this attempt's hooks have done a second time."""
-        is_plain = node.kind in (nodes.SEQUENCE, nodes.MAPPING) or (
-            node.kind == nodes.VALUE and node.content[0] is not None
-        )
-        return is_plain and self._at_entry.get(path) == node.token
+        """Putting such a value back only undoes what loading, or a hook that has run again, has done to it.
+
+        A None is left alone: a callback may keep its loaded state there until it needs it.
+        """
+        if node.kind in (nodes.OPAQUE, nodes.TENSOR, nodes.BULK, nodes.ITERATOR, nodes.PICKLED):
+            return False
+        return self._at_entry.get(path) == node.token and not (node.kind == nodes.VALUE and node.content[0] is None)
 
     def _is_new(self, path: str, node: Node) -> bool:
         return path in self._changed_earlier or self._at_first_step.get(path) != node.token
@@ -158,6 +160,8 @@ def _differences(path: str, saved: Saved, wanted: set[str], now: Walk, checksums
     then, node = saved.nodes[path], now.nodes.get(path)
     if node is not None and node.kind == nodes.OPAQUE and then.kind != nodes.TENSOR:
         return []
+    if then.kind == nodes.PICKLED and node is not None and node.kind == nodes.PICKLED:
+        return []  # Equal objects may have different pickles.
     if path in wanted:
         if node is None or (node.kind, node.token) != (then.kind, then.token):
             return [path]

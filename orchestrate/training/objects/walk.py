@@ -5,6 +5,7 @@ It only reads: `vars()` of objects, and the items of collections. No property an
 
 import collections
 import contextlib
+import datetime
 import enum
 import functools
 import io
@@ -34,6 +35,7 @@ from orchestrate.util import randomness, stacks
 
 MOST_DATA_BYTES = 64 << 20  # What a dataset gathers beyond this is a cache.
 _LONGEST_WALKED = {nodes.TRAINING: 5000, nodes.DATA: 100, nodes.VARIABLE: 100}
+_MOST_PICKLED_BYTES = 1 << 20
 _SAMPLED_ITEMS = 16
 _DEEPEST = 100
 _LARGEST_OF_A_LIBRARY = 2000  # Nodes. A larger object is a service or a cache.
@@ -53,6 +55,7 @@ _INERT = (
     re.Pattern,
     range,
     slice,
+    datetime.date,
     DataLoader,
 )
 
@@ -137,15 +140,19 @@ class Walk:
                 _set(node, nodes.GENERATOR, (nodes.name_of(kind), nodes.generator_state(value)))
         elif issubclass(kind, list | tuple | dict | set | frozenset | collections.deque):
             self._describe_collection(path, value, node)
-        elif _is_trusted(kind):
+        elif _is_trusted(kind) and kind.__dictoffset__:
             with self._limited(None):
                 self._describe_object(path, value, node)
         elif issubclass(kind, Iterator) and not issubclass(kind, io.IOBase) and self._library_limit is None:
             _set(node, nodes.ITERATOR, _position(value))
+        elif kind.__dictoffset__ and kind.__basicsize__ <= Rules.__basicsize__:  # All that it holds is in `__dict__`.
+            self._describe_librarys(path, value, node)
         elif self._library_limit is not None:
-            self._describe_object(path, value, node)
-        else:
-            self._describe_if_data(path, value, node)
+            raise _NotData
+        elif node.scope != nodes.DATA and (data := nodes.pickled(value, _MOST_PICKLED_BYTES)):
+            node.kind = nodes.PICKLED
+            node.token = fingerprints.of_bytes(data)
+            node.content = data
 
     def _describe_tensor(self, path: str, tensor: Any, node: Node) -> None:
         if isinstance(tensor, numpy.memmap) or not fingerprints.is_readable(tensor):
@@ -222,7 +229,10 @@ class Walk:
             return nodes.VALUE, key
         return None
 
-    def _describe_if_data(self, path: str, value: Any, node: Node) -> None:
+    def _describe_librarys(self, path: str, value: Any, node: Node) -> None:
+        if self._library_limit is not None:
+            self._describe_object(path, value, node)
+            return
         known_nodes, known_paths = len(self.nodes), len(self._paths)
         try:
             with self._limited(known_nodes + _LARGEST_OF_A_LIBRARY):
@@ -236,10 +246,6 @@ class Walk:
 
     def _describe_object(self, path: str, value: Any, node: Node) -> None:
         kind = type(value)
-        if not kind.__dictoffset__ or issubclass(kind, io.IOBase):
-            if self._library_limit is not None:
-                raise _NotData
-            return
         self._add_variables(kind, node.scope)
         hidden = self._rules.hidden(value)
         attributes = attributes_of(value)
@@ -351,7 +357,7 @@ def _position(iterator: Any) -> tuple[str, bytes | None]:
         return ascii(frame and (frame.f_lasti, fingerprints.of(dict(frame.f_locals)))), None
     if hasattr(iterator, "_num_yielded"):  # A DataLoader's.
         return str(iterator._num_yielded), None
-    if data := nodes.pickled(iterator, most_bytes=1 << 20):
+    if data := nodes.pickled(iterator, _MOST_PICKLED_BYTES):
         return "", data
     return os.urandom(8).hex(), None  # Nothing shows that it stands where it stood.
 
