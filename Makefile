@@ -8,7 +8,7 @@ PYTEST = $(BIN)/python -m pytest -q --dist loadgroup
 INSTALL = $(BIN)/python -m pip install -q $(PIP_FLAGS) -c constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-cluster test-long test-gpu test-cpython test-conformance-1.4 test-hydra-1.4 test-wheel lint test-newest-slurm benchmark campaign campaign-cluster stopped-fits
+.PHONY: run test test-slow test-cluster test-long test-gpu test-cpython test-conformance-1.4 test-hydra-1.4 test-wheel lint test-newest-slurm benchmark campaign campaign-cluster stopped-fits stopped-fits-transformers-4
 
 run: $(VENV)/.run
 	$(BIN)/python launch.py -l
@@ -70,7 +70,13 @@ campaign-cluster: $(VENV)/.dev
 	tests/cluster/with-lab $(BIN)/python tests/storm.py --faults 300
 
 stopped-fits: $(VENV)/.dev
-	$(BIN)/python tests/stopped_fits.py $$(mktemp -d) 0 200
+	$(BIN)/python tests/stopped_fits.py $$(mktemp -d) 0 300
+
+# Two seeds in three are the Trainer's.
+stopped-fits-transformers-4: $(VENV)/.dev
+	$(BIN)/python -m pip install -q --upgrade --no-deps --target $(VENV)/transformers-4 -r tests/transformers-4.txt
+	PYTHONPATH=$(abspath $(VENV))/transformers-4 $(BIN)/python tests/stopped_fits.py $$(mktemp -d) 1 138 3
+	PYTHONPATH=$(abspath $(VENV))/transformers-4 $(BIN)/python tests/stopped_fits.py $$(mktemp -d) 2 138 3
 
 $(VENV)/.run: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -52,6 +52,7 @@ def of_lightning():
     trainer.fit(module, torch.utils.data.DataLoader(words))
     batches = lightning_data.Batches(trainer, alone, lightning_objects.rules("lightning.pytorch"))
     live = LiveState(lightning_objects.of("lightning.pytorch", trainer, module, batches), alone)
+    live.note_entry()
     return lambda: live.save(folder / "last.ckpt"), lambda: trainer.save_checkpoint(folder / "last.ckpt")
 
 
@@ -61,6 +62,7 @@ def of_trainer():
     trainer.train()
     batches = hugging_face_data.Batches(trainer, alone, hugging_face_objects.rules())
     live = LiveState(hugging_face_objects.of(trainer, batches), alone)
+    live.note_entry()
     return lambda: live.save(folder / "checkpoint-1"), lambda: trainer._save_checkpoint(model, None)
 
 

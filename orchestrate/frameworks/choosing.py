@@ -19,6 +19,8 @@ from orchestrate.training import lookups, notices
 from orchestrate.util import caveats
 
 MEASURED_LATE = {identity.OPTIMIZER, identity.DATA}
+# A call that is known by its lines may take its folder from the clock, or draw its seed. It cannot change these.
+_ESSENTIAL = {identity.LINES, identity.RANKS, identity.SHAPES, identity.LIMITS}
 _ALIKE = "the program runs trainings that cannot be told apart"
 
 
@@ -46,9 +48,11 @@ class Call:
         differences = identity.differences(self.identity, stop.identity)
         if self.names(stop.path):  # A program may call from another line once it finds a checkpoint.
             return [name for name in differences if name != identity.LINES]
-        if stop.origin == self.origin and not (self.is_in_loop or stop.is_in_loop):
-            return [name for name in differences if name in (identity.LINES, identity.RANKS)]
-        return differences
+        if stop.origin != self.origin or self.is_in_loop or stop.is_in_loop:
+            return differences
+        if stop.is_periodic:  # The program may have carried on from its own checkpoint, in a way of its own.
+            return [name for name in differences if name != identity.FOLDER]
+        return [name for name in differences if name in _ESSENTIAL]
 
     def needs_evidence(self, stop: Stop) -> bool:
         if stop.had_twin:

@@ -7,6 +7,7 @@ from those, and reads past the batches that were taken.
 
 import contextlib
 import functools
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -142,7 +143,7 @@ class DataPlace:
         if before and before != (after := randomness.cpu_states()):
             epoch.draws[number] = [old if old != new else None for old, new in zip(before, after, strict=True)]
         if number & (number - 1) == 0 and (self._has_stream() or (number == 0 and epoch is self.record.first)):
-            epoch.batches[number] = fingerprints.of(batch)
+            epoch.batches[number] = _of_batch(batch)
         return batch
 
     def describe(self) -> tuple[str, str]:
@@ -163,7 +164,7 @@ class DataPlace:
             with self._undone():
                 found = fingerprints.lasting(found, lambda: self._first_batch(first))
         self.record = own
-        return all(self._team.gather(bool(found) and not fingerprints.differences(found, first.batches[0])))
+        return all(self._team.gather(_has_tensor(found) and not fingerprints.differences(found, first.batches[0])))
 
     def _first_batch(self, first: Epoch) -> Fingerprint:
         self.record = Record()
@@ -172,7 +173,7 @@ class DataPlace:
         self._begin(first, restores_objects=False)
         randomness.set_cpu_states(first.draws.get(0, [None] * 3))
         try:
-            return fingerprints.of(self._source.next())
+            return _of_batch(self._source.next())
         except StopIteration:
             return {}
 
@@ -309,7 +310,7 @@ class DataPlace:
             for path, node in walk.nodes.items()
             if node.kind == nodes.GENERATOR and not path.partition(".")[0].endswith(("sampler", "generator"))
         }
-        self._tracker = Tracker(self._roots, Rules(self._is_outside, self._rules.hidden))
+        self._tracker = Tracker(self._roots, replace(self._rules, is_outside=self._is_outside))
         self.record.current = None
         self.record.earlier = []
         if self.record.first is None:
@@ -374,6 +375,19 @@ def _is_stream(loader: Any) -> bool:
 def _can_skip(loader: Any) -> bool:
     """Accelerate's dispatcher reads on one rank for all, so they must take each batch together."""
     return not _is_stream(loader) and type(loader).__name__ != "DataLoaderDispatcher"
+
+
+def _of_batch(batch: Any) -> Fingerprint:
+    """Return the batch's values, less any path: each attempt may copy its data to a folder of its own."""
+    found = Walk({"batch": Root(batch)}, Rules()).nodes
+    kinds = (nodes.TENSOR, nodes.BULK, nodes.VALUE, nodes.TEXT)
+    values = {path: node.token for path, node in found.items() if node.kind in kinds and path.startswith("batch")}
+    return {path: token for path, token in values.items() if os.sep not in token}
+
+
+def _has_tensor(batch: Fingerprint) -> bool:
+    """Without one, equal batches prove little."""
+    return any(token.startswith(("torch.", "float", "int", "uint")) for token in batch.values())
 
 
 def _is_flat(indices: Any) -> bool:

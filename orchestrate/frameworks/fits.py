@@ -16,6 +16,7 @@ from orchestrate.frameworks.choosing import MEASURED_LATE, Call, Chooser
 from orchestrate.frameworks.curves import Curves
 from orchestrate.frameworks.data_place import DataPlace
 from orchestrate.frameworks.identity import Identity
+from orchestrate.frameworks.live_state import LiveState
 from orchestrate.frameworks.saves import Entry, Saves
 from orchestrate.frameworks.stops import Loaded, Stop
 from orchestrate.runs import files
@@ -49,7 +50,8 @@ def _saves(file: Path) -> Saves:
 class Fit:
     """All ranks of the team call the same methods."""
 
-    def __init__(self, team: common.Team, run: RunFolder, job: Job, argument: str) -> None:
+    def __init__(self, team: common.Team, run: RunFolder, job: Job, live: LiveState, argument: str) -> None:
+        self._live = live
         self._team = team
         self._curves = Curves(run, job)
         self._saves_file = run.metrics(job.number) / f"saves-{common.job_position()[0]}.txt"
@@ -115,7 +117,7 @@ class Fit:
     def record(self, name: str, step: int, checkpoint: Path, content: dict[str, Any], is_programs: bool) -> None:
         """Call it when an interruption's checkpoint is whole. Until the record is written, the earlier one holds."""
         caveats.withdraw(*self._chooser.passed_over)  # Their calls may come in the next attempt.
-        stops.write_rank_file(name, self._team.rank, content)
+        stops.write_rank_file(name, self._team.rank, content | {"live": self._live.share(content["live"])})
         self._team.gather(None)
         if self._team.rank == 0:
             self._commit(self._stop(name, step, checkpoint, is_programs))
@@ -133,18 +135,28 @@ class Fit:
         if plan is None:
             return
         name, most_bytes, signature = plan
-        content, is_written = capture(), False
-        if content["live"].is_restorable and content["live"].size <= most_bytes:
-            with contextlib.suppress(OSError, RuntimeError):  # The training can do without it, as on a full disk.
-                stops.write_rank_file(name, self._team.rank, content)
-                is_written = True
-        is_whole = all(self._team.gather(is_written))
+        is_whole = self._write_periodic(name, most_bytes, capture)
         with contextlib.suppress(OSError):
             if self._team.rank == 0 and is_whole:
                 self._commit(replace(self._stop(name, step, checkpoint, is_programs=True), signature=signature))
             elif self._team.rank == 0:
                 stops.remove_rank_files(name)
         self._recording_s += time.monotonic() - began
+
+    def _write_periodic(self, name: str, most_bytes: int, capture: Callable[[], dict[str, Any]]) -> bool:
+        """The training can do without this record, so neither a full disk nor an odd object may fail it."""
+        content: dict[str, Any] = {}
+        with contextlib.suppress(Exception):
+            content = capture()
+        if not all(self._team.gather(bool(content) and content["live"].is_restorable)):
+            return False
+        content["live"] = self._live.share(content["live"])
+        is_written = False
+        if content["live"].size <= most_bytes:
+            with contextlib.suppress(Exception):
+                stops.write_rank_file(name, self._team.rank, content)
+                is_written = True
+        return all(self._team.gather(is_written))
 
     def rename_checkpoint(self, prefix: str) -> None:
         """Give the checkpoint of the last interruption another name, if it is ours alone."""

@@ -107,10 +107,11 @@ class _Fit:
         self.trainer = trainer
         self._trial = trial
         self._team = common.Team(trainer.args.process_index, trainer.args.world_size)
-        self.record = fits.Fit(self._team, run, job, "resume_from_checkpoint")
         self._batches = Batches(trainer, self._team, hugging_face_objects.rules())
         self._objects = hugging_face_objects.of(trainer, self._batches)
         self._live = LiveState(self._objects, self._team)
+        self._live.note_entry()
+        self.record = fits.Fit(self._team, run, job, self._live, "resume_from_checkpoint")
         self._progress = Progress(trainer)
         self._watch: common.StopWatch | None = None
         self._first_step: int | None = None
@@ -130,10 +131,12 @@ class _Fit:
         self.record.call.identity |= identity.of(
             {
                 "its model": [identity.structure(trainer.model), getattr(trainer.model, "name_or_path", None)],
+                identity.SHAPES: identity.shapes(trainer.model.parameters()),
+                identity.LIMITS: [args.max_steps, args.num_train_epochs, args.gradient_accumulation_steps],
                 "its training arguments": settings,
                 identity.OPTIMIZER: trainer.optimizer and identity.optimizer(trainer.optimizer),
                 "its trial": getattr(self._trial, "number", self._trial),
-                "its checkpoint folder": os.path.abspath(args.output_dir),
+                identity.FOLDER: os.path.abspath(args.output_dir),
                 identity.DATA: identity.length(trainer.train_dataset),
             }
         )

@@ -25,6 +25,9 @@ from orchestrate.util import stacks
 Identity = dict[str, str]
 LINES = "the lines that called it"
 RANKS = "its number of ranks"
+SHAPES = "the shapes of its weights"
+LIMITS = "the Trainer's settings"
+FOLDER = "its checkpoint folder"
 OPTIMIZER = "its optimizer"
 DATA = "its data"
 _DEEPEST, _MOST_ITEMS = 6, 1000
@@ -58,7 +61,7 @@ def calling_lines() -> list[tuple[str, int]]:
 def structure(model: torch.nn.Module) -> list[Any]:
     """Each layer counts with the numbers and words that it holds, such as a dropout rate or the weight of a loss."""
     return [
-        (name, type(layer).__name__, settings(layer), _shapes(layer.parameters(recurse=False)))
+        (name, type(layer).__name__, settings(layer), shapes(layer.parameters(recurse=False)))
         for name, layer in model.named_modules()
     ]
 
@@ -73,7 +76,7 @@ def settings(owner: object) -> dict[str, Any]:
 
 
 def optimizer(made: torch.optim.Optimizer) -> list[Any]:
-    groups = [each | {"params": _shapes(each["params"])} for each in made.param_groups]
+    groups = [each | {"params": shapes(each["params"])} for each in made.param_groups]
     return [type(made).__name__, groups]
 
 
@@ -92,7 +95,7 @@ def _attributes(owner: object) -> dict[str, Any]:
     return {name: attributes[name] for name in names}
 
 
-def _shapes(parameters: Iterable[torch.Tensor]) -> list[Any]:
+def shapes(parameters: Iterable[torch.Tensor]) -> list[Any]:
     return [None if torch.nn.parameter.is_lazy(each) else tuple(each.shape) for each in parameters]
 
 

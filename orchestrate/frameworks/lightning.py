@@ -127,17 +127,18 @@ class _Fit:
         self._team = common.Team(0, 1)
         if trainer.world_size > 1:
             self._team = common.Team(*common.job_position())
-        self.record = fits.Fit(self._team, run, job, "ckpt_path")
+        self.batches = Batches(trainer, self._team, lightning_objects.rules(package))
+        self._objects = lightning_objects.of(package, trainer, getattr(model, "_orig_mod", model), self.batches)
+        self._live = LiveState(self._objects, self._team)
+        self.record = fits.Fit(self._team, run, job, self._live, "ckpt_path")
         self.record.call.identity |= identity.of(
             {
                 "its model": identity.structure(model),
                 "its hyperparameters": model.hparams,
-                "the Trainer's settings": [getattr(trainer, name) for name in _LIMITS],
+                identity.SHAPES: identity.shapes(model.parameters()),
+                identity.LIMITS: [getattr(trainer, name) for name in _LIMITS],
             }
         )
-        self.batches = Batches(trainer, self._team, lightning_objects.rules(package))
-        self._objects = lightning_objects.of(package, trainer, getattr(model, "_orig_mod", model), self.batches)
-        self._live = LiveState(self._objects, self._team)
         self._unused_loggers = lightning_loggers.unused(trainer)
         self._watch: common.StopWatch | None = None
         self._loading: lightning_state.Loading | None = None
@@ -156,12 +157,14 @@ class _Fit:
 
     def restore_modules_and_callbacks(self, proceed: Callable[[], None]) -> None:
         """Lightning loads a checkpoint here, before it makes the optimizers and calls `on_fit_start`. So do we."""
-        proceed()
         if self._is_staged:  # A hook of the fit has called `validate` or the like.
+            proceed()
             return
+        self._live.note_entry()
+        proceed()
         trainer, call = self._trainer, self.record.call
         folders = lightning_loggers.folders(trainer)
-        call.identity |= identity.of({"its checkpoint folder": folders})
+        call.identity |= identity.of({identity.FOLDER: folders})
         call.named = trainer.ckpt_path and str(trainer.ckpt_path)
         call.named_step = trainer._checkpoint_connector._loaded_checkpoint.get("global_step", 0)
         self.record.note_turn(folders, trainer.lightning_module.hparams)

@@ -29,11 +29,14 @@ _OF_A_CALLBACK = {"log", "log_dict", "_t0s", "_throughputs"}  # The last two are
 
 def rules(package: str) -> Rules:
     def hidden(value: Any) -> Container[str]:
-        if isinstance(value, sys.modules[package].LightningModule):
+        if issubclass(type(value), sys.modules[package].LightningModule):
             return _OF_A_MODULE
         return _OF_A_CALLBACK
 
-    return Rules(lambda value: common.inherits(value, _LIGHTNINGS, package), hidden)
+    def is_data(value: Any) -> bool:
+        return issubclass(type(value), sys.modules[package].LightningDataModule)
+
+    return Rules(lambda value: common.inherits(value, _LIGHTNINGS, package), hidden, is_data)
 
 
 def of(package: str, trainer: Any, module: Any, batches: Batches) -> Objects:

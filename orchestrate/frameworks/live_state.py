@@ -8,7 +8,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,9 +58,9 @@ class State:
     checkpoint: Fingerprint  # Only rank 0 has it.
     hooks: list[str]
     pruned: list[tuple[str, str]]  # Each layer, with the name of its pruned parameter.
-    buckets: list[int]
     random: dict[str, Any]
     is_restorable: bool  # Otherwise a resume is sure to fail its check.
+    buckets: list[int] = field(default_factory=list)
 
     @property
     def size(self) -> int:
@@ -73,31 +73,40 @@ class LiveState:
     def __init__(self, objects: Objects, team: common.Team) -> None:
         self._objects = objects
         self._team = team
-        self._tracker = Tracker(objects.roots, Rules(self._is_outside, self._hidden))
+        self._tracker = Tracker(dict)
         self._first_hooks: set[str] = set()
+
+    def note_entry(self) -> None:
+        """Call it when the program has made its objects, before a checkpoint is loaded or a hook sees the weights."""
+        rules = replace(self._objects.rules, is_outside=self._is_outside, hidden=self._hidden)
+        self._tracker = Tracker(self._objects.roots, rules)
 
     def note_first_step(self) -> None:
         self._tracker.note_first_step()
         self._first_hooks = set(self._programs_hooks())
 
     def save(self, checkpoint: Path) -> State:
-        """Call it once the framework has written the checkpoint."""
+        """Call it once the framework has written the checkpoint, and then `share`. The other ranks take no part."""
         random = randomness.get_state()
         self._reshard()
-        is_first = self._team.rank == 0
         files, written = CheckpointTensors(checkpoint), {}
-        if is_first and not self._objects.is_sharded_otherwise:
+        if self._team.rank == 0 and not self._objects.is_sharded_otherwise:
             saved, written = self._tracker.save(files.holds), files.fingerprint()
         else:
             saved = self._tracker.save()
-        of_first = self._team.from_first({node.checksum for node in saved.nodes.values()})
-        if not is_first:
-            saved = Saved(saved.nodes, {key: each for key, each in saved.tensors.items() if key not in of_first})
         state_dicts = fingerprints.lasting(self._state_dicts(), self._state_dicts)
-        order = buckets.order(self._objects.wrapper())
         hooks = self._programs_hooks()
         is_restorable = set(hooks) <= self._first_hooks and not any(map(_is_lost_iterator, saved.nodes.values()))
-        return State(saved, state_dicts, written, hooks, self._pruned(), order, random, is_restorable)
+        randomness.set_state(random)
+        return State(saved, state_dicts, written, hooks, self._pruned(), random, is_restorable)
+
+    def share(self, state: State) -> State:
+        """Leave the tensors that rank 0 has to rank 0, and add what only all ranks together can tell."""
+        saved = state.objects
+        of_first = self._team.from_first({node.checksum for node in saved.nodes.values()})
+        if self._team.rank != 0:
+            saved = Saved(saved.nodes, {key: each for key, each in saved.tensors.items() if key not in of_first})
+        return replace(state, objects=saved, buckets=buckets.order(self._objects.wrapper()))
 
     def restore(self, loaded: Loaded, is_same_code: bool, only: Container[str] | None = None) -> list[str]:
         if not loaded.stop.has_rank_files:

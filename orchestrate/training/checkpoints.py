@@ -22,7 +22,7 @@ from orchestrate.training import (
     stop_signal,
 )
 from orchestrate.training.folder_use import FolderUse
-from orchestrate.util import background_saves, environment, randomness
+from orchestrate.util import background_saves, caveats, environment, randomness
 
 WHOLE_FORMAT, SHARDED_FORMAT = 1, 2
 _SHARDED_OTHERWISE = {"FlatParameter", "FullyShardedDataParallel", "ShardedTensor", "ZeroRedundancyOptimizer"}
@@ -39,6 +39,10 @@ class Checkpoints:
         if keep < 1:
             raise ValueError(f"keep is {keep}. Keep at least 1 checkpoint.")
         self._folder = Path(folder) if folder else group.job_dir() / checkpoint_files.DEFAULT_FOLDER
+        self._is_named = bool(folder)
+        self._never_used = (
+            f"load() found no folder {self._folder}, and nothing was saved there. So no weights were loaded"
+        )
         self._parts = {name: _unwrapped(part) for name, part in parts.items() if part is not None}
         self._use = FolderUse(self, self._folder, self._parts.values(), keep, is_default=not folder)
         self._best: float | None = None  # Only rank 0's counts.
@@ -56,6 +60,7 @@ class Checkpoints:
         if self._best is None and self._use.succeeds_one_of_its_model():
             self._best = checkpoint_folder.best_score(self._folder)
         self._use.before_save(step)
+        caveats.withdraw(self._never_used)
         content: dict[str, Any] = {
             "format": WHOLE_FORMAT,
             "step": step,
@@ -136,6 +141,8 @@ class Checkpoints:
         latest = checkpoint_folder.latest_readable(self._folder)
         if latest is None:
             _refuse_if_in_parent(self._folder)
+            if self._is_named and not lookups.exists(self._folder):
+                caveats.add(self._never_used)
             return None
         said, place = checkpoint_files.header(latest), _place_of(self._folder)
         if said and checkpoint_folder.is_another_jobs(said, place):

@@ -79,6 +79,14 @@ def test_a_parent_without_the_checkpoints_is_no_new_job(become, tmp_path, exists
         become("child", folder, parent=str(tmp_path / "parent")).load()
 
 
+def test_a_job_that_only_loads_from_a_missing_folder_gets_a_warning(become, tmp_path):
+    checkpoints = become("job", tmp_path / "moved")
+    assert checkpoints.load() == 0
+    assert "no weights were loaded" in caveats.so_far()[0]
+    checkpoints.save(1)
+    assert not caveats.so_far()
+
+
 @pytest.mark.parametrize(
     ("keeps", "expected"), [((1000, 1), [5, 10, 15, 20, 22]), ((2, 2), [15, 20, 21, 22]), ((3, 1), [10, 15, 20, 22])]
 )

@@ -69,9 +69,9 @@ class Tracker:
             if not _is_wanted(path, node, is_same_code=True):
                 continue
             if node.kind == nodes.BULK:
-                whole = _whole(value, room[node.scope] if self._is_trusted else 0)
+                whole = _whole(value, room[node.scope] if self._is_trusted and node.is_changed else 0)
                 node.content |= whole
-                if not whole and node.scope == nodes.DATA:
+                if not whole and (node.scope == nodes.DATA or not node.is_changed):
                     node.kind = nodes.OPAQUE
             elif node.kind == nodes.TENSOR and size_of(value) > room[node.scope]:
                 node.kind = nodes.OPAQUE

@@ -70,6 +70,7 @@ class Rules:
 
     is_outside: Callable[[Any], bool] = lambda _: False
     hidden: Callable[[Any], Container[str]] = lambda _: ()  # An object's attributes that do not count.
+    is_data: Callable[[Any], bool] = lambda _: False
 
 
 @dataclass(frozen=True)
@@ -97,14 +98,20 @@ class Walk:
     def _visit(self, path: str, value: Any, scope: str) -> None:
         if self._library_limit is not None and len(self.nodes) > self._library_limit:
             raise _NotData
-        if issubclass(type(value), Dataset | Sampler):
+        if issubclass(type(value), Dataset | Sampler) or self._rules.is_data(value):
             scope = nodes.DATA
         node = self.nodes[path] = Node(nodes.OPAQUE, scope, "")
         self.values[path] = value
+        known_nodes, known_paths = len(self.nodes), len(self._paths)
         self._depth += 1
         try:
             if self._depth < _DEEPEST:
                 self._describe(path, value, node)
+        except _NotData:
+            raise
+        except Exception:  # Looking must not fail a training, whatever it meets or another thread does meanwhile.
+            self._forget_since(known_nodes, known_paths)
+            self.nodes[path] = Node(nodes.OPAQUE, scope, "")
         finally:
             self._depth -= 1
 
@@ -238,11 +245,14 @@ class Walk:
             with self._limited(known_nodes + _LARGEST_OF_A_LIBRARY):
                 self._describe_object(path, value, node)
         except _NotData:
-            while len(self.nodes) > known_nodes:
-                self.nodes.popitem()
-            while len(self._paths) > known_paths:
-                self._paths.popitem()
+            self._forget_since(known_nodes, known_paths)
             self.nodes[path] = Node(nodes.OPAQUE, node.scope, "", content={"pickle": None})
+
+    def _forget_since(self, known_nodes: int, known_paths: int) -> None:
+        while len(self.nodes) > known_nodes:
+            self.nodes.popitem()
+        while len(self._paths) > known_paths:
+            self._paths.popitem()
 
     def _describe_object(self, path: str, value: Any, node: Node) -> None:
         kind = type(value)
