@@ -4,6 +4,9 @@ import functools
 import inspect
 import os
 import sys
+import time
+import urllib.error
+import urllib.request
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -26,16 +29,44 @@ def install(runs: JobRuns, is_first_rank: bool) -> None:
 
 def open_run(init: Any, runs: JobRuns, options: dict[str, Any]) -> Any:
     """Call `init`. Where W&B does not answer or has no key, the run goes on offline."""
-    try:
-        run = init(**options)
-    except sys.modules["wandb"].Error as error:
-        sys.modules["wandb"].teardown()  # Its service would keep the id for the run that failed to open.
+    problem: Exception | None = _connection_error(options)
+    if problem is None:
+        try:
+            run = init(**options)
+        except sys.modules["wandb"].Error as error:
+            problem = error
+            sys.modules["wandb"].teardown()  # Its service would keep the id for the run that failed to open.
+    if problem:
         run = init(**options | {"mode": "offline"})  # If the arguments are at fault, this raises too.
-        notices.warn(f"W&B is not available, so this attempt logs offline. `wandb sync` sends it ({describe(error)})")
+        notices.warn(f"W&B is not available, so this attempt logs offline. `wandb sync` sends it ({describe(problem)})")
     wandb_steps.follow(run, runs.step_count(run.id))
     if runs.overrides:  # Under a key of their own they cannot clash with what the program adds later.
         run.config.setdefaults({"overrides": runs.overrides})
     return run
+
+
+def _connection_error(options: dict[str, Any]) -> OSError | None:
+    """Try the server first. Once an older W&B has failed to reach it, its service never ends, and nor does the job."""
+    given = options.get("settings") or {}
+    if not isinstance(given, dict):
+        given = given.model_dump(exclude_unset=True)
+    settings = sys.modules["wandb"].setup().settings.model_dump() | given
+    has_own_proxy = settings.get("http_proxy") or settings.get("https_proxy")
+    if (options.get("mode") or settings["mode"]) not in ("online", "run") or has_own_proxy:
+        return None
+    deadline = time.monotonic() + settings["init_timeout"]
+    while True:
+        try:
+            urllib.request.urlopen(f"{settings['base_url']}/healthz", timeout=settings["init_timeout"]).close()
+        except OSError as error:
+            has_answered = isinstance(error, urllib.error.HTTPError) or "CERTIFICATE" in str(error)
+            if has_answered:
+                return None
+            if time.monotonic() > deadline:
+                return error
+            time.sleep(1)
+        else:
+            return None
 
 
 def _init(runs: JobRuns, is_first_rank: bool, original: Any, *args: Any, **kwargs: Any) -> Any:

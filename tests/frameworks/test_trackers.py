@@ -210,6 +210,7 @@ class ResumingWandb(http.server.BaseHTTPRequestHandler):
         run |= {"historyTail": "[]", "eventsTail": "[]", "summaryMetrics": "{}"}
         run |= dict.fromkeys(["logLineCount", "historyLineCount", "eventsLineCount"], 0)
         data = {"viewer": {"id": "u", "entity": "e", "username": "u", "flags": "{}", "teams": {"edges": []}}}
+        data["serverInfo"] = {"features": []}
         if b"RunResumeStatus" in body:
             data = {"model": project | {"bucket": run}}
         elif b"upsertBucket" in body:
