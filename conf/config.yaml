@@ -22,6 +22,5 @@ hydra:
     tasks_per_node: ${tasks_per_node}
     gpus_per_node: auto # one for each rank
     gpu_visibility: own
-    start_method: forkserver
     stall_kill_s: 1800
     max_num_timeout: 10

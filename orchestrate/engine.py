@@ -52,6 +52,10 @@ def main(role: str, *args: str) -> int:
         from orchestrate.trackers import sender
 
         return sender.main(*args)
+    if role == "workers":
+        from orchestrate.workers import server
+
+        return server.main(*args)
     if role == "rank":
         from orchestrate.rank import rank
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import runpy
+import threading
 import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -33,13 +34,28 @@ def reducer_for(kind: type) -> Any:
     return ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
 
 
+def open_lock(lock: Any) -> None:
+    """Free a Lock or an RLock in a forked child, unless this very thread can take it."""
+    if lock is getattr(threading.current_thread(), "_tstate_lock", None):  # It is held while this thread lives.
+        return
+    if lock.acquire(blocking=False):
+        lock.release()
+    else:
+        lock._at_fork_reinit()
+
+
 def reduce_thread_pool(pool: Any) -> Any:
     """Return a reduction to a new pool of the same kind and size, or None if this is no thread pool."""
-    from concurrent.futures import ThreadPoolExecutor  # The fewer modules a rank loads, the fewer can be shadowed.
-    from multiprocessing.pool import ThreadPool
-
-    if type(pool) is ThreadPoolExecutor:
-        return ThreadPoolExecutor, (pool._max_workers, pool._thread_name_prefix, pool._initializer, pool._initargs)
-    if type(pool) is ThreadPool:
-        return type(pool), (pool._processes, pool._initializer, pool._initargs)  # type: ignore[attr-defined]
+    kind = type(pool)  # Looking at its name loads no module, and the fewer a rank loads, the fewer can be shadowed.
+    if (kind.__module__, kind.__name__) == ("concurrent.futures.thread", "ThreadPoolExecutor"):
+        return kind, (pool._max_workers, pool._thread_name_prefix, pool._initializer, pool._initargs)
+    if (kind.__module__, kind.__name__) == ("multiprocessing.pool", "ThreadPool"):
+        return kind, (pool._processes, pool._initializer, pool._initargs)
     return None
+
+
+def restart_if_thread_pool(pool: Any) -> None:
+    """Give a pool that is still open new queues and threads, in a forked child."""
+    reduction = reduce_thread_pool(pool)
+    if reduction and not getattr(pool, "_shutdown", False) and getattr(pool, "_state", "RUN") == "RUN":
+        pool.__init__(*reduction[1])

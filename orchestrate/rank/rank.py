@@ -140,7 +140,7 @@ class Rank:
             torch_hooks.warn_of_hidden_gpus(import_hooks.after_import)
 
     def _start_worker_server(self) -> None:
-        if self._assignment.job.settings.start_method in ("auto", "forkserver") and patching.is_on("workers"):
+        if self._assignment.job.settings.start_method == "forkserver" and patching.is_on("workers"):
             client.start_if_clean()
 
     def _warn_of_late_changes(self) -> None:

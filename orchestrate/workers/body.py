@@ -16,7 +16,7 @@ from typing import Any
 
 from orchestrate.hooks import python_hooks, torch_hooks
 from orchestrate.util import environment, stacks, system
-from orchestrate.workers import evidence
+from orchestrate.workers import evidence, renewal
 from orchestrate.workers.channels import Answer, Sender, Trouble
 
 _CAUSED_BY_FORK = re.compile(
@@ -40,15 +40,20 @@ class Assignment:
     identity: tuple[int, ...]  # As multiprocessing numbers its processes. Some programs make a seed of it.
     stack_file: int | None  # Where a watched worker writes its stack when it is asked. None if it is not watched.
     may_ask_for_server: bool
+    renews_locks: bool  # It is a fork, and those before it have deadlocked.
 
 
 def work(loop: Callable[..., None], arguments: list[Any], assignment: Assignment) -> None:
+    if assignment.renews_locks:
+        renewal.open_locks()
     torch_hooks.outlast_stop_signals_in_worker()
     # Tensors travel through a socket, whose path has at most 107 bytes. The guard removes this folder.
     python_hooks.set_up_this_process(assignment.identity, system.short_path(os.environ[environment.SOCKETS]))
     link = _Link(assignment)
     if assignment.stack_file is not None:
         _prepare_to_be_watched(assignment.stack_file)
+    if assignment.renews_locks:
+        renewal.restart_thread_pools()
     loop(*(link if argument is QueuePlace else argument for argument in arguments))
 
 

@@ -8,15 +8,16 @@ import os
 import pickle
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import types
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from orchestrate.util import processes, system
+from orchestrate.util import processes, stacks, system
 from orchestrate.workers import clean, server, variables
 from orchestrate.workers.parcel import Parcel, Unsendable
 
@@ -25,8 +26,9 @@ from orchestrate.workers.parcel import Parcel, Unsendable
 class _Server:
     connection: Connection
     baseline: dict[variables.Key, variables.Variable]
-    modules: dict[str, types.ModuleType]
-    tried: set[str] = field(default_factory=set)
+    modules: dict[str, types.ModuleType]  # It has a counterpart of each of these, or can import one.
+    loaded: set[str]  # It has imported these modules, or has tried to.
+    is_fork: bool
 
 
 _server: _Server | None = None
@@ -41,10 +43,8 @@ def start_if_clean() -> None:
             return
         if _server:  # It ends when its connection does.
             system.close_ours(_server.connection)
-        ours, theirs = (Connection(system.move_aside(end.detach())) for end in socket.socketpair())
-        os.set_blocking(ours.fileno(), True)  # The program may have set a default timeout for sockets.
-        os.set_blocking(theirs.fileno(), True)
-        _server = _Server(ours, variables.find(), dict(sys.modules))
+        ours, theirs = _connections()
+        _server = _Server(ours, variables.find(), dict(sys.modules), set(sys.modules), is_fork=True)
 
         def serve() -> None:
             system.close_ours(ours)
@@ -53,6 +53,31 @@ def start_if_clean() -> None:
 
         processes.fork_detached(serve)  # Its signals stay blocked.
         system.close_ours(theirs)
+
+
+def start_unless_running() -> None:
+    """Start a new interpreter as the server. A rank that is under way has threads, and no fork of it is clean."""
+    global _server
+    if _server:
+        return
+    ours, theirs = _connections()
+    subprocess.run(processes.engine_command("workers", theirs.fileno()), pass_fds=[theirs.fileno()], check=False)
+    system.close_ours(theirs)
+    users = {module.__name__ for module in stacks.users_modules()} - {"__main__"}
+    modules = {name: module for name, module in list(sys.modules.items()) if name not in users}
+    _server = _Server(ours, {}, modules, {"__main__"}, is_fork=False)
+
+
+def _connections() -> tuple[Connection, Connection]:
+    ours, theirs = (Connection(system.move_aside(end.detach())) for end in socket.socketpair())
+    os.set_blocking(ours.fileno(), True)  # The program may have set a default timeout for sockets.
+    os.set_blocking(theirs.fileno(), True)
+    return ours, theirs
+
+
+def hashes_alike() -> bool:
+    """Return whether a text has the same hash in the server as here, and so a set of texts the same order."""
+    return _server is None or _server.is_fork or not sys.flags.hash_randomization
 
 
 def let_go() -> None:
@@ -94,8 +119,8 @@ def has_loaded(owner: Any, imports: set[str]) -> bool:
 
 def preload(modules: set[str], restore: Callable[[], None]) -> None:
     """Have the server import what each worker would have to, unless that leaves it unclean."""
-    if _server and (new := {name for name in modules if name in sys.modules} - _server.modules.keys() - _server.tried):
-        _server.tried |= new
+    if _server and (new := {name for name in modules if name in sys.modules} - _server.loaded):
+        _server.loaded |= new
         _ask(("preload", [name for name in sys.modules if name in new], pickle.dumps(restore)))
 
 

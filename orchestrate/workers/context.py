@@ -1,5 +1,6 @@
 """Runs in the rank: the multiprocessing context that a DataLoader is given, which starts and replaces its workers."""
 
+import enum
 import functools
 import multiprocessing
 import multiprocessing.context
@@ -14,22 +15,35 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from orchestrate.hooks import python_hooks, torch_hooks
-from orchestrate.util import advances, system
+from orchestrate.util import advances, caveats, system
 from orchestrate.workers import body, channels, clean, client, deadlocks, evidence, startup
 from orchestrate.workers.parcel import Parcel, Unsendable
 from orchestrate.workers.queues import Answers, Tasks
 
-# Another fork is exact, and cures a lock that was held by chance. The server is tried after this long.
+# Another fork cures a lock that was held by chance. The next remedy is tried after this long.
 _FORK_AGAIN_FOR_S = 1.5
 # The job fails when one worker has deadlocked this often.
 _MOST_REPLACEMENTS = 20
 
 _EXPLANATION = (
     "A forked worker inherits the locks and thread pools of the rank, but not its threads, nor CUDA. It is replaced by "
-    "another fork or, if that does not help, from the worker server, with a copy of the dataset."
+    "another fork and, if that does not help, by one in which Python's locks are open."
+)
+_ON_A_COPY = (
+    "no forked loader worker could do its work, so new interpreters did, with a copy of the dataset. They lack any "
+    "setting that the program has made within compiled code, such as cv2.setRNGSeed. Make those in worker_init_fn"
 )
 
-_loaders_on_server: weakref.WeakSet[Any] = weakref.WeakSet()
+
+class _Remedy(enum.IntEnum):
+    """How a worker in trouble is replaced. Each is further from a plain fork than the one before."""
+
+    FORK = 0
+    FORK_WITH_NEW_LOCKS = 1
+    SERVER = 2
+
+
+_remedies: weakref.WeakKeyDictionary[Any, _Remedy] = weakref.WeakKeyDictionary()  # Each loader's, for later epochs.
 
 
 def for_loader(loader: Any, start_method: str) -> multiprocessing.context.BaseContext:
@@ -46,7 +60,7 @@ class _Context(multiprocessing.context.BaseContext):
         self.answers: Answers | None = None
         self.server_has_refused = False
         self._loader = weakref.ref(loader)
-        self._is_rescued = loader in _loaders_on_server
+        self.remedy = _remedies.get(loader, _Remedy.FORK)
         self._uses_server = start_method == "forkserver" or self._is_rescued
         self._shared: Parcel | None = None
         self._offsets = evidence.read_offsets() if self.is_watched else {}
@@ -63,10 +77,23 @@ class _Context(multiprocessing.context.BaseContext):
     def Process(self, target: Any, args: tuple[Any, ...]) -> "Worker":
         return Worker(self, target, args)
 
-    def rescue(self) -> None:
-        """Start this loader's workers from the server from now on, with new locks and thread pools."""
-        if not self._is_rescued:
-            self._uses_server = self._is_rescued = True
+    @property
+    def _is_rescued(self) -> bool:
+        return self.remedy is _Remedy.SERVER
+
+    def turn_to(self, remedy: _Remedy) -> None:
+        """Start this loader's workers in that way from now on, unless a later remedy has been needed already."""
+        if remedy <= self.remedy or self.server_has_refused:
+            return
+        self.remedy = remedy
+        if self._is_rescued:
+            self._uses_server = True
+        else:
+            self._remember()
+
+    def _remember(self) -> None:
+        if (loader := self._loader()) is not None:
+            _remedies[loader] = self.remedy
 
     def lost_input(self) -> str | None:
         """Return why a new worker would not read what a dead one has read, if there is a reason."""
@@ -85,6 +112,8 @@ class _Context(multiprocessing.context.BaseContext):
         own = {index: value for index, value in enumerate(arguments) if isinstance(value, channels.Event | int)}
         is_first = self._shared is None
         try:
+            if self._is_rescued:
+                client.start_unless_running()
             if self._shared is None:
                 common = [None if index in own else value for index, value in enumerate(arguments)]
                 self._shared = startup.pack(loop, common, renews_locks=self._is_rescued)
@@ -92,15 +121,17 @@ class _Context(multiprocessing.context.BaseContext):
         except Unsendable as reason:
             self._fall_back_to_fork(str(reason))
             return None
-        if self._is_rescued and (loader := self._loader()) is not None:
-            _loaders_on_server.add(loader)
+        if self._is_rescued:
+            caveats.add(_ON_A_COPY)
+            _warn(_ON_A_COPY)
+            self._remember()
         return handle
 
     def _fall_back_to_fork(self, reason: str) -> None:
         self._uses_server, self._shared = False, None
         if self._is_rescued:
-            self.server_has_refused = True
-            _warn(f"the worker server cannot take over, because {reason}. Create such objects in the worker.")
+            self.server_has_refused, self.remedy = True, _Remedy.FORK_WITH_NEW_LOCKS
+            _warn(f"the worker server cannot take over, because {reason}. Do that in the worker, on first use.")
         else:
             _warn(
                 f"this loader's workers start by fork, because {reason}. A forked worker can deadlock on a lock "
@@ -119,6 +150,7 @@ class Worker:
         self._identity = python_hooks.identity_of(self._process)
         self._replacements, self._is_joined = 0, False
         self._first_replaced, self._first_trouble = 0.0, ""
+        self._remedy = context.remedy  # The present process was started in this way.
         self._worker_ends: list[Any] = []
 
     def __getattr__(self, name: str) -> Any:
@@ -153,8 +185,11 @@ class Worker:
             _troubles_warned_of.add(trouble.description)
             _warn(f"loader worker {number} {trouble.description}\n  {_EXPLANATION}")
         self._first_replaced = self._first_replaced or time.monotonic()
-        if trouble.needs_server or time.monotonic() > self._first_replaced + _FORK_AGAIN_FOR_S:
-            self._context.rescue()
+        if trouble.needs_server:
+            self._context.turn_to(_Remedy.SERVER)
+        elif time.monotonic() > self._first_replaced + _FORK_AGAIN_FOR_S:
+            self._context.turn_to(_Remedy.FORK_WITH_NEW_LOCKS if self._remedy is _Remedy.FORK else _Remedy.SERVER)
+        self._remedy = self._context.remedy
         self._replacements += 1
         advances.note()
         self._process = _Process(self._launch)
@@ -206,6 +241,7 @@ class Worker:
             identity=self._identity,
             stack_file=deadlocks.stack_file() if is_watched else None,
             may_ask_for_server=is_watched and not self._context.server_has_refused,
+            renews_locks=is_watched and self._context.remedy is _Remedy.FORK_WITH_NEW_LOCKS,
         )
 
     def _close_worker_ends(self) -> None:

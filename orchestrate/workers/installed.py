@@ -2,10 +2,13 @@
 
 import csv
 import decimal
+import enum
+import importlib
 import locale
 import os
 import random
 import sys
+import threading
 import time
 import types
 import warnings
@@ -19,6 +22,18 @@ from orchestrate.util import stacks
 from orchestrate.util.randomness import GENERATORS
 from orchestrate.workers import client, variables
 from orchestrate.workers.parcel import Unsendable
+
+_MOST_ITEMS = 2000
+# These keep counters and caches in their globals, which no batch depends on. A worker is sent Hydra's config.
+_BUSY_PACKAGES = {"torch", "orchestrate", "hydra", "omegaconf", "__main__", *sys.stdlib_module_names}
+
+
+def _matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # The program has set it for each backend.
+        return "mixed"
+
 
 # A worker sets these for itself before it runs any of the program's code.
 _SET_IN_WORKER = (random.seed.__self__, numpy.random.rand.__self__, torch.default_generator, os.environ)  # type: ignore[attr-defined]
@@ -36,6 +51,7 @@ _SETTINGS: dict[str, Callable[[], object]] = {
     "torch's inference mode": torch.is_inference_mode_enabled,
     "torch's autocast": lambda: torch.is_autocast_enabled("cpu"),
     "torch's deterministic mode": torch.are_deterministic_algorithms_enabled,
+    "torch's matmul precision": _matmul_precision,
     "the use of oneDNN": lambda: torch.backends.mkldnn.enabled,
 }
 
@@ -47,7 +63,7 @@ def reduce_by_reference(obj: Any) -> Any:
 
     A copy of a global generator would never be seeded in the worker, and a copy of a sentinel is another object.
     """
-    if isinstance(obj, numpy.ndarray | torch.Tensor) or callable(obj):
+    if isinstance(obj, numpy.ndarray | torch.Tensor | torch.dtype | torch.layout | enum.Enum) or callable(obj):
         return None
     for name in list(sys.modules) if isinstance(obj, GENERATORS) else [type(obj).__module__]:
         module = client.module_in_server(name)
@@ -62,14 +78,14 @@ def reduce_by_reference(obj: Any) -> Any:
 
 def _global_of(module: str, attribute: str, checksum: int | None) -> Any:
     """Runs in the worker."""
-    value = getattr(sys.modules[module], attribute)
+    value = getattr(importlib.import_module(module), attribute)
     if checksum is not None and variables.Fingerprint(value).checksum != checksum:
         raise Unsendable(f"{module}.{attribute} has changed since the imports")
     return value
 
 
-def describe_state(users_variables: Iterable[variables.Variable]) -> State:
-    """Describe the settings, and each attribute of an installed module or class that the user's code names."""
+def describe_state(users_variables: Iterable[variables.Variable], needed: Iterable[str]) -> State:
+    """Describe the settings, what the user's code names of any package, and the data of those in `needed`."""
     values = [variable.value for variable in users_variables]
     codes = [frame.f_code for frame in stacks.walk(sys._getframe())]
     codes += [value.__code__ for value in values if type(value) is types.FunctionType]
@@ -92,6 +108,19 @@ def describe_state(users_variables: Iterable[variables.Variable]) -> State:
             owners.append(value)
             if not isinstance(value, types.ModuleType):
                 state[(*path, name)] = _describe(value)
+    return state | _data_of({name.partition(".")[0] for name in needed} - _BUSY_PACKAGES)
+
+
+def _data_of(packages: set[str]) -> State:
+    """A package's settings may be in any global of any of its modules, as pandas' and scikit-learn's are."""
+    state: State = {}
+    for name, module in list(sys.modules.items()):
+        is_wanted = name.partition(".")[0] in packages or name == "torch.hub"
+        if not (is_wanted and _path_of_installed(module) == (name,)):
+            continue
+        for attribute, value in list(vars(module).items()):
+            if not (attribute.startswith("__") or issubclass(type(value), variables.DEFINITIONS)):
+                state[name, attribute] = _describe(value)
     return state
 
 
@@ -131,7 +160,26 @@ def _is_users(module: types.ModuleType) -> bool:
 
 
 def _describe(value: Any) -> str:
-    if variables.is_plain(value):
+    """Return a text that is the same in any process where the value is. What is no plain data counts by its type."""
+    parts, values = [], [value]
+    for each in values:
+        if type(each) is threading.local:
+            each = vars(each)
+        if type(each) in (list, tuple, dict) and len(values) + len(each) <= _MOST_ITEMS:
+            parts.append(str(len(each)))
+            values.extend(_in_order(each) if type(each) is dict else each)
+        else:
+            parts.append(_describe_one(each))
+    return " ".join(parts)
+
+
+def _in_order(mapping: dict[Any, Any]) -> list[tuple[Any, Any]]:
+    """A dict that was filled from a set has another order in another interpreter."""
+    return sorted(mapping.items(), key=lambda item: _describe_one(item[0]))
+
+
+def _describe_one(value: Any) -> str:
+    if variables.is_plain(value, most_items=1):
         return repr(value)
     if type(value) is types.FunctionType and not stacks.is_users(value.__code__.co_filename):
         return value.__qualname__  # A package may wrap its own functions later, as torch._dynamo does.

@@ -124,6 +124,8 @@ class Packer:
         if key := self._unchanged.get(id(obj)):
             self._take_from_server(key)
             return client.baseline_value, key
+        if isinstance(obj, set | frozenset) and len(obj) > 1 and not client.hashes_alike():
+            raise Unsendable("a set would have its items in another order in a new Python")
         if type(obj) in (list, dict, set, frozenset, bytearray):
             return None
         if is_definition:
@@ -177,8 +179,10 @@ class Packer:
             self.modules.add(definition.__globals__["__name__"])
             for code in variables.nested_code(definition.__code__):
                 self.names.update(code.co_names)
-                if _calls_id(code):
+                if _uses_global(code, "id"):
                     raise Unsendable(f"{definition.__qualname__} calls id(), which is another number for a copy")
+                if not client.hashes_alike() and _depends_on_hashes(code):
+                    raise Unsendable(f"{definition.__qualname__} uses hash() or a set, which a new Python orders anew")
                 # A module that the function imports for itself is loaded under fork, with all its changes.
                 self.modules.update(name for name in code.co_names if name in sys.modules)
             self.modules.update(name for name in self._own if name.rpartition(".")[2] in self.names)
@@ -207,9 +211,14 @@ def _import_from_file(name: str, file: str | None) -> types.ModuleType:
     return module
 
 
-def _calls_id(code: types.CodeType) -> bool:
-    instructions = dis.get_instructions(code) if "id" in code.co_names else ()
-    return any(each.opname == "LOAD_GLOBAL" and each.argval == "id" for each in instructions)
+def _uses_global(code: types.CodeType, *names: str) -> bool:
+    instructions = dis.get_instructions(code) if set(names).intersection(code.co_names) else ()
+    return any(each.opname == "LOAD_GLOBAL" and each.argval in names for each in instructions)
+
+
+def _depends_on_hashes(code: types.CodeType) -> bool:
+    builds_a_set = any(each.opname == "BUILD_SET" for each in dis.get_instructions(code))
+    return builds_a_set or _uses_global(code, "hash", "set", "frozenset")
 
 
 def _parts(definition: Any) -> Iterator[Any]:

@@ -1,5 +1,6 @@
-"""The worker server: a copy of the rank, forked while the rank was clean, from which workers are forked."""
+"""The worker server, from which workers are forked: a copy of the rank while that was clean, or a new interpreter."""
 
+import builtins
 import contextlib
 import importlib
 import multiprocessing
@@ -8,6 +9,8 @@ import multiprocessing.popen_fork
 import os
 import pickle
 import socket
+import sys
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -30,6 +33,20 @@ class Start:
     shared_fds: int
     own_fds: int
     confirm: bool
+
+
+def main(descriptor: str) -> int:
+    """Serve as a new interpreter. The rank waits for this process, so a detached one does the work."""
+
+    def serve_anew() -> None:
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
+        vars(sys.modules["__main__"]).update(__builtins__=builtins)
+        connection = Connection(system.move_aside(int(descriptor)))
+        take_leave_of_rank()
+        serve(connection, {})
+
+    processes.fork_detached(serve_anew)
+    return 0
 
 
 def take_leave_of_rank() -> None:

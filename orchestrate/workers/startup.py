@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import multiprocessing
 import os
 import pickle
 import sys
@@ -39,7 +40,8 @@ def pack(loop: Any, arguments: list[Any], renews_locks: bool) -> Parcel:
         from hydra.core.hydra_config import HydraConfig
 
         add_call(_set_hydra_config, HydraConfig.instance().cfg, "Hydra's config")
-    add_call(installed.require_state, installed.describe_state(packer.variables.values()), "a package's state")
+    state = installed.describe_state(packer.variables.values(), packer.modules)
+    add_call(installed.require_state, state, "a package's state")
     client.preload(packer.modules, restore)
     return packer.parcel.seal()
 
@@ -83,6 +85,7 @@ def _restore_process() -> Callable[[], None]:
         cwd=os.getcwd(),
         path=list(sys.path),
         argv=list(sys.argv),
+        authkey=bytes(multiprocessing.current_process().authkey),  # The rank fetches tensors from workers with it.
         dtype=torch.get_default_dtype(),
         grad=torch.is_grad_enabled(),
         sharing=torch.multiprocessing.get_sharing_strategy(),
@@ -109,6 +112,7 @@ def _restore(env: dict[str, str], cwd: str, path: list[str], argv: list[str], **
     os.chdir(cwd)
     tempfile.tempdir = None
     sys.path[:], sys.argv = path, argv
+    multiprocessing.current_process().authkey = state["authkey"]
     torch.set_default_dtype(state["dtype"])
     torch.set_grad_enabled(state["grad"])
     torch.multiprocessing.set_sharing_strategy(state["sharing"])

@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import logging
 import multiprocessing
 import multiprocessing.pool
 import os
@@ -81,14 +82,18 @@ def take_own_lock(dataset):
         pass
 
 
+def mutex():
+    """Return a mutex of the C library's, of which each interpreter has its own."""
+    kept = logging.getLogger("mutex").filters
+    if not kept:
+        kept.append(ctypes.create_string_buffer(64))
+    return kept[0]
+
+
 def take_mutex_with_the_gil(_):
     libc = ctypes.PyDLL(None)
-    libc.pthread_mutex_lock(ctypes.c_void_p(int(os.environ["MUTEX"])))
-    libc.pthread_mutex_unlock(ctypes.c_void_p(int(os.environ["MUTEX"])))
-
-
-MUTEX = ctypes.create_string_buffer(64)
-os.environ["MUTEX"] = str(ctypes.addressof(MUTEX))
+    libc.pthread_mutex_lock(mutex())
+    libc.pthread_mutex_unlock(mutex())
 
 
 def use_openmp(_):
@@ -127,9 +132,9 @@ def after_many_batches():
     return Items(take_lock, 1200, count=1210), {"batch_size": 1, "num_workers": 1, "persistent_workers": True}
 
 
-def race():
-    """The server cannot take a database, so only another fork can cure this."""
-    hold(LOCK, 2.5)
+def database():
+    """The server cannot take a database, so only a fork can cure this."""
+    hold(LOCK)
     dataset = Items(take_lock, 5)
     dataset.database = sqlite3.connect(":memory:")
     return dataset, {}
@@ -143,7 +148,7 @@ def lock_in_dataset():
 
 
 def with_the_gil():
-    ctypes.CDLL(None).pthread_mutex_lock(MUTEX)
+    ctypes.CDLL(None).pthread_mutex_lock(mutex())
     return Items(take_mutex_with_the_gil, 6), {}
 
 
@@ -201,9 +206,14 @@ def unseeded():
 
 
 def no_exact_copy():
-    hold(LOCK)
-    dataset = Items(take_lock, 0)
+    dataset, _ = with_the_gil()
     dataset.database = sqlite3.connect(":memory:")
+    return dataset, {"num_workers": 1}
+
+
+def hashes():
+    dataset, _ = with_the_gil()
+    dataset.labels = {"cat", "dog"}
     return dataset, {"num_workers": 1}
 
 

@@ -57,3 +57,34 @@ def test_the_server_gives_the_same_batches_or_the_loader_warns_and_forks(project
     unsendable = [[name, rng.choice(sorted(SENDABLE))] for name in UNSENDABLE]
     has_forked = compare(project, sendable + unsendable, "forkserver", seed)
     assert [traits for traits, forked in zip(sendable + unsendable, has_forked, strict=True) if forked] == unsendable
+
+
+NEEDS_CUDA = """
+def collate(items):
+    if str(os.getppid()) == os.environ.get("RANK_PID"):
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+    return list(items)
+
+if "RANK" in os.environ and "RANK_PID" not in os.environ:
+    os.environ["RANK_PID"] = str(os.getpid())
+"""
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+def test_a_rescue_by_a_new_interpreter_gives_the_same_batches_or_fails(project):
+    programs = in_groups(SENDABLE, 3, random.Random(0)) + [[name] for name in UNSENDABLE]
+    names = [f"program{index}" for index in range(len(programs))]
+    for index, traits in enumerate(programs):
+        source = generated_datasets.write(traits, index).replace("collate_fn=list", "collate_fn=collate")
+        project.write(f"program{index}.py", source + NEEDS_CUDA)
+    expected = project.python(project.write("plain.py", PLAIN_PYTHON), *names).out.splitlines()
+    project.start("-l", "-n1", f"task._target_={','.join(f'{name}.main' for name in names)}").ends(None, timeout=1100)
+    jobs = project.jobs()
+    wrong = [
+        traits
+        for traits, job, batches in zip(programs, jobs, expected, strict=True)
+        if not job["failure"] and job["result"] != json.loads(batches)
+    ]
+    assert wrong == []
+    assert sum(not job["failure"] for job in jobs) > len(SENDABLE) / 6

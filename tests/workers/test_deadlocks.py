@@ -9,7 +9,7 @@ LINES = {
     "iterable": THE_GLOBAL_LOCK,
     "persistent_iterable": THE_GLOBAL_LOCK,
     "after_many_batches": THE_GLOBAL_LOCK,
-    "race": THE_GLOBAL_LOCK,
+    "database": THE_GLOBAL_LOCK,
     "lock_in_dataset": "in take_own_lock",
     "with_the_gil": "in take_mutex_with_the_gil",
     "openmp": "in use_openmp",
@@ -23,6 +23,7 @@ REASONS = {
     "pipe": "holds a pipe or a socket",
     "unseeded": "gave other batches than its predecessor",
     "no_exact_copy": "20 new workers have done the same",
+    "hashes": "20 new workers have done the same",
 }
 
 
@@ -40,35 +41,34 @@ def test_a_stuck_worker_is_replaced_with_no_batch_changed_and_one_warning(jobs, 
     troubled, untroubled = jobs[case]["result"]
     assert troubled == untroubled and len(troubled[0]) >= 6
     assert log_of(jobs[case], "rank0.err").count(LINES[case]) == 1
+    assert ("new interpreters" in str(jobs[case]["warnings"])) == (case in ("with_the_gil", "openmp", "cuda"))
 
 
 @pytest.mark.parametrize("case", REASONS)
 def test_a_worker_that_cannot_be_replaced_exactly_fails_the_job_with_the_line_and_the_reason(jobs, case):
-    assert THE_GLOBAL_LOCK in jobs[case]["failure"]["message"]
+    assert "deadlocked at deadlocks.py" in jobs[case]["failure"]["message"]
     assert REASONS[case] in log_of(jobs[case], "rank0.traceback")
 
 
-def test_a_scripts_worker_is_replaced_from_the_server_which_is_no_child_of_the_rank(project):
+def test_the_server_starts_only_for_a_rescue_and_is_no_child_of_the_rank(project):
     script = """
-        import os, threading, torch
-        LOCK = threading.Lock()
+        import os, psutil, torch
         class Squares(torch.utils.data.Dataset):
             def __getitem__(self, index):
-                with LOCK:
-                    return index**POWER
-        POWER = 2
-        threading.Thread(target=LOCK.acquire).start()
-        while not LOCK.locked():
-            pass
-        print(list(torch.utils.data.DataLoader(Squares(), sampler=range(4), num_workers=2, collate_fn=sum)))
+                if index == 3 and os.getppid() == RANK:
+                    raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+                return index**POWER
+        POWER, RANK = 2, os.getpid()
+        for count in (3, 4):
+            batches = list(torch.utils.data.DataLoader(Squares(), sampler=range(count), num_workers=1, collate_fn=sum))
+            print(batches, any("-wor" in each.name() for each in psutil.Process().parent().children()))
         try:
             os.wait()
         except ChildProcessError:
             print("alone")
     """
-    assert project.run("-l", "--script", project.write("train.py", script)).out == (
-        "[rank 0] [0, 1, 4, 9]\n[rank 0] alone\n"
-    )
+    said = project.run("-l", "--script", project.write("train.py", script)).out
+    assert said.replace("[rank 0] ", "").splitlines() == ["[0, 1, 4] False", "[0, 1, 4, 9] True", "alone"]
 
 
 def test_a_slow_worker_is_left_alone(jobs):
