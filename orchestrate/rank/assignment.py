@@ -24,7 +24,6 @@ class Assignment:
     probe: int  # The guard asks its questions through this descriptor,
     dumps: int  # and reads faulthandler's stacks through this one.
     warnings: list[str]
-    copies: object = None
 
 
 def exec_cold(assignment: Assignment, env: Mapping[str, str]) -> NoReturn:

@@ -25,7 +25,7 @@ def task_name(task_function: Any) -> str:
     return f"{task_function.__module__}:{getattr(task_function, '__qualname__', '')}"
 
 
-def prepare(program: Program, copies: object = None) -> None:
+def prepare(program: Program) -> None:
     """Give the interpreter the path, the arguments and the empty `__main__` with which the program expects to begin."""
     sys.path[:] = program.sys_path
     shadows.forget(sys.path)

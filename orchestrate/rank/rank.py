@@ -50,7 +50,7 @@ class Rank:
         self._attach()
         if self._is_warm:
             gc.freeze()  # See teardown.py. All that is the program's, from its `__main__` on, must come after this.
-        program.prepare(assignment.program, assignment.copies)
+        program.prepare(assignment.program)
         sys.orig_argv = program.command_line(assignment.program)
         self._preloaded = shadows.loaded_by_us()
         stacks.note_preloaded()
