@@ -71,7 +71,8 @@ def reduce_by_reference(obj: Any) -> Any:
             continue
         for attribute, value in list(vars(module).items()):
             if value is obj:
-                is_compared = not any(obj is each for each in _SET_IN_WORKER)
+                is_sentinel = type(obj).__bases__ == (object,) and getattr(obj, "__dict__", None) == {}
+                is_compared = not (is_sentinel or any(obj is each for each in _SET_IN_WORKER))
                 return _global_of, (name, attribute, variables.Fingerprint(obj).checksum if is_compared else None)
     return None
 
@@ -119,7 +120,7 @@ def _data_of(packages: set[str]) -> State:
         if not (is_wanted and _path_of_installed(module) == (name,)):
             continue
         for attribute, value in list(vars(module).items()):
-            if not (attribute.startswith("__") or issubclass(type(value), variables.DEFINITIONS)):
+            if not (attribute.startswith("__") or callable(value) or issubclass(type(value), types.ModuleType)):
                 state[name, attribute] = _describe(value)
     return state
 

@@ -73,7 +73,7 @@ if "RANK" in os.environ and "RANK_PID" not in os.environ:
 @pytest.mark.long
 @pytest.mark.timeout(1200)
 def test_a_rescue_by_a_new_interpreter_gives_the_same_batches_or_fails(project):
-    programs = in_groups(SENDABLE, 3, random.Random(0)) + [[name] for name in UNSENDABLE]
+    programs = in_groups(SENDABLE, 2, random.Random(0)) + [[name] for name in UNSENDABLE]
     names = [f"program{index}" for index in range(len(programs))]
     for index, traits in enumerate(programs):
         source = generated_datasets.write(traits, index).replace("collate_fn=list", "collate_fn=collate")
@@ -87,4 +87,4 @@ def test_a_rescue_by_a_new_interpreter_gives_the_same_batches_or_fails(project):
         if not job["failure"] and job["result"] != json.loads(batches)
     ]
     assert wrong == []
-    assert sum(not job["failure"] for job in jobs) > len(SENDABLE) / 6
+    assert sum(not job["failure"] for job in jobs) > len(SENDABLE) / 4
