@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrate.runs import files
-from orchestrate.runs.folder import OF_THE_RUN, AttemptFolder, LaunchFolder, RunFolder
+from orchestrate.runs.folder import OF_THE_RUN, AttemptFolder, LaunchFolder, RunFolder, real
+from orchestrate.runs.outputs import Outputs
 from orchestrate.runs.records import Job, Provenance, State
 from orchestrate.runs.splicing import Row, attempt_of
 from orchestrate.util.errors import Refused
@@ -73,14 +74,13 @@ def recorded(folder: Path) -> list[Rerun]:
 def _has_new_code(run: RunFolder, job: Job, last: AttemptFolder) -> bool:
     with contextlib.suppress(Refused, OSError):  # Without its records, the code is not known to be the same.
         before, launch = _submission_of(run, last), run.launch(job.launch)
-        if before.use_snapshot != job.use_snapshot:
-            return True
         if before.launch != job.launch:
-            return _provenance(run.launch(before.launch)) != _provenance(launch)
-        if job.use_snapshot and launch.program().snapshot:
-            return False
-        attempt = last.read()
-        return attempt is None or _was_edited(launch, since=attempt.started)
+            return _differ(run.launch(before.launch), launch)
+        if run.copies_for(job):
+            return not before.use_snapshot
+        attempt = last.read()  # The job has no snapshot, and runs the files as they are now.
+        paths = [Path(launch.program().target), *_sources(launch).values()]
+        return attempt is None or any(path.is_file() and path.stat().st_ctime > attempt.started for path in paths)
     return True
 
 
@@ -97,13 +97,18 @@ def _provenance(launch: LaunchFolder) -> Provenance:
     return files.read_if_whole(Provenance, launch.provenance) or Provenance({}, {})
 
 
-def _was_edited(launch: LaunchFolder, since: float) -> bool:
-    """Look at the files of a launch whose jobs run the code as it is today."""
-    paths = [Path(launch.program().target)]
-    if kept := launch.with_code():
-        project = next(iter(kept.copies()), "")
-        paths += [Path(project, name) for name in _provenance(launch).files]
-    return any(path.is_file() and path.stat().st_ctime > since for path in paths)
+def _differ(earlier: LaunchFolder, launch: LaunchFolder) -> bool:
+    old, new = _provenance(earlier), _provenance(launch)
+    shared = old.files.keys() & _sources(launch).keys()
+    return not shared or old.packages != new.packages or any(old.files[name] != new.files[name] for name in shared)
+
+
+def _sources(launch: LaunchFolder) -> dict[str, Path]:
+    """Return the project's files that a launch has on record, but for those that the run's jobs have written."""
+    with_code, outputs = launch.with_code(), Outputs(launch.run)
+    project = real(next(iter(with_code.copies())) if with_code else launch.program().cwd)
+    paths = {name: project / name for name in _provenance(launch).files}
+    return {name: path for name, path in paths.items() if path.suffix == ".py" or str(path) not in outputs}
 
 
 def _holds_program_files(job_dir: Path) -> bool:

@@ -28,17 +28,32 @@ def test_a_completed_job_that_runs_again_with_other_code_has_only_the_new_number
         assert job["warnings"] == []
 
 
+@pytest.mark.parametrize("snapshot", ["auto", "false"])
 @pytest.mark.parametrize(("is_edited", "best"), [(True, 0.61), (False, 0.99)])
-def test_a_resume_keeps_values_without_a_step_unless_the_code_has_changed(project, is_edited, best):
+def test_a_resume_keeps_values_without_a_step_unless_the_code_has_changed(project, is_edited, best, snapshot):
     project.write("s.py", "import os\nimport new, old")
     project.write("new.py", f"import os\nif os.path.exists('fixed'):\n    exec({NEW!r})\n    raise SystemExit")
     project.write("old.py", OLD + "    raise ValueError")
-    project.run(*LAUNCH, code=1)
+    project.run(*LAUNCH, f"hydra.launcher.snapshot={snapshot}", code=1)
     project.write("fixed", "")
     if is_edited:
         project.write("old.py", "")
     project.run("resume", "run")
     assert project.jobs("run", "--at=max")[0]["metrics"]["acc"] == best
+
+
+def test_a_file_that_the_job_writes_in_the_project_is_no_new_code(project):
+    script = """
+        import os, time, orchestrate
+        if not os.path.getsize("done.json"):
+            orchestrate.log(step=1, loss=1)
+        open("done.json", "w").write(str(time.time()))
+    """
+    project.write("s.py", script)
+    project.write("done.json", "")
+    for _ in range(2):
+        project.run(*LAUNCH)
+    assert project.jobs("run")[0]["metrics"] == {"loss": 1}
 
 
 def log(folder, attempt, name, steps):
