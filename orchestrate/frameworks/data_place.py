@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from orchestrate.frameworks import common
+from orchestrate.frameworks import common, stored
 from orchestrate.training import fingerprints, passes
 from orchestrate.training.fingerprints import Fingerprint
 from orchestrate.training.objects import nodes
@@ -47,6 +47,7 @@ class Source(Protocol):
         """Drop the iterator."""
 
 
+@stored.record
 @dataclass
 class Epoch:
     number: int
@@ -57,9 +58,11 @@ class Epoch:
     draws: dict[int, list[bytes | None]] = field(default_factory=dict)  # By the number of the batch.
     taken: int = 0
     indices: str = ""  # A checksum of all that the samplers have given.
+    first_indices: str = ""
     batches: dict[int, Fingerprint] = field(default_factory=dict)  # Batches 0, 1, 2, 4, 8 and so on.
 
 
+@stored.record
 @dataclass
 class Record:
     first: Epoch | None = None  # The training's first epoch.
@@ -123,6 +126,7 @@ class DataPlace:
         if epoch := self.record.current:
             token = ascii(fingerprints.of(indices) if not _is_flat(indices) else indices)
             epoch.indices = fingerprints.of_bytes(f"{epoch.indices}{token}".encode())
+            epoch.first_indices = epoch.first_indices or epoch.indices
         if self._drawing is not None:
             self._drawing.append(iterator)
 
@@ -190,11 +194,13 @@ class DataPlace:
         batch = self._read_again(saved, is_in_epoch)
         found = self._marks(self.record.current, compares_batches)
         differs = is_in_epoch and saved.first is not None and found != self._marks(saved.current, compares_batches)
+        has_begun_anew = _start_of(self.record.current) == _start_of(saved.first) != _start_of(saved.current)
         if any(self._team.gather(differs)):
-            # What comes out anew at each reading is drawn from a generator that nothing seeds.
+            # What comes out anew at each reading is drawn from a generator that nothing seeds, unless the first
+            # reading was the training's first epoch: then something out of our sight counts the epochs.
             self._tracker.restore(at_start)
             batch = self._read_again(saved, is_in_epoch)
-            differs = differs and found == self._marks(self.record.current, compares_batches)
+            differs = differs and (has_begun_anew or found == self._marks(self.record.current, compares_batches))
         current = saved.current
         if is_in_epoch and current and self.record.current:
             current = replace(self.record.current, draws=current.draws)
@@ -375,6 +381,10 @@ def _is_stream(loader: Any) -> bool:
 def _can_skip(loader: Any) -> bool:
     """Accelerate's dispatcher reads on one rank for all, so they must take each batch together."""
     return not _is_stream(loader) and type(loader).__name__ != "DataLoaderDispatcher"
+
+
+def _start_of(epoch: Epoch | None) -> Any:
+    return epoch and (epoch.first_indices or epoch.batches.get(0))
 
 
 def _of_batch(batch: Any) -> Fingerprint:

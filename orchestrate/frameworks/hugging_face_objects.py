@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrate.frameworks import common, data_place
 from orchestrate.frameworks.hugging_face_data import Batches
-from orchestrate.frameworks.live_state import MODEL, Objects
+from orchestrate.frameworks.live_state import MODEL, Objects, gradients_of
 from orchestrate.training.objects.walk import Root, Rules
 
 _THE_TRAINERS = {"TrainingArguments", "TrainerState", "TrainerControl", "CallbackHandler", "PreTrainedTokenizerBase"}
@@ -35,6 +35,7 @@ def of(trainer: Any, batches: Batches) -> Objects:
         found |= callbacks() | {"trainer": trainer}
         found |= {"compute_metrics": trainer.compute_metrics, "compute_loss_func": trainer.compute_loss_func}
         made = {name: Root(value) for name, value in found.items() if value is not None}
+        made |= gradients_of(trainer.model)  # transformers 4 carries them over from the end of a stream.
         return made | data_place.roots_of("data", batches.loaders())
 
     def state_dicts() -> dict[str, Callable[[], Any]]:

@@ -1,15 +1,12 @@
 """Says where the state of a Lightning fit is: in the module, the optimizers, the callbacks and the data."""
 
-import functools
 import sys
 from collections.abc import Callable, Container
 from typing import Any
 
-import torch
-
 from orchestrate.frameworks import common, data_place
 from orchestrate.frameworks.lightning_data import Batches
-from orchestrate.frameworks.live_state import MODEL, Objects
+from orchestrate.frameworks.live_state import MODEL, Objects, gradients_of
 from orchestrate.training.objects.walk import Root, Rules
 
 # These show or time the fit, or search before it. What they hold is of the attempt.
@@ -50,7 +47,7 @@ def of(package: str, trainer: Any, module: Any, batches: Batches) -> Objects:
         found |= {"scaler": getattr(trainer.precision_plugin, "scaler", None), "datamodule": trainer.datamodule}
         made = {name: Root(value) for name, value in found.items() if value is not None}
         if not getattr(module, "automatic_optimization", True):  # The program may add them up over several steps.
-            made |= _gradients(module)
+            made |= gradients_of(module)
         made |= data_place.roots_of("data", batches.loaders())
         return made | data_place.roots_of("validation", batches.validation_loaders())
 
@@ -60,11 +57,3 @@ def of(package: str, trainer: Any, module: Any, batches: Batches) -> Objects:
 
     is_sharded_otherwise = common.inherits(trainer.strategy, {"FSDPStrategy", "DeepSpeedStrategy"}, package)
     return Objects(roots, rules(package), state_dicts, lambda: trainer.strategy.model, is_sharded_otherwise)
-
-
-def _gradients(module: torch.nn.Module) -> dict[str, Root]:
-    return {
-        f"gradient of {name}": Root(parameter.grad, assign=functools.partial(setattr, parameter, "grad"))
-        for name, parameter in module.named_parameters()
-        if type(parameter) is torch.nn.Parameter and type(parameter.data) is torch.Tensor
-    }

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.nn.utils import prune
 
-from orchestrate.frameworks import common
+from orchestrate.frameworks import common, stored
 from orchestrate.frameworks.checkpoint_tensors import CheckpointTensors
 from orchestrate.frameworks.stops import Loaded
 from orchestrate.training import buckets, fingerprints
@@ -51,6 +51,7 @@ class Objects:
     is_sharded_otherwise: bool  # By FSDP1 or DeepSpeed, whose tensors only the framework can save and load.
 
 
+@stored.record
 @dataclass(frozen=True)
 class State:
     objects: Saved
@@ -186,6 +187,14 @@ class LiveState:
             for hook in layer._forward_pre_hooks.values()
             if isinstance(hook, prune.BasePruningMethod)
         ]
+
+
+def gradients_of(module: torch.nn.Module) -> dict[str, Root]:
+    return {
+        f"gradient of {name}": Root(parameter.grad, assign=functools.partial(setattr, parameter, "grad"))
+        for name, parameter in module.named_parameters()
+        if type(parameter) is torch.nn.Parameter and type(parameter.data) is torch.Tensor
+    }
 
 
 def _is_lost_iterator(node: Node) -> bool:

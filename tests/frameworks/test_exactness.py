@@ -41,6 +41,8 @@ def test_so_does_one_that_is_chosen_whole_by_its_seed(ask, tmp_path, seed):
         ("kept_state", {"what": "new parameter"}, 6),
         ("kept_state", {"what": "global"}, 6),
         ("kept_state", {"what": "replay buffer"}, 7),
+        ("kept_state", {"what": "own counter"}, 2),
+        ("kept_state", {"what": "class's counter"}, 10),
         ("kept_state", {"what": "curriculum"}, 13),
         ("kept_state", {"what": "background save"}, 6),
         ("kept_state", {"what": "mixed precision"}, 6),
@@ -162,6 +164,7 @@ def test_a_programs_own_resume_after_a_crash_gets_its_renamed_weights(job, famil
     [
         ("callback", "the state of the callback InC.state_dict().count"),
         ("iterator", "the state of the callback SecondLoader.unlabelled"),
+        ("stream", "the place in the data"),
         ("hook", "the hook <lambda> of model.net.head"),
     ],
 )

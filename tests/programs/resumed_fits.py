@@ -15,7 +15,7 @@ import torch.distributed.fsdp
 import transformers
 from lightning.pytorch import callbacks
 from programs import model_families
-from programs.generated_fits import Module, Net, Rows, digest, trainer_result
+from programs.generated_fits import CountingStream, Module, Net, Rows, digest, trainer_result
 from programs.special_fits import QUIET, data, last_in, make, train
 from torch.utils.data import DataLoader, IterableDataset, Subset, random_split
 
@@ -79,6 +79,14 @@ class Noisy(Rows):
         return row | {"noise": torch.tensor(float(os.urandom(1)[0]))}
 
 
+class Shards(IterableDataset):
+    read = 0
+
+    def __iter__(self):
+        Shards.read += 1
+        return map(Rows(8, Shards.read).__getitem__, range(8))
+
+
 def kept_state(parts):
     lightning.seed_everything(0, verbose=False)
     what = parts["what"]
@@ -86,6 +94,9 @@ def kept_state(parts):
         trainer, module = make(max_steps=30, reload_dataloaders_every_n_epochs=2)
         trainer.fit(module, datamodule=Curriculum())
         return digest(module)
+    if what in ("own counter", "class's counter"):
+        rows = Rows(8, 0)
+        return fitted(Module(PLAIN, 0.05), DataLoader(CountingStream(rows) if what == "own counter" else Shards(), 2))
     if what == "background save":
         return fitted(Module(PLAIN, 0.05), data(), plugins=[lightning.pytorch.plugins.AsyncCheckpointIO()])
     if what == "mixed precision":
@@ -263,6 +274,14 @@ def beyond_saving(parts):
             if trainer.current_epoch == 1:
                 module.net.head.register_forward_hook(lambda layer, inputs, output: 2 * output)
 
+    if parts["what"] == "stream":
+        epochs = mmap.mmap(-1, 1)
+
+        def next_shard():
+            epochs[0] += 1
+            return Rows(8, epochs[0])
+
+        return fitted(Module(PLAIN, 0.05), DataLoader(FromAClosure(next_shard), 2))
     chosen = {"callback": InC, "iterator": SecondLoader, "hook": LateHook}[parts["what"]]
     return fitted(Module(PLAIN, 0.05), data(), chosen=[chosen()])
 

@@ -17,7 +17,7 @@ from orchestrate.training import fingerprints
 from orchestrate.training.objects import nodes
 from orchestrate.training.objects.nodes import Node
 from orchestrate.training.objects.restore import Checksums, Restorer
-from orchestrate.training.objects.walk import MOST_DATA_BYTES, Root, Rules, Walk, size_of
+from orchestrate.training.objects.walk import MOST_DATA_BYTES, Root, Rules, Walk, attributes_of, size_of
 
 # The program makes its frozen weights again. The smallest are saved too, in case it makes them without a seed.
 _MOST_UNCHANGED_BYTES = 256 << 20
@@ -105,7 +105,10 @@ class Tracker:
 
         checksums = Checksums()
         restorer = Restorer(saved.nodes, wanted, tensor_of, checksums, self._is_trusted)
-        live = self._walk().roots
+        before = self._walk()
+        live = before.roots
+        if only is None:
+            self._remove_added_attributes(before, saved)
         children = {child for node in saved.nodes.values() for _, child in node.children}
         roots = [path for path in saved.nodes if path not in children and (only is None or path in only)]
         for path in roots:
@@ -127,6 +130,17 @@ class Tracker:
 
     def _walk(self) -> Walk:
         return Walk(self._find_roots(), self._rules)
+
+    def _remove_added_attributes(self, walk: Walk, saved: Saved) -> None:
+        """A stream's counter may start as an attribute of its class, and become its own as it is read."""
+        for path, node in walk.nodes.items():
+            if not (node.kind == nodes.OBJECT and node.scope == nodes.DATA and path in self._at_entry):
+                continue
+            if path not in saved.nodes or saved.nodes[path].token != node.token:
+                continue
+            for (_, name), child in node.children:
+                if not (child in saved.nodes or child in self._at_entry or walk.nodes[child].kind == nodes.OPAQUE):
+                    del attributes_of(walk.values[path])[name]
 
     def _was_so_at_entry(self, path: str, node: Node) -> bool:
         """Putting such a value back only undoes what loading, or a hook that has run again, has done to it.

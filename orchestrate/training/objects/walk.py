@@ -257,6 +257,7 @@ class Walk:
     def _describe_object(self, path: str, value: Any, node: Node) -> None:
         kind = type(value)
         self._add_variables(kind, node.scope)
+        self._add_class_attributes(kind, node.scope)
         hidden = self._rules.hidden(value)
         attributes = attributes_of(value)
         names = [name for name in attributes if name not in hidden and not _is_of_the_process(name)]
@@ -283,9 +284,20 @@ class Walk:
         scope = nodes.DATA if scope == nodes.DATA else nodes.VARIABLE
         for function in _programs_functions(code_owner):
             for name, root in _variables(function, scope):
-                if name not in self.roots:
-                    self.roots[name] = root
-                    self._waiting.append(name)
+                self._add_root(name, root)
+
+    def _add_class_attributes(self, kind: type, scope: str) -> None:
+        scope = nodes.DATA if scope == nodes.DATA else nodes.VARIABLE
+        for base in _programs_bases(kind):
+            for name, value in vars(base).items():
+                if not (name.startswith(("__", "_abc")) or hasattr(type(value), "__get__")):
+                    root = Root(value, scope, functools.partial(setattr, base, name))
+                    self._add_root(f"variable {nodes.name_of(base)}:{name}", root)
+
+    def _add_root(self, name: str, root: Root) -> None:
+        if name not in self.roots:
+            self.roots[name] = root
+            self._waiting.append(name)
 
     @contextlib.contextmanager
     def _limited(self, limit: int | None) -> Iterator[None]:
@@ -344,6 +356,10 @@ def is_programs(kind: type) -> bool:
     return kind.__module__ == "__main__" or bool(file and stacks.is_users(file))
 
 
+def _programs_bases(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if is_programs(base)]
+
+
 def is_a_clocks(path: str, value: Any) -> bool:
     """Return whether it is a reading of a clock, which means nothing in another attempt. A duration does."""
     if type(value) is not float:
@@ -375,7 +391,7 @@ def _position(iterator: Any) -> tuple[str, bytes | None]:
 def _programs_functions(owner: Any) -> list[types.FunctionType]:
     candidates = [owner]
     if isinstance(owner, type):
-        candidates = [each for base in owner.__mro__ if is_programs(base) for each in vars(base).values()]
+        candidates = [each for base in _programs_bases(owner) for each in vars(base).values()]
     functions = []
     for each in candidates:
         if type(each) is property:

@@ -1,0 +1,41 @@
+"""Turns the dataclasses of a record into plain dicts and back, so that a saved file names no module of ours."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+from orchestrate.training.objects.nodes import Node
+from orchestrate.training.objects.tracker import Saved
+
+T = TypeVar("T", bound=type)
+_CLASS = "orchestrate record"
+_classes: dict[str, type] = {"Node": Node, "Saved": Saved}
+
+
+def record(kind: T) -> T:
+    """Register a dataclass. Its name and its fields are then part of the run folder's format."""
+    _classes[kind.__name__] = kind
+    return kind
+
+
+def to_plain(value: Any) -> Any:
+    if type(value) is Node:  # Its fields are plain already, and there are thousands.
+        return {_CLASS: "Node", **vars(value)}
+    if type(value) in _classes.values():
+        fields = {each.name: to_plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
+        return {_CLASS: type(value).__name__, **fields}
+    if type(value) is dict:
+        return {key: to_plain(item) for key, item in value.items()}
+    if type(value) is list:
+        return [to_plain(item) for item in value]
+    return value
+
+
+def from_plain(value: Any) -> Any:
+    if type(value) is list:
+        return [from_plain(item) for item in value]
+    if type(value) is not dict:
+        return value
+    if value.get(_CLASS) == "Node":
+        return Node(**{key: item for key, item in value.items() if key != _CLASS})
+    fields = {key: from_plain(item) for key, item in value.items() if key != _CLASS}
+    return _classes[value[_CLASS]](**fields) if _CLASS in value else fields
