@@ -193,6 +193,7 @@ class _Fit:
             return proceed()
         if self.record.loaded:
             self._take_up(is_in_epoch=False)
+            self._batches.set_epoch(self._progress.epoch)  # transformers 4 has done so before the data was read again.
         else:
             self._between_steps(is_in_epoch=False)
         self._progress.begin_epoch()

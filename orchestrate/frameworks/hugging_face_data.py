@@ -25,13 +25,16 @@ class Batches:
         return [] if self.loader is None else [self.loader]
 
     def begin(self, epoch: int) -> None:
+        self.set_epoch(epoch)
+        self._iterator = iter(self.loader)
+
+    def set_epoch(self, epoch: int) -> None:
         """Do what the Trainer does at the start of an epoch."""
         if hasattr(self.loader, "set_epoch"):
             self.loader.set_epoch(epoch)
         sampler = getattr(getattr(self.loader, "batch_sampler", None), "batch_sampler", None)
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)  # type: ignore[union-attr]
-        self._iterator = iter(self.loader)
 
     def next(self) -> Any:
         assert self._iterator
