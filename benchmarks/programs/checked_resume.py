@@ -11,7 +11,14 @@ import torch
 import transformers
 
 import orchestrate
-from orchestrate.frameworks import common, hugging_face_data, hugging_face_objects, lightning_data, lightning_objects
+from orchestrate.frameworks import (
+    common,
+    hugging_face_data,
+    hugging_face_objects,
+    lightning_data,
+    lightning_objects,
+    stored,
+)
 from orchestrate.frameworks.live_state import LiveState
 from orchestrate.training import checkpoint_check
 
@@ -20,6 +27,10 @@ def seconds(action):
     began = time.perf_counter()
     action()
     return time.perf_counter() - began
+
+
+def record(live, checkpoint):
+    torch.save(stored.to_plain(live.share(live.save(folder / checkpoint))), folder / "record")
 
 
 class Module(lightning.LightningModule):
@@ -53,7 +64,7 @@ def of_lightning():
     batches = lightning_data.Batches(trainer, alone, lightning_objects.rules("lightning.pytorch"))
     live = LiveState(lightning_objects.of("lightning.pytorch", trainer, module, batches), alone)
     live.note_entry()
-    return lambda: live.save(folder / "last.ckpt"), lambda: trainer.save_checkpoint(folder / "last.ckpt")
+    return lambda: record(live, "last.ckpt"), lambda: trainer.save_checkpoint(folder / "last.ckpt")
 
 
 def of_trainer():
@@ -63,7 +74,7 @@ def of_trainer():
     batches = hugging_face_data.Batches(trainer, alone, hugging_face_objects.rules())
     live = LiveState(hugging_face_objects.of(trainer, batches), alone)
     live.note_entry()
-    return lambda: live.save(folder / "checkpoint-1"), lambda: trainer._save_checkpoint(model, None)
+    return lambda: record(live, "checkpoint-1"), lambda: trainer._save_checkpoint(model, None)
 
 
 model, words, alone = transformers.GPT2LMHeadModel(transformers.GPT2Config()), torch.arange(8)[None], common.Team(0, 1)

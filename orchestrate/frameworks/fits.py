@@ -25,8 +25,8 @@ from orchestrate.runs.records import Job
 from orchestrate.training import fingerprints, metrics, notices
 from orchestrate.util import caveats, environment
 
-# The records that follow the program's own saves may take this much time, and beyond that this share of the training's.
-_FREE_S = 10
+# The records that follow the program's own saves may take this much CPU time, and then this share of the training's.
+_FREE_S = 2
 _SHARE = 0.02
 _SPARE_BYTES = 300 << 20  # Such a record may be so much larger than the checkpoint that it follows.
 
@@ -69,6 +69,7 @@ class Fit:
         self._curve = 0
         self._began = time.monotonic()
         self._recording_s = 0.0
+        self._computing_s = 0.0
 
     @property
     def is_same_code(self) -> bool:
@@ -125,9 +126,10 @@ class Fit:
 
     def record_periodic(self, step: int, checkpoint: Path, capture: Callable[[], dict[str, Any]]) -> None:
         """Make one of the program's own checkpoints fit for an exact resume, where that costs little."""
-        began = time.monotonic()
+        began, began_computing = time.monotonic(), time.thread_time()
+        has_time = self._computing_s < _FREE_S or self._recording_s < _SHARE * (began - self._began)
         plan = None
-        if self._team.rank == 0 and self._recording_s < _FREE_S + _SHARE * (began - self._began):
+        if self._team.rank == 0 and has_time:
             with contextlib.suppress(OSError):  # It may have gone to a server, or be removed already.
                 size = sum(file.stat().st_size for file in files_of(checkpoint))
                 plan = stops.free_name(stops.PERIODIC), size + _SPARE_BYTES, stops.signature_of(checkpoint)
@@ -142,6 +144,7 @@ class Fit:
             elif self._team.rank == 0:
                 stops.remove_rank_files(name)
         self._recording_s += time.monotonic() - began
+        self._computing_s += time.thread_time() - began_computing
 
     def _write_periodic(self, name: str, most_bytes: int, capture: Callable[[], dict[str, Any]]) -> bool:
         """The training can do without this record, so neither a full disk nor an odd object may fail it."""

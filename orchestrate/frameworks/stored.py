@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Any, TypeVar
 
-from orchestrate.training.objects.nodes import Node
 from orchestrate.training.objects.tracker import Saved
 
 T = TypeVar("T", bound=type)
 _CLASS = "orchestrate record"
-_classes: dict[str, type] = {"Node": Node, "Saved": Saved}
+_classes: dict[str, type] = {}
 
 
 def record(kind: T) -> T:
@@ -18,8 +17,8 @@ def record(kind: T) -> T:
 
 
 def to_plain(value: Any) -> Any:
-    if type(value) is Node:  # Its fields are plain already, and there are thousands.
-        return {_CLASS: "Node", **vars(value)}
+    if type(value) is Saved:
+        return {_CLASS: "Saved", **value.plain()}
     if type(value) in _classes.values():
         fields = {each.name: to_plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
         return {_CLASS: type(value).__name__, **fields}
@@ -35,7 +34,7 @@ def from_plain(value: Any) -> Any:
         return [from_plain(item) for item in value]
     if type(value) is not dict:
         return value
-    if value.get(_CLASS) == "Node":
-        return Node(**{key: item for key, item in value.items() if key != _CLASS})
+    if value.get(_CLASS) == "Saved":
+        return Saved.from_plain(value)
     fields = {key: from_plain(item) for key, item in value.items() if key != _CLASS}
     return _classes[value[_CLASS]](**fields) if _CLASS in value else fields

@@ -1,14 +1,11 @@
 """What the dataset of an `orchestrate.loader` keeps in itself, such as a generator or a counter, in a checkpoint."""
 
-import marshal
 from typing import Any
 
-import torch
 from torch.utils.data import IterableDataset
 
 from orchestrate.training import early_exits
 from orchestrate.training.objects import nodes
-from orchestrate.training.objects.nodes import Node
 from orchestrate.training.objects.tracker import Saved, Tracker
 from orchestrate.training.objects.walk import Root, Rules, attributes_of
 
@@ -25,15 +22,10 @@ class DatasetState:
         return self._tracker.tensors_at_entry
 
     def save(self) -> dict[str, Any]:
-        """Return it in types that `weights_only` can load."""
-        saved = self._tracker.save().copied()
-        described = marshal.dumps({path: vars(node) for path, node in saved.nodes.items()}, 2)
-        return {"nodes": torch.frombuffer(bytearray(described), dtype=torch.uint8), "tensors": saved.tensors}
+        return self._tracker.save().copied().plain()
 
     def restore(self, state: dict[str, Any]) -> None:
-        described = marshal.loads(state["nodes"].numpy().tobytes())
-        saved = Saved({path: Node(**fields) for path, fields in described.items()}, state["tensors"])
-        if differing := self._tracker.restore(saved):
+        if differing := self._tracker.restore(Saved.from_plain(state)):
             early_exits.differs(f"{differing[0]} could not be restored")
 
 

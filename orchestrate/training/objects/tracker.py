@@ -30,6 +30,16 @@ class Saved:
     nodes: dict[str, Node]
     tensors: dict[str, torch.Tensor]  # By their checksums. An array is held as its bytes.
 
+    def plain(self) -> dict[str, Any]:
+        """Return it in types that `weights_only` can load. torch would be slow to pickle thousands of nodes."""
+        described = marshal.dumps({path: vars(node) for path, node in self.nodes.items()}, 2)
+        return {"nodes": torch.frombuffer(bytearray(described), dtype=torch.uint8), "tensors": self.tensors}
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "Saved":
+        described = marshal.loads(plain["nodes"].numpy().tobytes())
+        return cls({path: Node(**fields) for path, fields in described.items()}, plain["tensors"])
+
     def copied(self) -> "Saved":
         return Saved(self.nodes, {checksum: each.to("cpu", copy=True) for checksum, each in self.tensors.items()})
 

@@ -121,7 +121,7 @@ class Walk:
             self._add_variables(value, node.scope)
             if kind is not types.FunctionType or not hasattr(value, "__wrapped__"):  # A wrapper has another's name.
                 _set(node, nodes.NAME, nodes.name_of(value))
-        elif issubclass(kind, numpy.number | numpy.bool_):
+        elif issubclass(kind, numpy.number | numpy.bool_) and type(value.item()) in (int, float, complex, bool):
             _set(node, nodes.VALUE, (value.item(), value.dtype.str))
         elif kind is bool or kind in _LEAVES:
             if not is_a_clocks(path, value):
