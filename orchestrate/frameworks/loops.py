@@ -7,6 +7,7 @@ import numbers
 import os
 import re
 import sys
+import traceback
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -22,14 +23,15 @@ Loop = dict[str, Any]  # The plain values of its variables in this turn. A `whil
 
 
 def around_the_call() -> list[Loop]:
-    """Return the loops from the program's first frame on. Those of a library that calls the program back count too."""
-    frames = identity.program_frames()
+    """Return the loops from the program's first frame on, its own and those of the libraries in between."""
+    programs = identity.program_frames()
     found: list[Loop] = []
-    frame = frames[0] if frames else None
-    while frame is not None:
-        for names in _loops_at(frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno):
-            found.append(_values(frame, names) if frame in frames else {})
-        frame = None if frame is frames[-1] else frame.f_back
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if not frame.f_globals.get("__name__", "").startswith("orchestrate."):
+            for names in _loops_at(frame.f_code.co_filename, frame.f_code.co_name, line):
+                found.append(_values(frame, names) if frame in programs else {})
+        if not programs or frame is programs[-1]:
+            break
     return found
 
 

@@ -5,18 +5,24 @@ the layout decides the order of each sum, so the first resumed step would round 
 """
 
 import gc
+import weakref
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+
+_wrappers: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
+_orders: "weakref.WeakKeyDictionary[DistributedDataParallel, list[int]]" = weakref.WeakKeyDictionary()
 
 
 def wrapper_of(model: Any) -> DistributedDataParallel | None:
     """Return the DDP around a model, where its layout matters."""
     if not (torch.distributed.is_initialized() and torch.distributed.get_world_size() > 2):
         return None
-    wrappers = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
-    return next((each for each in wrappers if getattr(each, "module", None) is model), None)
+    if not any(each.module is model for each in _wrappers):
+        found = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+        _wrappers.update(each for each in found if hasattr(each, "reducer"))
+    return next((each for each in _wrappers if each.module is model), None)
 
 
 def order(ddp: Any) -> list[int]:
@@ -29,9 +35,11 @@ def order(ddp: Any) -> list[int]:
         ddp._has_rebuilt_buckets = True
     if not ddp._has_rebuilt_buckets:
         return []
-    positions = {parameter.data_ptr(): index for index, parameter in enumerate(ddp.parameters())}
-    buckets = ddp.reducer._get_zeros_like_grad_buckets()
-    return [positions[parameter.data_ptr()] for bucket in buckets for parameter in bucket.parameters()]
+    if ddp not in _orders:  # Asking takes as much memory as the gradients do, and the answer no longer changes.
+        positions = {parameter.data_ptr(): index for index, parameter in enumerate(ddp.parameters())}
+        buckets = ddp.reducer._get_zeros_like_grad_buckets()
+        _orders[ddp] = [positions[parameter.data_ptr()] for bucket in buckets for parameter in bucket.parameters()]
+    return _orders[ddp]
 
 
 def restore(ddp: Any, positions: list[int]) -> None:

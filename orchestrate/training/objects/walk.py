@@ -44,7 +44,9 @@ _WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "torch._dynamo.", "deep
 _OF_A_MODULE = {"_parameters", "_buffers", "_modules", "training"}
 _OF_AN_OPTIMIZER = {"param_groups", "state", "optim"}
 _OF_THE_PROCESS = re.compile(r"__.*|_.*hooks.*|_is_full_backward_hook|_*(.*_)?(pid|port|fd)")
-_OF_A_CLOCK = re.compile(r"(?i)time|start|beg[aiu]n|last|prev|deadline|clock|(^|_)(t\d?|tic|toc|now)($|_)")
+_OF_A_CLOCK = re.compile(
+    r"(?i)time(?!_?step)|start|beg[aiu]n|deadline|clock|(^|_)(t\d|tic|toc|tick|now)($|_)|last_(save|log|check|print)$"
+)
 _DAY_S = 86_400
 _LEAVES = (int, float, complex, bytes, type(None))
 _INERT = (
@@ -364,16 +366,18 @@ def is_a_clocks(path: str, value: Any) -> bool:
     """Return whether it is a reading of a clock, which means nothing in another attempt. A duration does."""
     if type(value) is not float:
         return False
-    if abs(value - time.time()) < 90 * _DAY_S:
+    now = time.time()
+    if _began() <= value <= now:
         return True
-    is_recent = _began() <= value <= time.monotonic()
-    return is_recent and bool(_OF_A_CLOCK.search(".".join(path.split(".")[-2:])))
+    is_monotonic = 0 <= time.monotonic() - value <= now - _began()
+    is_near = abs(value - now) < 90 * _DAY_S
+    return (is_monotonic or is_near) and bool(_OF_A_CLOCK.search(".".join(path.split(".")[-2:])))
 
 
 @functools.cache
 def _began() -> float:
-    """Return what the monotonic clock showed when this process began."""
-    return time.monotonic() - (time.time() - psutil.Process().create_time()) - 2
+    """Return when this process began. The kernel's figure is good to a second or two."""
+    return psutil.Process().create_time() - 2
 
 
 def _position(iterator: Any) -> tuple[str, bytes | None]:
