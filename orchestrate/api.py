@@ -266,8 +266,10 @@ class Run:
         cleaning.remove(paths)
         return paths
 
-    def best(self, metric: str, mode: str = "max", at: str | None = None) -> Job:
+    def best(self, metric: str, mode: str | None = None, at: str | None = None) -> Job:
         """Return the job with the best value of a metric, or of `result`. Completed jobs go before others."""
+        if mode is None:
+            mode = paper.aim_by_name(metric) or "max"
         if mode not in ("max", "min"):
             raise Refused(f"mode is {mode!r}. Set it to max or min.")
         ranked = report.sort(report.rows(copies.refresh(self._folder), at), metric, descending=mode == "max")

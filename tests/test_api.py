@@ -32,7 +32,8 @@ def test_a_sweep_is_launched_read_and_resumed(here):
     assert (first.state, first.result, first.metrics["accuracy"]) == ("completed", {"loss": 0.999}, 0.002)
     assert (first.config["same"], first.config.home, first.dir) == (0.001, "${oc.env:HOME}", run.dir / "0")
     assert (last.failure.kind, last.failure["rank"], first.failure) == ("exception", 0, None)
-    assert (run.best("accuracy").number, run.best("loss", mode="min").number) == (1, 1)
+    assert (run.best("accuracy").number, run.best("loss").number) == (1, 1)
+    assert run.best("loss", mode="max").number != 1
 
     table, history = pandas.DataFrame(run.table()), pandas.DataFrame(run.metrics())
     assert table["lr"].tolist() == [0.001, 0.5, 2] and table["flag"].dtype == bool and table["metric.lr"].sum() == 0

@@ -129,3 +129,22 @@ def test_a_search_of_the_second_release_is_joined_resumed_grown_and_cleaned_afte
     assert "job 0 skipped" in project.python("launch.py", "-l", "--into", "old", f"{jobs[0]['overrides'][0]},7").err
     project.run("clean", "old", "--yes")
     assert [len(list(project.path.glob(f"old/{job}/checkpoints/*"))) for job in range(3)] == [2] * 3
+
+
+@pytest.mark.slow
+def test_a_run_that_stored_a_path_in_its_snapshot_resumes_with_its_data_and_its_code(project, tmp_path_factory):
+    """That release gave a job a `__file__` in the snapshot. It is not installed here, so today's helpers resume."""
+    old = checkout("6a3dd21", tmp_path_factory.mktemp("release"))
+    project.write("data/x.bin", "data")
+    text = """
+        import os, pathlib, sys
+        stored = pathlib.Path(sys.argv[1], "path")
+        if not stored.exists():
+            sys.exit(stored.write_text(os.path.dirname(__file__) + "/data/x.bin"))
+        print("old", open(stored.read_text()).read(), open("data/x.bin").read())
+    """
+    launch = ["-l", "--script", project.write("train.py", text), "hydra.launcher.snapshot=true"]
+    project.python(old / "launch.py", *launch, "--", "${job_dir}", code=1)
+    project.write("train.py", "print('NEW')")
+    assert project.run("resume").out == "[rank 0] old data data\n"
+    assert not [path for path in (project.path / "outputs").rglob("*") if path.is_symlink()]

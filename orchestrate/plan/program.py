@@ -14,6 +14,7 @@ from hydra.types import HydraContext
 from orchestrate.hydra import config_classes, hydra_hooks
 from orchestrate.plan import provenance
 from orchestrate.plan.snapshot import Again, Snapshot, Wanted
+from orchestrate.rank import shadows
 from orchestrate.rank.program import task_name
 from orchestrate.runs import files, packages
 from orchestrate.runs.folder import LaunchFolder, RunFolder
@@ -83,6 +84,9 @@ def _record(run: RunFolder, program: Program, code: Snapshot | Again | None, run
     earlier = [*latest, *(each.kept for each in latest)]
     number, snapshot = run.new_launch(), {}
     launch = run.launch(number)
+    if isinstance(code, Snapshot):
+        sources = (path for contents in code.roots.values() for path in (*contents.copied, *contents.withheld))
+        program = dataclasses.replace(program, namesakes=shadows.namesakes_among(set(sources)))
     try:
         if code and runs_from_code:
             snapshot = code.write(launch, earlier)

@@ -18,10 +18,12 @@ _ALWAYS_RECORDED = (".py", ".yaml", ".yml", ".gin", ".sh", ".pyx", ".c", ".cpp",
 
 
 def of_todays_code(program: Program, max_mb: float, wanted: snapshot.Wanted) -> dict[str, str]:
-    """Return the checksums that a snapshot would have. Of a project that is too large, only the program counts."""
+    """Return the checksums that a snapshot would have. Where none can be taken, only the program counts."""
     with contextlib.suppress(Refused, OSError):
         found = {}
-        for index, (root, contents) in enumerate(snapshot.survey(program, max_mb, wanted).roots.items()):
+        for index, (root, contents) in enumerate(
+            snapshot.survey(program, max_mb, wanted, must_fit=False).roots.items()
+        ):
             for path in contents.copied:
                 found[_name(index, root.name, path.relative_to(root))] = _checksum(files.read_unnoticed(path))
             for path in filter(_counts_although_withheld, contents.withheld):

@@ -34,6 +34,19 @@ def from_environment(config: DictConfig) -> list[str]:
     return [name for name, value in raw.items() if _references(value, values) & {"oc.env", "env"}]
 
 
+def written_from_environment(config: DictConfig) -> str | None:
+    """Return a key through which a value from the environment, and so perhaps a secret, gets into a run's files."""
+    if OmegaConf.to_container(config.hydra.job)["env_copy"]:  # type: ignore[call-overload, index]
+        return "hydra.job.env_copy"
+    launcher: Any = OmegaConf.to_container(config.hydra.launcher)
+    for key in ("setup", "notify", "wrapper", "srun_args"):
+        if "${" in str(launcher.get(key)):
+            values: Any = OmegaConf.to_container(config)
+            if _references(launcher[key], values) & {"oc.env", "env"}:
+                return f"hydra.launcher.{key}"
+    return None
+
+
 def _references(start: Any, values: dict[str, Any]) -> set[str]:
     """Return every key that the interpolations in `start` may lead to."""
     found: set[str] = set()

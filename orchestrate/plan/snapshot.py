@@ -10,11 +10,11 @@ import shutil
 import urllib.parse
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrate.plan import needs, privacy, sources
-from orchestrate.rank.view.snapshot import WITHHELD, stamp
+from orchestrate.rank.view.snapshot import CODE, WITHHELD, stamp
 from orchestrate.runs import files, find
 from orchestrate.runs.folder import LaunchFolder, real
 from orchestrate.runs.records import Program
@@ -109,8 +109,11 @@ def _store(source: Path, mode: int, name: str, launch: LaunchFolder, earlier: Se
     os.utime(copy, ns=(modified, modified))
 
 
-def survey(program: Program, max_mb: float, wanted: Wanted) -> Snapshot:
-    """The program's project must fit. Other source on the path, and the `wanted` folders, are taken if they do."""
+def survey(program: Program, max_mb: float, wanted: Wanted, must_fit: bool = True) -> Snapshot:
+    """Look at the program's project, other source on the path, and the `wanted` folders.
+
+    A folder that is too large has only markers, unless it is the project and that `must_fit`.
+    """
     is_found_from_cwd = program.kind in ("module", "function") or program.runner
     project = sources.project_of(Path(program.cwd if is_found_from_cwd else os.path.dirname(program.target)))
     extra = [*map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))]
@@ -123,14 +126,19 @@ def survey(program: Program, max_mb: float, wanted: Wanted) -> Snapshot:
     also = {*map(Path, wanted.files), *filter(_is_config_among_few_files, named), Path(program.target)}
     found, notes = {}, []
     for root in roots:
+        contents = found[root] = contents_of(root, also, named, [*program.argv, *wanted.words])
         try:
-            found[root] = contents_of(root, max_mb, also, named, [*program.argv, *wanted.words])
+            require_within_limits(root, contents.copied, max_mb)
         except Refused:
-            if root == project:
+            if root == project and must_fit:
                 raise
-            notes.append(f"warning: {root} is too large for the snapshot, so jobs will import it as it then is")
-            continue
-        linked = [each for each in map(real, found[root].linked_folders) if not sources.is_installed(each)]
+            notes.append(f"{root} is too large to copy, so a job fails if code that it needs changes there")
+            code = {path for path in (*contents.copied, *contents.withheld) if path.name.endswith(CODE)}
+            found[root] = replace(contents, copied={}, withheld=code)
+            if len(code) > MAX_ENTRIES:
+                notes[-1] = f"warning: {root} has over {MAX_ENTRIES:,} source files, so jobs use it as it then is"
+                del found[root]
+        linked = [each for each in map(real, contents.linked_folders) if not sources.is_installed(each)]
         roots += [each for each in linked if not any(each.is_relative_to(real(known)) for known in roots)]
     return Snapshot(found, notes)
 
@@ -157,15 +165,9 @@ def _editable_installs(sys_path: list[str]) -> Iterator[Path]:
             yield Path(urllib.parse.unquote(urllib.parse.urlparse(origin["url"]).path))
 
 
-def contents_of(
-    root: Path, max_mb: float, also: Collection[Path], named: Collection[Path], words: Sequence[str]
-) -> Contents:
+def contents_of(root: Path, also: Collection[Path], named: Collection[Path], words: Sequence[str]) -> Contents:
     """The files in `also` are copied whatever they are, and those that are `named` if they are sources."""
-    paths: list[Path] = []
-    for path in sources.under(root, also):
-        paths.append(path)
-        if len(paths) > 10 * MAX_ENTRIES:  # Even if git should ignore most of them, we cannot look on for ever.
-            break
+    paths = list(sources.under(root, also))
     linked_folders = [path for path in paths if path.is_dir()]
     modes = privacy.modes(root, set(paths).difference(linked_folders))
     private = privacy.private(modes)
@@ -176,11 +178,10 @@ def contents_of(
     withheld -= needs.composed(withheld, modes.keys() - withheld, words)
     withheld |= {path for path in modes if sources.is_compiled(path)}
     copied = {path: mode for path, mode in sorted(modes.items()) if path not in withheld}
-    _require_within_limits(root, paths if len(paths) > 10 * MAX_ENTRIES else copied, max_mb)
     return Contents(copied, withheld, private - withheld, linked_folders)
 
 
-def _require_within_limits(root: Path, paths: Collection[Path], max_mb: float) -> None:
+def require_within_limits(root: Path, paths: Collection[Path], max_mb: float) -> None:
     if len(paths) > MAX_ENTRIES:
         counts = Counter(path.relative_to(root).parts[0] for path in paths)
         raise _too_large(root, f"{MAX_ENTRIES:,} files", counts, "")

@@ -29,6 +29,7 @@ def prepare(program: Program) -> None:
     """Give the interpreter the path, the arguments and the empty `__main__` with which the program expects to begin."""
     sys.path[:] = program.sys_path
     shadows.forget(sys.path)
+    shadows.hide(program.namesakes)
     starting.pass_on()
     sys.argv = ["-m" if program.is_module else program.target, *program.argv]
     main = sys.modules["__main__"] = types.ModuleType("__main__")

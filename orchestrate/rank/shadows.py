@@ -4,8 +4,10 @@ import contextlib
 import itertools
 import os
 import sys
-from collections.abc import Iterable
-from importlib.machinery import PathFinder
+from collections.abc import Collection, Iterable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
 
 from orchestrate.util import stacks
 
@@ -36,6 +38,43 @@ def forget(search_path: list[str]) -> None:
     for name in list(sys.modules):
         if name.partition(".")[0] in shadowed:
             del sys.modules[name]
+
+
+def namesakes_among(sources: Collection[Path]) -> list[str]:
+    """Return the modules of Python's library that these files would shadow, were their folders put on the path."""
+    modules = [path.parent if path.name == "__init__.py" else path for path in sources if path.suffix == ".py"]
+    names = {path.stem for path in modules if path.with_name("__init__.py") not in sources}
+    return sorted(names & sys.stdlib_module_names)
+
+
+def hide(names: Collection[str]) -> None:
+    """Keep these modules out of sight, as the program may put a folder with its own on the path before it asks."""
+    for name in loaded_by_us().intersection(names):
+        spec = sys.modules[name].__spec__
+        if spec and spec.has_location:
+            sys.meta_path.insert(0, _Hidden(spec))
+
+
+class _Hidden:
+    """Gives the module back if the path still leads to it when it is imported. A second copy would have no state."""
+
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        names = [name for name in sys.modules if name.partition(".")[0] == spec.name]
+        self._modules = {name: sys.modules.pop(name) for name in names}
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        found = PathFinder.find_spec(name) if name == self._spec.name and self._modules else None
+        if found is None or found.origin != self._spec.origin:
+            return None
+        return ModuleSpec(name, self, origin=found.origin)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Leave that to Python. `exec_module` replaces what it makes."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules.update(self._modules)
+        self._modules = {}
 
 
 def _names_in_own_folders(search_path: list[str]) -> Iterable[str]:

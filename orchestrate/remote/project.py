@@ -59,7 +59,8 @@ class Project:
         if not shutil.which("git") and any((self.root / sign).exists() for sign in (".git", ".gitignore")):
             raise Refused("only git can tell which files are ignored, and must not be sent. Install it.")
         also = {self.root / name for name in named if (self.root / name).is_file()}
-        contents = snapshot.contents_of(self.root, max_mb, also, needs.files_in(words, os.getcwd()), words)
+        contents = snapshot.contents_of(self.root, also, needs.files_in(words, os.getcwd()), words)
+        snapshot.require_within_limits(self.root, contents.copied, max_mb)
         modes = contents.copied | privacy.modes(self.root, also)
         clones = [folder for folder in {f for path in modes for f in path.parents} if self._is_a_clone(folder)]
         ignored = privacy.ignored(self.root, clones)  # Within itself, such a clone ignores nothing.

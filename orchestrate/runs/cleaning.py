@@ -74,7 +74,9 @@ def _intermediate(folder: Path, job_dir: Path) -> dict[Path, checkpoint_files.He
         best = checkpoint_files.header(path := folder / checkpoint_files.BEST)
         if not (best and best.best is not None and best.best >= score and checkpoint_files.is_intact(path)):
             return {}  # One of the others may be the only good copy of the best.
-    return {path: said for path, said in steps.items() if path.suffix != ".pt" or said.step < steps[last].step}
+    finite = checkpoint_files.last_finite(steps)  # A training that has diverged can go back to it.
+    outdated = {path: said for path, said in steps.items() if path.suffix != ".pt" or said.step < steps[last].step}
+    return {path: said for path, said in outdated.items() if path != finite}
 
 
 def remove(paths: Iterable[Path]) -> None:

@@ -109,6 +109,7 @@ class Program:
     snapshot: dict[str, str] = field(default_factory=dict)  # Each folder that was copied has its copy's name.
     arguments: list[str] = field(default_factory=list)  # A Hydra program parses these itself. `argv` begins with them.
     real_target: str = ""  # The links in the target's path led to this file when it was launched.
+    namesakes: list[str] = field(default_factory=list)  # The project has modules named like these of Python's own.
     is_resumption: bool = False  # `resume` has recorded it again, with that day's code.
 
     @property

@@ -25,7 +25,8 @@ def chosen(request: Request) -> tuple[list[Parent], list[str]]:
     run, notes = RunFolder(str(request.each)), []
     name, aim = report.name_and_aim(request.by or "")
     if aim is None and paper.aim_by_name(name) == "min":
-        notes.append(f"warning: --by {name} keeps the highest values. For the lowest, write --by {name}:min")
+        aim = "min"
+        notes.append(f"--by {name} keeps the lowest values. For the highest, write --by {name}:max")
     if request.awaited:
         return [stand_in(run)], notes
     every = report.rows(run)

@@ -16,7 +16,7 @@ from orchestrate.backends.protocol import Backend, Submission
 from orchestrate.console import dry_run
 from orchestrate.console.screen import Screen
 from orchestrate.hydra import hydra_hooks
-from orchestrate.plan import arrival, claim, lineage, program, snapshot, stages
+from orchestrate.plan import arrival, claim, lineage, program, scripts, snapshot, stages
 from orchestrate.plan.jobs import Numbering, Planned, Planner, Source
 from orchestrate.plan.request import Request
 from orchestrate.rank.program import task_name
@@ -222,6 +222,8 @@ class Intake:
         else:
             code = self._todays_code(job, is_for_later)
         number = program.record(self.run, found, code, is_for_later, hydra.context, hydra.task_function)
+        if key := scripts.written_from_environment(self._config):
+            self._keep_private(f"{key} puts values from your environment into the run's files")
         named = [path for path in (self._request.after, self._request.each) if path]
         relatives.note(self.run, [*map(RunFolder, named), *(find.job_in(job)[0] for job in self._request.from_jobs)])
         find.remember(self.run)
@@ -249,7 +251,7 @@ class Intake:
         if job.settings.snapshot is False:
             return None
         try:
-            code = snapshot.survey(self.source.program, job.settings.snapshot_max_mb, self._wanted())
+            code = snapshot.survey(self.source.program, job.settings.snapshot_max_mb, self._wanted(), is_for_later)
         except (Refused, OSError) as error:
             if not is_for_later:
                 return None
@@ -257,12 +259,13 @@ class Intake:
                 raise Refused(f"{error.filename} was removed while the code was being copied. Launch again.") from None
             raise
         self.say(code.notes if is_for_later else [])
-        self._keep_private([path for contents in code.roots.values() for path in sorted(contents.private)])
+        for path in (path for contents in code.roots.values() for path in sorted(contents.private)):
+            if path.suffix in (".yaml", ".yml", ".txt"):  # It gets into the composed config, and so into Hydra's files.
+                self._keep_private(f"only you can read {shown(path)}")
         return code
 
-    def _keep_private(self, needed: list[Path]) -> None:
-        """What a private config holds gets into the composed config, and from there into Hydra's files and the logs."""
-        configs = [path for path in needed if path.suffix in (".yaml", ".yml", ".txt")]
-        if configs and self._config.hydra.sweep.get("mode") is None and self.run.path.stat().st_mode & 0o077:
+    def _keep_private(self, reason: str) -> None:
+        """Close the run's folder to others, unless its permissions were asked for."""
+        if self._config.hydra.sweep.get("mode") is None and self.run.path.stat().st_mode & 0o077:
             self.run.path.chmod(0o700)
-            self.say([f"only you can read {shown(configs[0])}, so only you can read {self.run}"])
+            self.say([f"{reason}, so only you can read {self.run}. hydra.sweep.mode=755 opens it"])

@@ -117,7 +117,9 @@ def _launch_for(run: RunFolder, job: Job, current_code: bool) -> int | None:
     if job.settings.snapshot is False:
         return None
     try:
-        code = snapshot.survey(found, job.settings.snapshot_max_mb, snapshot.Wanted(job.overrides))
+        code = snapshot.survey(
+            found, job.settings.snapshot_max_mb, snapshot.Wanted(job.overrides), bool(found.snapshot)
+        )
     except (Refused, OSError):
         if found.snapshot:
             raise

@@ -58,9 +58,18 @@ def test_a_hydra_program_takes_its_own_flags_after_two_dashes(project):
     assert [job["result"] for job in project.jobs()] == [["a b=c", True, 1], ["a b=c", True, 2]]
 
 
-def test_a_module_that_is_shadowed_too_late_is_named(project):
-    project.write("lib/json.py", "")
-    script = project.write("train.py", "import sys\nsys.path.insert(0, 'lib')\nimport json")
+@pytest.mark.parametrize("folder", ["lib", "elsewhere"])
+def test_a_module_of_the_project_is_imported_although_we_have_loaded_its_namesake(project, folder):
+    project.write("lib/queue.py", "")
+    text = f"import sys\nsys.path.insert(0, '{folder}')\nimport queue\nprint(queue.__file__)"
+    script = project.write("train.py", text)
+    assert project.run("-l", "--script", script).out == f"[rank 0] {project.python(script).out}"
+
+
+def test_a_module_outside_the_project_that_is_shadowed_too_late_is_named(project, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/json.py").touch()
+    script = project.write("train.py", "import sys\nsys.path.insert(0, '../lib')\nimport json")
     assert "lib/json.py on its path" in project.run("-l", "--script", script).err
 
 

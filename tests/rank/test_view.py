@@ -37,7 +37,7 @@ BEFORE = {
     "ignored.py": "V = 'old'",
     "isolated.py": "print('old')",
     "generated.yaml": "old",
-    "rewritten.yaml": "old",
+    "rewritten.yaml": "as launched",
 }
 DELETED = ["gone/__init__.py", "gone/part.py", "gone.sh", "conf/a.yaml"]
 SEES_OLD = {
@@ -50,6 +50,7 @@ SEES_OLD = {
     "spawned worker": "python spawns.py",
     "runpy": """python -c 'import runpy; print(runpy.run_path("model.py")["V"])'""",
     "copied": """python -c 'import shutil, sys; print(open(shutil.copy("params.yaml", sys.argv[1])).read())' "$2" """,
+    "copied tree": """python -c 'import shutil, sys; shutil.copytree("conf", sys.argv[1] + "/c")' "$2"\ncat "$2"/c/*""",
     "descriptor": """python -c 'import os; print(os.read(os.open("params.yaml", 0), 9).decode())'""",
     "walk": """python -c 'import os; print(*(open(f"{t}/{n}").read() for t, _, ns in os.walk("conf") for n in ns))'""",
     "folder of JSON": """python -c 'print(open("hparams/a.json").read())'""",
@@ -59,12 +60,13 @@ SEES_OLD = {
 }
 SEES_ITS_OWN = {
     "redirected": """echo own > generated.yaml\npython -c 'print(open("generated.yaml").read())'""",
-    "by sed": """F=rewritten.yaml\nsed -i s/NEW/own/ "$F"\npython -c 'print(open("rewritten.yaml").read())'""",
+    "by sed": """F=rewritten.yaml\nsed -i s/as.launched/own/ "$F"\npython -c 'print(open("rewritten.yaml").read())'""",
     "new module": """python -c 'open("made.py", "w").write("V = \\"own\\"")'\npython -c 'import made; print(made.V)'""",
 }
 FAILS = {
     "source": (". ./env.sh\necho $V", "env.sh"),
     "optional source": ("[ -f gone.sh ] && . ./gone.sh\necho $V", "gone.sh"),
+    "edited by sed": ("sed -i s/x/y/ params.yaml", "params.yaml"),
     "inner script": ("sh inner.sh", "inner.sh"),
     "computed name": ("cat $(echo elbat | rev).$(echo gfc | rev)", "table.cfg"),
     "isolated": ("python -I isolated.py", "isolated.py"),
@@ -209,3 +211,54 @@ def test_a_python_of_the_job_keeps_its_own_sitecustomize(project):
     project.write("site/sitecustomize.py", "import builtins\nbuiltins.MARK = 'customized'")
     write_script(project, "run.sh", f"PYTHONPATH=site {PYTHON} -c 'import sys; print(MARK, sys.path[1])'")
     assert project.run("-l", "--exec", "./run.sh").out == f"[rank 0] customized {project.path}/site\n"
+
+
+@pytest.mark.parametrize("way", ["--script", "--exec"])
+def test_a_job_may_ask_git_about_a_project_that_has_changed(project, way):
+    project.write("notes.yaml", "old")
+    project.write("train.py", GATE + "import subprocess\nsubprocess.run(['git', 'diff'])")
+    write_script(project, "run.sh", f"{PYTHON} train.py\ngit status --short")
+    for words in (["init"], ["add", "notes.yaml"]):
+        project.spawn("git", *words).ends()
+    project.run("-l", "--detach", way, "train.py" if way == "--script" else "./run.sh")
+    project.write("notes.yaml", "NEW")
+    project.write("go", "")
+    assert "+NEW" in project.run("logs", "-f").out
+
+
+def test_compiled_code_may_save_over_the_last_runs_model_and_load_it(project):
+    text = """
+        import ctypes, sys
+        libc, path = ctypes.CDLL(None), sys.argv[1].encode()
+        libc.write(libc.open(path, 0o1001), b"own", 3)
+        libc.read(libc.open(path, 0), buffer := ctypes.create_string_buffer(9), 9)
+        print(buffer.value.decode(), flush=True)
+    """
+    project.write("model.json", "before")
+    assert project.run("-l", "--script", project.write("train.py", text), "--", "model.json").out == "[rank 0] own\n"
+
+
+@pytest.mark.parametrize("kind", ["too large", "another project"])
+def test_a_job_fails_for_an_edit_of_code_that_has_no_copy(project, tmp_path, kind):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/setup.py").write_text("#" * 2000)
+    (tmp_path / "other/layers.py").write_text("V = 'old'")
+    project.write("train.py", GATE + "import sys\nsys.path.append('../other')\nimport layers")
+    env = {"PYTHONPATH": str(tmp_path / "other")} if kind == "too large" else {}
+    project.run("-l", "--detach", "--script", "train.py", "hydra.launcher.snapshot_max_mb=0.001", env=env)
+    (tmp_path / "other/layers.py").write_text("V = 'NEW'")
+    project.write("go", "")
+    assert "layers.py has changed" in project.run("wait", code=1).err
+
+
+def test_a_stage_keeps_the_configs_of_its_search_path(project, tmp_path):
+    (tmp_path / "shared/db").mkdir(parents=True)
+    (tmp_path / "shared/db/a.yaml").write_text("v: old")
+    project.write("conf/config.yaml", f"defaults: [{{db: a}}]\nhydra: {{searchpath: ['file://{tmp_path}/shared']}}")
+    project.write("app.py", "import hydra\nhydra.main('conf', 'config', None)(lambda cfg: cfg.db.v)()")
+    project.run("-l", "--detach", "--script", project.write("gate.py", GATE))
+    project.run("-l", "--detach", "--after=gate", "--app", "app.py")
+    (tmp_path / "shared/db/a.yaml").write_text("v: NEW")
+    project.write("go", "")
+    project.run("wait", "app")
+    assert project.jobs("app")[0]["result"] == "old"

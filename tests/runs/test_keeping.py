@@ -40,10 +40,11 @@ def new_run(path):
     return run
 
 
-def save(folder, step, keep=9, best=None, is_best=False, is_sharded=False):
+def save(folder, step, keep=9, best=None, is_best=False, is_sharded=False, is_finite=True):
     """Commit what `Checkpoints.save` would. The shards are written by hand, as real ones need a process group."""
     content = {"format": 1, "step": step, "best": best, "random": [], "parts": {"w": torch.full([64], step)}}
     content["folder"] = checkpoint_files.DEFAULT_FOLDER
+    content["finite"] = is_finite
     content["series"] = {"train.py:1": keep}
     if is_sharded:
         content |= {"format": 2, "shards": checkpoint_files.new_shards_name(step)}
@@ -214,6 +215,13 @@ def test_what_nothing_needs_does_go(tmp_path):
     assert len(names(folder)) == 8
     clean(run)
     assert [name[:14] for name in names(folder)] == ["best.pt", *["shards-0000000"] * 2, "step-000000005"]
+
+
+def test_clean_spares_the_last_checkpoint_before_a_training_diverged(tmp_path):
+    run = new_run(tmp_path)
+    paths = [save(tmp_path / "0/checkpoints", step, is_finite=step < 3) for step in range(1, 5)]
+    clean(run)
+    assert [path.exists() for path in paths] == [False, True, False, True]
 
 
 def test_clean_spares_the_parent_of_a_job_that_has_not_completed(tmp_path):

@@ -109,6 +109,13 @@ def test_a_stage_does_not_take_another_run_for_the_one_that_it_awaits(project, s
     assert not (project.path / "started").exists()
 
 
+def test_top_keeps_the_lowest_loss(project):
+    project.write("logs.py", "import sys, orchestrate\norchestrate.log(step=0, val_loss=float(sys.argv[1]))")
+    project.run("-l", "--script", "logs.py", "+n=2,1", "--name=losses", "--", "${n}")
+    said = project.run("-l", "--dry-run", "--each=losses", "--top=1", "--by=val_loss", "--script", "child.py").err
+    assert "the best by val_loss: job 1" in said
+
+
 @pytest.mark.slow
 def test_clean_leaves_what_later_runs_still_need(project):
     saves = """

@@ -51,8 +51,7 @@ class Watch:
     def _add(self, folder: str) -> int:
         return int(_libc.inotify_add_watch(self.fd, os.fsencode(folder), _ACCESS | _CHANGES))
 
-    def since_last_call(self) -> Accesses:
-        found = Accesses()
+    def add_news_to(self, found: Accesses) -> None:
         for number, mask, name in self._events():
             folder = self._watches.get(number, "")
             if mask & _OVERFLOW:
@@ -66,7 +65,6 @@ class Watch:
                 found.changed.add(os.path.join(folder, name))
                 if mask & (_MOVED_FROM | _DELETE):
                     found.removed.add(os.path.join(folder, name))
-        return found
 
     def _events(self) -> Iterator[tuple[int, int, str]]:
         try:

@@ -11,6 +11,7 @@ import psutil
 from orchestrate.guard import family
 
 _STARTING_S = 30  # A tool such as `tee` is taken to have read its configs by then. An interpreter never is.
+_SPAWN_S = 0.2
 _INTERPRETER = re.compile(r"(ba|da|k|z|a|t?c|fi)?sh|g?make|(python|perl|ruby|node|lua|julia|R)[\d.]*")
 
 
@@ -18,6 +19,7 @@ _INTERPRETER = re.compile(r"(ba|da|k|z|a|t?c|fi)?sh|g?make|(python|perl|ruby|nod
 class Activity:
     may_have_read: bool = False
     may_have_written: bool = False
+    written_by_python: int = 0  # The processes that have a view have written so many bytes.
 
 
 @dataclass(frozen=True)
@@ -30,29 +32,30 @@ class _Counts:
 
 class OtherPrograms:
     def __init__(self) -> None:
-        self._with_view: set[int] = set()
+        self._with_view: dict[int, int] = {}  # Each process has the number of bytes that it had written.
         self._before: dict[int, _Counts] = {}
-        self._starts = 0  # So many more looks have to allow for a program that starts and ends between two of them.
-
-    @property
-    def may_be_running(self) -> bool:
-        return bool(self._before or self._starts)
+        self._members: set[int] = set()
+        self._started_at: float | None = None  # A program may start and end between two looks.
 
     def note_view(self, pid: int) -> None:
-        self._with_view.add(pid)
+        self._with_view.setdefault(pid, 0)
 
     def note_start(self) -> None:
         """A process is about to start a program."""
-        self._starts = 2
+        self._started_at = time.monotonic()
 
     def look(self) -> Activity:
         """Return what they may have done since the last look."""
+        written_by_python = self._written_by_python()
+        was_starting = self._started_at is not None
+        if not (was_starting or self._before):
+            return Activity(written_by_python=written_by_python)
+        if self._started_at is not None and time.monotonic() > self._started_at + _SPAWN_S:
+            self._started_at = None
+        earlier_members, self._members = self._members, {process.pid for process in family.members()}
         before, self._before = self._before, {}
-        has_read = has_written = self._starts > 0
-        self._starts = max(0, self._starts - 1)
-        alive = family.of_the_program()
-        self._with_view &= {process.pid for process in alive}
-        for process in alive:
+        has_read = has_written = was_starting
+        for process in family.of_the_program():
             try:
                 if self._has_view(process):
                     continue
@@ -62,17 +65,30 @@ class OtherPrograms:
                 has_written |= now.bytes_written != earlier.bytes_written
             except psutil.Error:  # It has just ended, and has counts that we may not read.
                 has_read = True
-        ended = before.keys() - self._before.keys() - self._with_view
+        begun = self._members - earlier_members - self._with_view.keys()  # A zombie's counts are nobody's yet.
+        ended = before.keys() - self._before.keys() - self._with_view.keys()
         # The counts of one that has ended are its parent's now. Those tell us nothing if the parent has a view.
         is_unaccounted = bool(ended) and (bool(self._with_view) or not self._before)
-        return Activity(has_read or bool(ended), has_written or is_unaccounted)
+        return Activity(has_read or bool(begun or ended), has_written or is_unaccounted, written_by_python)
+
+    def _written_by_python(self) -> int:
+        total = 0
+        for pid, before in list(self._with_view.items()):
+            try:
+                self._with_view[pid] = psutil.Process(pid).io_counters().write_chars
+                total += self._with_view[pid] - before
+            except psutil.AccessDenied:  # It is ending, or has made itself unreadable.
+                pass
+            except psutil.NoSuchProcess:
+                del self._with_view[pid]
+        return total
 
     def _has_view(self, process: psutil.Process) -> bool:
         """Parents are asked about before their children."""
         if process.ppid() in self._with_view and family.is_fork_of_parent(process):
-            self._with_view.add(process.pid)
+            self.note_view(process.pid)
         if process.pid in self._with_view and not _name_of(process).startswith(("python", "pypy")):
-            self._with_view.remove(process.pid)  # It has become another program.
+            del self._with_view[process.pid]  # It has become another program.
         return process.pid in self._with_view
 
 

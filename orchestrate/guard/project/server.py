@@ -21,6 +21,7 @@ from orchestrate.util.errors import Refused
 
 _LOOK_S = 0.5
 _REST_S = 0.05  # Data that lies beside the code may be read without a pause.
+_QUESTION_S = 2  # A signal handler may interrupt a question, and ask one of its own.
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -61,7 +62,7 @@ class ProjectWatch:
         self._thread.join()
         if self._failure:
             self._record_failure()
-        return sorted(self._judge.warnings)
+        return self._judge.warnings()
 
     def _serve(self) -> None:
         with socket.socket(fileno=self._listener) as listener:
@@ -90,19 +91,21 @@ class ProjectWatch:
             return list(select.select(urgent, [], [])[0])
         if ready := select.select(urgent, [], [], _REST_S)[0]:
             return list(ready)
-        timeout = _LOOK_S if self._judge.programs.may_be_running else None
-        return list(select.select([*urgent, watch.fd] if watch.fd >= 0 else urgent, [], [], timeout)[0])
+        return list(select.select([*urgent, watch.fd] if watch.fd >= 0 else urgent, [], [], _LOOK_S)[0])
 
     def _answer(self, connection: socket.socket) -> None:
-        with contextlib.suppress(ConnectionError):
-            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            pid, user, _ = _CREDENTIALS.unpack(credentials)
-            if user != os.geteuid():
-                return
-            with connection.makefile("rb") as stream:
-                question, *words = os.fsdecode(stream.read()).split(choices.SEPARATOR)
-            if words:  # Else the process was killed as it began to ask.
-                connection.sendall(self._answer_to(pid, question, words).encode(), socket.MSG_NOSIGNAL)
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        pid, user, _ = _CREDENTIALS.unpack(credentials)
+        if user != os.geteuid():
+            return
+        connection.settimeout(_QUESTION_S)
+        words: list[str] = []
+        with contextlib.suppress(OSError), connection.makefile("rb") as stream:
+            words = os.fsdecode(stream.read()).split(choices.SEPARATOR)
+        if len(words) > 1:
+            answer = self._answer_to(pid, words[0], words[1:])
+            with contextlib.suppress(OSError):  # The process has been killed.
+                connection.sendall(answer.encode(), socket.MSG_NOSIGNAL)
 
     def _answer_to(self, pid: int, question: str, words: list[str]) -> str:
         if question == choices.START:
@@ -113,6 +116,8 @@ class ProjectWatch:
             self._judge.note_command(words)
         elif question == choices.OPEN:
             self._judge.note_opened(words[0])
+        elif question == choices.IMPORT:
+            self._judge.note_import(words[0], files.modified(self._run.launch(self._job.launch).record))
         elif question == choices.WRITE:
             self._judge.note_write(words[0])
         else:

@@ -7,9 +7,11 @@ import os
 
 from .snapshot import CODE, Entry, Snapshot
 
+_LIBRARY = os.path.dirname(os.__file__) + "/"
+_TRIES = 3  # The guard hangs up on a process that is held up in the middle of its question.
 SEPARATOR = "\0"
 # What a Python process tells its guard. A path, a command line or the process's own facts follow.
-START, RUN, OPEN, WRITE = "start", "run", "open", "write"
+START, RUN, OPEN, WRITE, IMPORT = "start", "run", "open", "write", "import"
 # What it asks about a file that has changed, and the answers. If the job cannot go on, the guard ends it instead.
 LOOK, READ = "look", "read"
 PROJECT, COPY = "project", "copy"
@@ -61,6 +63,11 @@ class Choices:
         differing = {name for name in (*added, *removed) if self.to_look_at(os.path.join(folder, name))}
         return [name for name in names if name not in differing] + [name for name in removed if name in differing]
 
+    def note_import(self, path: str) -> None:
+        """The program may have put a folder on its path of which the launch knew nothing."""
+        if not (path.startswith(_LIBRARY) or "-packages/" in path or self.entry(path)):
+            self.ask(IMPORT, os.path.abspath(path))
+
     def note_write(self, path: object) -> None:
         """What a job writes, moves or removes is its output, and from then on is read from the project."""
         entry = self.entry(path)
@@ -73,17 +80,21 @@ class Choices:
 
     def ask(self, *words: str) -> str:
         """Without an answer, as on a node that the job has reached by itself, the snapshot counts."""
-        answer = b""
-        connection = _socket.socket(_socket.AF_UNIX) if self._guard else None
-        if connection:
-            try:
-                connection.settimeout(None)
-                connection.connect("\0" + self._guard)
-                connection.sendall(os.fsencode(SEPARATOR.join(words)), _socket.MSG_NOSIGNAL)
-                connection.shutdown(_socket.SHUT_WR)
-                answer = connection.recv(1 << 16, _socket.MSG_WAITALL)
-            except ConnectionError:
-                pass
-            finally:
-                connection.close()
-        return answer.decode() or COPY
+        for _ in range(_TRIES if self._guard else 0):
+            answer = self._ask_once(os.fsencode(SEPARATOR.join(words)))
+            if answer:
+                return answer.decode()
+        return COPY
+
+    def _ask_once(self, question: bytes) -> bytes:
+        connection = _socket.socket(_socket.AF_UNIX)
+        try:
+            connection.settimeout(None)
+            connection.connect("\0" + self._guard)
+            connection.sendall(question, _socket.MSG_NOSIGNAL)
+            connection.shutdown(_socket.SHUT_WR)
+            return connection.recv(100)
+        except ConnectionError:
+            return b""
+        finally:
+            connection.close()

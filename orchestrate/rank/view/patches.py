@@ -40,6 +40,7 @@ def install(choices: Choices) -> None:
         os.stat: _Replacement(os.stat, _look, choices),
         os.lstat: _Replacement(os.lstat, _look, choices),
         os.access: _Replacement(os.access, _look, choices),
+        os.listxattr: _Replacement(os.listxattr, _look, choices),  # `shutil.copy2` calls it.
         os.listdir: _Replacement(os.listdir, _listdir, choices),
         os.scandir: _Replacement(os.scandir, _scandir, choices),
     }
@@ -198,6 +199,7 @@ def _load_code_from_copies(choices: Choices) -> None:
         path = loader.get_filename(fullname)
         copy = choices.to_read(path)
         if not copy:
+            choices.note_import(path)
             return get_code(loader, fullname)
         if type(loader) is not SourceFileLoader:  # It may change the code, as a type checker's does.
             return loader.source_to_code(loader.get_data(path), path)  # type: ignore[no-any-return]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from os import listdir, readlink, stat  # These names keep the functions that the view replaces.
 from os import open as open_descriptor
+from os import readlink, scandir, stat  # These names keep the functions that the view replaces.
 
 CODE = (".py", ".yaml", ".yml")  # A snapshot has all such files of a folder, so a job must not see any other there.
 WITHHELD = ".withheld"  # A file with this ending stands for one that was not copied, and holds that one's `stamp`.
@@ -84,10 +84,10 @@ class Snapshot:
             parents_copy, siblings = self._listing(parent)
             if name in siblings:
                 copy = os.path.join(parents_copy, name)
-        try:
-            return copy, frozenset(listdir(copy) if copy else ()) - {"__pycache__"}
-        except NotADirectoryError:
+        if not copy or stamp(copy) != "folder":
             return "", frozenset()
+        with scandir(copy) as entries:  # The snapshot of an earlier release has links to the data.
+            return copy, frozenset(entry.name for entry in entries if not entry.is_symlink()) - {"__pycache__"}
 
     def _real(self, folder: str, links: int = 0) -> str:
         """Do what `os.path.realpath` does, but with one call to the file system for each new folder."""
