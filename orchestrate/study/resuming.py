@@ -114,7 +114,7 @@ def _launch_for(run: RunFolder, job: Job, current_code: bool) -> int | None:
         return job.launch
     if not current_code:
         Screen().say("this run was started at once or without a snapshot, so it resumes with today's code")
-    if job.settings.snapshot is False:
+    if job.settings.snapshot is False or launch.with_code() is None:
         return None
     try:
         code = snapshot.survey(
