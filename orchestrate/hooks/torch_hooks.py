@@ -372,38 +372,6 @@ def uncompiled(module: Any) -> Any:
     return getattr(module, "_orig_mod", module)
 
 
-def warn_of_hidden_gpus(after_import: Callable[[str, Callable[[], None]], None]) -> None:
-    """Warn where a library takes the one GPU that this rank sees for all those of its node."""
-
-    def warn(what: str) -> None:
-        print(f"warning: under gpu_visibility=own {what}. Set hydra.launcher.gpu_visibility=all", file=sys.stderr)
-
-    def watch(*arguments: Any) -> None:
-        patching.attempt("the warnings about hidden GPUs", functools.partial(replace, *arguments), "hidden_gpus")
-
-    def replace(modules: list[str], name: str, is_misled: Callable[..., bool], what: str) -> None:
-        original = getattr(sys.modules[modules[0]], name)
-
-        @functools.wraps(original)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            if is_misled(*args, **kwargs):
-                warn(what)
-            return original(*args, **kwargs)
-
-        for module in modules:
-            setattr(sys.modules[module], name, watched)
-
-    def lacks_size(group_size: int | None = None, *_: Any, **__: Any) -> bool:
-        return group_size is None
-
-    subgroups = ["torch.distributed.distributed_c10d", "torch.distributed"]
-    watch(subgroups, "new_subgroups", lacks_size, "new_subgroups() makes groups of one rank, not of one node")
-    fsdp = "torch.distributed.fsdp._init_utils"
-    shards = "FSDP's hybrid sharding takes each rank for a node, and shards nothing"
-    after_import(fsdp, lambda: watch([fsdp], "_init_intra_and_inter_node_groups", lambda *_, **__: True, shards))
-    after_import("accelerate", lambda: warn("Accelerate takes every rank for its node's local main process"))
-
-
 def default_store() -> Any:
     from torch.distributed.distributed_c10d import _get_default_store
 

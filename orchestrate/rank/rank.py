@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from orchestrate.frameworks import attach
-from orchestrate.hooks import submitit_hooks, torch_hooks
+from orchestrate.hooks import hidden_gpus, submitit_hooks, torch_hooks
 from orchestrate.rank import import_hooks, probe, program, shadows, signal_handlers, teardown, warm
 from orchestrate.rank.assignment import Assignment, exec_cold, receive
 from orchestrate.rank.recorder import Recorder, exit_status
@@ -137,7 +137,7 @@ class Rank:
         torch_hooks.install(context_for, joining)
         has_own_gpus = job.settings.gpu_visibility == "own" and self._assignment.variables[environment.OWN_GPUS]
         if has_own_gpus and job.size.tasks_per_node > 1:
-            torch_hooks.warn_of_hidden_gpus(import_hooks.after_import)
+            hidden_gpus.install(job.size.gpus_per_node, import_hooks.after_import)
 
     def _start_worker_server(self) -> None:
         if self._assignment.job.settings.start_method == "forkserver" and patching.is_on("workers"):

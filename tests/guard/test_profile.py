@@ -63,18 +63,15 @@ def test_gpu_use_is_shown_and_a_gpu_that_was_never_used_is_mentioned(project, is
     assert ("held a GPU and never used it" in launch.ends().err) != is_used
 
 
-def test_libraries_that_one_visible_gpu_would_mislead_get_a_warning(project):
+def test_libraries_that_one_visible_gpu_would_mislead_know_the_whole_node(project):
     body = """
         dist.init_process_group("gloo")
-        dist.new_subgroups(2)
-        print("sized", file=sys.stderr)
-        with contextlib.suppress(ValueError):
-            dist.new_subgroups()
         from torch.distributed.fsdp import _init_utils
-        _init_utils._init_intra_and_inter_node_groups(dist.group.WORLD, 1)
-        import accelerate
+        from accelerate import PartialState
+        hybrid = _init_utils._init_intra_and_inter_node_groups(dist.group.WORLD, 1)
+        sizes = [group.size() for group in (dist.new_subgroups(1)[0], dist.new_subgroups()[0], *hybrid)]
+        print(sizes, PartialState(cpu=True).is_local_main_process)
     """
-    app = project.app(body, "import contextlib, torch.distributed as dist")
-    said = project.run("-l", "-n2", "--app", app, "hydra.launcher.gpu_visibility=own", env=stand_in_gpus(2)).err
-    first = [line.split()[2:6] for line in said.splitlines() if line.startswith("[rank 0]")]
-    assert [words[-1] for words in first] == ["sized", "new_subgroups()", "FSDP's", "Accelerate"]
+    app = project.app(body, "import torch.distributed as dist")
+    said = project.run("-l", "-n2", "--app", app, "hydra.launcher.gpu_visibility=own", env=stand_in_gpus(2)).out
+    assert sorted(said.splitlines()) == ["[rank 0] [1, 2, 2, 1] True", "[rank 1] [1, 2, 2, 1] False"]
