@@ -106,6 +106,7 @@ class Rank:
         if patching.is_on("stacks"):
             faulthandler.enable(self._assignment.dumps)
             faulthandler.register(system.DUMP_STACK, self._assignment.dumps)
+            client.dump_stacks_to(self._assignment.dumps)
         if "PYTHONBREAKPOINT" not in os.environ:
             self._replace(sys, "breakpointhook", _no_breakpoint)
         processes.unblock_signals()

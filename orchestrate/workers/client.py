@@ -33,6 +33,12 @@ class _Server:
 
 _server: _Server | None = None
 _asking = threading.Lock()
+_stack_dumps: list[int] = []
+
+
+def dump_stacks_to(descriptor: int) -> None:
+    """The guard reads the stacks of all workers here. A server that is no fork has to be told."""
+    _stack_dumps[:] = [descriptor]
 
 
 def start_if_clean() -> None:
@@ -61,7 +67,8 @@ def start_unless_running() -> None:
     if _server:
         return
     ours, theirs = _connections()
-    subprocess.run(processes.engine_command("workers", theirs.fileno()), pass_fds=[theirs.fileno()], check=False)
+    descriptors = [theirs.fileno(), *_stack_dumps]
+    subprocess.run(processes.engine_command("workers", *descriptors), pass_fds=descriptors, check=False)
     system.close_ours(theirs)
     users = {module.__name__ for module in stacks.users_modules()} - {"__main__"}
     modules = {name: module for name, module in list(sys.modules.items()) if name not in users}

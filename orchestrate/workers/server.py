@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import faulthandler
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -35,13 +36,17 @@ class Start:
     confirm: bool
 
 
-def main(descriptor: str) -> int:
+def main(descriptor: str, stack_dumps: str = "") -> int:
     """Serve as a new interpreter. The rank waits for this process, so a detached one does the work."""
 
     def serve_anew() -> None:
         sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
         vars(sys.modules["__main__"]).update(__builtins__=builtins)
         connection = Connection(system.move_aside(int(descriptor)))
+        if stack_dumps:
+            dumps = system.move_aside(int(stack_dumps))
+            faulthandler.enable(dumps)
+            faulthandler.register(system.DUMP_STACK, dumps)
         take_leave_of_rank()
         serve(connection, {})
 

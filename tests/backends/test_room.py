@@ -69,3 +69,10 @@ def test_a_dry_run_shows_the_allocations(project):
     said = project.run("-g", "--dry-run", "--app", project.app("pass"), "+gpus=1,0", "+n=range(9)", *keys).out
     assert said.count("2 allocation(s) for 9 job(s)") == said.count("--ntasks-per-node=4") == 2
     assert "4 task(s) and 4 GPU(s), for 60 min" in said and "4 task(s) and 0 GPU(s)" in said
+
+
+@pytest.mark.parametrize(("limit", "minutes"), [("timeout_min: 60", 120), ("", 60)])
+def test_a_limit_in_a_yaml_file_is_the_jobs_own_even_if_it_equals_the_default(project, limit, minutes):
+    project.write("mine/site/packed.yaml", f"pack: 2\n{limit}")
+    launch = ["-g", "--dry-run", "-cd", "mine", "site=packed", "seed=0,1"]
+    assert f"for {minutes} min" in project.run(*launch).out

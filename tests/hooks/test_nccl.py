@@ -145,6 +145,7 @@ def test_the_thread_of_a_background_save_takes_no_cuda_stream(tmp_path, monkeypa
     taken = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: taken.append("a stream of GPU 0"))
+    (tmp_path / "shards").mkdir()
     thread = threading.Thread(target=shards.write, args=({"weight": torch.ones(3)}, tmp_path / "shards", None))
     thread.start(), thread.join()
     assert not taken
