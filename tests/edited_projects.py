@@ -149,7 +149,9 @@ def check(jobs, changed):
         else:
             assert any(name in job["failure"]["message"] for name in changed), story
             # `run.sh` names its optional file in every job, and only the shell knows which of them need it.
-            assert THROUGH_OTHERS.keys() & ways or "env.sh was moved" in job["failure"]["message"], story
+            # Python opens its main script in C, so an edit in that very moment cannot be kept from it.
+            is_unavoidable = re.search(r"env\.sh was moved|(train|child)\.py (has|was)", job["failure"]["message"])
+            assert THROUGH_OTHERS.keys() & ways or is_unavoidable, story
     return sum(job["state"] != "completed" for job in jobs)
 
 

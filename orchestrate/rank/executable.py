@@ -33,7 +33,9 @@ def become(program: Program) -> NoReturn:
         if _SHELL.search(shebang[0]):
             script = _stand_in(program.target, text[shebang.end() :])
             processes.become([*interpreter, script, *program.argv])
-    processes.become([choices.to_look_at(program.target) or program.target, *program.argv])
+    entry = choices.entry(program.target)
+    has_changed = entry is not None and not entry.seems_unchanged()
+    processes.become([copy if copy and has_changed else program.target, *program.argv])
 
 
 def _stand_in(target: str, body: bytes) -> str:

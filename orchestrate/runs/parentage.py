@@ -1,35 +1,41 @@
 """Tells whether a job's parent is still the one that the job was launched with."""
 
-from dataclasses import replace
 from pathlib import Path
 
-from orchestrate.runs import files
+from orchestrate.runs import files, status
 from orchestrate.runs.folder import RunFolder, shown
-from orchestrate.runs.records import Job, ParentVersion
+from orchestrate.runs.records import Job, ParentVersion, State
 from orchestrate.util.errors import Refused
 
 
 def version_of(run: RunFolder, job: Job) -> ParentVersion:
-    return ParentVersion(str(run.path), run.read().created, job.number, job.first_attempt)
+    had_completed = status.of(job, run.attempts_of(job)).state is State.COMPLETED
+    return ParentVersion(str(run.path), run.read().created, job.number, job.first_attempt, had_completed)
 
 
 def is_same(one: ParentVersion | None, other: ParentVersion | None) -> bool:
     """A job of an earlier release has no record, and so is not known to differ."""
-    return one is None or other is None or replace(one, run="") == replace(other, run="")
+    if one is None or other is None:
+        return True
+    return (one.created, one.number, one.first_attempt) == (other.created, other.number, other.first_attempt)
 
 
 def problem(job: Job) -> str | None:
-    """Say why the job cannot count on its parent's files, if it cannot."""
-    if not (job.parent and job.reads_parent):
+    """Say why a job that is starting cannot count on its parent's files, if it cannot.
+
+    One whose config does not lead there may still find them through `init().parent`. It would notice their absence.
+    """
+    may_read = job.parent_version and job.parent_version.had_completed and not job.continues
+    if not (job.parent and (job.reads_parent or may_read)):
         return None
-    if not files.is_listed(Path(job.parent)):
+    if job.reads_parent and not files.is_listed(Path(job.parent)):
         return f"its parent {shown(Path(job.parent))} was moved or deleted. Put it back, or link to it, and `resume`"
     return replacement(job)
 
 
 def replacement(job: Job) -> str | None:
     """Say so if the parent's folder holds the results of other work now."""
-    if not (job.parent and job.parent_version and job.reads_parent):
+    if not (job.parent and job.parent_version):
         return None
     run = RunFolder(job.parent_version.run)
     try:

@@ -144,6 +144,7 @@ class ParentVersion:
     created: float  # No other run has it, even in the same folder.
     number: int
     first_attempt: int
+    had_completed: bool = False
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict | Non
             found = replace(found, note=f"{found.note} {note}".strip())
             if must_move and restart:
                 restart, requeue = False, True
-        if found.state is State.COMPLETED and (problem := parentage.replacement(job)):  # It may have read them late.
+        if found.state is State.COMPLETED and job.reads_parent and (problem := parentage.replacement(job)):
             found = replace(found, state=State.FAILED, result=None, failure=Failure(None, "lost", problem))
         found = replace(found, time=time.time(), again=restart or requeue)
         with contextlib.suppress(OSError):

@@ -66,7 +66,7 @@ SEES_ITS_OWN = {
 FAILS = {
     "source": (". ./env.sh\necho $V", "env.sh"),
     "optional source": ("[ -f gone.sh ] && . ./gone.sh\necho $V", "gone.sh"),
-    "edited by sed": ("sed -i s/x/y/ params.yaml", "params.yaml"),
+    "edited by sed": ("""python -c 'import os; os.system("sed -i s/x/y/ params.yaml")'""", "params.yaml"),
     "inner script": ("sh inner.sh", "inner.sh"),
     "computed name": ("cat $(echo elbat | rev).$(echo gfc | rev)", "table.cfg"),
     "isolated": ("python -I isolated.py", "isolated.py"),
@@ -167,6 +167,12 @@ def test_a_tools_result_is_read_although_the_run_before_has_left_one(project):
     tool = "subprocess.run(['awk', 'BEGIN { printf 7 >\"res\" \"ult.json\" }'])"
     project.write("train.py", f"import subprocess\n{tool}\nprint(open('result.json').read())")
     assert project.run("-l", "--script", "train.py").out == "[rank 0] 7\n"
+
+
+def test_a_config_that_the_shell_makes_under_a_computed_name_is_found(project):
+    python = f"{PYTHON} -c 'import sys; print(open(sys.argv[1]).read(), end=str())' made_$n.yaml"
+    write_script(project, "run.sh", f"for n in 1 2 3; do\ncat > made_$n.yaml <<< $n\n{python}\ndone")
+    assert project.run("-l", "--exec", "./run.sh").out.split()[2::3] == ["1", "2", "3"]
 
 
 def test_an_edit_and_a_new_launch_leave_a_running_shell_script_alone(project):

@@ -68,6 +68,17 @@ def test_a_job_that_takes_only_its_parents_config_needs_no_parent_later(project)
     project.run("wait", "ev")
 
 
+def test_a_job_that_asks_for_its_parent_in_code_does_not_get_a_new_one(project):
+    project.write("hold", "")
+    sweep = ["+n=0,1", "hydra.launcher.array_parallelism=1"]
+    project.run("-l", "--detach", "hydra.sweep.dir=ev", *EACH, *sweep, "--", "data.csv")
+    wait_for((project.path / "started").exists)
+    train_parent(project, 2)
+    (project.path / "hold").unlink()
+    assert "has run again" in project.run("wait", "ev", code=1).err
+    assert [job["state"] for job in project.jobs("ev")] == ["completed", "failed"]
+
+
 def test_into_runs_a_job_anew_for_a_parent_that_has_run_again_and_keeps_the_two_apart(project):
     project.run("-l", "hydra.sweep.dir=ev", *EACH, "+seed=0", *WEIGHTS)
     assert "job 0 skipped" in project.run("-l", "--into", "ev", *EACH, "+seed=0", *WEIGHTS).err

@@ -27,7 +27,7 @@ _PROGRAM = re.compile(
 _PREDICTABLE = re.compile(
     r"python[\d.]*|torchrun|accelerate|deepspeed|(ba|da|z|k)?sh|\[|test|true|false|echo|printf|cat|head|tail|grep|cut|tr"
     r"|wc|seq|ls|pwd|dirname|basename|realpath|readlink|which|date|sleep|kill|hostname|uname|nproc|mkdir|tee|sed|touch"
-    r"|git|file|ldconfig|lscpu|nvidia-smi|scontrol|wandb-core"
+    r"|rm|jq|yq|sort|uniq|diff|cmp|stat|id|expr|bc|git|file|ldconfig|lscpu|nvidia-smi|scontrol|wandb-core"
 )
 _READS_CHANGED_FILES = re.compile(r"\bgit\s.*\b(status|diff|describe|ls-files|add|stash)\b|\bwandb-core\b")
 # Each of these is followed by the path of a file that the command writes.

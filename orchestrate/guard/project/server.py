@@ -7,6 +7,7 @@ import signal
 import socket
 import struct
 import threading
+import time
 import uuid
 
 from orchestrate.guard.project.judge import Changed, Judge
@@ -21,6 +22,7 @@ from orchestrate.util.errors import Refused
 
 _LOOK_S = 0.5
 _REST_S = 0.05  # Data that lies beside the code may be read without a pause.
+_CPU_SHARE = 0.01  # A look reads all of /proc, which takes a while on a busy node.
 _QUESTION_S = 2  # A signal handler may interrupt a question, and ask one of its own.
 _CREDENTIALS = struct.Struct("iII")
 
@@ -34,6 +36,7 @@ class ProjectWatch:
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
         self._listener = -1
+        self._rest_s = _REST_S
         copies = {}
         with contextlib.suppress(Refused, OSError):  # The rank will meet the same error, and report it.
             copies = run.copies_for(job)
@@ -68,11 +71,12 @@ class ProjectWatch:
         with socket.socket(fileno=self._listener) as listener:
             try:
                 while self._ended not in (ready := self._wait(listener)):
-                    self._judge.look()
                     if listener in ready:
                         connection = listener.accept()[0]
                         self._answer(connection)
                         connection.close()
+                    else:
+                        self._look()
             except Exception as error:  # Whatever it is, the job is no longer watched.
                 self._failure = error
                 self._record_failure()
@@ -84,12 +88,17 @@ class ProjectWatch:
         except Exception as error:
             self._failure = error
 
+    def _look(self) -> None:
+        began = time.thread_time()
+        self._judge.look()
+        self._rest_s = max(_REST_S, (time.thread_time() - began) / _CPU_SHARE)
+
     def _wait(self, listener: socket.socket) -> list[object]:
         urgent: list[socket.socket | int] = [listener, self._ended]
         watch = self._judge.watch
         if watch is None:
             return list(select.select(urgent, [], [])[0])
-        if ready := select.select(urgent, [], [], _REST_S)[0]:
+        if ready := select.select(urgent, [], [], self._rest_s)[0]:
             return list(ready)
         return list(select.select([*urgent, watch.fd] if watch.fd >= 0 else urgent, [], [], _LOOK_S)[0])
 
@@ -108,6 +117,8 @@ class ProjectWatch:
                 connection.sendall(answer.encode(), socket.MSG_NOSIGNAL)
 
     def _answer_to(self, pid: int, question: str, words: list[str]) -> str:
+        if question not in (choices.OPEN, choices.IMPORT):  # The answer depends on what has just happened.
+            self._look()
         if question == choices.START:
             version, search_path, *arguments = words
             self._judge.note_python(pid, arguments, self._config())
@@ -120,7 +131,7 @@ class ProjectWatch:
             self._judge.note_import(words[0], files.modified(self._run.launch(self._job.launch).record))
         elif question == choices.WRITE:
             self._judge.note_write(words[0])
-        else:
+        elif question in (choices.LOOK, choices.READ):
             return self._judge.choose(words[0], is_to_be_read=question == choices.READ)
         return choices.COPY
 

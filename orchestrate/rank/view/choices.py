@@ -11,7 +11,7 @@ _LIBRARY = os.path.dirname(os.__file__) + "/"
 _TRIES = 3  # The guard hangs up on a process that is held up in the middle of its question.
 SEPARATOR = "\0"
 # What a Python process tells its guard. A path, a command line or the process's own facts follow.
-START, RUN, OPEN, WRITE, IMPORT = "start", "run", "open", "write", "import"
+START, END, RUN, OPEN, WRITE, IMPORT = "start", "end", "run", "open", "write", "import"
 # What it asks about a file that has changed, and the answers. If the job cannot go on, the guard ends it instead.
 LOOK, READ = "look", "read"
 PROJECT, COPY = "project", "copy"
@@ -33,12 +33,10 @@ class Choices:
         except (TypeError, ValueError):
             return None
 
-    def to_look_at(self, path: object) -> str | None:
-        """Return the copy whose existence and size count for this path, or None where the project's own do."""
+    def copy_of(self, path: object) -> str | None:
+        """Return the copy whose existence and size count for a path that has changed, unless it is an output."""
         entry = self.entry(path)
-        if entry is None or entry.seems_unchanged() or self._is_output(LOOK, entry):
-            return None
-        return entry.copy
+        return None if entry is None or self._is_output(LOOK, entry) else entry.copy
 
     def to_read(self, path: object) -> str | None:
         """Return the copy to read for this path, or None. Even an unchanged file could be edited while it is read."""
@@ -60,7 +58,7 @@ class Choices:
         before = self.snapshot.names_in(folder) or set()
         added = [name for name in names if name.endswith(CODE) and name not in before]
         removed = sorted(before.difference(names))
-        differing = {name for name in (*added, *removed) if self.to_look_at(os.path.join(folder, name))}
+        differing = {name for name in (*added, *removed) if self.copy_of(os.path.join(folder, name))}
         return [name for name in names if name not in differing] + [name for name in removed if name in differing]
 
     def note_import(self, path: str) -> None:

@@ -96,10 +96,18 @@ def _open_descriptor(choices: Choices, original: Any, /, path: Any, flags: Any, 
 
 
 def _look(choices: Choices, original: Any, /, path: Any, *args: Any, **options: Any) -> Any:
-    copy = choices.to_look_at(path) if options.get("dir_fd") is None else None
-    if copy:
-        return _instead(path, original, copy, *args, **options)
-    return original(path, *args, **options)
+    entry = choices.entry(path) if options.get("dir_fd") is None else None
+    if entry is None:
+        return original(path, *args, **options)
+    try:
+        found = original(path, *args, **options)
+        if entry.seems_unchanged() and not entry.is_added:  # The file may change at any moment, so this comes last.
+            return found
+    except (FileNotFoundError, NotADirectoryError):
+        if entry.is_added:
+            raise
+    copy = choices.copy_of(path)
+    return _instead(path, original, copy, *args, **options) if copy else original(path, *args, **options)
 
 
 def _instead(path: Any, function: Any, copy: str, *args: Any, **options: Any) -> Any:
@@ -117,18 +125,25 @@ def _listdir(choices: Choices, original: Any, /, path: Any = None) -> Any:
     folder = _in_snapshot(choices, path)
     if folder is None:
         return original(path)
-    is_gone = choices.to_look_at(folder)
-    return choices.listing(folder, [] if is_gone else original(folder))
+    return choices.listing(folder, _unless_gone(choices, original, folder))
 
 
 def _scandir(choices: Choices, original: Any, /, path: Any = None) -> Any:
     folder = _in_snapshot(choices, path)
     if folder is None:
         return original(path)
-    is_gone = choices.to_look_at(folder)
-    present = {} if is_gone else {entry.name: entry for entry in original(folder)}
+    present = {entry.name: entry for entry in _unless_gone(choices, original, folder)}
     names = choices.listing(folder, list(present))
     return _Entries([present.get(name) or _RemovedEntry(folder, name) for name in names])
+
+
+def _unless_gone(choices: Choices, list_folder: Any, folder: str) -> list[Any]:
+    try:
+        return list(list_folder(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        if not choices.copy_of(folder):  # The job itself has removed it.
+            raise
+        return []
 
 
 def _in_snapshot(choices: Choices, path: Any) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from os import open as open_descriptor
-from os import readlink, scandir, stat  # These names keep the functions that the view replaces.
+from os import readlink, scandir  # These names keep the functions that the view replaces.
 
 CODE = (".py", ".yaml", ".yml")  # A snapshot has all such files of a folder, so a job must not see any other there.
 WITHHELD = ".withheld"  # A file with this ending stands for one that was not copied, and holds that one's `stamp`.
@@ -34,9 +34,11 @@ class Entry:
 def stamp(path: str) -> str:
     """Return a text that changes when the file does. All folders have the same, and what is missing has none."""
     try:
-        found = stat(path)
+        descriptor = open_descriptor(path, os.O_RDONLY | os.O_NONBLOCK)  # NFS answers a mere `stat` from its cache.
     except OSError:
         return ""
+    found = os.fstat(descriptor)
+    os.close(descriptor)
     is_folder = found.st_mode & 0o170000 == 0o040000
     return "folder" if is_folder else f"{found.st_size} {found.st_mtime_ns}"
 

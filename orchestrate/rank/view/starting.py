@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 
 from . import main_script, patches
-from .choices import START, Choices
+from .choices import END, START, Choices
 from .snapshot import Snapshot
 
 VARIABLE = "ORCHESTRATE_SNAPSHOT"  # It has the name of the guard's socket, and each root folder with its copy.
@@ -33,6 +34,7 @@ def install(arguments: list[str]) -> Choices | None:
         patches.install(choices)
         version = ".".join(map(str, sys.version_info[:3]))
         choices.ask(START, version, os.pathsep.join(sys.path), *arguments)
+        atexit.register(choices.ask, END, "")  # The guard reads this process's counts while there still are any.
     return choices
 
 
