@@ -22,11 +22,12 @@ from pathlib import Path
 os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
 os.environ |= {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
+import numpy
 import omegaconf  # noqa: F401
 import torch._dynamo
 import torch.utils.tensorboard
 import transformers.trainer  # noqa: F401
-from programs import generated_fits, model_families, resumed_fits, special_fits
+from programs import changing_fits, generated_fits, model_families, resumed_fits, special_fits
 
 from orchestrate.frameworks import attach
 from orchestrate.rank import import_hooks
@@ -53,6 +54,7 @@ def rank_main(folder, parts, attempt, stop_at, frameworks):
     os.environ |= {environment.ATTEMPT: str(attempt), environment.CHECK_RESUME: str(parts.get("check_resume", True))}
     run.metrics(0).mkdir(parents=True, exist_ok=True)
     torch.seed()
+    numpy.random.seed()
     job = Job(
         0, [], ".", "local", Size(1, parts["ranks"], 0), Settings(frameworks=frameworks), launch=parts.get("launch", 0)
     )
@@ -61,7 +63,7 @@ def rank_main(folder, parts, attempt, stop_at, frameworks):
     generated_fits.Stopper.crashes = parts.get("crashes", False)
     program = model_families.program if "case" in parts else generated_fits.program
     if "special" in parts:
-        program = getattr(special_fits, parts["special"], None) or getattr(resumed_fits, parts["special"])
+        program = (vars(special_fits) | vars(resumed_fits) | vars(changing_fits))[parts["special"]]
     outcome = {"result": None, "error": None}
     try:
         outcome["result"] = program(parts)

@@ -53,7 +53,7 @@ def of_checkpoints():
 
     def check():
         checkpoint_check.are_finite(parts)
-        checkpoint_check.of_each_rank(parts, {name: part.state_dict() for name, part in parts.items()})
+        checkpoint_check.of_each_rank(parts, {name: part.state_dict() for name, part in parts.items()}, {})
 
     return check, lambda: orchestrate.Checkpoints(folder, **parts).save(1)
 

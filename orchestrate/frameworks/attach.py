@@ -23,7 +23,7 @@ def attach(run: RunFolder, job: Job, after_import: AfterImport) -> None:
         after_import(module, functools.partial(patching.attempt, feature, install))
 
     if job.settings.frameworks:
-        after_import("torch", seeding.note_unseeded)
+        seeding.attach(run, job, after_import)
         for package in ("lightning.pytorch", "pytorch_lightning"):
             patch(package, "Lightning's save at a stop, and its metrics", "frameworks.lightning", run, job, package)
         patch(

@@ -45,6 +45,8 @@ class Call:
     def differences(self, stop: Stop) -> list[str]:
         if stop.identity.keys() - self.identity.keys() - MEASURED_LATE:
             return ["its framework"]
+        if not stops.has_what_it_needs(stop):
+            return ["its best checkpoint, which is gone or replaced"]
         differences = identity.differences(self.identity, stop.identity)
         if self.names(stop.path):  # A program may call from another line once it finds a checkpoint.
             return [name for name in differences if name != identity.LINES]
@@ -100,6 +102,12 @@ class Chooser:
 
     def withdraw_warning(self, stop: Stop) -> None:
         caveats.withdraw(self._unmatched(stop))
+
+    def note_move(self, stop: Stop, moved: Stop) -> None:
+        if self._unmatched(stop) in caveats.so_far():
+            self.withdraw_warning(stop)
+            self.passed_over.add(self._unmatched(moved))
+            caveats.add(self._unmatched(moved))
 
     def _usable(self) -> list[Stop]:
         """Return the records that some call may resume from, the furthest first."""

@@ -183,15 +183,15 @@ class DataPlace:
 
     def resume(
         self, saved: Record, is_in_epoch: bool, is_same_code: bool, restore_datasets: Callable[[], object]
-    ) -> tuple[list[str], Any]:
-        """Read up to the place. Return what differs there, and the last batch that was read."""
+    ) -> list[str]:
+        """Read up to the place. Return what differs there."""
         self._look_at_loaders()
         self._is_same_code = is_same_code
         compares_batches = self._has_stream() and saved.contents == self.record.contents
         at_start = self._tracker.save(is_all_changed=True).copied()
         restore_datasets()
         self._tracker.restore(at_start)
-        batch = self._read_again(saved, is_in_epoch)
+        self._read_again(saved, is_in_epoch)
         found = self._marks(self.record.current, compares_batches)
         differs = is_in_epoch and saved.first is not None and found != self._marks(saved.current, compares_batches)
         has_begun_anew = _start_of(self.record.current) == _start_of(saved.first) != _start_of(saved.current)
@@ -199,14 +199,14 @@ class DataPlace:
             # What comes out anew at each reading is drawn from a generator that nothing seeds, unless the first
             # reading was the training's first epoch: then something out of our sight counts the epochs.
             self._tracker.restore(at_start)
-            batch = self._read_again(saved, is_in_epoch)
+            self._read_again(saved, is_in_epoch)
             differs = differs and (has_begun_anew or found == self._marks(self.record.current, compares_batches))
         current = saved.current
         if is_in_epoch and current and self.record.current:
             current = replace(self.record.current, draws=current.draws)
         self.record = Record(saved.first, current, saved.earlier, saved.contents, saved.description)
         self._drawing = None
-        return [PLACE] if differs else [], batch
+        return [PLACE] if differs else []
 
     def adopt(self, saved: Record) -> None:
         """The loaders have taken up states of their own, so nothing is read again."""
@@ -216,9 +216,9 @@ class DataPlace:
     def _marks(self, epoch: Epoch | None, compares_batches: bool) -> Any:
         return epoch and (epoch.taken, epoch.indices, compares_batches and epoch.batches)
 
-    def _read_again(self, saved: Record, is_in_epoch: bool) -> Any:
+    def _read_again(self, saved: Record, is_in_epoch: bool) -> None:
         if saved.current is None:
-            return None
+            return
         _end_workers(self._known)
         served = saved.earlier if is_in_epoch else [*saved.earlier, saved.current]
         deadline = time.monotonic() + _LONGEST_READING_S
@@ -227,18 +227,19 @@ class DataPlace:
             self._read(epoch, deadline)
             if not self._has_stream() and any(self._team.gather(time.monotonic() > deadline)):
                 break
-        return self._read(saved.current, deadline) if is_in_epoch else None
+        if is_in_epoch:
+            self._read(saved.current, deadline)
 
-    def _read(self, saved: Epoch, deadline: float) -> Any:
+    def _read(self, saved: Epoch, deadline: float) -> None:
         self._begin(saved, restores_objects=True)
-        epoch, batch, began = self.record.current, None, 0.0
+        epoch, began = self.record.current, 0.0
         assert epoch
         if saved.objects_at_first_batch:
             self._tracker.restore(saved.objects_at_first_batch, self._is_same_code)
         with contextlib.suppress(StopIteration):
             while epoch.taken < saved.taken:
                 randomness.set_cpu_states(saved.draws.get(epoch.taken, [None] * 3))
-                batch = self.fetch(self._source.next)
+                self.fetch(self._source.next)
                 advances.note()
                 now = time.monotonic()
                 if epoch.taken == 1:
@@ -248,7 +249,6 @@ class DataPlace:
                     self._skip(saved)
                 if now - began > 10:
                     _say_once(f"reading past {saved.taken:,} batches, to resume where the epoch was interrupted")
-        return batch
 
     def _begin(self, saved: Epoch, restores_objects: bool) -> None:
         if saved.objects and restores_objects:
@@ -391,8 +391,10 @@ def _of_batch(batch: Any) -> Fingerprint:
     """Return the batch's values, less any path: each attempt may copy its data to a folder of its own."""
     found = Walk({"batch": Root(batch)}, Rules()).nodes
     kinds = (nodes.TENSOR, nodes.BULK, nodes.VALUE, nodes.TEXT)
-    values = {path: node.token for path, node in found.items() if node.kind in kinds and path.startswith("batch")}
-    return {path: token for path, token in values.items() if os.sep not in token}
+    values = {path: node for path, node in found.items() if node.kind in kinds and path.startswith("batch")}
+    return {
+        path: node.token for path, node in values.items() if node.kind != nodes.TEXT or os.sep not in node.content[0]
+    }
 
 
 def _has_tensor(batch: Fingerprint) -> bool:
@@ -407,7 +409,9 @@ def _is_flat(indices: Any) -> bool:
 def _checksums(walk: Walk) -> tuple[str, str]:
     described = {path: node for path, node in walk.nodes.items() if node.kind != nodes.GENERATOR}
     contents = [
-        node.token for path, node in described.items() if node.kind in (nodes.TENSOR, nodes.BULK) or ".indices" in path
+        node.token
+        for path, node in described.items()
+        if node.kind in (nodes.TENSOR, nodes.BULK, nodes.TABLE) or ".indices" in path
     ]
     everything = [node.token for path, node in described.items() if not path.startswith("variable ")]
     return fingerprints.of_bytes(ascii(contents).encode()), fingerprints.of_bytes(ascii(contents + everything).encode())

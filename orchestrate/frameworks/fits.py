@@ -52,6 +52,8 @@ class Fit:
 
     def __init__(self, team: common.Team, run: RunFolder, job: Job, live: LiveState, argument: str) -> None:
         self._live = live
+        self._run = run
+        self._job = job
         self._team = team
         self._curves = Curves(run, job)
         self._saves_file = run.metrics(job.number) / f"saves-{common.job_position()[0]}.txt"
@@ -59,13 +61,15 @@ class Fit:
         self._loops = loops.around_the_call()
         known = identity.of({identity.LINES: identity.calling_lines(), identity.RANKS: team.size})
         has_run = any(each.identity[identity.LINES] == known[identity.LINES] for each, _ in _begun)
-        code = job.launch if job.use_snapshot else f"attempt {self._attempt}"
-        origin = f"{os.environ.get(environment.JOB_KEY)} {code}"
-        self.call = Call(known, origin, bool(self._loops) or has_run, seeding.programs_seed(), argument)
+        is_in_loop = bool(self._loops) or has_run
+        self.call = Call(known, seeding.origin_of(job), is_in_loop, seeding.programs_seed(), argument)
         self._chooser = Chooser(team, self.call, _used)
         self.loaded: Loaded | None = None  # What the call is about to take up.
         self._stops: list[Stop] = []  # The latest of each kind.
         self._template: Stop | None = None  # What its records have in common. It is set at the first step.
+        self.find_needed: Callable[[], list[Path]] = (
+            list  # Small files that show what else a resume must find unchanged.
+        )
         self._curve = 0
         self._began = time.monotonic()
         self._recording_s = 0.0
@@ -89,8 +93,11 @@ class Fit:
         self._take(self._chooser.choose(look_at_data))
         self._stops += self._chooser.outdated
 
-    def begin(self, step: int, data: DataPlace, folders: Collection[str]) -> None:
-        """Call it once the identity is whole. The training is about to take the step after `step`."""
+    def begin(self, step: int, data: DataPlace, folders: Collection[str], overwrites: bool) -> None:
+        """Call it once the identity is whole. The training is about to take the step after `step`.
+
+        A framework that `overwrites` its files needs no room made for them when a finished training runs again.
+        """
         if self._template:  # The Trainer begins again to try a smaller batch.
             return
         self._template = self._new_template(data)
@@ -99,7 +106,7 @@ class Fit:
         self._curve = self._team.from_first(self._curve)
         metrics.begin_fit(self._curve)
         if self._team.rank == 0 and self.is_restarted:
-            self._clear_the_way(step, folders)
+            self._clear_the_way(step, folders, overwrites)
 
     def check(self, differing: list[str]) -> None:
         """Fail on all ranks if the state of any differs. Call it before the first resumed step."""
@@ -118,7 +125,7 @@ class Fit:
     def record(self, name: str, step: int, checkpoint: Path, content: dict[str, Any], is_programs: bool) -> None:
         """Call it when an interruption's checkpoint is whole. Until the record is written, the earlier one holds."""
         caveats.withdraw(*self._chooser.passed_over)  # Their calls may come in the next attempt.
-        stops.write_rank_file(name, self._team.rank, content | {"live": self._live.share(content["live"])})
+        self._write_rank_file(name, content | {"live": self._live.share(content["live"])})
         self._team.gather(None)
         if self._team.rank == 0:
             self._commit(self._stop(name, step, checkpoint, is_programs))
@@ -157,17 +164,26 @@ class Fit:
         is_written = False
         if content["live"].size <= most_bytes:
             with contextlib.suppress(Exception):
-                stops.write_rank_file(name, self._team.rank, content)
+                self._write_rank_file(name, content)
                 is_written = True
         return all(self._team.gather(is_written))
 
-    def rename_checkpoint(self, prefix: str) -> None:
-        """Give the checkpoint of the last interruption another name, if it is ours alone."""
-        for index, stop in enumerate(self._stops):
-            if self._team.rank == 0 and stops.is_ours(stop) and not stop.path.name.startswith(prefix):
-                moved = stop.path.rename(stop.path.with_name(f"{prefix}{os.urandom(4).hex()}-{stop.path.name}"))
-                self._stops[index] = replace(stop, checkpoint=stops.relative(moved))
-                files.write(stop.file("json"), self._stops[index])
+    def _write_rank_file(self, name: str, content: dict[str, Any]) -> None:
+        stops.write_rank_file(name, self._team.rank, content)
+        if not self.call.is_in_loop:  # A loop that draws each turn's settings must not draw the first turn's again.
+            seeding.keep(self._run, self._job)
+
+    def move_aside(self, folder: Path, prefix: str) -> None:
+        """Rename the interruptions' checkpoints in a folder, this call's or a later one's, that are ours alone."""
+        for stop in stops.recorded()[0] if self._team.rank == 0 else []:
+            is_in_the_way = stop.path.parent == folder and not stop.path.name.startswith(prefix)
+            if is_in_the_way and stops.is_ours(stop) and stops.is_unchanged(stop):
+                path = stop.path.rename(folder / f"{prefix}{os.urandom(4).hex()}-{stop.path.name}")
+                moved = replace(stop, checkpoint=stops.relative(path))
+                files.write(stop.file("json"), moved)
+                self._stops = [moved if each.name == stop.name else each for each in self._stops]
+                self._chooser.note_move(stop, moved)
+        self._team.gather(None)
 
     def finish(self) -> None:
         """The training has run to its end, so no other may take its checkpoints."""
@@ -176,6 +192,8 @@ class Fit:
                 stops.retire(stop)
             if self._template and self._saves.entries:
                 self._saves.add(self._entry())
+        if self._team.from_first(self._team.rank == 0 and not stops.recorded()[0]):
+            seeding.drop(self._run, self._job)
         if self._template and common.job_position()[0] == 0:
             self._curves.finish(self._curve)
 
@@ -235,6 +253,7 @@ class Fit:
             step=step,
             checkpoint=stops.relative(checkpoint),
             is_programs=is_programs,
+            needs={stops.relative(file): stops.checksum_of(file) for file in self.find_needed()},
             saves=len(self._saves.entries),
             follows=next((each.name for each in self._stops if not each.is_periodic), None),
         )
@@ -256,14 +275,15 @@ class Fit:
             parts = self.call.identity.keys() - MEASURED_LATE
         return Entry("".join(self.call.identity[name] for name in sorted(parts)), self.call.origin, self._attempt)
 
-    def _clear_the_way(self, step: int, folders: Collection[str]) -> None:
+    def _clear_the_way(self, step: int, folders: Collection[str], overwrites: bool) -> None:
         """Set aside the checkpoints that an earlier attempt has saved past the place where this one begins."""
         call = self.call
         waiting = [stop for stop in stops.recorded()[0] if stop.name not in _used and not stop.is_periodic]
         if any(call.needs_evidence(stop) and not call.differences(stop) for stop in waiting):
             return  # Another turn of the loop may yet resume, and need those files.
+        is_known = not call.is_in_loop or call.turn is not None
         known = self.loaded.stop.saves if self.loaded else None
-        earlier = self._saves.of_earlier_attempts(self._entry(), with_finished=not call.is_in_loop)
+        earlier = self._saves.of_earlier_attempts(self._entry(), with_finished=is_known and not overwrites)
         own_folders = set(map(os.path.abspath, folders))
         stale = []
         for path, (number, entry) in earlier.items():

@@ -112,6 +112,7 @@ class _Fit:
         self._live = LiveState(self._objects, self._team)
         self._live.note_entry()
         self.record = fits.Fit(self._team, run, job, self._live, "resume_from_checkpoint")
+        self.record.find_needed = functools.partial(hugging_face_checkpoints.state_of_best, trainer)
         self._progress = Progress(trainer)
         self._watch: common.StopWatch | None = None
         self._first_step: int | None = None
@@ -179,7 +180,7 @@ class _Fit:
         self._first_step = trainer.state.global_step
         self._checked_step = -1
         folder = os.path.abspath(trainer._get_output_dir(self._trial))
-        self.record.begin(trainer.state.global_step, self._batches.place, [folder])
+        self.record.begin(trainer.state.global_step, self._batches.place, [folder], overwrites=True)
         if self._first_step == 0 and self._team.rank == 0:
             hugging_face_checkpoints.warn_of_unrecorded()
         if not (self._watch or getattr(trainer.args, "enable_jit_checkpoint", False)):  # With that, it answers itself.
@@ -223,15 +224,14 @@ class _Fit:
         return proceed()
 
     def _save_checkpoint(self, original: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
-        """The program saves. The checkpoint of the last interruption must not count towards `save_total_limit`."""
+        """The program saves. An interruption's checkpoint must not count towards `save_total_limit`."""
         step = self.trainer.state.global_step
         checkpoint = Path(os.path.abspath(self.trainer._get_output_dir(trial)), f"checkpoint-{step}")
         if self._first_step is None or hugging_face_checkpoints.is_saving_aside(checkpoint):
             original(model, trial, *args, **kwargs)
             return
-        if self._programs_save is None and self._first_step > 0:
-            self.record.rename_checkpoint(hugging_face_checkpoints.ASIDE)
-            self._team.gather(None)
+        if self._programs_save is None:
+            self.record.move_aside(checkpoint.parent, hugging_face_checkpoints.ASIDE)
         self.record.note_save(checkpoint, step)
         with hugging_face_checkpoints.saving(checkpoint, self._team):
             original(model, trial, *args, **kwargs)
@@ -256,8 +256,9 @@ class _Fit:
         self._progress.restore()
         differing: list[str] = []
         if self._progress.restores_the_place:
+            self._batches.saved_ahead = loaded.content["ahead"]
             self._batches.start_validators(loaded.content["validators"])
-            differing, _ = self._batches.place.resume(
+            differing = self._batches.place.resume(
                 loaded.content["data"], is_in_epoch, is_same_code, self._restore_objects
             )
         differing += self._live.resume(loaded, is_same_code)
@@ -274,7 +275,7 @@ class _Fit:
             self._team.gather(None)  # Each rank has written its part.
             if self._team.from_first(self._team.rank == 0 and hugging_face_checkpoints.step_of(checkpoint) == step):
                 progress = self._progress.capture(is_in_epoch)
-                self.record.record_periodic(step, checkpoint, lambda: self._capture(checkpoint, progress))
+                self.record.record_periodic(step, checkpoint, lambda: self._capture(checkpoint, progress, is_in_epoch))
 
     def _stop(self, is_in_epoch: bool, is_programs: bool) -> None:
         step = self.trainer.state.global_step
@@ -284,13 +285,14 @@ class _Fit:
         progress, random = self._progress.capture(is_in_epoch), randomness.get_state()
         checkpoint = hugging_face_checkpoints.save(self.trainer, self._trial, self._team, is_programs)
         randomness.set_state(random)
-        self.record.record(name, step, checkpoint, self._capture(checkpoint, progress), is_programs)
+        self.record.record(name, step, checkpoint, self._capture(checkpoint, progress, is_in_epoch), is_programs)
         common.leave(step)
 
-    def _capture(self, checkpoint: Path, progress: bytes) -> dict[str, Any]:
+    def _capture(self, checkpoint: Path, progress: bytes, is_in_epoch: bool) -> dict[str, Any]:
         return {
             "framework": progress,
             "data": self._batches.place.record,
+            "ahead": self._batches.ahead() if is_in_epoch else [],
             "validators": self._batches.started_validators(),
             "live": self._live.save(checkpoint),
         }

@@ -35,6 +35,12 @@ def step_of(checkpoint: Path) -> int:
         return 0
 
 
+def state_of_best(trainer: Any) -> list[Path]:
+    """Return a file that shows if the best checkpoint is still this training's, which it will load at its end."""
+    best = trainer.state.best_model_checkpoint
+    return [Path(best, _STATE).absolute()] if best and trainer.args.load_best_model_at_end else []
+
+
 def save(trainer: Any, trial: Any, team: common.Team, is_programs: bool) -> Path:
     """Save everything, and return where. With `is_programs`, the program has just saved this step in its own way.
 

@@ -17,11 +17,14 @@ class Batches:
         self.place = DataPlace(self, team, rules)
         self.loader: Any = None
         self._iterator: Iterator[Any] | None = None  # Ours, in the epoch that was resumed.
+        self._latest: Iterator[Any] | None = None
+        self.saved_ahead: list[Any] = []
 
     def loaders(self) -> list[Any]:
         if self.loader is None and self._make:
-            with randomness.seeded(0):
-                self.loader = self._make()
+            random = randomness.cpu_states()
+            self.loader = self._make()
+            randomness.set_cpu_states(random)
         return [] if self.loader is None else [self.loader]
 
     def begin(self, epoch: int) -> None:
@@ -41,16 +44,24 @@ class Batches:
         return next(self._iterator)
 
     def close(self) -> None:
-        self._iterator = None
+        self._iterator = self._latest = None
 
     def recorded(self, trainers_iterator: Iterator[Any]) -> Iterator[Any]:
-        iterator = self._iterator or trainers_iterator
+        iterator = self._latest = self._iterator or trainers_iterator
         self.place.pause()
         while True:
             try:
-                yield self.place.fetch(iterator.__next__)
+                batch = self.place.fetch(iterator.__next__)
             except StopIteration:
                 return
+            yield self.saved_ahead.pop() if self.saved_ahead else batch
+
+    def ahead(self) -> list[Any]:
+        """Return the batch that Accelerate has loaded ahead. An evaluation may since have moved its collator on."""
+        frame = getattr(self._latest, "gi_frame", None)
+        if frame and type(self.loader).__name__ == "DataLoaderShard" and not self.loader.end_of_dataloader:
+            return [frame.f_locals["next_batch"]]
+        return []
 
     def started_validators(self) -> list[str]:
         """The Trainer keeps the evaluation's loaders if their workers persist."""

@@ -9,12 +9,13 @@ from typing import Any
 
 from orchestrate.frameworks import common, data_place
 from orchestrate.frameworks.hugging_face_data import Batches
-from orchestrate.frameworks.live_state import MODEL, Objects, gradients_of
+from orchestrate.frameworks.live_state import MODEL, Objects, gradients_of, settings_of
 from orchestrate.training.objects.walk import Root, Rules
 
 _THE_TRAINERS = {"TrainingArguments", "TrainerState", "TrainerControl", "CallbackHandler", "PreTrainedTokenizerBase"}
-_THE_TRAINERS |= {"ProcessorMixin", "PreTrainedConfig", "PretrainedConfig", "Accelerator", "AcceleratedOptimizer"}
+_THE_TRAINERS |= {"ProcessorMixin", "Accelerator", "AcceleratedOptimizer"}
 _THE_TRAINERS |= {"DataLoaderAdapter"}
+_SET_FOR_A_RESUME = {"eval_on_start", "ignore_data_skip"}
 _OF_A_SERVER = {"_last_loaded_step"}  # TRL notes which weights its vLLM has, and that starts anew.
 
 
@@ -35,6 +36,7 @@ def of(trainer: Any, batches: Batches) -> Objects:
         found |= callbacks() | {"trainer": trainer}
         found |= {"compute_metrics": trainer.compute_metrics, "compute_loss_func": trainer.compute_loss_func}
         made = {name: Root(value) for name, value in found.items() if value is not None}
+        made |= settings_of(trainer.args, trainer.args.__dataclass_fields__.keys() - _SET_FOR_A_RESUME)
         made |= gradients_of(trainer.model)  # transformers 4 carries them over from the end of a stream.
         return made | data_place.roots_of("data", batches.loaders())
 

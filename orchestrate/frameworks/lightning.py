@@ -49,6 +49,7 @@ def install(run: RunFolder, job: Job, package: str) -> None:
         (checkpoints, "_restore_modules_and_callbacks", _during_fit(_Fit.restore_modules_and_callbacks)),
         (trainer_class, "_run_stage", _during_fit(_Fit.run_stage)),
         (checkpoints, "restore_training_state", _during_fit(_Fit.restore_training_state)),
+        (fit_loop, "setup_data", _during_fit(_Fit.setup_data)),
         (fit_loop, "run", _during_fit(_Fit.run_loop)),
         (fit_loop, "on_advance_start", _during_fit(_Fit.start_epoch)),
         (epoch_loop, "reset", _during_fit(_Fit.reset_epoch)),
@@ -192,15 +193,20 @@ class _Fit:
         if self._loading is None:
             return proceed()
         self._saved = self._loading.saved
+        self._restore_objects(only=list(lightning_objects.settings(trainer)))
         self._loading.training_state()
         self._restore_objects(only=[MODEL] if self._saved["batches"]["made_in"] == 0 else None)
         trainer.fit_loop._combined_loader = None  # The program's loaders may depend on what has just been restored.
-        self.batches.set_up(self._saved["batches"]["made_in"])
+        self.batches.set_up(self._saved["batches"])
         with (
             patching.patched(trainer, "num_sanity_val_steps", 0),
             patching.patched(trainer.fit_loop, "_last_train_dl_reload_epoch", trainer.current_epoch),
         ):
             return proceed()
+
+    def setup_data(self, proceed: Callable[[], None]) -> None:
+        self.batches.note_making()
+        proceed()
 
     def run_loop(self, proceed: Callable[[], None]) -> None:
         self._loops += 1
@@ -287,7 +293,7 @@ class _Fit:
         if identity.DATA not in self.record.call.identity:
             self.record.call.identity |= identity.of({identity.DATA: self.batches.sizes()})
         folders = [str(getattr(saver, "dirpath", "")) for saver in trainer.checkpoint_callbacks]
-        self.record.begin(trainer.global_step, self.batches.place, folders)
+        self.record.begin(trainer.global_step, self.batches.place, folders, overwrites=False)
         self._live.note_first_step()
 
     def _restore_objects(self, only: list[str] | None = None) -> None:

@@ -21,6 +21,7 @@ class Batches:
         self.place = DataPlace(self, team, rules)
         self.is_recording = False  # A search for a learning rate or a batch size uses the same fetcher.
         self._is_held = False  # Lightning may set its loaders up, but must not start them.
+        self._random_at_making: list[bytes] = []
 
     def owns(self, fetcher: Any) -> bool:
         return fetcher is self._fetcher
@@ -70,13 +71,21 @@ class Batches:
     def close(self) -> None:
         self._combined._iterator.reset()
 
-    def set_up(self, made_in: int | None = None) -> None:
-        """Have Lightning make the loaders, as it did in the epoch `made_in`, and leave them unstarted."""
+    def note_making(self) -> None:
+        """The program's `train_dataloader` may draw which rows it takes."""
         loop = self._trainer.fit_loop
-        epoch = self._trainer.current_epoch if made_in is None else made_in
+        if loop._combined_loader is None or loop._should_reload_train_dl:
+            self._random_at_making = randomness.cpu_states()
+
+    def set_up(self, saved: dict[str, Any] | None = None) -> None:
+        """Have Lightning make the loaders, as it did for a `saved` fit, and leave them unstarted."""
+        loop, saved = self._trainer.fit_loop, saved or {}
+        randomness.set_cpu_states(saved.get("random_at_making") or [None] * 3)
         with (
             patching.patched(self, "_is_held", True),
-            patching.patched(loop.epoch_progress.current, "processed", epoch),
+            patching.patched(
+                loop.epoch_progress.current, "processed", saved.get("made_in", self._trainer.current_epoch)
+            ),
         ):
             loop.setup_data()
 
@@ -101,9 +110,9 @@ class Batches:
         return {
             "loaders": states,
             "made_in": self._trainer.fit_loop._last_train_dl_reload_epoch,
+            "random_at_making": self._random_at_making,
             "fetcher": {"fetched": self._fetcher.fetched, "done": self._fetcher.done},
-            "ahead": list(getattr(self._fetcher, "batches", [])) if self._keeps_its_own_place() else None,
-            "is_ahead": bool(getattr(self._fetcher, "batches", None)),
+            "ahead": list(getattr(self._fetcher, "batches", [])),
             "validators": [getattr(each, "_iterator", None) is not None for each in self.validation_loaders()],
         }
 
@@ -126,16 +135,14 @@ class Batches:
             self.place.adopt(record)
             self._combined._load_state_dicts(state["loaders"])
             self.begin(self._trainer.current_epoch)
-            ahead = state["ahead"]
         else:
-            differing, batch = self.place.resume(record, is_in_epoch, is_same_code, restore_datasets)
-            ahead = [batch] if state["is_ahead"] else []
+            differing = self.place.resume(record, is_in_epoch, is_same_code, restore_datasets)
             if not is_in_epoch:
                 self._combined._load_state_dicts(state["loaders"])
         if is_in_epoch:
             vars(self._fetcher).update(state["fetcher"])
-            if ahead:
-                self._fetcher.batches = ahead
+            if state["ahead"]:
+                self._fetcher.batches = state["ahead"]
         return differing
 
     def _resume_unchecked(self, state: dict[str, Any], is_in_epoch: bool) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrate.frameworks import common, data_place
 from orchestrate.frameworks.lightning_data import Batches
-from orchestrate.frameworks.live_state import MODEL, Objects, gradients_of
+from orchestrate.frameworks.live_state import MODEL, Objects, gradients_of, settings_of
 from orchestrate.training.objects.walk import Root, Rules
 
 # These show or time the fit, or search before it. What they hold is of the attempt.
@@ -36,6 +36,13 @@ def rules(package: str) -> Rules:
     return Rules(lambda value: common.inherits(value, _LIGHTNINGS, package), hidden, is_data)
 
 
+def settings(trainer: Any) -> dict[str, Root]:
+    """A callback may change the limits or the clipping as the fit runs."""
+    public = {name for name in vars(trainer) if not name.startswith("_")} - {"num_sanity_val_steps", "should_stop"}
+    found = settings_of(trainer, public) | settings_of(trainer.fit_loop, ("min_epochs", "max_epochs"))
+    return found | settings_of(trainer.fit_loop.epoch_loop, ("min_steps", "max_steps"))
+
+
 def of(package: str, trainer: Any, module: Any, batches: Batches) -> Objects:
     def callbacks() -> dict[str, Any]:
         kept = [each for each in trainer.callbacks if not common.inherits(each, _OF_THE_ATTEMPT, package)]
@@ -48,6 +55,7 @@ def of(package: str, trainer: Any, module: Any, batches: Batches) -> Objects:
         made = {name: Root(value) for name, value in found.items() if value is not None}
         if not getattr(module, "automatic_optimization", True):  # The program may add them up over several steps.
             made |= gradients_of(module)
+        made |= settings(trainer)
         made |= data_place.roots_of("data", batches.loaders())
         return made | data_place.roots_of("validation", batches.validation_loaders())
 

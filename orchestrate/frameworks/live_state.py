@@ -7,7 +7,7 @@ where neither the checkpoint nor rank 0's file holds it.
 import functools
 import os
 import re
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.nn.utils import prune
 
-from orchestrate.frameworks import common, stored
+from orchestrate.frameworks import common, hooks, stored
 from orchestrate.frameworks.checkpoint_tensors import CheckpointTensors
 from orchestrate.frameworks.stops import Loaded
 from orchestrate.training import buckets, fingerprints
@@ -24,10 +24,9 @@ from orchestrate.training.objects import nodes
 from orchestrate.training.objects.nodes import Node
 from orchestrate.training.objects.tracker import Saved, Tracker
 from orchestrate.training.objects.walk import Root, Rules, is_a_clocks
-from orchestrate.util import randomness, stacks
+from orchestrate.util import randomness
 
 MODEL = "model"
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _PARTS = {  # The first pattern that a path matches says what it is.
     r"^model.*\._parameters\.": "the parameter {}",
     r"^model.*\._buffers\.": "the buffer {}",
@@ -61,6 +60,7 @@ class State:
     pruned: list[tuple[str, str]]  # Each layer, with the name of its pruned parameter.
     random: dict[str, Any]
     is_restorable: bool  # Otherwise a resume is sure to fail its check.
+    removed_hooks: list[str]
     buckets: list[int] = field(default_factory=list)
 
     @property
@@ -80,11 +80,11 @@ class LiveState:
     def note_entry(self) -> None:
         """Call it when the program has made its objects, before a checkpoint is loaded or a hook sees the weights."""
         rules = replace(self._objects.rules, is_outside=self._is_outside, hidden=self._hidden)
-        self._tracker = Tracker(self._objects.roots, rules)
+        self._tracker = Tracker(self._roots, rules)
 
     def note_first_step(self) -> None:
         self._tracker.note_first_step()
-        self._first_hooks = set(self._programs_hooks())
+        self._first_hooks |= set(self._hooks())
 
     def save(self, checkpoint: Path) -> State:
         """Call it once the framework has written the checkpoint, and then `share`. The other ranks take no part."""
@@ -96,10 +96,11 @@ class LiveState:
         else:
             saved = self._tracker.save()
         state_dicts = fingerprints.lasting(self._state_dicts(), self._state_dicts)
-        hooks = self._programs_hooks()
-        is_restorable = set(hooks) <= self._first_hooks and not any(map(_is_lost_iterator, saved.nodes.values()))
+        names = list(self._hooks())
+        is_restorable = set(names) <= self._first_hooks and not any(map(_is_lost_iterator, saved.nodes.values()))
+        removed = sorted(self._first_hooks - set(names))
         randomness.set_state(random)
-        return State(saved, state_dicts, written, hooks, self._pruned(), random, is_restorable)
+        return State(saved, state_dicts, written, names, self._pruned(), random, is_restorable, removed)
 
     def share(self, state: State) -> State:
         """Leave the tensors that rank 0 has to rank 0, and add what only all ranks together can tell."""
@@ -132,10 +133,14 @@ class LiveState:
         if not is_same_code:  # Its numbers may be settings, which that code has chosen anew.
             then = {path: token for path, token in then.items() if " " in token}
         differing += fingerprints.differences(then, self._state_dicts())
-        hooks = set(state.hooks) - set(self._programs_hooks())
+        self._first_hooks |= set(state.removed_hooks)
+        for name, hook in self._hooks().items():
+            if name in state.removed_hooks:
+                del hook.table[hook.key]
+        missing = set(state.hooks) - set(self._hooks())  # One that was added during the training cannot be put back.
         randomness.set_state(state.random)
         self.note_first_step()
-        return [*map(_in_words, differing), *(f"the hook {name}" for name in sorted(hooks))]
+        return [*map(_in_words, differing), *(f"the hook {name}" for name in sorted(missing))]
 
     @property
     def _model(self) -> torch.nn.Module:
@@ -169,16 +174,13 @@ class LiveState:
             found |= fingerprints.of(_local_shards(self._model), f"{MODEL}._parameters")
         return found
 
-    def _programs_hooks(self) -> list[str]:
-        """A hook that was added during the training cannot be put back, and must not go missing in silence."""
-        found = []
-        for name, layer in self._model.named_modules(prefix=MODEL):
-            for hook in (hook for table in _HOOK_TABLES for hook in getattr(layer, table, {}).values()):
-                function = hook.func if isinstance(hook, functools.partial) else hook
-                code = getattr(function, "__code__", None)
-                if code and stacks.is_users(code.co_filename):
-                    found.append(f"{code.co_name} of {name}")
-        return found
+    def _roots(self) -> dict[str, Root]:
+        """A hook may be an object or a closure with a state of its own."""
+        roots = dict(self._objects.roots())
+        return roots | {f"hook {name}": Root(hook.function, nodes.VARIABLE) for name, hook in hooks.of(roots).items()}
+
+    def _hooks(self) -> dict[str, hooks.Hook]:
+        return hooks.of(self._objects.roots())
 
     def _pruned(self) -> list[tuple[str, str]]:
         return [
@@ -187,6 +189,16 @@ class LiveState:
             for hook in layer._forward_pre_hooks.values()
             if isinstance(hook, prune.BasePruningMethod)
         ]
+
+
+def settings_of(owner: Any, names: Iterable[str]) -> dict[str, Root]:
+    """Return those of an object's attributes that are numbers, or not set."""
+    values = {name: getattr(owner, name, "") for name in sorted(names)}
+    return {
+        f"setting {name}": Root(value, nodes.VARIABLE, functools.partial(setattr, owner, name))
+        for name, value in values.items()
+        if value is None or type(value) in (int, float, bool)
+    }
 
 
 def gradients_of(module: torch.nn.Module) -> dict[str, Root]:

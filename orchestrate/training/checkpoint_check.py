@@ -16,7 +16,7 @@ from orchestrate.util import environment
 _OF_A_PLACE = (".seed", ".epoch", ".position", ".order")
 
 
-def of_each_rank(parts: Mapping[str, Any], states: Mapping[str, Any]) -> list[dict[str, Any]]:
+def of_each_rank(parts: Mapping[str, Any], states: Mapping[str, Any], unsaved: dict[str, Any]) -> list[dict[str, Any]]:
     """Return each rank's fingerprint, and those of its entries that differ from rank 0's. Only rank 0 gets them."""
     own = {name: _fingerprint_at_save(name, part, states[name]) for name, part in parts.items()}
     first = group.from_rank_zero(own)
@@ -25,7 +25,7 @@ def of_each_rank(parts: Mapping[str, Any], states: Mapping[str, Any]) -> list[di
         if own[name] != first[name]:
             entries[name] = _differing(parts[name], state, name, own[name], first[name])
     order = {name: buckets.order(buckets.wrapper_of(part)) for name, part in _models(parts)}
-    return group.to_rank_zero({"fingerprint": own, "entries": entries, "buckets": order})
+    return group.to_rank_zero({"fingerprint": own, "entries": entries, "buckets": order, **unsaved})
 
 
 def _fingerprint_at_save(name: str, part: Any, state: Any) -> Fingerprint:
@@ -46,7 +46,7 @@ def _differing(part: Any, state: Any, name: str, own: Fingerprint, first: Finger
 
 def states_of_this_rank(content: Mapping[str, Any], parts: Mapping[str, Any]) -> dict[str, Any]:
     states = dict(content["parts"])
-    for name, entries in _own(content).get("entries", {}).items():
+    for name, entries in of_this_rank(content).get("entries", {}).items():
         if isinstance(parts.get(name), torch.nn.Module):
             states[name] = copy.copy(states[name])  # This keeps the state dict's metadata.
             states[name].update(entries)
@@ -58,14 +58,14 @@ def states_of_this_rank(content: Mapping[str, Any], parts: Mapping[str, Any]) ->
 def finish_resume(content: Mapping[str, Any], parts: Mapping[str, Any], states: Mapping[str, Any], path: Path) -> None:
     """Call it when the parts have loaded these states, of the job's own latest checkpoint."""
     for name, model in _models(parts):
-        if order := _own(content).get("buckets", {}).get(name):
+        if order := of_this_rank(content).get("buckets", {}).get(name):
             buckets.restore(buckets.wrapper_of(model), order)
     differing = []
     for name, part in parts.items():
         if isinstance(part, torch.optim.Optimizer):
             _undo_casts(part, states[name])
         if _shows_its_state(part):
-            differing += _differences(name, part, states[name], _own(content).get("fingerprint", {}).get(name))
+            differing += _differences(name, part, states[name], of_this_rank(content).get("fingerprint", {}).get(name))
     regardless = fingerprints.REGARDLESS if environment.JOB_DIR in os.environ else f"load({str(path)!r})"
     of_all_ranks = [each for paths in group.from_all_ranks(differing) for each in paths]
     fingerprints.require_same(of_all_ranks, path, regardless)
@@ -121,7 +121,7 @@ def are_finite(parts: Mapping[str, Any]) -> bool:
     return group.true_everywhere(all(each.isfinite() for each in extremes))
 
 
-def _own(content: Mapping[str, Any]) -> dict[str, Any]:
+def of_this_rank(content: Mapping[str, Any]) -> dict[str, Any]:
     """Return what this rank has saved. That is nothing at another world size, or in an older checkpoint."""
     rank, world_size = group.position()
     ranks = content.get("ranks", [])

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
@@ -22,6 +23,7 @@ from orchestrate.training import (
     stop_signal,
 )
 from orchestrate.training.folder_use import FolderUse
+from orchestrate.training.unsaved import Unsaved
 from orchestrate.util import background_saves, caveats, environment, randomness
 
 WHOLE_FORMAT, SHARDED_FORMAT = 1, 2
@@ -45,6 +47,7 @@ class Checkpoints:
         )
         self._parts = {name: _unwrapped(part) for name, part in parts.items() if part is not None}
         self._use = FolderUse(self, self._folder, self._parts.values(), keep, is_default=not folder)
+        self._unsaved = Unsaved(self._parts)
         self._best: float | None = None  # Only rank 0's counts.
         self._buffers: dict[shards.Key, Any] = {}
 
@@ -73,8 +76,8 @@ class Checkpoints:
         if is_best and score is not None:
             self._best = float(score)
         is_first, background = group.position()[0] == 0, background and not stop_signal.was_told()
-        states = {name: part.state_dict() for name, part in self._parts.items()}
-        content["ranks"] = checkpoint_check.of_each_rank(self._parts, states)
+        states = {name: _without_numpy(part.state_dict()) for name, part in self._parts.items()}
+        content["ranks"] = checkpoint_check.of_each_rank(self._parts, states, self._unsaved.state())
         whole, sharded = shards.split(states)
         if background:
             sharded = shards.staged({"sharded": sharded}, self._buffers)["sharded"]
@@ -124,6 +127,7 @@ class Checkpoints:
         rank, world_size = group.position()
         if not path and content.get("job") in (None, os.environ.get(environment.JOB_KEY)):
             checkpoint_check.finish_resume(content, self._parts, states, chosen)
+            self._unsaved.restore(checkpoint_check.of_this_rank(content))
         if rank == 0 and not path:
             metrics.note_resume()
         if rank == 0 and not content.get("finite", True):
@@ -210,6 +214,17 @@ def _place_of(folder: Path) -> str:
     if environment.JOB_DIR in os.environ and real.is_relative_to(job_dir):
         return str(real.relative_to(job_dir))
     return str(real)
+
+
+def _without_numpy(state: Any) -> Any:
+    """A schedule such as `numpy.cos` leaves numpy's numbers in the optimizer, which `weights_only` cannot load."""
+    if isinstance(state, numpy.number | numpy.bool_):
+        return state.item()
+    if type(state) is dict:
+        return {key: _without_numpy(value) for key, value in state.items()}
+    if type(state) in (list, tuple) and len(state) < 100:
+        return type(state)(map(_without_numpy, state))
+    return state
 
 
 def _unwrapped(part: Any) -> Any:

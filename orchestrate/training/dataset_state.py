@@ -5,17 +5,26 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from orchestrate.training import early_exits
-from orchestrate.training.objects import nodes
+from orchestrate.training.objects import libraries, nodes
 from orchestrate.training.objects.tracker import Saved, Tracker
 from orchestrate.training.objects.walk import Root, Rules, attributes_of
 
 
 class DatasetState:
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, **others: Any) -> None:
         """A dataset that can save its own state is left to do that, as one of the parts."""
-        roots = {} if hasattr(type(dataset), "load_state_dict") else {"dataset": Root(dataset, nodes.DATA)}
-        rules = Rules() if isinstance(dataset, IterableDataset) else Rules(hidden=_caches)
+        owners = {"dataset": dataset, **others}
+        roots = {name: Root(each, nodes.DATA) for name, each in owners.items() if not _saves_itself(each)}
+        self._caches: dict[int, list[str]] = {}
+        rules = Rules() if isinstance(dataset, IterableDataset) else Rules(hidden=self._caches_of)
         self._tracker = Tracker(lambda: roots, rules, is_trusted=False)
+
+    def _caches_of(self, owner: Any) -> list[str]:
+        """The collections that a map-style dataset fills from nothing are caches and logs."""
+        if id(owner) not in self._caches:
+            collections = {name: each for name, each in attributes_of(owner).items() if type(each) in (list, dict, set)}
+            self._caches[id(owner)] = [name for name, each in collections.items() if not each]
+        return self._caches[id(owner)]
 
     @property
     def contents(self) -> str:
@@ -29,7 +38,6 @@ class DatasetState:
             early_exits.differs(f"{differing[0]} could not be restored")
 
 
-def _caches(owner: Any) -> list[str]:
-    """The collections that a map-style dataset fills are caches and logs, while a stream may read from its own."""
-    collections = [name for name, value in attributes_of(owner).items() if isinstance(value, list | dict | set)]
-    return [name for name in collections if name not in ("indices", "datasets", "transforms")]
+def _saves_itself(owner: Any) -> bool:
+    """A stream of `datasets` has such a method too, but people do not make it one of the parts."""
+    return hasattr(type(owner), "load_state_dict") and not libraries.state_attributes(type(owner))

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from orchestrate.training import group, sharding
-from orchestrate.training.order import Order
+from orchestrate.training.order import Order, is_stateless
 from orchestrate.training.passes import Loader
 from orchestrate.training.streams import IterableLoader
 from orchestrate.util import environment, randomness, system
@@ -52,7 +52,9 @@ class _MapLoader(Loader):
     def __init__(self, dataset: Any, train: bool, args: dict[str, Any], sampler: Any, batch_size: int | None) -> None:
         """Without a `batch_size`, the sampler yields whole batches."""
         shuffle = args.pop("shuffle", train)
-        super().__init__(dataset, train, args, one_seed=train or (shuffle and sampler is None))
+        # Any other sampler comes to its state by going through the earlier epochs again.
+        plain = sampler if is_stateless(sampler) else None
+        super().__init__(dataset, train, args, one_seed=train or (shuffle and sampler is None), sampler=plain)
         self._order, self._batch_size = Order(dataset, sampler, shuffle, yields_batches=batch_size is None), batch_size
         self._drop_last = args.pop("drop_last", False)
         self._sizes: deque[int] = deque()  # These are of the steps that the DataLoader has taken ahead of us.

@@ -38,7 +38,7 @@ class Order:
     def state(self, epoch: int) -> dict[str, Any]:
         """Save the beginning of this pass's order too, unless the seed gives it again."""
         order = self._draws[epoch].chunks[0] if epoch in self._draws else self._saved_first_chunk.get(epoch)
-        is_repeatable = self._is_sharded or _is_stateless(self._sampler)
+        is_repeatable = self._is_sharded or is_stateless(self._sampler)
         return {"order": None if is_repeatable else order, "long_passes": dict(self._long_passes)}
 
     def restore(self, epoch: int, state: dict[str, Any]) -> None:
@@ -82,7 +82,7 @@ class Order:
         if self._next_epoch == 0 and (epoch or self._saved_first_chunk):
             for sampler, state in self._initial_states:  # If it was restored as a part, it would advance twice.
                 sampler.load_state_dict(copy.deepcopy(state))
-        for missed in () if _is_stateless(self._sampler) else range(self._next_epoch, epoch):
+        for missed in () if is_stateless(self._sampler) else range(self._next_epoch, epoch):
             for _ in itertools.islice(self._chunks(seed, missed), self._long_passes.get(missed, 1)):
                 pass
         self._next_epoch = epoch + 1
@@ -134,10 +134,10 @@ def _is_distributed(sampler: Any) -> bool:
     return isinstance(sampler, DistributedSampler) or (hasattr(sampler, "num_replicas") and hasattr(sampler, "rank"))
 
 
-def _is_stateless(sampler: Any) -> bool:
+def is_stateless(sampler: Any) -> bool:
     """Return whether it is one of torch's own that draws from the global generator, which we seed."""
     if type(sampler) is torch.utils.data.BatchSampler:
-        return _is_stateless(sampler.sampler)
+        return is_stateless(sampler.sampler)
     return type(sampler).__module__.startswith("torch.utils.data") and getattr(sampler, "generator", None) is None
 
 

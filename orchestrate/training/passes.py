@@ -20,7 +20,7 @@ _FREE_LOOKS = 2
 class Loader:
     """This is not a DataLoader, so that no framework shards it a second time. `epoch` counts its passes."""
 
-    def __init__(self, dataset: Any, train: bool, args: dict[str, Any], one_seed: bool) -> None:
+    def __init__(self, dataset: Any, train: bool, args: dict[str, Any], one_seed: bool, sampler: Any = None) -> None:
         """With `one_seed`, all ranks take rank 0's seed."""
         self.dataset, self.epoch = dataset, 0
         self._train, self._one_seed = train, one_seed
@@ -35,7 +35,7 @@ class Loader:
         self._is_taken_as_ended = False  # The first epoch was left early, and nothing shows yet why.
         self._is_settling = False
         self._exits = EarlyExits()
-        self._dataset_state = DatasetState(dataset)
+        self._dataset_state = DatasetState(dataset, collate_fn=args.get("collate_fn"), sampler=sampler)
 
     def __iter__(self) -> Iterator[Any]:
         before = self.epoch, self._position, self._open_pass, self._runs_to_the_end

@@ -47,6 +47,9 @@ def test_so_does_one_that_is_chosen_whole_by_its_seed(ask, tmp_path, seed):
         ("kept_state", {"what": "background save"}, 6),
         ("kept_state", {"what": "mixed precision"}, 6),
         ("kept_state", {"what": "three ranks", "ranks": 3}, 6),
+        ("module_and_trainer", {}, 6),
+        ("resampled", {}, 6),
+        ("masked_words", {}, 6),
         ("sharded", {"ranks": 2}, 5),
         ("whole_weights_only", {}, 6),
         ("ignoring_the_place", {}, 6),
@@ -85,6 +88,37 @@ def test_a_program_without_a_seed_resumes_and_keeps_its_split(job):
     assert sorted(rows[:12]) == sorted(rows[12:])
 
 
+def test_a_program_without_a_seed_draws_again_what_it_drew_before_its_training(job):
+    fit = job("unseeded_split")
+    first, second = fit.attempt(stop_at=4), fit.attempt()
+    assert second["passes"] == 8
+    assert re.findall("held out .*", first["output"]) == re.findall("held out .*", second["output"])
+    assert re.findall("held out .*", first["output"]) != re.findall("held out .*", fit.attempt()["output"])
+
+
+def test_a_setting_that_the_training_has_not_changed_is_not_written(job):
+    fit = job("with_a_secret")
+    fit.attempt(stop_at=6)
+    assert (fit.folder / "stopped-0.rank0.state").exists()
+    assert not [path for path in fit.folder.glob("stopped-*") if b"FAKE_token" in path.read_bytes()]
+
+
+def test_a_finished_fold_that_runs_again_leaves_no_stale_file(job):
+    folds = job("folds_with_files")
+    folds.attempt(stop_at=18)
+    assert folds.attempt()["result"] == folds.unbroken()
+
+
+@pytest.mark.parametrize("loads_best", [False, True])
+def test_an_earlier_training_in_the_same_folder_removes_no_interruptions_checkpoint(job, loads_best):
+    stages = job("stages_in_one_folder", loads_best=loads_best)
+    assert "saved at step 5" in stages.attempt(stop_at=19)["output"]
+    second = stages.attempt()
+    assert second["result"] == stages.unbroken()
+    assert ("resuming after step 5" in second["output"]) != loads_best  # Its best checkpoint is gone by then.
+    assert bool(list(stages.folder.glob("out/stopped-*"))) == loads_best
+
+
 def test_frozen_weights_that_were_drawn_without_a_seed_come_back(job):
     fit = job("unseeded_adapter")
     first, second = fit.attempt(stop_at=4), fit.attempt()
@@ -94,7 +128,11 @@ def test_frozen_weights_that_were_drawn_without_a_seed_come_back(job):
 
 @pytest.mark.parametrize(
     ("framework", "differs"),
-    [*(("lightning", each) for each in ("values", "fold", "stream", "seed")), ("trainer", "stream")],
+    [
+        *(("lightning", each) for each in ("values", "fold", "stream", "seed")),
+        ("trainer", "stream"),
+        ("trainer", "values"),
+    ],
 )
 def test_a_turn_of_a_loop_takes_only_its_own_checkpoint(job, framework, differs):
     fits = job("twins", framework=framework, differs=differs)

@@ -35,7 +35,7 @@ FAMILIES = {  # Each has its task and its config.
     "gpt_neox": ("CausalLM", TEXT),
     "opt": ("CausalLM", TEXT | {"ffn_dim": 32, "word_embed_proj_dim": 16}),
     "bloom": ("CausalLM", {"vocab_size": WORDS, "hidden_size": 16, "n_layer": 2, "n_head": 2}),
-    "mamba": ("CausalLM", {"vocab_size": WORDS, "hidden_size": 16, "num_hidden_layers": 2, "state_size": 4}),
+    "falcon": ("CausalLM", {"vocab_size": WORDS, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}),
     "mixtral": ("CausalLM", DECODER | {"num_local_experts": 2, "num_experts_per_tok": 1}),
     "qwen2_moe": ("CausalLM", EXPERTS | {"num_experts": 2, "shared_expert_intermediate_size": 16}),
     "qwen3_moe": ("CausalLM", EXPERTS | {"num_experts": 2}),

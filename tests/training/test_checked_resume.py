@@ -2,6 +2,7 @@
 
 import time
 
+import numpy
 import pytest
 import torch
 
@@ -40,13 +41,14 @@ def saved(tmp_path, monkeypatch):
     monkeypatch.setenv(environment.JOB_DIR, str(tmp_path))
     monkeypatch.setattr(caveats, "_caveats", set())
     made = parts()
+    checkpoints = orchestrate.Checkpoints(**made)
     for step, batch in enumerate(made["batches"], 1):
         made["model"](batch).square().sum().backward()
         made["optimizer"].step()
         made["scheduler"].step()
         made["average"].weights += 1
         if step == 2:
-            orchestrate.Checkpoints(**made).save(step)
+            checkpoints.save(step)
     return tmp_path / "checkpoints/step-000000002.pt"
 
 
@@ -101,6 +103,33 @@ def test_an_optimizers_state_keeps_its_precision(tmp_path):
     orchestrate.Checkpoints(tmp_path, **second).load()
     products = [each["optimizer"].state_dict()["state"][0]["mu_product"] for each in (first, second)]
     assert products[0].item() == products[1].item()
+
+
+@pytest.mark.parametrize("stop", range(1, 9))
+def test_waiting_gradients_frozen_layers_and_numpys_numbers_come_back(tmp_path, stop):
+    def train(folder, last):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(3, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: numpy.cos(step / 9))
+        checkpoints = orchestrate.Checkpoints(folder, model=model, optimizer=optimizer, scheduler=scheduler)
+        for step in range(checkpoints.load() + 1, last + 1):
+            model(torch.randn(3)).square().sum().backward()
+            if step % 3 == 0:
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+            if step == 3:
+                model.bias.requires_grad_(False)
+        checkpoints.save(last)
+        return [each.tolist() for each in model.parameters()]
+
+    train(tmp_path, stop)
+    assert train(tmp_path, 9) == train(tmp_path / "whole", 9)
+
+
+def test_gradients_that_a_step_has_used_are_not_saved(saved):
+    assert torch.load(saved)["ranks"][0]["gradients"] == {}
 
 
 @pytest.mark.slow

@@ -188,7 +188,30 @@ class Noisy(Augmented):
         return index + 100 * int(self.noise.integers(9))
 
 
+class Mixing:
+    def __init__(self):
+        self.chance = random.Random(0)
+
+    def __call__(self, items):
+        return torch.tensor(items) + 1000 * self.chance.randrange(9)
+
+
+class Paired(Augmented):
+    """It draws new partners after each twelve items."""
+
+    def __init__(self):
+        self.partners, self.count = list(range(12)), 0
+
+    def __getitem__(self, index):
+        self.count += 1
+        if self.count % 12 == 0:
+            self.partners = random.sample(range(12), 12)
+        return self.partners[index]
+
+
 KEEPING_STATE = {
+    "collate function": lambda: loader(Augmented(), collate_fn=Mixing()),
+    "map with a list": lambda: loader(Paired()),
     "own generator": lambda: loader(OwnGenerator()),
     "shuffled in place": lambda: loader(InPlace()),
     "counter": lambda: loader(Counting()),

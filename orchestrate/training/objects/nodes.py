@@ -11,6 +11,7 @@ import random
 import sys
 import types
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,7 +32,9 @@ MAPPING = "mapping"
 OBJECT = "object"
 BULK = "bulk"  # A set or a long collection, which is saved whole.
 ITERATOR = "iterator"
-PICKLED = "pickled"  # A small object with slots, or of a compiled library, which is saved whole.
+PICKLED = "pickled"  # A small object that cannot be walked, which is saved whole.
+TABLE = "table"  # One of pandas' or Arrow's.
+PID = "pid"  # This process's own id, by which an object tells whether it has been forked.
 SAME = "same"  # An object that has a node already.
 VIEW = "view"  # A tensor whose memory is that of an earlier one.
 OPAQUE = "opaque"  # A file, a logger, an object of a compiled library. Each attempt keeps its own.
@@ -50,6 +53,7 @@ class Node:
     token: str  # Equal values have equal tokens. A tensor's comes from a sample.
     content: Any = None  # What it takes to build the value.
     children: list[tuple[Any, str]] = field(default_factory=list)  # Each one's key, and its path.
+    removed: list[str] = field(default_factory=list)  # The attributes that the training has deleted.
     checksum: str | None = None  # Of all of a tensor's values.
     is_changed: bool = False  # The training has changed it.
 
@@ -126,8 +130,8 @@ def _without_arrays(state: Any) -> Any:
     return state
 
 
-def pickled(value: Any, most_bytes: float) -> bytes | None:
-    """Return None for a value that is larger, or that cannot be pickled."""
+def pickled(value: Any, most_bytes: float, paths: Mapping[Any, str]) -> bytes | None:
+    """Return None for a value that is larger, or that cannot be pickled. Objects whose ids have `paths` are named."""
 
     class Limited(io.BytesIO):
         def write(self, data: Any) -> int:
@@ -135,11 +139,26 @@ def pickled(value: Any, most_bytes: float) -> bytes | None:
                 raise OverflowError
             return super().write(data)
 
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, each: Any) -> str | None:
+            path = None if each is value else paths.get(id(each))
+            if path is None and issubclass(type(each), torch.nn.Module | torch.nn.Parameter):
+                raise pickle.PicklingError  # A copy would no longer be the one that is trained.
+            return path
+
     buffer = Limited()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 says so of itertools.
-            pickle.dump(value, buffer)
+            Pickler(buffer).dump(value)
     except Exception:  # An object's own `__reduce__` may raise anything.
         return None
     return buffer.getvalue()
+
+
+def unpickled(data: bytes, placed: Mapping[str, Any]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, path: str) -> Any:
+            return placed[path]
+
+    return Unpickler(io.BytesIO(data)).load()

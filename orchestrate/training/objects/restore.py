@@ -6,8 +6,8 @@ them too. What cannot be put back is left as it is, and the check that follows n
 
 import collections
 import marshal
+import os
 import pathlib
-import pickle
 import random
 from collections.abc import Callable, Container, Mapping
 from typing import Any
@@ -16,7 +16,7 @@ import numpy
 import torch
 
 from orchestrate.training import fingerprints
-from orchestrate.training.objects import nodes
+from orchestrate.training.objects import libraries, nodes
 from orchestrate.training.objects.nodes import Node
 from orchestrate.training.objects.walk import Root, attributes_of, memory_of
 from orchestrate.util import randomness
@@ -79,7 +79,7 @@ class Restorer:
                 value = self._leaf(node, live)
             else:
                 value = live
-        except LookupError:  # What it refers to is not there in this attempt.
+        except Exception:  # What it refers to is not there in this attempt, or cannot be built. The check names it.
             value = live
         if value is not _ABSENT:
             self._placed[path] = value
@@ -99,7 +99,9 @@ class Restorer:
         content = node.content
         if node.kind == nodes.VALUE:
             return numpy.dtype(content[1]).type(content[0]) if content[1] else content[0]
-        if node.kind == nodes.TEXT:
+        if node.kind == nodes.PID:
+            return os.getpid()
+        if node.kind == nodes.TEXT and content:
             text = nodes.in_this_job(content[0])
             return pathlib.Path(text) if content[1] else text
         if node.kind == nodes.NAME:
@@ -118,11 +120,11 @@ class Restorer:
         if node.kind == nodes.BULK:
             return self._bulk(node, live)
         if node.kind == nodes.ITERATOR and content[1] and self._is_trusted:
-            return pickle.loads(content[1])
-        if node.kind == nodes.PICKLED and self._is_trusted:
-            return pickle.loads(content)
+            return nodes.unpickled(content[1], self._placed)
+        if node.kind in (nodes.PICKLED, nodes.TABLE) and content and self._is_trusted:
+            return nodes.unpickled(content, self._placed)
         if node.kind == nodes.OPAQUE and content and content["pickle"] and self._is_trusted:
-            return pickle.loads(content["pickle"])
+            return nodes.unpickled(content["pickle"], self._placed)
         return live
 
     def _named(self, name: str) -> Any:
@@ -150,6 +152,8 @@ class Restorer:
             value = self._restore(child, attributes.get(name, _ABSENT))
             if value is not _ABSENT:
                 attributes[name] = value
+        for name in node.removed:
+            attributes.pop(name, None)
         return live
 
     def _collection(self, path: str, live: Any) -> Any:
@@ -179,7 +183,7 @@ class Restorer:
         if "marshal" in node.content:
             items = marshal.loads(node.content["marshal"])
         elif self._is_trusted:
-            items = pickle.loads(node.content["pickle"])
+            items = nodes.unpickled(node.content["pickle"], self._placed)
         else:
             return live
         return _refilled(live if self._fits(live, node.content["class"]) else self._empty(node), items)
@@ -187,7 +191,7 @@ class Restorer:
     def _empty(self, node: Node) -> Any:
         kind = self._named(node.content["class"])
         if issubclass(kind, tuple):
-            return tuple.__new__(kind)
+            return _tuple(kind, [])
         if issubclass(kind, collections.deque):
             return kind(maxlen=node.content["maxlen"])
         made = kind.__new__(kind)
@@ -273,6 +277,8 @@ def _view(base: torch.Tensor, is_parameter: bool, live: Any) -> torch.Tensor:
 
 
 def _blank(kind: Any) -> Any:
+    if libraries.state_attributes(kind):
+        raise LookupError(kind)  # Its bookkeeping is not saved.
     made = kind.__new__(kind)
     if isinstance(made, torch.nn.Module):  # Its tables of hooks are not saved.
         torch.nn.Module.__init__(made)
@@ -304,9 +310,13 @@ def _are_the_same(before: dict[Any, Any], after: dict[Any, Any]) -> bool:
     return len(before) == len(after) and all(before.get(key, _ABSENT) is value for key, value in after.items())
 
 
+def _tuple(kind: Any, items: list[Any]) -> Any:
+    return torch.Size(items) if kind is torch.Size else tuple.__new__(kind, items)
+
+
 def _refilled(collection: Any, items: list[Any]) -> Any:
     if isinstance(collection, tuple):
-        return tuple.__new__(type(collection), items)
+        return _tuple(type(collection), items)
     if isinstance(collection, frozenset):
         return frozenset(items)
     collection.clear()

@@ -57,7 +57,11 @@ class Tracker:
         self._rules = rules or Rules()
         at_entry = self._walk().nodes
         self._at_entry = {path: node.token for path, node in at_entry.items()}
-        tensors = [node.token for node in at_entry.values() if node.kind == nodes.TENSOR]
+        self._texts = {node.token: node.content for node in at_entry.values() if node.kind == nodes.TEXT}
+        self._attributes = {
+            path: [key[1] for key, _ in node.children] for path, node in at_entry.items() if node.kind == nodes.OBJECT
+        }
+        tensors = [node.token for node in at_entry.values() if node.kind in (nodes.TENSOR, nodes.TABLE)]
         self.tensors_at_entry = fingerprints.of_bytes(" ".join(tensors).encode())
         self._at_first_step = self._at_entry
         self._changed_earlier: set[str] = set()  # The training has changed these in earlier attempts.
@@ -75,11 +79,21 @@ class Tracker:
             node.is_changed = is_all_changed or self._is_changed(path, node)
             value = walk.values[path]
             if node.kind == nodes.OPAQUE and node.content and self._is_trusted and self._is_new(path, node):
-                node.content = {"pickle": nodes.pickled(value, _MOST_PICKLED_BYTES)}
+                node.content = {"pickle": walk.pickled(value, _MOST_PICKLED_BYTES)}
+            elif node.kind == nodes.TABLE and node.is_changed and self._is_trusted:
+                node.content = walk.pickled(value, room[node.scope])
+            elif node.kind == nodes.OBJECT:
+                node.removed = [name for name in self._attributes.get(path, ()) if name not in attributes_of(value)]
+            elif (
+                node.kind == nodes.TEXT
+                and not node.is_changed
+                and (node.scope == nodes.DATA or self._is_as_made(path, node))
+            ):
+                node.content = None  # The next attempt has it too, and it may be a secret.
             if not _is_wanted(path, node, is_same_code=True):
                 continue
             if node.kind == nodes.BULK:
-                whole = _whole(value, room[node.scope] if self._is_trusted and node.is_changed else 0)
+                whole = _whole(walk, value, room[node.scope] if self._is_trusted and node.is_changed else 0)
                 node.content |= whole
                 if not whole and (node.scope == nodes.DATA or not node.is_changed):
                     node.kind = nodes.OPAQUE
@@ -107,6 +121,10 @@ class Tracker:
         wanted = {path for path, node in saved.nodes.items() if _is_wanted(path, node, is_same_code)}
         wanted |= {path for path, node in saved.nodes.items() if self._was_so_at_entry(path, node)}
         self._changed_earlier |= {path for path, node in saved.nodes.items() if node.is_changed}
+
+        for node in saved.nodes.values():
+            if node.kind == nodes.TEXT and node.content is None:
+                node.content = self._texts.get(node.token)
 
         def tensor_of(node: Node) -> Any:
             if node.checksum in saved.tensors:
@@ -157,9 +175,12 @@ class Tracker:
 
         A None is left alone: a callback may keep its loaded state there until it needs it.
         """
-        if node.kind in (nodes.OPAQUE, nodes.TENSOR, nodes.BULK, nodes.ITERATOR, nodes.PICKLED):
+        if node.kind in (nodes.OPAQUE, nodes.TENSOR, nodes.BULK, nodes.ITERATOR, nodes.PICKLED, nodes.TABLE):
             return False
-        return self._at_entry.get(path) == node.token and not (node.kind == nodes.VALUE and node.content[0] is None)
+        return self._is_as_made(path, node) and not (node.kind == nodes.VALUE and node.content[0] is None)
+
+    def _is_as_made(self, path: str, node: Node) -> bool:
+        return self._at_entry.get(path) == node.token
 
     def _is_new(self, path: str, node: Node) -> bool:
         return path in self._changed_earlier or self._at_first_step.get(path) != node.token
@@ -194,7 +215,7 @@ def _differences(path: str, saved: Saved, wanted: set[str], now: Walk, checksums
     return [each for _, child in then.children for each in _differences(child, saved, wanted, now, checksums)]
 
 
-def _whole(items: Any, most_bytes: float) -> dict[str, bytes]:
+def _whole(walk: Walk, items: Any, most_bytes: float) -> dict[str, bytes]:
     """Return the items of a collection in one piece, or nothing if they cannot be saved."""
     values = list(items.items() if isinstance(items, dict) else items)
     if fingerprints.of_plain_values(items) or isinstance(items, set | frozenset):
@@ -202,7 +223,7 @@ def _whole(items: Any, most_bytes: float) -> dict[str, bytes]:
             return {"marshal": marshal.dumps(values)}
         except ValueError:
             pass
-    data = nodes.pickled(values, most_bytes)
+    data = walk.pickled(values, most_bytes) if most_bytes else None
     return {"pickle": data} if data else {}
 
 

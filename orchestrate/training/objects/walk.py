@@ -29,7 +29,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from orchestrate.training import fingerprints
-from orchestrate.training.objects import nodes
+from orchestrate.training.objects import libraries, nodes
 from orchestrate.training.objects.nodes import Node
 from orchestrate.util import randomness, stacks
 
@@ -39,27 +39,16 @@ _MOST_PICKLED_BYTES = 1 << 20
 _SAMPLED_ITEMS = 16
 _DEEPEST = 100
 _LARGEST_OF_A_LIBRARY = 2000  # Nodes. A larger object is a service or a cache.
-_SERVICES = {"logging", "omegaconf", "hydra", "wandb", "mlflow", "tqdm", "rich", "fsspec", "orchestrate", "threading"}
-_WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "torch._dynamo.", "deepspeed.")
-_OF_A_MODULE = {"_parameters", "_buffers", "_modules", "training"}
-_OF_AN_OPTIMIZER = {"param_groups", "state", "optim"}
-_OF_THE_PROCESS = re.compile(r"__.*|_.*hooks.*|_is_full_backward_hook|_*(.*_)?(pid|port|fd)")
+_UNWALKED = re.compile(r"__.*|_.*hooks.*|_is_full_backward_hook")
+_OF_THE_PROCESS = re.compile(r".*[._](pid|port|fd)")
 _OF_A_CLOCK = re.compile(
     r"(?i)time(?!_?step)|start|beg[aiu]n|deadline|clock|(^|_)(t\d|tic|toc|tick|now)($|_)|last_(save|log|check|print)$"
 )
 _DAY_S = 86_400
 _LEAVES = (int, float, complex, bytes, type(None))
-_INERT = (
-    types.ModuleType,
-    functools.partial,
-    weakref.ReferenceType,
-    torch.device,
-    re.Pattern,
-    range,
-    slice,
-    datetime.date,
-    DataLoader,
-)
+_INERT = (types.ModuleType, weakref.ReferenceType, torch.device, re.Pattern, range, slice, datetime.date)
+_TRAINED = (torch.nn.Module, torch.nn.Parameter)
+_HANDLES = (DataLoader, torch.utils.hooks.RemovableHandle)
 
 
 class _NotData(Exception):
@@ -97,6 +86,11 @@ class Walk:
             path = self._waiting.popleft()
             self._visit(path, self.roots[path].value, self.roots[path].scope)
 
+    def pickled(self, value: Any, most_bytes: float) -> bytes | None:
+        """Only the model's own objects are named, as they are the first to be restored."""
+        of_models = {key: path for key, path in self._paths.items() if isinstance(self.values[path], _TRAINED)}
+        return nodes.pickled(value, most_bytes, of_models)
+
     def _visit(self, path: str, value: Any, scope: str) -> None:
         if self._library_limit is not None and len(self.nodes) > self._library_limit:
             raise _NotData
@@ -125,17 +119,21 @@ class Walk:
                 _set(node, nodes.NAME, nodes.name_of(value))
         elif issubclass(kind, numpy.number | numpy.bool_) and type(value.item()) in (int, float, complex, bool):
             _set(node, nodes.VALUE, (value.item(), value.dtype.str))
+        elif kind is int and _OF_THE_PROCESS.fullmatch(path):
+            if value == os.getpid():
+                _set(node, nodes.PID, None)
         elif kind is bool or kind in _LEAVES:
             if not is_a_clocks(path, value):
                 _set(node, nodes.VALUE, (value, None))
         elif issubclass(kind, str | pathlib.PurePath):
             _set(node, nodes.TEXT, (nodes.portable(str(value)), not issubclass(kind, str)))
+            node.token = fingerprints.of_bytes(node.token.encode())  # It may be a secret.
         elif kind is types.MethodType:
             if id(value.__self__) in self._paths:
                 _set(node, nodes.METHOD, (self._paths[id(value.__self__)], value.__name__))
         elif id(value) in self._paths:
             _set(node, nodes.SAME, self._paths[id(value)])
-        elif not (issubclass(kind, _INERT) or _package(kind) in _SERVICES or self._rules.is_outside(value)):
+        elif not (issubclass(kind, _INERT + _HANDLES) or libraries.is_service(kind) or self._rules.is_outside(value)):
             self._describe_mutable(path, value, node)
 
     def _describe_mutable(self, path: str, value: Any, node: Node) -> None:
@@ -149,6 +147,12 @@ class Walk:
                 _set(node, nodes.GENERATOR, (nodes.name_of(kind), nodes.generator_state(value)))
         elif issubclass(kind, list | tuple | dict | set | frozenset | collections.deque):
             self._describe_collection(path, value, node)
+        elif token := libraries.token_of_table(value):
+            node.kind = nodes.TABLE
+            node.token = token
+        elif kind is functools.partial:
+            self._add_variables(value.func, node.scope)
+            self._describe_whole(value, node)
         elif _is_trusted(kind) and kind.__dictoffset__:
             with self._limited(None):
                 self._describe_object(path, value, node)
@@ -158,13 +162,21 @@ class Walk:
             self._describe_librarys(path, value, node)
         elif self._library_limit is not None:
             raise _NotData
-        elif node.scope != nodes.DATA and (data := nodes.pickled(value, _MOST_PICKLED_BYTES)):
+        else:
+            self._describe_whole(value, node)
+
+    def _describe_whole(self, value: Any, node: Node) -> None:
+        if node.scope != nodes.DATA and (data := nodes.pickled(value, _MOST_PICKLED_BYTES, self._paths)):
             node.kind = nodes.PICKLED
             node.token = fingerprints.of_bytes(data)
             node.content = data
 
     def _describe_tensor(self, path: str, tensor: Any, node: Node) -> None:
-        if isinstance(tensor, numpy.memmap) or not fingerprints.is_readable(tensor):
+        if isinstance(tensor, numpy.memmap):
+            return
+        if not fingerprints.is_readable(tensor):
+            if isinstance(tensor, numpy.ndarray):
+                self._describe_whole(tensor, node)
             return
         if isinstance(tensor, numpy.ndarray):
             form = {"dtype": tensor.dtype.str, "shape": tensor.shape}
@@ -191,12 +203,12 @@ class Walk:
             node.kind = nodes.BULK
             node.token = token
             return
-        if isinstance(items, set | frozenset):
+        keys = [self._key(key) for key in items] if isinstance(items, dict) else []
+        if isinstance(items, set | frozenset) or None in keys:
+            node.content = None
+            self._describe_whole(items, node)
             return
         if isinstance(items, dict):
-            keys = [self._key(key) for key in items]
-            if None in keys:
-                return
             node.kind = nodes.MAPPING
             entries = list(zip(keys, dict.values(items), strict=True))
         else:
@@ -230,7 +242,9 @@ class Walk:
             return nodes.NAME, nodes.name_of(key)
         if isinstance(key, str):
             return nodes.TEXT, nodes.portable(str(key))
-        if id(key) in self._paths:
+        if isinstance(key, numpy.integer | numpy.floating | numpy.bool_):
+            key = key.item()  # It is equal, and has the same hash.
+        elif id(key) in self._paths:
             return nodes.SAME, self._paths[id(key)]
         if type(key) is int and key in self._paths:
             return "id", self._paths[key]
@@ -262,11 +276,13 @@ class Walk:
         self._add_class_attributes(kind, node.scope)
         hidden = self._rules.hidden(value)
         attributes = attributes_of(value)
-        names = [name for name in attributes if name not in hidden and not _is_of_the_process(name)]
-        if kind.__module__.startswith(_WRAPPERS):
-            names = [name for name in names if name in _OF_A_MODULE or name in _OF_AN_OPTIMIZER]
+        names = [name for name in attributes if name not in hidden and not _is_unwalked(name)]
+        if only := libraries.state_attributes(kind):
+            names = [name for name in names if name in only]
         if issubclass(kind, torch.nn.Module):
-            names.sort(key=lambda name: name not in _OF_A_MODULE)  # Then a parameter's first path is its usual name.
+            names.sort(
+                key=lambda name: name not in libraries.OF_A_MODULE
+            )  # Then a parameter's first path is its usual name.
         _set(node, nodes.OBJECT, nodes.name_of(kind))
         self._visit_children(path, node, [((nodes.TEXT, name), attributes[name]) for name in names])
 
@@ -333,24 +349,20 @@ def _set(node: Node, kind: str, content: Any) -> None:
     node.token = ascii(content)
 
 
-def _package(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
-
-
 @functools.cache
-def _is_of_the_process(name: str) -> bool:
-    return bool(_OF_THE_PROCESS.fullmatch(name))
+def _is_unwalked(name: str) -> bool:
+    return bool(_UNWALKED.fullmatch(name))
 
 
 def _is_trusted(kind: type) -> bool:
     """Return whether such an object holds training state, whatever else it holds."""
     if issubclass(kind, torch.nn.Module | torch.optim.Optimizer | Sampler | types.SimpleNamespace):
         return True
-    if kind.__module__.startswith(("torch.optim.", "torch.utils.data.dataset")):
+    if kind.__module__.startswith(("torch.optim.", "torch.utils.data.dataset")) or libraries.state_attributes(kind):
         return True
     if any(base.__name__ in ("Callback", "TrainerCallback", "Trainer", "LightningDataModule") for base in kind.__mro__):
         return True
-    return is_programs(kind) and not any(_package(base) in _SERVICES for base in kind.__mro__)
+    return is_programs(kind) and not any(map(libraries.is_service, kind.__mro__))
 
 
 def is_programs(kind: type) -> bool:
@@ -387,7 +399,7 @@ def _position(iterator: Any) -> tuple[str, bytes | None]:
         return ascii(frame and (frame.f_lasti, fingerprints.of(dict(frame.f_locals)))), None
     if hasattr(iterator, "_num_yielded"):  # A DataLoader's.
         return str(iterator._num_yielded), None
-    if data := nodes.pickled(iterator, _MOST_PICKLED_BYTES):
+    if data := nodes.pickled(iterator, _MOST_PICKLED_BYTES, {}):
         return "", data
     return os.urandom(8).hex(), None  # Nothing shows that it stands where it stood.
 
