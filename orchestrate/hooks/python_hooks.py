@@ -1,11 +1,16 @@
 """Every use of the private names of Python's own library. tests/hooks/test_internals.py fails when one moves."""
 
+import itertools
 import multiprocessing
+import multiprocessing.process
 import runpy
 import threading
 import weakref
+from contextlib import AbstractContextManager
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
+
+from orchestrate.util.patching import patched
 
 
 def run_module_as_main(name: str) -> None:
@@ -21,6 +26,11 @@ def skip_finalizers_at_exit() -> None:
 def identity_of(process: Any) -> tuple[int, ...]:
     """Return multiprocessing's number for a process. Some programs make a seed of it."""
     return tuple(process._identity)
+
+
+def without_counting_processes() -> AbstractContextManager[None]:
+    """A process that is made within this block takes no number, so later ones have those that they would have had."""
+    return patched(multiprocessing.process, "_process_counter", itertools.count(1))
 
 
 def set_up_this_process(identity: tuple[int, ...], temporary_folder: str) -> None:

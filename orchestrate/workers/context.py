@@ -192,7 +192,8 @@ class Worker:
         self._remedy = self._context.remedy
         self._replacements += 1
         advances.note()
-        self._process = _Process(self._launch)
+        with python_hooks.without_counting_processes():
+            self._process = _Process(self._launch)
         self._process.start()
 
     def _obstacle(self, trouble: channels.Trouble) -> str | None:

@@ -70,10 +70,8 @@ if "RANK" in os.environ and "RANK_PID" not in os.environ:
 """
 
 
-@pytest.mark.long
-@pytest.mark.timeout(1200)
-def test_a_rescue_by_a_new_interpreter_gives_the_same_batches_or_fails(project):
-    programs = in_groups(SENDABLE, 2, random.Random(0)) + [[name] for name in UNSENDABLE]
+def rescue(project, programs):
+    """Return how many of the programs have completed, once each has been checked against plain Python."""
     names = [f"program{index}" for index in range(len(programs))]
     for index, traits in enumerate(programs):
         source = generated_datasets.write(traits, index).replace("collate_fn=list", "collate_fn=collate")
@@ -87,4 +85,16 @@ def test_a_rescue_by_a_new_interpreter_gives_the_same_batches_or_fails(project):
         if not job["failure"] and job["result"] != json.loads(batches)
     ]
     assert wrong == []
-    assert sum(not job["failure"] for job in jobs) > len(SENDABLE) / 4
+    return sum(not job["failure"] for job in jobs)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+def test_a_rescue_by_a_new_interpreter_gives_the_same_batches_or_fails(project):
+    programs = in_groups(SENDABLE, 2, random.Random(0)) + [[name] for name in UNSENDABLE]
+    assert rescue(project, programs) > len(SENDABLE) / 4
+
+
+@pytest.mark.long
+def test_a_rescue_leaves_later_workers_their_numbers(project):
+    assert rescue(project, [["python_generator", "process_name"]] * 2) == 2
