@@ -87,11 +87,13 @@ def test_a_run_whose_config_is_private_is_private(project):
 
 
 @pytest.mark.parametrize("key", ["hydra.job.env_copy=[TOKEN]", "hydra.launcher.setup=['export K=${oc.env:TOKEN}']"])
+@pytest.mark.long
 def test_a_run_whose_files_hold_values_from_the_environment_is_private(project, key):
     project.run("-l", "--script", project.write("t.py", ""), key, "hydra.sweep.dir=run", env={"TOKEN": "FAKE_token"})
     assert stat.S_IMODE((project.path / "run").stat().st_mode) == 0o700
 
 
+@pytest.mark.long
 def test_the_snapshot_of_a_closed_project_is_closed_in_an_open_place(project, tmp_path):
     project.path.chmod(0o700)
     project.run("-l", "--script", project.write("train.py", ""), f"hydra.sweep.dir={tmp_path}/run")

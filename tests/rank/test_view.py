@@ -150,6 +150,7 @@ def test_a_path_from_the_programs_own_file_lies_in_the_project(project, way):
     assert (project.path / "made").exists() == (way == "--exec")
 
 
+@pytest.mark.long
 def test_a_sweep_and_its_stage_share_a_file_of_results_that_was_there_before(project):
     project.write("results.json", "")
     project.write("train.py", GATE + "seen = open('results.json').read()\nopen('results.json', 'w').write(seen + 'x')")
@@ -169,12 +170,14 @@ def test_a_tools_result_is_read_although_the_run_before_has_left_one(project):
     assert project.run("-l", "--script", "train.py").out == "[rank 0] 7\n"
 
 
+@pytest.mark.long
 def test_a_config_that_the_shell_makes_under_a_computed_name_is_found(project):
     python = f"{PYTHON} -c 'import sys; print(open(sys.argv[1]).read(), end=str())' made_$n.yaml"
     write_script(project, "run.sh", f"for n in 1 2 3; do\ncat > made_$n.yaml <<< $n\n{python}\ndone")
     assert project.run("-l", "--exec", "./run.sh").out.split()[2::3] == ["1", "2", "3"]
 
 
+@pytest.mark.long
 def test_an_edit_and_a_new_launch_leave_a_running_shell_script_alone(project):
     project.write("env.sh", "V=old")
     project.write("model.py", "V = 'old'")
@@ -189,6 +192,7 @@ def test_an_edit_and_a_new_launch_leave_a_running_shell_script_alone(project):
     assert launch.ends().out.split()[-4:] == ["old", "[rank", "0]", "old"]
 
 
+@pytest.mark.long
 def test_resume_gives_todays_code_a_snapshot_of_its_own(project):
     project.write("model.py", "raise SystemExit(1)")
     project.write("train.py", GATE + "import model")
@@ -203,6 +207,7 @@ def test_resume_gives_todays_code_a_snapshot_of_its_own(project):
     assert "+print('fixed')" in project.run("diff", "train/0", "train/1").out
 
 
+@pytest.mark.long
 def test_a_library_behind_a_link_is_in_the_snapshot(project, tmp_path):
     (tmp_path / "common").mkdir()
     (tmp_path / "common/__init__.py").write_text("V = 'old'")
@@ -213,6 +218,7 @@ def test_a_library_behind_a_link_is_in_the_snapshot(project, tmp_path):
     assert project.run("logs", "-f").out == "[rank 0] old\n"
 
 
+@pytest.mark.long
 def test_a_python_of_the_job_keeps_its_own_sitecustomize(project):
     project.write("site/sitecustomize.py", "import builtins\nbuiltins.MARK = 'customized'")
     write_script(project, "run.sh", f"PYTHONPATH=site {PYTHON} -c 'import sys; print(MARK, sys.path[1])'")
@@ -220,6 +226,7 @@ def test_a_python_of_the_job_keeps_its_own_sitecustomize(project):
 
 
 @pytest.mark.parametrize("way", ["--script", "--exec"])
+@pytest.mark.long
 def test_a_job_may_ask_git_about_a_project_that_has_changed(project, way):
     project.write("notes.yaml", "old")
     project.write("train.py", GATE + "import subprocess\nsubprocess.run(['git', 'diff'])")
@@ -245,6 +252,7 @@ def test_compiled_code_may_save_over_the_last_runs_model_and_load_it(project):
 
 
 @pytest.mark.parametrize("kind", ["too large", "another project"])
+@pytest.mark.long
 def test_a_job_fails_for_an_edit_of_code_that_has_no_copy(project, tmp_path, kind):
     (tmp_path / "other").mkdir()
     (tmp_path / "other/setup.py").write_text("#" * 2000)
@@ -257,6 +265,7 @@ def test_a_job_fails_for_an_edit_of_code_that_has_no_copy(project, tmp_path, kin
     assert "layers.py has changed" in project.run("wait", code=1).err
 
 
+@pytest.mark.long
 def test_a_stage_keeps_the_configs_of_its_search_path(project, tmp_path):
     (tmp_path / "shared/db").mkdir(parents=True)
     (tmp_path / "shared/db/a.yaml").write_text("v: old")

@@ -19,7 +19,7 @@ def install(folder, version):
     (folder / f"table-{version}.dist-info").mkdir(parents=True)
 
 
-@pytest.mark.parametrize("way", ["--script", "--exec"])
+@pytest.mark.parametrize("way", ["--script", pytest.param("--exec", marks=pytest.mark.long)])
 def test_an_upgrade_in_the_middle_of_a_sweep_shows_in_diff_and_in_the_tables(project, tmp_path, way):
     """The shell script has packages that the launcher never sees."""
     install(packages := tmp_path / "site-packages", "1.0")
@@ -40,6 +40,7 @@ def test_an_upgrade_in_the_middle_of_a_sweep_shows_in_diff_and_in_the_tables(pro
         assert "table 1.0 to 2.0" in project.run("status", "--markdown").out
 
 
+@pytest.mark.long
 def test_a_job_that_resumes_after_an_upgrade_shows_both_versions(project, tmp_path):
     install(packages := tmp_path / "site-packages", "1.0")
     for name in ("go", "fails"):

@@ -18,6 +18,10 @@ EACH = ["--script", "child.py", "--each", "pre"]
 WEIGHTS = ["--", "${parent_dir}/w"]
 
 
+def long(value):
+    return pytest.param(value, marks=pytest.mark.long)
+
+
 def train_parent(project, value, **options):
     project.write("data.csv", str(value))
     project.run("-l", "--script", "parent.py", "hydra.sweep.dir=pre", "--", "${job_dir}", **options)
@@ -37,7 +41,7 @@ def project(project):
     return project
 
 
-@pytest.mark.parametrize("change", ["moved", "has run again", "another run's"])
+@pytest.mark.parametrize("change", ["moved", *map(long, ["has run again", "another run's"])])
 def test_a_stage_fails_when_its_parent_changes_under_it(project, change):
     project.write("hold", "")
     sweep = ["+n=0,1", "hydra.launcher.array_parallelism=1"]
@@ -59,6 +63,7 @@ def test_a_stage_fails_when_its_parent_changes_under_it(project, change):
         assert scores(project, "ev") == [1, 1]
 
 
+@pytest.mark.long
 def test_a_job_that_takes_only_its_parents_config_needs_no_parent_later(project):
     project.write("hold", "")
     sweep = ["+n=0,1", "hydra.launcher.array_parallelism=1"]
@@ -68,6 +73,7 @@ def test_a_job_that_takes_only_its_parents_config_needs_no_parent_later(project)
     project.run("wait", "ev")
 
 
+@pytest.mark.long
 def test_a_job_that_asks_for_its_parent_in_code_does_not_get_a_new_one(project):
     project.write("hold", "")
     sweep = ["+n=0,1", "hydra.launcher.array_parallelism=1"]
@@ -89,6 +95,7 @@ def test_into_runs_a_job_anew_for_a_parent_that_has_run_again_and_keeps_the_two_
     assert "job 1 skipped" in project.run("-l", "--into", "ev", *EACH, "+seed=0", *WEIGHTS).err
 
 
+@pytest.mark.long
 def test_a_job_does_not_resume_in_its_folder_from_what_an_earlier_parent_gave(project):
     launch = ["-l", "hydra.sweep.dir=ev", *EACH, *WEIGHTS]
     project.run(*launch)
@@ -97,6 +104,7 @@ def test_a_job_does_not_resume_in_its_folder_from_what_an_earlier_parent_gave(pr
     assert "has run again" in project.refused(*launch)
 
 
+@pytest.mark.long
 def test_into_from_another_directory_is_another_job(project):
     for folder, value in (("a", 5), ("b", 7)):
         project.write(f"{folder}/data.csv", str(value))
@@ -107,7 +115,7 @@ def test_into_from_another_directory_is_another_job(project):
     assert len(project.status("two", "--group")["groups"]) == 2
 
 
-@pytest.mark.parametrize("successor", ["new", "older"])
+@pytest.mark.parametrize("successor", ["new", long("older")])
 def test_a_stage_does_not_take_another_run_for_the_one_that_it_awaits(project, successor):
     project.run("-l", "--script", project.write("fails.py", "raise SystemExit(1)"), "hydra.sweep.dir=first", code=1)
     project.run("-l", "--detach", "hydra.sweep.dir=ev", "--after=first", "--script", "child.py", "--", "data.csv")
@@ -120,6 +128,7 @@ def test_a_stage_does_not_take_another_run_for_the_one_that_it_awaits(project, s
     assert not (project.path / "started").exists()
 
 
+@pytest.mark.long
 def test_top_keeps_the_lowest_loss(project):
     project.write("logs.py", "import sys, orchestrate\norchestrate.log(step=0, val_loss=float(sys.argv[1]))")
     project.run("-l", "--script", "logs.py", "+n=2,1", "--name=losses", "--", "${n}")
@@ -127,7 +136,7 @@ def test_top_keeps_the_lowest_loss(project):
     assert "the best by val_loss: job 1" in said
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_clean_leaves_what_later_runs_still_need(project):
     saves = """
         import torch, orchestrate
