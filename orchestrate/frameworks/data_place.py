@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from orchestrate.frameworks import common, stored
-from orchestrate.training import fingerprints, passes
+from orchestrate.frameworks.loaders import can_skip, end_workers, has_workers, is_stream, roots_of, stateful
+from orchestrate.training import fingerprints
 from orchestrate.training.fingerprints import Fingerprint
 from orchestrate.training.objects import nodes
 from orchestrate.training.objects.tracker import Saved, Tracker
@@ -136,7 +137,7 @@ class DataPlace:
         if epoch is None:
             return take()
         number, loaders = epoch.taken, self._known
-        only_workers_draw = number > 0 and len(loaders) == 1 and _has_workers(loaders[0])
+        only_workers_draw = number > 0 and len(loaders) == 1 and has_workers(loaders[0])
         before = None if only_workers_draw or len(epoch.draws) >= _MOST_DRAWS else randomness.cpu_states()
         _watching[:] = [self]
         try:
@@ -219,7 +220,7 @@ class DataPlace:
     def _read_again(self, saved: Record, is_in_epoch: bool) -> None:
         if saved.current is None:
             return
-        _end_workers(self._known)
+        end_workers(self._known)
         served = saved.earlier if is_in_epoch else [*saved.earlier, saved.current]
         deadline = time.monotonic() + _LONGEST_READING_S
         for epoch in served if self._has_persistent_workers() else []:
@@ -268,7 +269,7 @@ class DataPlace:
     def _skip(self, saved: Epoch) -> None:
         """Draw the indices of all but the last few batches, and load none. Those few flush what was fetched ahead."""
         epoch = self.record.current
-        if not (epoch and self._drawing and len(self._known) == 1 and _can_skip(self._known[0])):
+        if not (epoch and self._drawing and len(self._known) == 1 and can_skip(self._known[0])):
             return
         ahead = len(self._drawing) - epoch.taken
         _watching[:] = [self]
@@ -282,7 +283,7 @@ class DataPlace:
 
     def _needs_no_loading(self) -> bool:
         """Without workers or generators of its own, no later batch depends on the loading of an earlier one."""
-        return not (self._generators or any(map(_has_workers, self._known)))
+        return not (self._generators or any(map(has_workers, self._known)))
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:
@@ -293,7 +294,7 @@ class DataPlace:
         finally:
             self._drawing = None
             self._source.close()
-            _end_workers(self._known)
+            end_workers(self._known)
             for loader, state in zip(stateful(self._known), states, strict=True):
                 loader.load_state_dict(state)
             self._tracker.restore(objects)
@@ -327,60 +328,14 @@ class DataPlace:
 
     def _is_outside(self, value: Any) -> bool:
         """What else a map-style dataset holds does not move the place in it, and may be large."""
-        is_mapped = any(value is getattr(loader, "dataset", None) and not _is_stream(loader) for loader in self._known)
+        is_mapped = any(value is getattr(loader, "dataset", None) and not is_stream(loader) for loader in self._known)
         return is_mapped or self._rules.is_outside(value)
 
     def _has_stream(self) -> bool:
-        return any(map(_is_stream, self._known))
+        return any(map(is_stream, self._known))
 
     def _has_persistent_workers(self) -> bool:
         return any(getattr(loader, "persistent_workers", False) for loader in self._known)
-
-
-def roots_of(name: str, loaders: list[Any]) -> dict[str, Root]:
-    """Return the objects that the program has given to these loaders."""
-    roots = {}
-    for number, loader in enumerate(map(inner, loaders)):
-        prefix = f"{name} {number}" if number else name
-        if isinstance(loader, DataLoader | passes.Loader):
-            for part in ("dataset", "sampler", "batch_sampler", "generator", "collate_fn"):
-                roots[f"{prefix} {part}"] = Root(getattr(loader, part, None), nodes.DATA)
-        else:
-            roots[f"{prefix} loader"] = Root(loader, nodes.DATA)
-    return roots
-
-
-def stateful(loaders: list[Any]) -> list[Any]:
-    return [each for each in loaders if hasattr(type(each), "load_state_dict") and not _is_accelerates(each)]
-
-
-def _is_accelerates(loader: Any) -> bool:
-    return hasattr(loader, "base_dataloader")
-
-
-def inner(loader: Any) -> Any:
-    """Return the DataLoader that holds the workers."""
-    return getattr(loader, "base_dataloader", loader)
-
-
-def _end_workers(loaders: list[Any]) -> None:
-    for loader in map(inner, loaders):
-        if getattr(loader, "persistent_workers", False):
-            loader._iterator = None
-
-
-def _has_workers(loader: Any) -> bool:
-    return bool(getattr(loader, "num_workers", 0))
-
-
-def _is_stream(loader: Any) -> bool:
-    """Return whether only the batches themselves show where the loader stands."""
-    return not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset)
-
-
-def _can_skip(loader: Any) -> bool:
-    """Accelerate's dispatcher reads on one rank for all, so they must take each batch together."""
-    return not _is_stream(loader) and type(loader).__name__ != "DataLoaderDispatcher"
 
 
 def _start_of(epoch: Epoch | None) -> Any:

@@ -67,9 +67,7 @@ class Fit:
         self.loaded: Loaded | None = None  # What the call is about to take up.
         self._stops: list[Stop] = []  # The latest of each kind.
         self._template: Stop | None = None  # What its records have in common. It is set at the first step.
-        self.find_needed: Callable[[], list[Path]] = (
-            list  # Small files that show what else a resume must find unchanged.
-        )
+        self.find_needed: Callable[[], list[Path]] = list  # Small files that a resume must find unchanged.
         self._curve = 0
         self._began = time.monotonic()
         self._recording_s = 0.0

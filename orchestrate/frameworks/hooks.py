@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from orchestrate.training.objects.walk import Root, is_programs
+from orchestrate.training.objects.variables import Root, is_programs
 from orchestrate.util import stacks
 
 _TABLES = ["_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"]

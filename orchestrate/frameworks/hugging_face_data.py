@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from orchestrate.frameworks import common, data_place
+from orchestrate.frameworks import common
 from orchestrate.frameworks.data_place import DataPlace
+from orchestrate.frameworks.loaders import inner
 from orchestrate.training.objects.walk import Rules
 from orchestrate.util import randomness
 
@@ -66,9 +67,9 @@ class Batches:
     def started_validators(self) -> list[str]:
         """The Trainer keeps the evaluation's loaders if their workers persist."""
         loaders = getattr(self._trainer, "_eval_dataloaders", {})
-        return [name for name, loader in loaders.items() if data_place.inner(loader)._iterator is not None]
+        return [name for name, loader in loaders.items() if inner(loader)._iterator is not None]
 
     def start_validators(self, names: list[str]) -> None:
         """Starting persistent workers draws a number, which later evaluations do not."""
         for name in names:
-            iter(data_place.inner(self._trainer.get_eval_dataloader(None if name == "eval" else name)))
+            iter(inner(self._trainer.get_eval_dataloader(None if name == "eval" else name)))

@@ -7,9 +7,10 @@ import sys
 from collections.abc import Callable, Container
 from typing import Any
 
-from orchestrate.frameworks import common, data_place
+from orchestrate.frameworks import common
 from orchestrate.frameworks.hugging_face_data import Batches
 from orchestrate.frameworks.live_state import MODEL, Objects, gradients_of, settings_of
+from orchestrate.frameworks.loaders import roots_of
 from orchestrate.training.objects.walk import Root, Rules
 
 _THE_TRAINERS = {"TrainingArguments", "TrainerState", "TrainerControl", "CallbackHandler", "PreTrainedTokenizerBase"}
@@ -38,7 +39,7 @@ def of(trainer: Any, batches: Batches) -> Objects:
         made = {name: Root(value) for name, value in found.items() if value is not None}
         made |= settings_of(trainer.args, trainer.args.__dataclass_fields__.keys() - _SET_FOR_A_RESUME)
         made |= gradients_of(trainer.model)  # transformers 4 carries them over from the end of a stream.
-        return made | data_place.roots_of("data", batches.loaders())
+        return made | roots_of("data", batches.loaders())
 
     def state_dicts() -> dict[str, Callable[[], Any]]:
         return {name: callback.state for name, callback in callbacks().items() if is_exportable(callback)}

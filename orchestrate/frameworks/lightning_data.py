@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from orchestrate.frameworks import common, data_place, identity
+from orchestrate.frameworks import common, identity
 from orchestrate.frameworks.data_place import DataPlace, Record
+from orchestrate.frameworks.loaders import stateful
 from orchestrate.training import passes
 from orchestrate.training.objects.walk import Rules
 from orchestrate.util import patching, randomness
@@ -105,7 +106,7 @@ class Batches:
             if isinstance(loader, passes.Loader):
                 # Lightning leaves an epoch only as it begins the next, and the state must show that it has ended.
                 states.append(loader.settled_state(None if is_in_epoch else iterator.close))
-            elif data_place.stateful([loader]):
+            elif stateful([loader]):
                 states.append(loader.state_dict())
         return {
             "loaders": states,
@@ -187,7 +188,7 @@ class Batches:
         """Of loaders without a length, the states would not say which have run out."""
         loaders = self.loaders()
         has_length = len(loaders) == 1 or all(identity.length(each) is not None for each in loaders)
-        return has_length and len(data_place.stateful(loaders)) == len(loaders)
+        return has_length and len(stateful(loaders)) == len(loaders)
 
     @property
     def _fetcher(self) -> Any:

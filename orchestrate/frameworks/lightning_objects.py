@@ -4,9 +4,10 @@ import sys
 from collections.abc import Callable, Container
 from typing import Any
 
-from orchestrate.frameworks import common, data_place
+from orchestrate.frameworks import common
 from orchestrate.frameworks.lightning_data import Batches
 from orchestrate.frameworks.live_state import MODEL, Objects, gradients_of, settings_of
+from orchestrate.frameworks.loaders import roots_of
 from orchestrate.training.objects.walk import Root, Rules
 
 # These show or time the fit, or search before it. What they hold is of the attempt.
@@ -56,8 +57,8 @@ def of(package: str, trainer: Any, module: Any, batches: Batches) -> Objects:
         if not getattr(module, "automatic_optimization", True):  # The program may add them up over several steps.
             made |= gradients_of(module)
         made |= settings(trainer)
-        made |= data_place.roots_of("data", batches.loaders())
-        return made | data_place.roots_of("validation", batches.validation_loaders())
+        made |= roots_of("data", batches.loaders())
+        return made | roots_of("validation", batches.validation_loaders())
 
     def state_dicts() -> dict[str, Callable[[], Any]]:
         owners = callbacks() | {"datamodule": trainer.datamodule, "precision": trainer.precision_plugin}

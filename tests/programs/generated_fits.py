@@ -57,7 +57,7 @@ IN_TURN = {
     "trainer": {
         "scheduler": [each.value for each in transformers.SchedulerType],
         "loader": LOADERS,
-        "extra": [None, "short epochs", "average", "adapter only", "late group"],
+        "extra": [None, "short epochs", "average", "adapter only", "late group", "tensorboard", "progress bar", "jit"],
     },
 }
 
@@ -79,6 +79,8 @@ def _what_works_together(parts):
             changes["limit"] = "steps"
         if extra == "adapter only":
             changes |= {"strategy": "no", "patience": None, "names_last": False}
+        if extra == "jit":  # That callback answers a signal by itself.
+            changes["crashes"] = True
         if extra == "late group":
             changes |= {"scheduler": "reduce_lr_on_plateau", "ranks": 1}
     if extra in ("StochasticWeightAveraging", "lr_find", "LearningRateFinder", "BatchSizeFinder"):
@@ -375,6 +377,9 @@ def trainer_fit(parts, fold, lr, folder):
     options |= {"dataloader_num_workers": int("workers" in loader or "persistent" in loader), "warmup_steps": 2}
     options |= {"dataloader_persistent_workers": "persistent" in loader, "per_device_train_batch_size": 2}
     options |= {"lr_scheduler_kwargs": dict(SCHEDULER_OPTIONS.get(parts["scheduler"], {}))}
+    options |= {"report_to": ["tensorboard"] if extra == "tensorboard" else [], "disable_tqdm": extra != "progress bar"}
+    if extra == "jit" and hasattr(transformers.TrainingArguments, "enable_jit_checkpoint"):
+        options["enable_jit_checkpoint"] = True
     arguments = transformers.TrainingArguments(folder, seed=fold, **options)
     chosen = [transformers.EarlyStoppingCallback(parts["patience"], 0.1)] if parts["patience"] else []
     if extra in TRAINER_CALLBACKS:

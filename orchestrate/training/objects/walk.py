@@ -15,7 +15,6 @@ import os
 import pathlib
 import random
 import re
-import sys
 import time
 import types
 import weakref
@@ -29,9 +28,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from orchestrate.training import fingerprints
-from orchestrate.training.objects import libraries, nodes
+from orchestrate.training.objects import libraries, nodes, variables
 from orchestrate.training.objects.nodes import Node
-from orchestrate.util import randomness, stacks
+from orchestrate.training.objects.variables import Root as Root
+from orchestrate.util import randomness
 
 MOST_DATA_BYTES = 64 << 20  # What a dataset gathers beyond this is a cache.
 _LONGEST_WALKED = {nodes.TRAINING: 5000, nodes.DATA: 100, nodes.VARIABLE: 100}
@@ -62,13 +62,6 @@ class Rules:
     is_outside: Callable[[Any], bool] = lambda _: False
     hidden: Callable[[Any], Container[str]] = lambda _: ()  # An object's attributes that do not count.
     is_data: Callable[[Any], bool] = lambda _: False
-
-
-@dataclass(frozen=True)
-class Root:
-    value: Any
-    scope: str = nodes.TRAINING
-    assign: Callable[[Any], None] | None = None  # Without it, the value can only be changed in place.
 
 
 class Walk:
@@ -300,13 +293,13 @@ class Walk:
             return
         self._searched.add(id(code_owner))
         scope = nodes.DATA if scope == nodes.DATA else nodes.VARIABLE
-        for function in _programs_functions(code_owner):
-            for name, root in _variables(function, scope):
+        for function in variables.programs_functions(code_owner):
+            for name, root in variables.named_by(function, scope):
                 self._add_root(name, root)
 
     def _add_class_attributes(self, kind: type, scope: str) -> None:
         scope = nodes.DATA if scope == nodes.DATA else nodes.VARIABLE
-        for base in _programs_bases(kind):
+        for base in variables.programs_bases(kind):
             for name, value in vars(base).items():
                 if not (name.startswith(("__", "_abc")) or hasattr(type(value), "__get__")):
                     root = Root(value, scope, functools.partial(setattr, base, name))
@@ -362,16 +355,7 @@ def _is_trusted(kind: type) -> bool:
         return True
     if any(base.__name__ in ("Callback", "TrainerCallback", "Trainer", "LightningDataModule") for base in kind.__mro__):
         return True
-    return is_programs(kind) and not any(map(libraries.is_service, kind.__mro__))
-
-
-def is_programs(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return kind.__module__ == "__main__" or bool(file and stacks.is_users(file))
-
-
-def _programs_bases(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if is_programs(base)]
+    return variables.is_programs(kind) and not any(map(libraries.is_service, kind.__mro__))
 
 
 def is_a_clocks(path: str, value: Any) -> bool:
@@ -402,37 +386,3 @@ def _position(iterator: Any) -> tuple[str, bytes | None]:
     if data := nodes.pickled(iterator, _MOST_PICKLED_BYTES, {}):
         return "", data
     return os.urandom(8).hex(), None  # Nothing shows that it stands where it stood.
-
-
-def _programs_functions(owner: Any) -> list[types.FunctionType]:
-    candidates = [owner]
-    if isinstance(owner, type):
-        candidates = [each for base in _programs_bases(owner) for each in vars(base).values()]
-    functions = []
-    for each in candidates:
-        if type(each) is property:
-            each = each.fget
-        while type(each) in (types.FunctionType, staticmethod, classmethod) and hasattr(each, "__wrapped__"):
-            each = each.__wrapped__
-        if type(each) is types.FunctionType and stacks.is_users(each.__code__.co_filename):
-            functions.append(each)
-    return functions
-
-
-def _variables(function: types.FunctionType, scope: str) -> Iterator[tuple[str, Root]]:
-    module = function.__globals__
-    for name in _names_in(function.__code__):
-        if name in module and not name.startswith("__"):
-            root = Root(module[name], scope, functools.partial(module.__setitem__, name))
-            yield f"variable {function.__module__}:{name}", root
-    owner = function.__qualname__.rpartition(".<locals>")[0]
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            root = Root(cell.cell_contents, scope, functools.partial(setattr, cell, "cell_contents"))
-            if not name.startswith("__"):
-                yield f"variable {function.__module__}:{owner}:{name}", root
-
-
-def _names_in(code: types.CodeType) -> list[str]:
-    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
