@@ -1,4 +1,4 @@
-"""No secret is written, sent or printed where it need not be. Each made-up one begins with FAKE."""
+"""No secret is written, sent or printed where it need not be. Each made-up one begins with MADE_UP_KEY."""
 
 import stat
 import subprocess
@@ -30,7 +30,7 @@ def git(project, *words):
 def write_secrets(project, version):
     closed = ["kaggle.json", "conf/tracked.yaml", ".private/keys.yaml"]
     for name in [*closed, "secrets.yaml", "local_settings.py", "keys.sh", ".env", "vault/a.yaml", "clone/token.yaml"]:
-        project.write(name, f"k='FAKE_{version}'")
+        project.write(name, f"k='MADE_UP_KEY_{version}'")
     for name in closed:
         (project.path / name).chmod(0o600)
     (project.path / "vault").chmod(0o700)
@@ -40,8 +40,8 @@ def write_project(project):
     project.write(".gitignore", "secrets.yaml\nlocal_settings.py\nkeys.sh\nconf/local/\noutputs\n")
     project.write("conf/config.yaml", "defaults: [_self_, {optional local: default}]\nlr: 1")
     project.write("conf/local/default.yaml", "# @package _global_\nlr: 7")
-    project.write("conf/local/other.yaml", "k: FAKE_unused")
-    project.write("conf/deleted.yaml", "k: FAKE_deleted")
+    project.write("conf/local/other.yaml", "k: MADE_UP_KEY_unused")
+    project.write("conf/deleted.yaml", "k: MADE_UP_KEY_deleted")
     for name in ("conf/tracked.yaml", ".private/keys.yaml", "clone/a.py", "app.py"):
         project.write(name, APP + "    # It may read secrets.yaml." if name == "app.py" else "")
     git(project, "init", "-q")
@@ -62,19 +62,19 @@ def test_no_snapshot_and_no_diff_has_a_secret_and_a_stage_has_the_ignored_config
     project.run("-l", "--from", "first/0", "--same-code", "--name=same")
     project.run("-l", "--app", "app.py", "--name=second")
     assert [project.jobs(run)[0]["result"] for run in ("first", "same", "second")] == [7, 7, 8]
-    assert holding(project.path / "outputs", "FAKE") == []
+    assert holding(project.path / "outputs", "MADE_UP_KEY") == []
     differences = project.run("diff", "first/0", "second/0").out
     assert "secrets.yaml" in differences
-    assert "FAKE" not in differences
+    assert "MADE_UP_KEY" not in differences
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_host_gets_the_ignored_config_that_is_composed_and_no_secret(tmp_path):
     with laptop_in(tmp_path) as laptop:
         write_project(laptop)
         assert "not sent: secrets.yaml" in laptop.launch("--app", "app.py").err
         assert laptop.jobs()[0]["result"] == 7
-        assert holding(laptop.there, "FAKE") == ["test_secrets.py"]  # The snapshot has this checkout too.
+        assert holding(laptop.there, "MADE_UP_KEY") == ["test_secrets.py"]  # The snapshot has this checkout too.
         laptop.launch("--app", "app.py", "+key=kaggle.json")
         assert stat.S_IMODE((laptop.there / "kaggle.json").stat().st_mode) == 0o600
 
@@ -89,7 +89,9 @@ def test_a_run_whose_config_is_private_is_private(project):
 @pytest.mark.parametrize("key", ["hydra.job.env_copy=[TOKEN]", "hydra.launcher.setup=['export K=${oc.env:TOKEN}']"])
 @pytest.mark.long
 def test_a_run_whose_files_hold_values_from_the_environment_is_private(project, key):
-    project.run("-l", "--script", project.write("t.py", ""), key, "hydra.sweep.dir=run", env={"TOKEN": "FAKE_token"})
+    project.run(
+        "-l", "--script", project.write("t.py", ""), key, "hydra.sweep.dir=run", env={"TOKEN": "MADE_UP_KEY_token"}
+    )
     assert stat.S_IMODE((project.path / "run").stat().st_mode) == 0o700
 
 
@@ -105,11 +107,11 @@ def test_a_value_that_the_parent_took_from_the_environment_is_written_nowhere(pr
     project.write(
         "t.py", "import os, sys\nassert sys.argv[1] == os.environ['TOKEN'] == os.environ.get('K', sys.argv[1])"
     )
-    launch, env = ["-l", "--script", "t.py"], {"TOKEN": "FAKE_token"}
+    launch, env = ["-l", "--script", "t.py"], {"TOKEN": "MADE_UP_KEY_token"}
     project.run(*launch, "hydra.sweep.dir=a", "+token=${oc.env:TOKEN}", "--", "${token}", env=env)
     inherits = ["+token=${parent:token}", "+hydra.job.env_set.K=${parent:token}"]
     project.run(*launch, "hydra.sweep.dir=b", "--each=a", *inherits, "--", "${parent:token}", env=env)
-    assert holding(project.path, "FAKE_") == []
+    assert holding(project.path, "MADE_UP_KEY_") == []
 
 
 @pytest.mark.parametrize(
@@ -126,7 +128,7 @@ def test_a_value_that_the_parent_took_from_the_environment_is_written_nowhere(pr
     ],
 )
 def test_a_parents_value_keeps_its_references_to_the_environment(monkeypatch, value, written):
-    monkeypatch.setenv("TOKEN", "FAKE_token")
+    monkeypatch.setenv("TOKEN", "MADE_UP_KEY_token")
     monkeypatch.setenv("NUMBER", "7")
     config = {"key": value, "user": "me", "secret": "${oc.env:TOKEN}", "number": "${oc.env:NUMBER}"}
     if written is None:
