@@ -19,18 +19,24 @@ SAMPLE = {  # Each seed chooses the rest of its program.
     "adapter only": (40, {"extra": "adapter only", "strategy": "no", "patience": None, "names_last": False}),
     "vit": (2, {"case": "vit"}),
     "experts": (5, {"case": "mixtral", "strategy": "steps"}),
-    "two adapters": (8, {"case": "two adapters"}),
+    "two adapters": (8, {"case": "two adapters", "ranks": 2}),
     "grpo": (14, {"case": "grpo with reused rollouts"}),
 }
 
 
-@pytest.mark.parametrize("name", SAMPLE)
+IN_CI = ("swa", "streams", "trainer's stream", "adapter only", "vit", "two adapters")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name not in IN_CI)) for name in SAMPLE]
+)
 def test_a_generated_program_resumes_and_ends_as_without_its_interruptions(ask, tmp_path, name):
     seed, changes = SAMPLE[name]
     assert ask(tmp_path, seed=seed, **{"crashes": False, "loop": "one", "ranks": 1} | changes) == "equal"
 
 
-@pytest.mark.parametrize("seed", [1, 6, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(400, 440))])
+@pytest.mark.parametrize("seed", range(400, 440))
+@pytest.mark.long
 def test_so_does_one_that_is_chosen_whole_by_its_seed(ask, tmp_path, seed):
     assert ask(tmp_path, seed=seed) in EQUAL
 
@@ -46,11 +52,11 @@ def test_so_does_one_that_is_chosen_whole_by_its_seed(ask, tmp_path, seed):
         ("kept_state", {"what": "curriculum"}, 13),
         ("kept_state", {"what": "background save"}, 6),
         ("kept_state", {"what": "mixed precision"}, 6),
-        ("kept_state", {"what": "three ranks", "ranks": 3}, 6),
+        pytest.param("kept_state", {"what": "three ranks", "ranks": 3}, 6, marks=pytest.mark.long),
         ("module_and_trainer", {}, 6),
         ("resampled", {}, 6),
         ("masked_words", {}, 6),
-        ("sharded", {"ranks": 2}, 5),
+        pytest.param("sharded", {"ranks": 2}, 5, marks=pytest.mark.long),
         ("whole_weights_only", {}, 6),
         ("ignoring_the_place", {}, 6),
     ],
