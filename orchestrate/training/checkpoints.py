@@ -18,6 +18,7 @@ from orchestrate.training import (
     group,
     lookups,
     metrics,
+    new_settings,
     notices,
     shards,
     stop_signal,
@@ -48,6 +49,7 @@ class Checkpoints:
         self._parts = {name: _unwrapped(part) for name, part in parts.items() if part is not None}
         self._use = FolderUse(self, self._folder, self._parts.values(), keep, is_default=not folder)
         self._unsaved = Unsaved(self._parts)
+        new_settings.note(self._parts)
         self._best: float | None = None  # Only rank 0's counts.
         self._buffers: dict[shards.Key, Any] = {}
 
@@ -68,6 +70,7 @@ class Checkpoints:
             "format": WHOLE_FORMAT,
             "step": step,
             "job": os.environ.get(environment.JOB_KEY),
+            "as_made": new_settings.as_made(self._parts),
             "series": self._use.series,
             "finite": checkpoint_check.are_finite(self._parts),
             "random": group.from_all_ranks(randomness.get_state()),
@@ -128,6 +131,8 @@ class Checkpoints:
         if not path and content.get("job") in (None, os.environ.get(environment.JOB_KEY)):
             checkpoint_check.finish_resume(content, self._parts, states, chosen)
             self._unsaved.restore(checkpoint_check.of_this_rank(content))
+        elif not path and environment.PARENT in os.environ:
+            new_settings.apply(self._parts, content.get("as_made", {}))
         if rank == 0 and not path:
             metrics.note_resume()
         if rank == 0 and not content.get("finite", True):

@@ -130,6 +130,31 @@ def test_what_continue_has_copied_is_the_jobs_own_and_a_named_file_needs_no_warn
     assert not caveats.so_far()
 
 
+@pytest.mark.parametrize(("lr", "length"), [(0.1, 10), (0.01, 10), (0.1, 20), (0.01, None), (0.1, None)])
+def test_a_job_that_continues_another_has_its_own_rate_and_schedule(become, tmp_path, lr, length):
+    def rate_after(steps, lr, length, decay=0):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr, weight_decay=decay)
+        scheduler = length and torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, length, 0.001)
+        checkpoints = orchestrate.Checkpoints(model=model, optimizer=optimizer, scheduler=scheduler)
+        for _ in range(checkpoints.load(), steps):
+            optimizer.step()
+            if scheduler:
+                scheduler.step()
+            else:
+                optimizer.param_groups[0]["lr"] /= 2
+        checkpoints.save(steps)
+        return optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["weight_decay"]
+
+    become("first")
+    rate_after(4, 0.1, length and 10)
+    shutil.copytree(tmp_path / "first", tmp_path / "second")
+    become("second", parent="first")
+    continued = rate_after(6, lr, length, decay=lr - 0.01)
+    become("alone")
+    assert continued == rate_after(6, lr, length, decay=lr - 0.01)
+
+
 def test_a_checkpoint_that_was_moved_in_from_another_folder_is_not_pruned(become, tmp_path):
     become("job", tmp_path / "other").save(5000)
     moved = contents(tmp_path / "other")
