@@ -41,7 +41,7 @@ test-cpython: $(VENV)/.run
 
 test-conformance-1.4: $(VENV)/.dev
 	$(BIN)/python -m pip install -q --upgrade --target $(VENV)/hydra-1.4 "hydra-core>=1.4.0rc3,<1.5"
-	PYTHONPATH=$(abspath $(VENV))/hydra-1.4 $(BIN)/python -m pytest -q -m "not long" tests/plugin/test_conformance.py tests/hooks/test_composing.py
+	PYTHONPATH=$(abspath $(VENV))/hydra-1.4 $(BIN)/python -m pytest -q -m "not long" tests/plugin/test_conformance.py tests/job/patches/test_composing.py
 
 test-hydra-1.4:
 	$(PYTHON) -m venv .venv-hydra-1.4

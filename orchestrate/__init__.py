@@ -8,8 +8,6 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from orchestrate import compat
-
 if TYPE_CHECKING:
     from orchestrate.api import Job, Run, launch
     from orchestrate.training.checkpoints import Checkpoints
@@ -34,7 +32,21 @@ _HOMES = {
     "should_stop": "training.stopping",
 }
 
-sys.meta_path.append(compat.Finder())
+# Importing the subpackage `launch` binds that name here, but only the first time. The public name is the function.
+importlib.import_module("orchestrate.launch")
+del globals()["launch"]
+
+
+class _MovedModules:
+    """Finds the modules that old run folders name. Python asks it last, when no file has the name."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> Any:
+        if not name.startswith("orchestrate."):
+            return None
+        return importlib.import_module("orchestrate.runs.upgrade").spec_of_moved(name)
+
+
+sys.meta_path.append(_MovedModules())
 
 
 def __getattr__(name: str) -> Any:

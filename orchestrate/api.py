@@ -3,24 +3,34 @@
 import functools
 import html
 import io
+import math
 import os
-import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from orchestrate import backends
-from orchestrate.backends import control
+from orchestrate import backends, optional
+from orchestrate.backends import control, stage_status
 from orchestrate.console import frames, groups, paper, report, tables
 from orchestrate.console.screen import Screen
 from orchestrate.console.views import View
-from orchestrate.plan import stages
-from orchestrate.plan.request import Request, Resumption, SearchRequest
-from orchestrate.remote import commands, copies
-from orchestrate.runs import cleaning, elsewhere, find
+from orchestrate.launch.request import (
+    APP,
+    BUILT_IN,
+    MODULE,
+    SCRIPT,
+    BranchRequest,
+    LaunchRequest,
+    ResumeRequest,
+    SearchRequest,
+    StageRequest,
+    Target,
+)
+from orchestrate.runs import cleaning, find
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import State
+from orchestrate.util.clock import Backoff
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import plain
 
@@ -56,39 +66,44 @@ def launch(
     """Submit a run as the command's `--detach` does, and return it. The run outlives this process."""
     if sum(map(bool, (app, script, module))) > 1:
         raise Refused("give only one of app=, script= and module=.")
-    script = script or module
+    kind, program = BUILT_IN, ""
+    for each_kind, given in ((APP, app), (SCRIPT, script), (MODULE, module)):
+        if given:
+            kind, program = each_kind, os.fspath(given)
     if search is None and (maximize or minimize or pruner or search_seed):
         raise Refused("maximize=, minimize=, pruner= and search_seed= go with search=.")
-    if args and not (script or app or into or from_job):
+    if args and not (program or into or from_job):
         raise Refused("args= is for script=, module= or app=. The built-in task takes overrides.")
-    request = Request(
+    hydra_flags: dict[str, str | bool] = {"config-dir": os.fspath(config_dir)} if config_dir else {}
+    request = LaunchRequest(
         _known(backend),
         _words(overrides, "overrides"),
-        app=os.fspath(app) if app else None,
-        script=os.fspath(script) if script else None,
-        runner="module" if module else "",
-        script_arguments=_words(args, "args"),
+        Target(kind, program, _words(args, "args"), hydra_flags, same_code),
         experiment=os.fspath(experiment) if experiment else None,
         name=name,
         detach=True,
-        hydra_flags={"config-dir": os.fspath(config_dir)} if config_dir else {},
         into=_path_of(into),
-        from_jobs=_paths_of(from_job),
-        same_code=same_code,
-        after=_path_of(after),
-        each=_path_of(each),
-        top=top,
-        by=by,
-        continues=continue_,
+        branch=BranchRequest(_paths_of(from_job), continue_),
+        stage=StageRequest(_path_of(after), _path_of(each), top, by),
         search=None if search is None else SearchRequest(search, maximize, minimize, pruner, search_seed),
     )
-    if place := commands.place_for(request, on):
-        return Run(commands.launch_for_api(request, place).path)
+    request = replace(request, command=_as_command(request))
+    if place := optional.remote.place_for(request, on):
+        return Run(optional.remote.launch_for_api(request, place).path)
     return Run(_serve(request))
 
 
-def _serve(request: Request | Resumption) -> str:
-    from orchestrate.study import entry  # A laptop that only works on other hosts does not load what starts jobs.
+def _as_command(request: LaunchRequest) -> list[str]:
+    """Return the gist of the call in the command's words, for `list` to show."""
+    target, stage = request.target, request.stage
+    flags = {f"--{target.kind}": target.name, "-c": request.experiment, "--after": stage.after, "--each": stage.each}
+    words = [word for flag, value in flags.items() if value for word in (flag, value)]
+    words += request.overrides
+    return [*words, "--", *target.arguments] if target.arguments else words
+
+
+def _serve(request: LaunchRequest | ResumeRequest) -> str:
+    from orchestrate.launch import entry  # A laptop that only works on other hosts does not load what starts jobs.
 
     return entry.serve_in_child(request)
 
@@ -170,40 +185,40 @@ class Run:
 
     @property
     def jobs(self) -> list[Job]:
-        return [self._job(row) for row in report.rows(copies.refresh(self._folder))]
+        return [self._job(row) for row in report.rows(self._refreshed())]
 
     def wait(self, timeout: float | None = None) -> "Run":
         """Return once every job has ended, however it did. Raise TimeoutError after `timeout` seconds."""
-        if elsewhere.is_copy(self._folder):
-            copies.wait(self._folder, timeout)
+        if self._folder.is_copy():
+            optional.remote.wait(self._folder, timeout)
         else:
             self._wait_here(timeout)
-        if found := stages.standing(self._folder):  # It may have no job that could say so.
+        if found := stage_status.of(self._folder):  # It may have no job that could say so.
             Screen().say(f"warning: {self._folder} {found.state.value}: {found.note}")
         return self
 
     def _wait_here(self, timeout: float | None) -> None:
-        began, numbers = time.monotonic(), None
+        backoff = Backoff(longest_s=0)
+        numbers = None
         while True:
             may_grow = control.may_grow(self._folder)  # This comes first, or the last jobs could be added unseen.
             live = [each.job for each in control.survey(self._folder, numbers) if each.state.live]
             if not (live or may_grow):
                 return
-            waited = time.monotonic() - began
-            if timeout is not None and waited >= timeout:
+            left_s = math.inf if timeout is None else timeout - backoff.waited_s()
+            if left_s <= 0:
                 raise TimeoutError(f"{self._folder} is still live after {timeout:g} s")
-            longest = max((backends.create(name).longest_pause_s for name in {job.backend for job in live}), default=0)
-            pause = min(0.1 + waited / 10, max(0.5, longest))
-            time.sleep(pause if timeout is None else min(pause, timeout - waited))
+            backoff.longest_s = max(0.5, control.longest_pause_s(job.backend for job in live))
+            backoff.sleep(at_most_s=left_s)
             numbers = None if may_grow else [job.number for job in live]
 
     def cancel(self, jobs: Iterable[int] | None = None) -> "Run":
         """Cancel those jobs, or all. A program that saves has its grace, so `wait` for the end."""
         jobs = _numbers(jobs)
-        if elsewhere.is_copy(self._folder):
-            commands.call(self._folder, "cancel", jobs=jobs)
+        if self._folder.is_copy():
+            optional.remote.call(self._folder, "cancel", jobs=jobs)
             return self
-        if stages.cancel(self._folder, jobs):
+        if control.cancel_stage(self._folder, jobs):
             return self
         if jobs is None:
             control.cancel_search(self._folder)
@@ -215,33 +230,33 @@ class Run:
     ) -> "Run":
         """Submit the jobs that did not complete again. `overrides` may set launcher keys."""
         numbers, changes = _numbers(jobs), _words(overrides, "overrides")
-        if elsewhere.is_copy(self._folder):
-            commands.call(self._folder, "resume", overrides=changes, backend=backend, jobs=numbers)
+        if self._folder.is_copy():
+            optional.remote.call(self._folder, "resume", overrides=changes, backend=backend, jobs=numbers)
             return self
-        _serve(Resumption(str(self.dir), backend and _known(backend), changes, numbers, detach=True))
+        _serve(ResumeRequest(str(self.dir), backend and _known(backend), changes, numbers, detach=True))
         return self
 
     def fetch(self, all: bool = False) -> "Run":
         """Bring the records, logs and metrics of a run on another host into `dir`, or with `all`, every file."""
-        copies.bring_home(self._folder, everything=all)
+        optional.remote.bring_home(self._folder, everything=all)
         return self
 
     def table(self, at: str | None = None, group: str | None = None) -> list[dict[str, Any]]:
         """Return a flat row for each job, or for each `group` of them. Both arguments are as in `status`."""
-        rows = report.rows(copies.refresh(self._folder), at)
+        rows = report.rows(self._refreshed(), at)
         return frames.groups(groups.means(rows, group)) if group else frames.table(rows)
 
     def markdown(self, at: str | None = None, group: str | None = None, metrics: Sequence[str] = ()) -> str:
         """Return the table of `status --markdown`."""
-        return View(at, group, _words(metrics, "metrics")).for_paper([copies.refresh(self._folder)], paper.MARKDOWN)
+        return View(at, group, _words(metrics, "metrics")).for_paper([self._refreshed()], paper.MARKDOWN)
 
     def latex(self, at: str | None = None, group: str | None = None, metrics: Sequence[str] = ()) -> str:
         """Return the table of `status --latex`."""
-        return View(at, group, _words(metrics, "metrics")).for_paper([copies.refresh(self._folder)], paper.LATEX)
+        return View(at, group, _words(metrics, "metrics")).for_paper([self._refreshed()], paper.LATEX)
 
     def metrics(self) -> list[dict[str, Any]]:
         """Return a flat row for each job and step."""
-        return frames.history(report.rows(copies.refresh(self._folder)))
+        return frames.history(report.rows(self._refreshed()))
 
     def plot(
         self, metric: str | None = None, output: PathLike | None = None, group: str | None = None, smooth: float = 0
@@ -250,18 +265,13 @@ class Run:
         from orchestrate.console import plot  # It imports numpy.
 
         return plot.draw(
-            [self._folder],
-            report.rows(copies.refresh(self._folder)),
-            metric,
-            Path(output) if output else None,
-            group,
-            smooth,
+            [self._folder], report.rows(self._refreshed()), metric, Path(output) if output else None, group, smooth
         )
 
     def clean(self) -> list[Path]:
         """Remove the completed jobs' checkpoints other than the last and the best, and return their paths."""
-        if elsewhere.is_copy(self._folder):
-            return list(map(Path, commands.call(self._folder, "clean")))
+        if self._folder.is_copy():
+            return list(map(Path, optional.remote.call(self._folder, "clean")))
         paths = cleaning.removable(self._folder, control.survey(self._folder))
         cleaning.remove(paths)
         return paths
@@ -272,21 +282,25 @@ class Run:
             mode = paper.aim_by_name(metric) or "max"
         if mode not in ("max", "min"):
             raise Refused(f"mode is {mode!r}. Set it to max or min.")
-        ranked = report.sort(report.rows(copies.refresh(self._folder), at), metric, descending=mode == "max")
+        ranked = report.sort(report.rows(self._refreshed(), at), metric, descending=mode == "max")
         rivals = [row for row in ranked if isinstance(report.value_of(row, metric), int | float)]
         return self._job(next((row for row in rivals if row["state"] == State.COMPLETED), rivals[0]))
 
     def __repr__(self) -> str:
-        rows = report.rows(copies.refresh(self._folder))
+        rows = report.rows(self._refreshed())
         return f"{report.headline(self._folder, rows)}\n{tables.results(rows, io.StringIO())}"
 
     def _repr_html_(self) -> str:
         """Jupyter shows this."""
-        rows = report.rows(copies.refresh(self._folder))
+        rows = report.rows(self._refreshed())
         header, *body = tables.without_empty_columns(tables.job_table(rows, report.metric_names(rows)))
         lines = [_html_row("th", header), *(_html_row("td", cells) for cells in body)]
         caption = html.escape(report.headline(self._folder, rows))
         return f"<table><caption>{caption}</caption>{''.join(lines)}</table>"
+
+    def _refreshed(self) -> RunFolder:
+        """Return the folder, brought up to date if the run is on another host."""
+        return optional.remote.refresh(self._folder) if self._folder.is_copy() else self._folder
 
     def _job(self, row: report.Row) -> Job:
         failure = row["failure"] and _Keys(row["failure"])

@@ -1,68 +1,37 @@
 """Entry point of the helper processes and the ranks: `python engine.py ROLE ARGS...`.
 
-Run by its path, so that a helper uses the copy of the package that started it, or a snapshot's.
+Run by its path, so that a helper uses the copy of the package that started it, or a run's own copy.
 """
 
+import importlib
+import operator
 import os
 import sys
+
+# Each role's function takes the arguments as text, and returns the exit status. docs/architecture.md has the picture.
+ROLES = {
+    "api": "launch.entry:serve_for_api",  # The command, as the Python API runs it.
+    "wait": "driver.stage_start:attached",  # The command, while its stage waits.
+    "driver": "driver.loop:main",
+    "queue": "backends.local.command_queue:main",
+    "pool": "backends.slurm.packing.pool_queue:main",  # The queue of a packed allocation.
+    "batch": "backends.slurm.batch:main",  # The supervisor of a Slurm job.
+    "keeper": "backends.slurm.keeper:main",
+    "store": "job.supervisor.store:main",
+    "send": "optional:integrations.run_sender",
+    "guard": "job.guard.guard:main",
+    "rank": "job.rank.rank:start_cold",
+    "workers": "workers.server:main",
+}
 
 
 def main(role: str, *args: str) -> int:
     from orchestrate.util import environment
 
     os.environ.pop(environment.WANDB_SERVICE, None)  # A helper may outlive its launcher, and may run the program.
-    if role == "queue":
-        from orchestrate.backends.local import command_queue
-
-        return command_queue.main(warm=args[0] == "warm")
-    if role == "batch":  # This command stands where submitit puts `python`, and its folder is the last argument.
-        from submitit.core.submission import process_job
-
-        process_job(args[-1])
-        return 0
-    if role == "pool":
-        from orchestrate.backends.slurm.packing import pool_queue
-
-        return pool_queue.main(*args)
-    if role == "keeper":
-        from orchestrate.backends.slurm import keeper
-
-        return keeper.main(*args)
-    if role == "feed":
-        from orchestrate.backends.slurm import feeder
-
-        return feeder.main(*args)
-    if role == "serve":
-        from orchestrate.study import entry
-
-        return entry.child_main()
-    if role == "stage":
-        from orchestrate.study import waiter
-
-        return waiter.main(*args)
-    if role == "notify":
-        from orchestrate.study import notifying
-
-        return notifying.main(*args)
-    if role == "store":
-        from orchestrate.supervisor import store
-
-        return store.serve(int(args[0]))
-    if role == "send":
-        from orchestrate.trackers import sender
-
-        return sender.main(*args)
-    if role == "workers":
-        from orchestrate.workers import server
-
-        return server.main(*args)
-    if role == "rank":
-        from orchestrate.rank import rank
-
-        rank.start_cold(int(args[0]))
-    from orchestrate.guard import guard
-
-    return guard.main(*args)
+    module, _, function = ROLES[role].partition(":")
+    code: int = operator.attrgetter(function)(importlib.import_module(f"orchestrate.{module}"))(*args)
+    return code
 
 
 if __name__ == "__main__":

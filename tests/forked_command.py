@@ -22,9 +22,9 @@ import types
 from pathlib import Path
 
 MARK = "TEST_MARK"  # A test finds its processes by this variable, which has 32 characters.
-_OURS = ["cli.main", "cli.routing", "cli.verbs", "cli.results", "plan.experiment"]
+_OURS = ["cli.main", "cli.verbs", "cli.results", "remote.interface", "launch.experiment"]
 _OURS += [f"backends.local.{name}" for name in ("backend", "executor", "command_queue")]
-_OURS += [f"study.{name}" for name in ("entry", "launching", "launcher", "interception", "apps", "resuming")]
+_OURS += [f"launch.{name}" for name in ("entry", "start", "launcher", "interception", "resume")]
 _LONGEST_ORDER = 1 << 20
 
 
@@ -93,10 +93,10 @@ def _warm_up():
     gc.disable()
     for name in (*(f"orchestrate.{name}" for name in _OURS), "rich.cells", "pynvml"):
         importlib.import_module(name)
-    importlib.import_module("orchestrate.rank.hydra_job").warm_up()
+    importlib.import_module("orchestrate.job.rank.hydra_job").warm_up()
     for override in ("a.b=1,c", "++a/b='${c:%d}/e'", "+a=[0.1]", "a=range(1)"):  # Hydra's parser learns as it goes.
-        sys.modules["orchestrate.plan.experiment"].checked(override)
-    snapshot = sys.modules["orchestrate.plan.snapshot"]
+        sys.modules["orchestrate.launch.experiment"].checked(override)
+    snapshot = sys.modules["orchestrate.launch.snapshot"]
     editable, checkout = snapshot._editable_installs, Path(__file__).resolve().parent.parent
     snapshot._editable_installs = lambda path: (each for each in editable(path) if each != checkout)
     gc.freeze(), gc.set_threshold(50_000), gc.enable()  # Collections would copy the server's pages.

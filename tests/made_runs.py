@@ -30,7 +30,7 @@ def add_job(run, overrides, history=(), state="completed", **verdict):
     record = run.read()
     size, launch = records.Size(1, 1, 0), run.launch_numbers()[-1]
     job = records.Job(record.jobs, overrides, str(record.jobs), "local", size, Settings(), launch=launch)
-    files.write(run.job_record(job.number), job)
+    files.write(run.submission(job.number, 0), job)
     if state == "failed":
         verdict.setdefault("failure", records.Failure(0, "exception", "rank 0 raised ValueError"))
     files.create_folder(

@@ -3,7 +3,7 @@
 import os
 import time
 
-from orchestrate.runs import files, leads, ledger, records
+from orchestrate.runs import files, ledger, locks, records
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Attempt, Job, Placement, Run, Size, Verdict
 from orchestrate.runs.settings import Settings
@@ -48,8 +48,8 @@ def new_run(folder):
     run = RunFolder(folder)
     run.meta.mkdir(parents=True)
     run.create()
-    with leads.take(run, leads.Role.TURN) as turn:
-        ledger.note_run(turn, Run(records.FORMAT, "run", time.time()), is_open_ended=False)
+    with locks.take(run, locks.Role.SUBMIT) as lock:
+        ledger.note_run(lock, Run(records.FORMAT, "run", time.time()), is_open_ended=False)
     return run
 
 
@@ -58,8 +58,8 @@ def job(number, ranks=1, backend="local", trial=None, **settings):
 
 
 def submit(run, *jobs):
-    with ledger.lead(run) as turn:
-        return ledger.submit(turn, jobs)
+    with ledger.lock_run(run) as lock:
+        return ledger.submit(lock, jobs)
 
 
 def begin(run, job):

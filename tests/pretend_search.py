@@ -9,10 +9,10 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from orchestrate.console.follow import Follower
 from orchestrate.console.screen import Screen
-from orchestrate.runs import leads, ledger, metrics, status
-from orchestrate.runs.records import Failure, Search, State
-from orchestrate.study.search.loop import SearchLoop
-from orchestrate.study.search.trials import Trials
+from orchestrate.runs import ledger, locks, metrics, status
+from orchestrate.runs.records import Failure, Search, State, Stop
+from orchestrate.studies.search.loop import SearchLoop
+from orchestrate.studies.search.trials import Trials
 
 UNIT_INTERVAL = optuna.distributions.FloatDistribution(0, 1)
 
@@ -27,13 +27,13 @@ class PretendSearch:
         self.run, self.clock, self.held = pretend.new_run(folder), pretend.ScriptedClock(), set()
         self.record = Search("score", True, trials, pruner, seed, [])
         self.ask_for(trials)
-        self._sweep = leads.take(self.run, leads.Role.SWEEP)
+        self._sweep = locks.take(self.run, locks.Role.SWEEP)
         self._trials = Trials(self._sweep, self.record, {"x": space})
         self.loop = SearchLoop(self._sweep, self.record, self._trials, slots, self._start)
 
     def ask_for(self, trials):
-        with ledger.lead(self.run) as turn:
-            turn.write(self.run.search_record, Search(**vars(self.record) | {"trials": trials}))
+        with ledger.lock_run(self.run) as lock:
+            lock.write(self.run.search_record, Search(**vars(self.record) | {"trials": trials}))
 
     def play(self):
         """Return the study's trials, once the search has ended."""
@@ -49,10 +49,10 @@ class PretendSearch:
     def states(self):
         return [each.state.value for each in status.read_all(self.run).values()]
 
-    def _start(self, turn):
+    def _start(self, lock):
         number = len(self.run.job_numbers())
         trial, values = self._trials.ask(number)
-        (job,) = ledger.submit(turn, [pretend.job(number, trial=trial)])
+        (job,) = ledger.submit(lock, [pretend.job(number, trial=trial)])
         self.clock.play(self._trial(job, values["x"]))
         return job
 
@@ -60,8 +60,8 @@ class PretendSearch:
         folder, step = pretend.begin(self.run, job), 0
         while step < 9 and x < 5:
             yield 0.5
-            if folder.cancel_request.exists() or folder.prune_request.exists():
-                return pretend.end(folder, State.CANCELLED if folder.cancel_request.exists() else State.PRUNED)
+            if stop := folder.requested_stop(folder.names()):
+                return pretend.end(folder, State.PRUNED if stop is Stop.PRUNE else State.CANCELLED)
             if step < 8 or job.number not in self.held:
                 step += 1
                 row = {"step": step, "metrics": {"score": math.nan if x < 0 else step - (x - 0.3) ** 2}}

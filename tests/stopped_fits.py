@@ -29,8 +29,8 @@ import torch.utils.tensorboard
 import transformers.trainer  # noqa: F401
 from programs import changing_fits, generated_fits, model_families, resumed_fits, special_fits
 
-from orchestrate.frameworks import attach
-from orchestrate.rank import import_hooks
+from orchestrate.integrations import attach
+from orchestrate.job.rank import import_hooks
 from orchestrate.runs import metrics
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, Size

@@ -12,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 import orchestrate
 from orchestrate.cli import flags
 from orchestrate.console.lines import LineSplitter
-from orchestrate.plan import experiment
+from orchestrate.launch import experiment
 from orchestrate.runs import metrics
 from orchestrate.util.errors import Refused
 

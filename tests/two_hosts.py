@@ -6,7 +6,6 @@ Only the starting of processes and Slurm's commands are stand-ins.
 
 import contextlib
 import dataclasses
-import io
 import itertools
 import os
 import random
@@ -17,20 +16,20 @@ from submitit.core.utils import FailedJobError
 
 from orchestrate.backends import control, protocol
 from orchestrate.backends.local.backend import LocalBackend
-from orchestrate.backends.slurm import arrays, ends, feeder, scheduler
+from orchestrate.backends.slurm import arrays, ends, scheduler
 from orchestrate.backends.slurm import backend as slurm
 from orchestrate.console.screen import Screen
-from orchestrate.plan import claim, identity
-from orchestrate.plan.jobs import Planned
-from orchestrate.plan.request import Resumption
-from orchestrate.runs import files, find, leads, ledger, status
+from orchestrate.driver.steps import Feeding
+from orchestrate.job.supervisor import supervisor
+from orchestrate.launch import claim, drivers, own_copy, resume, submit
+from orchestrate.launch.compose import Inheritance, Planned
+from orchestrate.launch.request import ResumeRequest
+from orchestrate.runs import files, find, heartbeats, identity, ledger, locks, status
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Identity, Job, Program, Search, Size, State, Verdict
 from orchestrate.runs.settings import Settings
-from orchestrate.study import resuming, steps
-from orchestrate.study.growing import Growth
-from orchestrate.study.search.loop import SearchLoop
-from orchestrate.supervisor import supervisor
+from orchestrate.studies.growing import Growth
+from orchestrate.studies.search.loop import SearchLoop
 from orchestrate.util.errors import Refused
 from orchestrate.util.system import ProcessId
 
@@ -66,19 +65,21 @@ def install(patch):
 
     for name in READS + WRITES:
         patch.setattr(files, name, watched(name, getattr(files, name)))
-    patch.setattr(leads, "_take_away", watched("", leads._take_away))
-    patch.setattr(leads.Lead, "keep_alive", lambda _: None)
+    patch.setattr(locks, "_take_away", watched("", locks._take_away))
+    patch.setattr(heartbeats, "beat", lambda *_, **__: types.SimpleNamespace(join=lambda: None))
+    patch.setattr(heartbeats, "remove", watched("", heartbeats.remove))
+    patch.setattr(own_copy, "make", lambda _: Path())
+    patch.setattr(drivers, "start", lambda *_: world.driver_of_command())
     patch.setattr(ProcessId, "own", lambda: world.acting[-1])
     patch.setattr(ProcessId, "of", lambda pid: world.processes[pid])
     patch.setattr(ProcessId, "alive", lambda p: p not in world.dead if p.host == world.acting[-1].host else None)
-    for module in (ledger, feeder):
-        patch.setattr(module, "time", types.SimpleNamespace(time=module.time.time, sleep=sleep))
+    patch.setattr(ledger, "time", types.SimpleNamespace(time=ledger.time.time, sleep=sleep))
     patch.setattr(ends, "LATE_RECORD_S", 0), patch.setattr(find, "remember", lambda _: None)
     (
         patch.setattr(claim, "_git_state", lambda: (None, None)),
         patch.setattr(claim, "atexit", types.SimpleNamespace(register=lambda _: None)),
     )
-    patch.setattr(resuming, "_changes", lambda _: {}), patch.setattr(Screen, "say", lambda *_, **__: None)
+    patch.setattr(resume, "_changes", lambda _: {}), patch.setattr(Screen, "say", lambda *_, **__: None)
     for kind in BACKENDS.values():
         patch.setattr(kind, "size", lambda *_: (SIZE, None)), patch.setattr(kind, "check", lambda *_: None)
     patch.setattr(LocalBackend, "own", lambda _, __, jobs, ___: world.new_queue(jobs))
@@ -87,7 +88,6 @@ def install(patch):
     patch.setattr(scheduler, "cancel", lambda ids, *_: world.scancel(ids))
     patch.setattr(scheduler, "cluster_name", lambda: None), patch.setattr(scheduler, "max_array_size", lambda _: 2)
     patch.setattr(arrays, "executor_for", lambda *_: types.SimpleNamespace(submit_calls=world.sbatch))
-    patch.setattr(feeder, "subprocess", types.SimpleNamespace(PIPE=0, Popen=lambda *_, **__: world.new_feeder()))
 
 
 class World:
@@ -98,8 +98,9 @@ class World:
         self.processes, self.dead, self.acting = [], set(), []
         self.tasks = {}  # Each process that lives on has a function for its next step.
         self.slurm, self.allocations = {}, {}
+        self.drivers = {}  # Each command's driver.
         self.running = {}  # Each process that runs a job has its attempt's folder.
-        self.stands_for = {}  # An owner that is acting has its job, and a command its turn.
+        self.stands_for = {}  # An owner that is acting has its job, and a command its lock.
         self.promised, self.completed, self.trials = {}, [], itertools.count(100)
         self.is_calm, self.is_checking = False, False
 
@@ -148,7 +149,7 @@ class World:
         return self.act(self.spawn(), self.rng.choice([*commands, self.look, self.fall_silent]))
 
     def fall_silent(self):
-        for holder in self.run.leads.glob("*/*/holder.json"):
+        for holder in [*self.run.locks.glob("*/*/holder.json"), *self.run.heartbeats.glob("[!.]*")]:
             os.utime(holder, (0, 0))
 
     # The commands.
@@ -160,39 +161,39 @@ class World:
         job = Job(number, [f"x={point}"], str(number), backend.name, SIZE, Settings(), trial=trial)
         return Planned(job, b"", Identity({"x": point}, {}, "", []), [])
 
-    def submit(self, turn, backend, planned):
+    def submit(self, lock, backend, planned):
         for each in planned:
-            turn.write(self.run.job_identity(each.job.number), each.identity)
-        jobs = steps.submit(steps.Plan(self.run, backend, [each.job for each in planned], True), turn).jobs
+            lock.write(self.run.job_identity(each.job.number), each.identity)
+        jobs = submit.submit(submit.Batch(self.run, backend, [each.job for each in planned], True), lock).jobs
         for job in jobs:
             assert self.promised.setdefault(job.number, job.overrides) == job.overrides, "two points share a number"
         return jobs
 
     def launch(self):
-        with claim.claim(self.run.path, "run", is_timestamped=False) as turn:
+        with claim.claim(self.run.path, "run", is_timestamped=False) as lock:
             if not self.run.job_numbers():
-                self.stands_for[self.acting[-1]] = turn
+                self.stands_for[self.acting[-1]] = lock
                 self.run.launch(0).path.mkdir(exist_ok=True)
-                turn.write(self.run.launch(0).record, Program("function", "", [], ".", []))
+                lock.write(self.run.launch(0).record, Program("function", "", [], ".", []))
                 backend = self.backend()
-                self.submit(turn, backend, [self.planned(point, point, backend) for point in range(2)])
+                self.submit(lock, backend, [self.planned(point, point, backend) for point in range(2)])
 
     def into(self):
         self.run.require_jobs()
-        with claim.join(self.run) as turn:
-            self.stands_for[self.acting[-1]], backend = turn, self.backend()
+        with claim.join(self.run) as lock:
+            self.stands_for[self.acting[-1]], backend = lock, self.backend()
             statuses = control.reconcile(self.run)
             del self.stands_for[self.acting[-1]]
             growth, planned = Growth(self.run, statuses, backend.runs_on_this_machine), []
             for point in self.rng.sample(range(POINTS), 2):
-                if (number := growth.number_for(self.planned(0, point, backend).identity, None)) is not None:
+                if (number := growth.number_for(self.planned(0, point, backend).identity, Inheritance())) is not None:
                     planned.append(self.planned(number, point, backend))
             if planned := growth.without_those_begun(growth.fitted(planned)):
-                self.stands_for[self.acting[-1]] = turn
-                self.submit(turn, backend, planned)
+                self.stands_for[self.acting[-1]] = lock
+                self.submit(lock, backend, planned)
 
     def resume(self):
-        resuming.resume(Resumption(str(self.run.path), self.backend().name, detach=True))
+        resume.resume(ResumeRequest(str(self.run.path), self.backend().name, detach=True))
 
     def cancel(self):
         numbers = self.run.job_numbers()
@@ -205,13 +206,13 @@ class World:
     def search(self):
         self.run.require_jobs()
         backend, search = self.backend(), Search("x", True, TRIALS, "none", 0, [])
-        with claim.join(self.run) as turn:
-            sweep = claim.lead_sweep(turn)
-            turn.write(self.run.search_record, search)
+        with claim.join(self.run) as lock:
+            sweep = claim.lock_sweep(lock)
+            lock.write(self.run.search_record, search)
 
-        def start(turn):
-            self.stands_for[self.acting[-1]], trial = turn, next(self.trials)
-            return self.submit(turn, backend, [self.planned(len(self.run.job_numbers()), trial, backend, trial)])[0]
+        def start(lock):
+            self.stands_for[self.acting[-1]], trial = lock, next(self.trials)
+            return self.submit(lock, backend, [self.planned(len(self.run.job_numbers()), trial, backend, trial)])[0]
 
         def one_round():
             self.stands_for.pop(self.acting[-1], None)
@@ -250,17 +251,22 @@ class World:
             self.tasks[queue] = step
         return protocol.Submission(jobs)
 
-    def new_feeder(self):
-        me, launcher = self.spawn(self.acting[-1].host), self.acting[-1]
+    def driver_of_command(self):
+        command = self.acting[-1]
+        if command not in self.drivers:
+            me = self.spawn(command.host)
+            feeding = Feeding(self.run, Path())
 
-        def step():
-            if launcher not in self.acting:
+            def step():
                 self.stands_for[me] = "its jobs"
-                feeder.feed(self.run, Path())
-                self.kill(me)
+                if not feeding.advance() and command in self.dead:
+                    heartbeats.remove(self.run, me)
+                    self.kill(me)
 
-        self.tasks[me] = step
-        return types.SimpleNamespace(pid=me.pid, stdin=io.BytesIO())
+            heartbeats.add(self.run, heartbeats.Heartbeat(me, is_driver=True))
+            self.tasks[me] = step
+            self.drivers[command] = types.SimpleNamespace(id=me, catch_up=lambda: None)
+        return self.drivers[command]
 
     def sbatch(self, calls):
         if not self.is_calm and self.rng.random() < 0.4:
@@ -324,9 +330,9 @@ class World:
         with self.checking():
             if isinstance(role, Job):
                 assert not ledger.is_superseded(self.run, role), f"a superseded owner has written {path}"
-            if (isinstance(role, leads.Lead) and path.name.endswith(".identity")) or path == self.run.record:
-                holders = [files.read(ProcessId, each) for each in self.run.leads.glob("turn/*/holder.json")]
-                assert holders == [self.acting[-1]], f"{path} was written out of turn"
+            if (isinstance(role, locks.Lock) and path.name.endswith(".identity")) or path == self.run.record:
+                holders = [files.read(ProcessId, each) for each in self.run.locks.glob("turn/*/holder.json")]
+                assert holders == [self.acting[-1]], f"{path} was written without the lock"
             for folder in self.running.values():
                 is_ending = folder == self.running.get(self.acting[-1])
                 assert is_ending or not folder.verdict(), f"{path} has ended a job that runs"

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import orchestrate
-from orchestrate.frameworks import (
+from orchestrate.integrations import (
     common,
     hugging_face_data,
     hugging_face_objects,
@@ -19,7 +19,7 @@ from orchestrate.frameworks import (
     lightning_objects,
     stored,
 )
-from orchestrate.frameworks.live_state import LiveState
+from orchestrate.integrations.live_state import LiveState
 from orchestrate.training import checkpoint_check
 
 

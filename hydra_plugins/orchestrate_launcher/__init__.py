@@ -8,7 +8,7 @@ from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 
 from orchestrate import backends
-from orchestrate.hydra import schema
+from orchestrate.launch.hydra import schema
 
 for _name in backends.KINDS:
     ConfigStore.instance().store(f"orchestrate_{_name}", schema.of(_name), "hydra/launcher", provider="orchestrate")
@@ -21,10 +21,10 @@ class _Launcher(Launcher):
         """The keys are read from each job's own config, where a sweep may have changed them."""
 
     def setup(self, **arguments: Any) -> None:
-        from orchestrate.plan.request import Request
-        from orchestrate.study.launcher import SweepLauncher
+        from orchestrate.launch.launcher import SweepLauncher
+        from orchestrate.launch.request import LaunchRequest
 
-        self._launcher = SweepLauncher(Request(self.backend), backends.create(self.backend))
+        self._launcher = SweepLauncher(LaunchRequest(self.backend), backends.create(self.backend))
         self._launcher.setup(**arguments)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:

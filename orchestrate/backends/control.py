@@ -5,18 +5,22 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from orchestrate import backends
-from orchestrate.runs import elsewhere, leads, ledger, links, status
+from orchestrate import backends, optional
+from orchestrate.runs import ledger, locks, status, upgrade
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import State
 from orchestrate.runs.status import JobStatus
+from orchestrate.util.clock import Backoff
+from orchestrate.util.errors import Refused
 from orchestrate.util.system import ProcessId
+
+_LEAVING_S = 10
 
 
 def survey(run: RunFolder, numbers: Iterable[int] | None = None) -> list[JobStatus]:
     """Ask each backend once, about all those of its jobs that the records call live. This only reads."""
-    if elsewhere.is_copy(run):
-        return elsewhere.statuses(run, numbers)
+    if run.is_copy():
+        return optional.remote.statuses(run, numbers)
     before = status.read_all(run, numbers)
     found = dict(before)
     for name, live in _live_by_backend(before.values()).items():
@@ -38,19 +42,40 @@ def reconcile(run: RunFolder, numbers: Iterable[int] | None = None) -> list[JobS
                 written.append(number)
     found |= status.read_all(run, written)
     if all(each.verdict for each in found.values()):
-        links.remove_if_finished(run)
+        upgrade.remove_data_links(run, status.is_finished)
     return list(found.values())
+
+
+def longest_pause_s(backend_names: Iterable[str]) -> float:
+    """Return how seldom these backends may be asked about jobs."""
+    return max((backends.create(name).longest_pause_s for name in set(backend_names)), default=0)
 
 
 def may_grow(run: RunFolder) -> bool:
     """Return whether another command is choosing jobs for the run, or may choose more."""
-    return any(leads.holder(run, role) for role in leads.Role)
+    return any(locks.holder(run, role) for role in (locks.Role.SUBMIT, locks.Role.SWEEP))
+
+
+def cancel_stage(run: RunFolder, numbers: Iterable[int] | None = None) -> bool:
+    """Keep a stage from starting. Return False if it is none, or has started, so that its jobs are to be cancelled."""
+    if not run.waiting_stage():
+        return False
+    if numbers is not None:
+        raise Refused(f"{run} has not started, so it can only be cancelled whole. Name no job.")
+    with ledger.lock_run(run):  # The stage looks for the request under the lock under which it records its jobs.
+        run.cancel_request.touch()
+        if not run.waiting_stage():
+            return False
+    backoff = Backoff(longest_s=0.1)
+    while may_grow(run) and backoff.waited_s() < _LEAVING_S:  # Until its driver has left, `resume` is refused.
+        backoff.sleep()
+    return True
 
 
 def cancel_search(run: RunFolder) -> bool:
     """Have a search start no more trials. Return whether one was at work."""
     if run.search():
-        run.search_cancel_request.touch()
+        run.cancel_request.touch()
     return bool(run.search()) and may_grow(run)
 
 
@@ -62,15 +87,20 @@ def cancel(run: RunFolder, statuses: Sequence[JobStatus]) -> list[int]:
     stopping = []
     for name, live in _live_by_backend(statuses).items():
         for each in live:
-            run.cancel_request(each.job).touch()
-            if each.attempt:  # A running supervisor lists only this folder.
-                each.attempts[-1].cancel_request.touch()
+            if each.is_running:
+                ledger.ask_to_stop(run, each.job)
         backends.create(name).cancel(run, live)
-        for each in live:
-            if each.state is State.RUNNING or not ledger.end(run, each, status.CANCELLED):
-                stopping.append(each.job.number)
-    links.remove_if_finished(run)
+        stopping += [each.job.number for each in live if not _end_unless_running(run, each)]
+    upgrade.remove_data_links(run, status.is_finished)
     return stopping
+
+
+def _end_unless_running(run: RunFolder, found: JobStatus) -> bool:
+    if found.state is State.RUNNING:
+        return False
+    if found.is_running:  # Only its record says so. No supervisor may be left to heed the request.
+        return ledger.end(run, found, status.CANCELLED)
+    return ledger.cancel_unbegun(run, found)
 
 
 def can_move_here(found: JobStatus) -> bool:

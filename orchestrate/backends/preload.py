@@ -6,15 +6,15 @@ import importlib
 import os
 import sys
 
-from orchestrate.hooks import torch_hooks
-from orchestrate.rank import opening
-from orchestrate.rank.warm import note_preload
+from orchestrate.job.patches import torch_hooks
+from orchestrate.job.rank import opening
+from orchestrate.job.rank.warm import note_preload
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.util import patching, system
 
 # Nothing else: other packages may read their rank when they are imported.
-_ALWAYS = ("encodings.idna", "orchestrate.rank.hydra_job")
+_ALWAYS = ("encodings.idna", "orchestrate.job.rank.hydra_job", "orchestrate.integrations.interface")
 _WITH_TORCH = (
     "numpy",
     "numpy.random",
@@ -55,5 +55,5 @@ def _import(with_torch: bool) -> None:
         importlib.import_module(module)
     if with_torch:
         torch_hooks.prepare_for_forking()
-    sys.modules["orchestrate.rank.hydra_job"].warm_up()
+    sys.modules["orchestrate.job.rank.hydra_job"].warm_up()
     note_preload(imported_under, system.descriptors() - open_before)

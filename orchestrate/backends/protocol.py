@@ -30,7 +30,7 @@ class Sizing:
 
 class Backend(Protocol):
     name: str  # It is the backend's key in `KINDS`.
-    runs_on_this_machine: bool = False  # Its helpers then load our package at once, and need no copy of it.
+    runs_on_this_machine: bool = False
     longest_pause_s: float = 30  # The console asks for `state` at least this often.
 
     @abstractmethod
@@ -56,6 +56,10 @@ class Backend(Protocol):
     @abstractmethod
     def cancel(self, run: RunFolder, live: Sequence[JobStatus]) -> None:
         """Withdraw jobs from the scheduler. A running one also finds the request in its run folder."""
+
+    def submit_more(self, run: RunFolder, waiting: list[Job], package: Path) -> bool:
+        """Submit some of the jobs that `submit` has left `unsubmitted`, if there is room. Return whether any went."""
+        return False
 
     def prepare(self, warm: bool) -> None:
         """Begin whatever takes long, or refuse, while the launch is still being planned."""
@@ -92,8 +96,12 @@ class Submission:
 
     ends_with_command = False
 
-    def __init__(self, jobs: list[Job], note: str = "", handles: Sequence[QueuedJob] = ()) -> None:
-        self.jobs, self.note = jobs, note
+    def __init__(
+        self, jobs: list[Job], note: str = "", handles: Sequence[QueuedJob] = (), unsubmitted: Sequence[Job] = ()
+    ) -> None:
+        self.jobs = jobs
+        self.note = note
+        self.unsubmitted = unsubmitted  # Those of the jobs that the scheduler has no room for yet.
         self.handles = {int(each.job_id): each for each in handles}  # A sweeper's results are read through these.
 
     def signal(self, signum: int) -> None:

@@ -4,7 +4,19 @@ import argparse
 
 from orchestrate import backends
 from orchestrate.cli.options import Parser, Verb, launcher_overrides, where
-from orchestrate.plan.request import PRUNERS, Request, SearchRequest
+from orchestrate.launch.request import (
+    APP,
+    BUILT_IN,
+    EXEC,
+    MODULE,
+    PRUNERS,
+    SCRIPT,
+    BranchRequest,
+    LaunchRequest,
+    SearchRequest,
+    StageRequest,
+    Target,
+)
 from orchestrate.util.words import command_name, did_you_mean
 
 _HYDRAS_FLAGS = ("config-name", "config-path", "config-dir", "cfg", "package", "info", "resolve", "help", "hydra-help")
@@ -29,10 +41,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser = launch_parser()
     split = argv.index("--") if "--" in argv else len(argv)
     options, unknown = parser.parse_known_intermixed_args(argv[:split])
-    options.runner = next((name for name in ("module", "exec") if getattr(options, name)), "")
-    options.script = options.script or options.module or options.exec
+    has_own_program = options.app or options.script or options.module or options.exec
     if unknown:
-        hint = " A program's own arguments follow --." if options.script or options.app else ""
+        hint = " A program's own arguments follow --." if has_own_program else ""
         parser.error(f"there is no option {unknown[0]}.{hint}")
     if options.version:
         from importlib.metadata import version
@@ -53,7 +64,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
             parser.error(f"'{word}' is neither a verb nor an override (key=value).{hint}")
     if not (options.backend or options.debug or shows):
         parser.error("say where to run: -l (this machine), -g (Slurm) or --debug")
-    if options.script_args and not (options.script or options.app or options.into or options.from_jobs):
+    if options.script_args and not (has_own_program or options.into or options.from_jobs):
         parser.error("arguments after -- are for a program of your own, such as --script; write overrides before it")
     if options.debug and (options.detach or options.dry_run):
         parser.error("--debug runs in the foreground; leave out --detach and --dry-run")
@@ -64,32 +75,31 @@ def parse(argv: list[str]) -> argparse.Namespace:
     return options
 
 
-def request_of(options: argparse.Namespace) -> Request:
+def request_of(options: argparse.Namespace) -> LaunchRequest:
     hydra_flags = {name: getattr(options, name.replace("-", "_")) for name in _HYDRAS_FLAGS}
     search = SearchRequest(options.search, options.maximize, options.minimize, options.pruner, options.search_seed)
-    return Request(
+    kind = next((kind for kind in (APP, SCRIPT, MODULE, EXEC) if getattr(options, kind)), BUILT_IN)
+    target = Target(
+        kind,
+        name=getattr(options, kind, ""),
+        arguments=options.script_args,
+        hydra_flags={name: value for name, value in hydra_flags.items() if value},
+        same_code=options.same_code,
+    )
+    return LaunchRequest(
         backend=options.backend or next(iter(backends.KINDS)),
         overrides=[*options.overrides, *launcher_overrides(options)],
-        app=options.app,
-        script=options.script,
-        runner=options.runner,
-        script_arguments=options.script_args,
+        target=target,
         experiment=options.experiment,
         name=options.name,
+        command=options.command,
         detach=options.detach,
         dry_run=options.dry_run,
         debug_job=(options.job or 0) if options.debug else None,
-        hydra_flags={name: value for name, value in hydra_flags.items() if value},
         into=options.into,
-        from_jobs=options.from_jobs,
-        same_code=options.same_code,
-        after=options.after,
-        each=options.each,
-        top=options.top,
-        by=options.by,
-        continues=options.continues,
+        branch=BranchRequest(options.from_jobs, options.continues),
+        stage=StageRequest(options.after, options.each, options.top, options.by),
         search=None if options.search is None else search,
-        command=options.command,
     )
 
 

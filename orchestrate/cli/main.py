@@ -4,10 +4,12 @@ import os
 import signal
 import sys
 
+from orchestrate import optional
 from orchestrate.cli import flags
-from orchestrate.remote import FROM_LAPTOP
 from orchestrate.util import interrupts, system
 from orchestrate.util.errors import exit_on_refusal
+
+FROM_LAPTOP = "--from-laptop="  # Only `--on` gives the command this flag, on the host.
 
 
 def main() -> None:
@@ -26,23 +28,17 @@ def main() -> None:
 
 def _serve(argv: list[str]) -> int:
     if argv and argv[0].startswith(FROM_LAPTOP):
-        from orchestrate.cli import serving
-
-        return serving.serve(argv)
+        return optional.remote.serve(argv)
     options = flags.parse(argv)
     if options.verb:
-        from orchestrate.cli import routing
-
         with exit_on_refusal():
-            return routing.serve_verb(argv, options)
+            return optional.remote.serve_verb(argv, options)
     request = flags.request_of(options)
-    if options.on is not None or request.earlier_runs() or not system.IS_LINUX:
-        from orchestrate.cli import routing
-
+    if options.on is not None or request.earlier_runs or not system.IS_LINUX:
         with exit_on_refusal():
-            if (code := routing.launch_elsewhere(request, options.on)) is not None:
+            if (code := optional.remote.launch_elsewhere(request, options.on)) is not None:
                 return code
-    from orchestrate.study import entry
+    from orchestrate.launch import entry
 
     entry.serve(request)
     return 0

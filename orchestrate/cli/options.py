@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrate import backends
-from orchestrate.util.words import command_name, plain, quoted
+from orchestrate.util.configs import quoted
+from orchestrate.util.words import command_name, plain
 
 Option = Callable[[Any], object]  # It adds itself to a parser, or to a group of one.
 Serve = Callable[[argparse.Namespace], int]

@@ -13,14 +13,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from orchestrate.backends import control
+from orchestrate import optional
+from orchestrate.backends import control, stage_status
 from orchestrate.cli.options import JOBS, RUN, RUNS, one_of, option, switch, verb
 from orchestrate.console import frames, paper, report, tables
 from orchestrate.console.groups import SEED
 from orchestrate.console.screen import Screen
 from orchestrate.console.views import View
-from orchestrate.plan import stages
-from orchestrate.runs import cleaning, elsewhere, files, find
+from orchestrate.runs import cleaning, files, find
 from orchestrate.runs.folder import RunFolder, shown
 from orchestrate.runs.records import Program, State
 from orchestrate.util.errors import Refused
@@ -135,10 +135,9 @@ def do_status(options: argparse.Namespace) -> int:
         headlines = [report.headline(run, _of(run, every)) for run in runs]
         table = tables.results(groups or jobs, sys.stdout, options.sort, has_all=bool(options.metrics))
         _print("\n".join([*headlines, table, *(tables.warnings(jobs) if groups else [])]).strip())
-        for problems in filter(
-            None, (files.tail(run.notify_log, 3) for run in runs if files.is_listed(run.notify_log))
-        ):
-            Screen().say(problems, alarm=True)
+        for run in runs:
+            for warning in report.driver_warnings(run):
+                Screen().say(warning, alarm=True)
         if len(runs) == 1 and not options.at and (best := report.best_of_search(runs[0], every)):
             _print(best)
     return 0
@@ -157,7 +156,7 @@ def _about(run: RunFolder) -> dict[str, Any]:
         "created": record.created,
     }
     about |= {"git_commit": record.git_commit, "git_dirty": record.git_dirty, "command": _command(run), "stage": None}
-    if found := stages.standing(run):
+    if found := stage_status.of(run):
         about["stage"] = {"state": found.state.value, "note": found.note, "awaited": found.stage.awaited}
     return about
 
@@ -215,13 +214,15 @@ def do_plot(options: argparse.Namespace) -> int:
 )
 def do_diff(options: argparse.Namespace) -> int:
     from orchestrate.console import comparing
-    from orchestrate.plan import identity
+    from orchestrate.runs import identity
 
     found = comparing.differences(options.first, options.second)
     lines = []
     for part in ("config", "packages"):
         lines += [f"{part}:"] if found[part] else []
-        lines += [f"  {key}: {identity.shown(old)} -> {identity.shown(new)}" for key, (old, new) in found[part].items()]
+        lines += [
+            f"  {key}: {identity.in_words(old)} -> {identity.in_words(new)}" for key, (old, new) in found[part].items()
+        ]
     lines += ["code:"] if found["code"] else []
     for name, patch in found["code"].items():
         lines += [f"  {name}", *textwrap.indent(patch.expandtabs(), "    ").splitlines()]
@@ -307,13 +308,13 @@ def _fits(name: str, word: str) -> bool:
 def _listed(run: RunFolder) -> dict[str, Any]:
     try:
         states = Counter(each.state.value for each in report.statuses(run))
-        return {**_about(run), "host": elsewhere.host_of(run), "states": states, "error": None}
+        return {**_about(run), "host": optional.remote.host_of(run), "states": states, "error": None}
     except (Refused, OSError) as error:
         return {"name": None, "dir": str(run.path), "created": None, "host": None, "states": {}, "error": str(error)}
 
 
 def _command(run: RunFolder) -> list[str]:
-    """The plugin and earlier releases have not recorded it, and then the program and its arguments must do."""
+    """Where it is not on record, as from the plugin, the program and its arguments must do."""
     if command := run.read().command:
         return command
     program = files.read_if_whole(Program, run.launch(0).record) if run.launch_numbers() else None

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from orchestrate.api import Run
-from orchestrate.backends import control
+from orchestrate.backends import control, stage_status
 from orchestrate.cli.options import (
     JOBS,
     LAUNCHER_KEYS,
@@ -26,12 +26,12 @@ from orchestrate.console import endings, profiles, report, tables
 from orchestrate.console.follow import Follower
 from orchestrate.console.replay import Replay
 from orchestrate.console.screen import Screen
-from orchestrate.plan import stages
-from orchestrate.plan.request import Resumption
+from orchestrate.launch.request import ResumeRequest
 from orchestrate.runs import files, find
 from orchestrate.runs.folder import AttemptFolder, shown
 from orchestrate.runs.records import Profile, State
 from orchestrate.runs.status import JobStatus
+from orchestrate.util.clock import Backoff
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import numbered, plain
 
@@ -56,10 +56,10 @@ def _print(text: str) -> None:
 def do_logs(options: argparse.Namespace) -> int:
     run, screen = find.find(options.run), Screen(is_the_result=True)
     if options.follow:
-        stages.follow(run, screen.say)
-    if files.is_listed(run.stage_log) and (said := files.tail(run.stage_log, _STAGE_LINES)):
+        stage_status.follow(run, screen.say)
+    if files.is_listed(run.stage_record) and (said := report.driver_log(run, _STAGE_LINES)):
         screen.say(f"Its launch, after the wait, said:\n{textwrap.indent(said, '  ')}")
-    if found := stages.standing(run):
+    if found := stage_status.of(run):
         screen.say(f"{run} {found.state.value}: {found.note}")
         return int(options.follow)
     run.require_jobs()
@@ -94,7 +94,7 @@ def do_logs(options: argparse.Namespace) -> int:
 @verb("wait for a run to end, and exit as its launch would have", RUN)
 def do_wait(options: argparse.Namespace) -> int:
     run = find.find(options.run)
-    if not stages.follow(run, Screen().say):
+    if not stage_status.follow(run, Screen().say):
         return 1
     Run(run.path).wait()
     run.require_jobs()
@@ -106,6 +106,8 @@ def do_wait(options: argparse.Namespace) -> int:
     for each in statuses:
         if each.verdict is None:
             Screen().say(f"job {each.job.number} {each.state.value}: {each.reason}", alarm=True)
+    for warning in report.driver_warnings(run):
+        Screen().say(warning, alarm=True)
     if run.search():
         best = report.best_of_search(run, report.rows(run))
         Screen().say(best or "no trial of the search has a value", alarm=not best)
@@ -176,7 +178,7 @@ def _ask(requests: dict[AttemptFolder, Path], text: str, seconds: float) -> list
 @verb("cancel a run, or some of its jobs", RUN, JOBS)
 def do_cancel(options: argparse.Namespace) -> int:
     run = find.find(options.run)
-    if stages.cancel(run, options.job):
+    if control.cancel_stage(run, options.job):
         _print(f"cancelled {plain(str(run))} before it started")
         return 0
     if not options.job and control.cancel_search(run):
@@ -186,9 +188,9 @@ def do_cancel(options: argparse.Namespace) -> int:
         _print(f"nothing to cancel: {'those jobs' if options.job else 'all jobs'} of {run} have ended")
         return 0
     left = control.cancel(run, statuses)
-    deadline, pause = time.monotonic() + _CANCEL_S, 0.1
-    while (left := _live_numbers(control.reconcile(run, left))) and time.monotonic() < deadline:
-        time.sleep(pause := min(1, pause * 1.5))
+    backoff = Backoff(longest_s=1, share=0.5)
+    while (left := _live_numbers(control.reconcile(run, left))) and backoff.waited_s() < _CANCEL_S:
+        backoff.sleep()
     stopping = f"; {numbered('job', left)} still stopping" if left else ""
     _print(f"cancelled {numbered('job', live)} of {run}{stopping}")
     return 0
@@ -208,12 +210,12 @@ def _live_numbers(statuses: list[JobStatus]) -> list[int]:
     switch("--detach"),
 )
 def do_resume(options: argparse.Namespace) -> int:
-    from orchestrate.study import entry
+    from orchestrate.launch import entry
 
     run, overrides = options.run, [*options.overrides, *launcher_overrides(options)]
     if run and "=" in run and not os.path.exists(run):
         run, overrides = None, [run, *overrides]
-    entry.serve(Resumption(run, options.backend, overrides, options.job, options.current_code, options.detach))
+    entry.serve(ResumeRequest(run, options.backend, overrides, options.job, options.current_code, options.detach))
     return 0
 
 

@@ -6,13 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
-from orchestrate.plan import identity, privacy, provenance
-from orchestrate.rank.view.snapshot import WITHHELD
-from orchestrate.runs import find, packages
-from orchestrate.runs.flat_config import flat, stored
+from orchestrate.job.view.snapshot import WITHHELD
+from orchestrate.runs import files, find, identity, packages, provenance, upgrade
 from orchestrate.runs.folder import LaunchFolder, RunFolder
+from orchestrate.runs.identity import flat, stored
 from orchestrate.runs.records import Job
 
 
@@ -50,11 +47,8 @@ def _packages(first: list[dict[str, str]], second: list[dict[str, str]]) -> dict
 def _config(run: RunFolder, job: Job) -> dict[str, Any]:
     """Of the launcher's keys only the size counts, as results depend on it."""
     found = stored(run, job)
-    saved = find.dir_of(run, job, run.attempts_of(job)) / ".hydra/config.yaml"
-    if found is None and saved.exists():  # Older run folders have no identity.
-        found = identity.of_values(
-            OmegaConf.to_container(OmegaConf.load(saved)), job.env, run.launch(job.launch).program()
-        )
+    if found is None and (values := upgrade.config_from_yaml(find.dir_of(run, job, run.attempts_of(job)))) is not None:
+        found = identity.of_values(values, job.env, run.launch(job.launch).program())
     size = {f"hydra.launcher.{key}": value for key, value in asdict(job.size).items() if key != "cores_per_task"}
     return flat(found) | size if found else {}
 
@@ -71,5 +65,5 @@ def _patch(name: str, copies: list[dict[str, Path]], launches: list[LaunchFolder
 
 def _is_private(copy: Path, launch: LaunchFolder) -> bool:
     """Under `umask 077` the launch's own record is as closed as any copy."""
-    is_closed, are_all_closed = (privacy.is_owners_alone(path.stat().st_mode) for path in (copy, launch.record))
+    is_closed, are_all_closed = (files.is_owners_alone(path.stat().st_mode) for path in (copy, launch.record))
     return copy.name.endswith((WITHHELD, ".env")) or (is_closed and not are_all_closed)

@@ -1,18 +1,20 @@
 """What tells jobs apart: their overrides, and whatever else in their configs differs between a run's launches."""
 
+import contextlib
 import functools
 import json
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from orchestrate.runs import files
-from orchestrate.runs.flat_config import UNSET, flat, stored
 from orchestrate.runs.folder import RunFolder, real, shown
+from orchestrate.runs.identity import UNSET, flat, stored
 from orchestrate.runs.records import Job, Program
-from orchestrate.util.words import key_of, quoted
+from orchestrate.util.configs import key_of, quoted
+from orchestrate.util.errors import Refused
 
 Row = dict[str, Any]
 
@@ -25,7 +27,7 @@ def of(rows: Sequence[Row]) -> list[dict[str, str]]:
         run = RunFolder(path)
         members = {row["number"]: own for row, own in zip(rows, found, strict=True) if row["run"] == path}
         if len(run.launch_numbers()) > 1 or any(len(own) < len(keys) for own in members.values()):
-            jobs = {n: job for n in members if (job := files.read_if_whole(Job, run.job_record(n)))}
+            jobs = _readable_jobs(run, members)
             identities = {number: stored(run, job) for number, job in jobs.items()}
             configs = {number: flat(identity) for number, identity in identities.items() if identity}
             keys |= dict.fromkeys(_changed_between_launches(jobs, configs, members))
@@ -38,6 +40,15 @@ def of(rows: Sequence[Row]) -> list[dict[str, str]]:
                     k: _as_override(k, config[k]) for k in keys if k in config and k not in members[number]
                 }
     return _with_parents(rows, [{key: own[key] for key in keys if key in own} for own in found])
+
+
+def _readable_jobs(run: RunFolder, numbers: Iterable[int]) -> dict[int, Job]:
+    jobs = {}
+    submissions = run.submissions()
+    for number in numbers:
+        with contextlib.suppress(Refused):  # Its record is damaged, or its stage has not started.
+            jobs[number] = run.job(number, submissions)
+    return jobs
 
 
 def _origins(run: RunFolder, jobs: dict[int, Job]) -> dict[str, dict[int, Any]]:

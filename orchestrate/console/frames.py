@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from orchestrate.console import distinctions, report
 from orchestrate.console.report import Row
-from orchestrate.runs import files, metrics
+from orchestrate.runs import files, metrics, upgrade
 from orchestrate.runs.folder import RunFolder, shown
 from orchestrate.runs.records import Identity
 from orchestrate.util.words import plain
@@ -89,12 +89,8 @@ def config(run: RunFolder, job: Row) -> dict[str, Any]:
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
-    saved = Path(job["dir"], ".hydra/config.yaml")  # Older run folders have no identity.
-    raw: Any = {}
-    if identity := files.read_if_whole(Identity, run.job_identity(job["number"])):
-        raw = identity.config
-    elif saved.exists():
-        raw = OmegaConf.to_container(OmegaConf.load(saved))
+    identity = files.read_if_whole(Identity, run.job_identity(job["number"]))
+    raw: Any = identity.config if identity else upgrade.config_from_yaml(Path(job["dir"])) or {}
     without_resolvers = json.loads(re.sub(r"(?<!\\)\$\{(?=[\w.]+:)", r"\\\\${", json.dumps(raw, default=str)))
     with contextlib.suppress(OmegaConfBaseException):  # A reference leads nowhere.
         raw = OmegaConf.to_container(OmegaConf.create(without_resolvers), resolve=True)

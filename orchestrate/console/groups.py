@@ -6,8 +6,7 @@ from typing import Any
 
 from orchestrate.console import distinctions, report
 from orchestrate.console.report import Row
-from orchestrate.plan import provenance
-from orchestrate.runs import packages
+from orchestrate.runs import packages, provenance
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import State
 from orchestrate.util.errors import Refused

@@ -9,7 +9,7 @@ from orchestrate import backends
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, Verdict
 from orchestrate.runs.status import JobStatus
-from orchestrate.util.clock import Clock
+from orchestrate.util.clock import Backoff, Clock
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import numbered
 
@@ -22,7 +22,7 @@ class Monitor:
         self.news: queue.SimpleQueue[str | tuple[int, Verdict] | Exception] = queue.SimpleQueue()
         self._run, self._unfinished, self._look, self._clock = run, unfinished, look, clock
         self._reasons: dict[int, str] = {}
-        self._eager_since = self._asked = clock.now()
+        self._backoff = Backoff(longest_s=0, shortest_s=0, share=1 / 3, clock=clock)
         self._closed = threading.Event()
 
     def start(self) -> None:
@@ -33,21 +33,20 @@ class Monitor:
 
     def hurry(self) -> None:
         """Something has happened, so the next changes are near."""
-        self._eager_since = self._clock.now()
+        self._backoff.reset()
 
     def _look_if_due(self) -> None:
         samples = {(job.backend, job.owner): job for job in list(self._unfinished.values()) if job.backend}
         watched = [(backends.create(job.backend), job) for job in samples.values()]
         if watched and all(backend.reports_own_end(job) for backend, job in watched):
             return
-        longest_pause = max((backend.longest_pause_s for backend, _ in watched), default=0)
-        pause = (self._clock.now() - self._eager_since) / 3
-        if self._clock.now() - self._asked >= min(pause, longest_pause):
+        self._backoff.longest_s = max((backend.longest_pause_s for backend, _ in watched), default=0)
+        if self._backoff.is_due():
             try:
                 self._report(self._look(self._run, list(self._unfinished)))
             except (Refused, OSError) as problem:
                 self.news.put(problem)
-            self._asked = self._clock.now()
+            self._backoff.note_poll()
 
     def _report(self, statuses: list[JobStatus]) -> None:
         changed = defaultdict(list)

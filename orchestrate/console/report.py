@@ -11,18 +11,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from orchestrate.backends import stage_status
 from orchestrate.backends.control import survey
 from orchestrate.console import distinctions, usage
-from orchestrate.plan import stages
-from orchestrate.runs import files, metrics
+from orchestrate.runs import files, heartbeats, metrics, upgrade
 from orchestrate.runs.folder import RunFolder, shown
 from orchestrate.runs.records import Job, Program, Size, State
 from orchestrate.runs.settings import Settings
-from orchestrate.runs.status import JobStatus
+from orchestrate.runs.status import JobStatus, read_all
+from orchestrate.util.configs import key_of
 from orchestrate.util.errors import Refused
-from orchestrate.util.words import did_you_mean, key_of, plain, short
+from orchestrate.util.words import did_you_mean, plain, short
 
 Row = dict[str, Any]
+_LOG_LINES = 200
+_DRIVERS_WARNINGS = ("warning: hydra.launcher.notify", "warning: Hydra's on_multirun_end")
 
 
 def rows(run: RunFolder, at: str | None = None) -> list[Row]:
@@ -54,7 +57,7 @@ def _warn_of_shared_folders(jobs: list[Row]) -> None:
 
 def statuses(run: RunFolder) -> list[JobStatus]:
     """A stage that has not started shows the jobs that it will have, where those are known."""
-    if (found := stages.standing(run)) is None:
+    if (found := stage_status.of(run)) is None:
         return survey(run)
     stage, size, settings = found.stage, Size(1, 1, 0), Settings()
     points = enumerate(zip(stage.points, stage.dirs, strict=True))
@@ -220,7 +223,7 @@ def tally(jobs: list[Row]) -> str:
 
 
 def headline(run: RunFolder, jobs: list[Row]) -> str:
-    if not jobs and (found := stages.standing(run)):
+    if not jobs and (found := stage_status.of(run)):
         return plain(f"{run} {found.state.value}: {found.note}")
     return f"{plain(str(run))}: {tally(jobs)}"
 
@@ -238,3 +241,27 @@ def best_of_search(run: RunFolder, jobs: list[Row]) -> str | None:
     headline = f"The best {search.metric} is {short(values[best], 20)}, of job {best}."
     again = f"To run just that config again: --from {shlex.quote(shown(Path(row['dir'])))}"
     return "\n".join(map(plain, [f"{headline} {again}", f"  {shlex.join(row['overrides'])}"]))
+
+
+def driver_warnings(run: RunFolder) -> list[str]:
+    """Return what has gone wrong with the run's notifications and with its `on_multirun_end`."""
+    warnings = [line for line in driver_log(run, _LOG_LINES).splitlines() if line.startswith(_DRIVERS_WARNINGS)][-3:]
+    if not run.is_copy() and heartbeats.dead_drivers(run):
+        undone = []
+        if any(each.job.settings.notify for each in read_all(run).values()):
+            undone.append("hydra.launcher.notify is not run")
+        if run.due_sweep_ends():
+            undone.append("Hydra's on_multirun_end is not fired")
+        if undone:
+            warnings.append(
+                f"warning: the process that watched {run} has died, so nobody is told: {' and '.join(undone)}. "
+                "`resume` starts another, which catches up"
+            )
+    return warnings
+
+
+def driver_log(run: RunFolder, lines: int) -> str:
+    logs = upgrade.driver_logs(run)
+    if files.is_listed(run.driver_log):
+        logs.append(run.driver_log)
+    return "\n".join(files.tail(log, lines) for log in logs).strip()

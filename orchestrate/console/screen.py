@@ -14,6 +14,8 @@ _MOVEMENT = re.compile(r"\x1b(?!\[[0-9;]*m)(\[[0-9;?]*[A-Za-z]|\][^\x07\n]*\x07?
 
 
 class Screen:
+    gives_advice = True  # False in a process whose caller is a program, which types no commands.
+
     def __init__(self, is_the_result: bool = False) -> None:
         """A launch goes on without its console. But where the output `is_the_result`, its loss is an error."""
         self._is_the_result = is_the_result
@@ -34,6 +36,11 @@ class Screen:
         """Print the launcher's own words. With `alarm`, their first line stands out."""
         first, *rest = (plain(_COLOUR.sub("", line).expandtabs()) for line in text.split("\n"))
         self._write("err", "\n".join([self._paint("err", first, 31) if alarm else first, *rest, ""]))
+
+    def advise(self, text: str) -> None:
+        """Say which command to type next."""
+        if self.gives_advice:
+            self.say(text)
 
     def table(self, text: str, stream: str = "err") -> None:
         self._write(stream, text + "\n")

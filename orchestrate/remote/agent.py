@@ -21,13 +21,12 @@ import tty
 from pathlib import Path
 from typing import IO
 
-from orchestrate.backends import control
-from orchestrate.plan import stages
-from orchestrate.plan.request import Request
-from orchestrate.remote import receiving, wire
+from orchestrate.backends import control, stage_status
+from orchestrate.launch.request import LaunchRequest
+from orchestrate.remote import copy_state, receiving, wire
 from orchestrate.remote.project import checksum
 from orchestrate.remote.wire import Kind, Message
-from orchestrate.runs import elsewhere, files, find
+from orchestrate.runs import files, find
 from orchestrate.runs.folder import RunFolder
 from orchestrate.util.errors import Refused, refusal_of
 from orchestrate.util.words import plain
@@ -95,9 +94,9 @@ class Agent:
         if not run.is_gone():
             if with_jobs:
                 about["may_grow"] = control.may_grow(run)  # This comes first, or the last jobs could be added unseen.
-                about["standing"] = [found.state, found.note] if (found := stages.standing(run)) else None
-                about["jobs"] = list(map(elsewhere.Sighting.of, control.survey(run)))
-            about["stage"], about["record"] = stages.unstarted(run), run.read()
+                about["standing"] = [found.state, found.note] if (found := stage_status.of(run)) else None
+                about["jobs"] = list(map(copy_state.Sighting.of, control.survey(run)))
+            about["stage"], about["record"] = run.waiting_stage(), run.read()
         return about
 
     def _take_lock(self) -> None:
@@ -110,7 +109,7 @@ class Agent:
 
     def _run(self, asked: Message) -> None:
         order, token = asked["order"], asked.get("token")
-        if unknown := order.get("request", {}).keys() - {field.name for field in dataclasses.fields(Request)}:
+        if unknown := order.get("request", {}).keys() - {field.name for field in dataclasses.fields(LaunchRequest)}:
             self._outbox.put(wire.message(is_too_old=", ".join(sorted(unknown))))
             return
         for path, created in order.get("created", {}).items():  # The folder may hold another run by now.

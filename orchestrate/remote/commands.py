@@ -14,17 +14,18 @@ from pathlib import Path
 from typing import Any
 
 from orchestrate.console.screen import Screen
-from orchestrate.plan.request import Request
-from orchestrate.remote import copies, ssh, wire
+from orchestrate.launch.request import LaunchRequest
+from orchestrate.remote import copies, copy_state, ssh, wire
 from orchestrate.remote.project import Project, Shipment, checksum
 from orchestrate.remote.session import Dropped, Ending, Session
 from orchestrate.remote.wire import Kind, Message
-from orchestrate.runs import elsewhere, files
+from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.settings import Settings
+from orchestrate.util.configs import key_of
 from orchestrate.util.errors import Refused
 from orchestrate.util.system import IS_LINUX, PACKAGE
-from orchestrate.util.words import command_name, key_of
+from orchestrate.util.words import command_name
 
 _UNANSWERED = "outputs/.unanswered"
 
@@ -40,13 +41,13 @@ class Unanswered:
     request: str  # This is its checksum.
 
 
-def place_for(request: Request, on: str | None) -> ssh.Place | None:
+def place_for(request: LaunchRequest, on: str | None) -> ssh.Place | None:
     """Return where the launch is to run. One that builds on a host's run goes there by itself."""
-    runs = [found[0] for word in _earlier(request) if (found := copies.holding(word))]
-    remote = list(filter(elsewhere.is_copy, runs))
+    runs = [found[0] for word in request.earlier_runs if (found := copies.holding(word))]
+    remote = list(filter(copy_state.is_copy, runs))
     if on is not None:
         place = Project.here().place(on)
-        remote = [copy for copy in remote if elsewhere.host_of(copy) == place.host]
+        remote = [copy for copy in remote if copy_state.host_of(copy) == place.host]
         if place.has_folder or not remote:
             return place
     if not remote:
@@ -66,12 +67,7 @@ def _project_of(copy: RunFolder) -> Project:
     return project
 
 
-def _earlier(request: Request) -> Iterator[str]:
-    for value in request.earlier_runs().values():
-        yield from [value] if isinstance(value, str) else value
-
-
-def launch(request: Request, place: ssh.Place) -> tuple[Ending, RunFolder | None]:
+def launch(request: LaunchRequest, place: ssh.Place, for_api: bool = False) -> tuple[Ending, RunFolder | None]:
     """Send the project and launch. The output is shown, except for a detached run's folder and all of the API's."""
     project = Project.here()
     recalled = dict(settle(project, place.host)[0])  # The request may name one of these runs.
@@ -81,11 +77,9 @@ def launch(request: Request, place: ssh.Place) -> tuple[Ending, RunFolder | None
     note = Unanswered(place.host, place.folder, project.cwd(), request.run_name(), identity)
     if same := recalled.get(note):
         raise Refused(f"this very launch has already started, as {same}. For a second run, launch it once more.")
-    defaults = asdict(Request(backend=""))  # A host with an older release need not know the fields that are not used.
-    fields = asdict(replace(request, origin=project.origin(shipment.contents)))
-    order = {"request": {name: value for name, value in fields.items() if value != defaults[name]}}
-    is_detached = request.detach and not (request.dry_run or request.only_shows)
-    keep = (Kind.OUT, Kind.ERR) if request.is_from_api else (Kind.OUT,) * is_detached
+    order = {"request": asdict(replace(request, origin=project.origin(shipment.contents))), "for_api": for_api}
+    is_detached = request.is_detached
+    keep = (Kind.OUT, Kind.ERR) if for_api else (Kind.OUT,) * is_detached
     path, made = project.root / _UNANSWERED / uuid.uuid4().hex, []
 
     def on_run(about: Message) -> None:
@@ -110,19 +104,19 @@ def launch(request: Request, place: ssh.Place) -> tuple[Ending, RunFolder | None
     copy = made[-1] if made else None
     if is_detached and ending.code == 0 and copy is None:  # `--into` has found nothing to add.
         copy = copies.find_there(project, place, os.fsdecode(ending.kept[Kind.OUT]).rstrip("\n"))
-    if copy and not request.is_from_api and not copies.home_of(copy).path.endswith(f"/{copy}"):
+    if copy and not for_api and not copies.home_of(copy).path.endswith(f"/{copy}"):
         Screen().say(f"On this machine, that run is {copy}")
     return ending, copy
 
 
-def _as_there(request: Request, project: Project, place: ssh.Place) -> tuple[Request, list[str]]:
+def _as_there(request: LaunchRequest, project: Project, place: ssh.Place) -> tuple[LaunchRequest, list[str]]:
     """Return the request with the host's names for runs and files, and the project's files that it names."""
     named: list[str] = []
 
     def run_there(word: str) -> str:
         if not (found := copies.holding(word)):
             return word
-        home = elsewhere.home_of(found[0])
+        home = copy_state.home_of(found[0])
         if home is None or home.host != place.host:
             where = f"on {home.host}" if home else "of this machine"
             raise Refused(f"{word} is a run {where}, so a launch on {place.host} cannot build on it.")
@@ -139,17 +133,23 @@ def _as_there(request: Request, project: Project, place: ssh.Place) -> tuple[Req
             named.append(name)
         return os.path.join(".", os.path.relpath(project.root / name)) if os.path.isabs(word) else word
 
-    changes: dict[str, Any] = {name: file_there(getattr(request, name)) for name in ("app", "script", "experiment")}
-    flags = {name: file_there(value) for name, value in request.hydra_flags.items() if name.endswith(("-dir", "-path"))}
-    for name, value in request.earlier_runs().items():
-        changes[name] = run_there(value) if isinstance(value, str) else list(map(run_there, value))
-    return replace(request, hydra_flags=request.hydra_flags | flags, **changes), named
+    target, stage = request.target, request.stage
+    paths = {name: file_there(value) for name, value in target.hydra_flags.items() if name.endswith(("-dir", "-path"))}
+    there = replace(
+        request,
+        target=replace(target, name=file_there(target.name), hydra_flags=target.hydra_flags | paths),
+        experiment=file_there(request.experiment),
+        into=request.into and run_there(request.into),
+        branch=replace(request.branch, jobs=list(map(run_there, request.branch.jobs))),
+        stage=replace(stage, after=stage.after and run_there(stage.after), each=stage.each and run_there(stage.each)),
+    )
+    return there, named
 
 
-def _words(request: Request) -> list[str]:
+def _words(request: LaunchRequest) -> list[str]:
     """Return all in the request that may name a file or choose a config."""
-    words = [*request.overrides, *request.script_arguments]
-    if name := request.hydra_flags.get("config-name"):
+    words = [*request.overrides, *request.target.arguments]
+    if name := request.target.hydra_flags.get("config-name"):
         words.append(f"--config-name={name}")
     if request.experiment:
         with contextlib.suppress(OSError, UnicodeError):  # The host says what is wrong with it.
@@ -157,7 +157,7 @@ def _words(request: Request) -> list[str]:
     return words
 
 
-def _max_mb(request: Request) -> float:
+def _max_mb(request: LaunchRequest) -> float:
     for override in reversed(request.overrides):
         if key_of(override) == "hydra.launcher.snapshot_max_mb":
             with contextlib.suppress(ValueError):  # The host says what is wrong with it.
@@ -278,8 +278,8 @@ def after_a_loss(ending: Ending, host: str, copy: RunFolder | None) -> str:
     return f"{lost} The launch may have started, so do not repeat it. To find out, and follow it: {follow_it}"
 
 
-def launch_for_api(request: Request, place: ssh.Place) -> RunFolder:
-    ending, copy = launch(replace(request, is_from_api=True), place)
+def launch_for_api(request: LaunchRequest, place: ssh.Place) -> RunFolder:
+    ending, copy = launch(request, place, for_api=True)
     _raise_unless_done(ending, place.host, copy)
     assert copy
     return copy

@@ -12,12 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from orchestrate.console.screen import Screen
-from orchestrate.remote import ssh
+from orchestrate.remote import copy_state, ssh
+from orchestrate.remote.copy_state import Home
 from orchestrate.remote.project import Project
 from orchestrate.remote.session import Session
 from orchestrate.remote.wire import Message
-from orchestrate.runs import elsewhere, files, find, records
-from orchestrate.runs.elsewhere import Home
+from orchestrate.runs import files, find, records
 from orchestrate.runs.folder import MARKER, RunFolder, real, shown
 from orchestrate.util.errors import Refused
 
@@ -29,7 +29,7 @@ _LONGEST_PAUSE_S = 30
 
 
 def home_of(copy: RunFolder) -> Home:
-    home = elsewhere.home_of(copy)
+    home = copy_state.home_of(copy)
     assert home
     return home
 
@@ -46,7 +46,7 @@ def named(word: str | None) -> RunFolder | None:
     if word and os.path.isabs(word):
         for run in find.recent():
             with contextlib.suppress(files.Damaged):
-                if (home := elsewhere.home_of(run)) and home.path == os.path.normpath(word):
+                if (home := copy_state.home_of(run)) and home.path == os.path.normpath(word):
                     return run
     return None
 
@@ -74,7 +74,7 @@ def adopt(project: Project, host: str, cwd: str, about: Message) -> RunFolder:
             if not os.listdir(copy.path) and files.create_folder(copy.meta, contents):
                 os.utime(copy.record, (record.created, record.created))  # Only a launch makes it the latest.
                 break
-            known = elsewhere.home_of(copy)
+            known = copy_state.home_of(copy)
             if known and (known.host, known.path, copy.read().created) == (host, home.path, record.created):
                 break
     _note(copy, about)
@@ -171,7 +171,7 @@ def fetch(copy: RunFolder, everything: bool = False, may_prompt: bool = True) ->
 
 def bring_home(run: RunFolder, everything: bool) -> None:
     """Fetch at the user's word, and say what the copy lacks."""
-    if not elsewhere.is_copy(run):
+    if not copy_state.is_copy(run):
         raise Refused(f"{run} is a run of this machine, so there is nothing to fetch. For another host's, add --on.")
     fetch(run, everything)
     if not home_of(run).is_whole:
@@ -200,7 +200,7 @@ def wait(copy: RunFolder, timeout: float | None) -> None:
 
 def refresh(run: RunFolder) -> RunFolder:
     """Bring a copy up to date before it is read, or say why it is read as it is. Any other run is left alone."""
-    if home := elsewhere.home_of(run):
+    if home := copy_state.home_of(run):
         try:
             fetch(run, may_prompt=not home.is_whole)
         except (Refused, OSError) as problem:

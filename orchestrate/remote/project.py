@@ -9,10 +9,11 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrate.plan import needs, privacy, snapshot, sources
-from orchestrate.plan.request import Origin
+from orchestrate.launch import named_files, snapshot, sources
+from orchestrate.launch.request import Origin
 from orchestrate.remote.ssh import Place
 from orchestrate.runs.settings import Settings
+from orchestrate.util import git
 from orchestrate.util.errors import Refused
 
 _NO_DATA = re.compile(r"\..*|__pycache__|outputs|multirun|v?env|docs|LICENSE|Makefile|.*\.(md|ipynb|lock|egg-info)")
@@ -59,11 +60,11 @@ class Project:
         if not shutil.which("git") and any((self.root / sign).exists() for sign in (".git", ".gitignore")):
             raise Refused("only git can tell which files are ignored, and must not be sent. Install it.")
         also = {self.root / name for name in named if (self.root / name).is_file()}
-        contents = snapshot.contents_of(self.root, also, needs.files_in(words, os.getcwd()), words)
+        contents = snapshot.contents_of(self.root, also, named_files.files_in(words, os.getcwd()), words)
         snapshot.require_within_limits(self.root, contents.copied, max_mb)
-        modes = contents.copied | privacy.modes(self.root, also)
+        modes = contents.copied | sources.modes(self.root, also)
         clones = [folder for folder in {f for path in modes for f in path.parents} if self._is_a_clone(folder)]
-        ignored = privacy.ignored(self.root, clones)  # Within itself, such a clone ignores nothing.
+        ignored = git.ignored(self.root, clones)  # Within itself, such a clone ignores nothing.
         modes = {path: mode for path, mode in modes.items() if path in also or ignored.isdisjoint(path.parents)}
         names = {path: str(path.relative_to(self.root)) for path in sorted(modes)}
         sent = {name: path.read_bytes() for path, name in names.items()}
@@ -81,7 +82,7 @@ class Project:
 
     def origin(self, sent: Collection[str]) -> Origin:
         """The patch has only files that are sent, and of a deleted one only the name."""
-        if not privacy.is_in_git(self.root):
+        if not git.is_in_git(self.root):
             return Origin()
         changes = self._git("status", "--porcelain=v2", "--branch", "--", ":/", ":!outputs", ":!multirun").splitlines()
         commit, is_dirty = changes[0].split()[-1], any(not line.startswith("#") for line in changes)

@@ -13,8 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from orchestrate.backends import control
-from orchestrate.plan import stages
+from orchestrate.backends import control, stage_status
 from orchestrate.remote.project import checksum
 from orchestrate.runs import files, find, status
 from orchestrate.runs.folder import RunFolder
@@ -132,7 +131,7 @@ class Folder:
                 continue
             with contextlib.suppress(files.Damaged):
                 live = [each for each in status.read_all(run).values() if each.verdict is None]
-                if not (live or stages.unstarted(run)):
+                if not (live or run.waiting_stage()):
                     ended[str(run.path)] = touched
                 elif _reads_the_project(run, live):
                     raise Refused(
@@ -143,7 +142,7 @@ class Folder:
 
 
 def _reads_the_project(run: RunFolder, live: list[status.JobStatus]) -> bool:
-    if found := stages.standing(run):
+    if found := stage_status.of(run):
         return found.state.live and (found.stage.has_current_code or not run.launch(found.stage.launch).copies())
     has_copy = {number: bool(run.launch(number).with_code()) for number in {each.job.launch for each in live}}
     bare = [each.job.number for each in live if not (each.job.use_snapshot and has_copy[each.job.launch])]

@@ -5,7 +5,7 @@ import json
 import struct
 from typing import IO, Any
 
-from orchestrate.remote import FROM_LAPTOP
+from orchestrate.cli.main import FROM_LAPTOP
 from orchestrate.runs import files
 
 AGENT = f"{FROM_LAPTOP}1"  # The number is the version of this talk. A release that does not know it refuses the flag.

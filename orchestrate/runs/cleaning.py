@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from orchestrate.runs import checkpoint_files, files, find, leads, relatives, status
+from orchestrate.runs import checkpoint_files, files, find, locks, relatives, status
 from orchestrate.runs.folder import MARKER, RunFolder, real
 from orchestrate.runs.records import State
 from orchestrate.runs.status import JobStatus
@@ -55,7 +55,7 @@ def _needed_by_later_runs(run: RunFolder, dirs: Collection[Path]) -> set[Path]:
         statuses = status.read_all(later).values()
         unfinished = [each.job for each in statuses if not each.state.is_done]
         parents = {real(job.parent or later.path) for job in unfinished}
-        may_add_jobs = not statuses or leads.holder(later, leads.Role.SWEEP)
+        may_add_jobs = not statuses or locks.holder(later, locks.Role.SWEEP)
         if may_add_jobs or parents:
             needed |= parents if parents <= own and not may_add_jobs else own
             print(plain(f"checkpoints stay for {later}, which builds on them and has not completed"), file=sys.stderr)

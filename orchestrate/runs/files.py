@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import errno
+import fcntl
 import functools
 import json
 import mmap
 import os
 import re
 import shutil
+import stat
 import time
 import types
 import typing
@@ -16,7 +18,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from enum import EnumMeta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from orchestrate.util import system
 from orchestrate.util.errors import Refused
@@ -201,6 +203,19 @@ def create_folder(path: Path, contents: Mapping[str, Any]) -> bool:
 
 def _temporary(folder: Path) -> Path:
     return folder / f".{uuid.uuid4().hex}.tmp"
+
+
+def flock(file: int | IO[Any], is_shared: bool = False, wait: bool = True) -> bool:
+    """Lock an open file until it is closed, against this host's processes. Return False if it is taken."""
+    try:
+        fcntl.flock(file, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    return True
+
+
+def is_owners_alone(mode: int) -> bool:
+    return not mode & (stat.S_IRGRP | stat.S_IROTH)
 
 
 def try_write(path: Path, record: Any) -> bool:

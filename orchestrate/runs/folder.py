@@ -4,7 +4,7 @@ No name is looked up until a listing has shown it, because NFS remembers that a 
 """
 
 import contextlib
-import fcntl
+import json
 import os
 import tempfile
 from collections import defaultdict
@@ -12,23 +12,17 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrate.runs import files, records
-from orchestrate.runs.records import Attempt, Job, Outcome, Placement, Program, Run, Search, State, Verdict
+from orchestrate.runs import files, records, upgrade
+from orchestrate.runs.records import Attempt, Job, Outcome, Placement, Program, Run, Search, Stage, State, Stop, Verdict
 from orchestrate.util.errors import Refused
 
 MARKER = ".orchestrate"
 JOB_ID = "{job-id}"  # It stands in a job's folder name until the job has an id.
 OF_THE_RUN = {MARKER, ".submitit", "multirun.yaml", "optuna-journal.log"}  # These lie beside the jobs' folders.
 NOTES = "notes.txt"
+_CANCEL_REQUEST = "cancel.request"
 _MOST_IN_PATTERN = 50
 _NUMBER = "(0|[1-9][0-9]*)"
-
-
-@dataclass(frozen=True)
-class _Numbered:
-    """This part of a job's record is quick to read."""
-
-    first_attempt: int = 0
 
 
 class RunFolder:
@@ -40,20 +34,19 @@ class RunFolder:
         self.queue_log = self.meta / "queue.log"
         self.waiting = self.meta / "waiting.txt"
         self.search_record = self.meta / "search.json"
-        self.search_cancel_request = self.meta / "search.cancel"
-        self.search_log = self.meta / "search.log"
         self.stage_record = self.meta / "stage.json"
         self.stage_experiment = self.meta / "stage-experiment.txt"
-        self.stage_cancel_request = self.meta / "stage.cancel"
-        self.stage_log = self.meta / "stage.log"
+        self.cancel_request = self.meta / _CANCEL_REQUEST  # A stage or a search starts no more jobs.
+        self.driver_log = self.meta / "driver.log"
+        self.heartbeats = self.meta / "heartbeats"
+        self.own_copies = self.meta / "orchestrate"
         self.notified = self.meta / "notified"
-        self.notify_log = self.meta / "notify.log"
         self.copying = self.meta / "copying"
         self.outputs = self.meta / "written"
         self.earlier_runs = self.meta / "earlier"
         self.study = self.path / "optuna-journal.log"
         self._jobs = self.meta / "jobs"
-        self.leads = self.meta / "leads"
+        self.locks = self.meta / "leads"
         self.pools = self.meta / "pools"
         self.submissions_folder = self.meta / "submissions"
         self.attempts_folder = self.meta / "attempts"
@@ -65,7 +58,8 @@ class RunFolder:
         return shown(self.path)
 
     def create(self) -> None:
-        for folder in (self._jobs, self.submissions_folder, self.attempts_folder, self.meta / "launches"):
+        launches = self.meta / "launches"
+        for folder in (self._jobs, self.submissions_folder, self.attempts_folder, self.heartbeats, launches):
             folder.mkdir(parents=True, exist_ok=True)
 
     @contextlib.contextmanager
@@ -73,7 +67,7 @@ class RunFolder:
         """Keep two processes on one host from doing the same thing to the run at the same moment."""
         with (self.meta / name).open("w") as file:
             with contextlib.suppress(OSError):  # Lustre may be mounted without flock.
-                fcntl.flock(file, fcntl.LOCK_EX)
+                files.flock(file)
             yield
 
     def read(self) -> Run:
@@ -87,9 +81,13 @@ class RunFolder:
             )
         return run
 
+    def is_copy(self) -> bool:
+        """Return whether this is a laptop's copy of a run on another host."""
+        return files.is_listed(self.home)
+
     def require_ours(self) -> None:
         """What is in a run folder gets run, so no other user may have made it, or a link in its place."""
-        if files.is_listed(self.meta) and files.is_listed(self.home):
+        if files.is_listed(self.meta) and self.is_copy():
             raise Refused(f"{self} is the copy of a run on another host. Add --on HOST, or use another folder.")
         for path in filter(os.path.lexists, (self.path, self.meta)):
             if others := {path.lstat().st_uid, path.stat().st_uid} - {0, os.geteuid()}:
@@ -131,6 +129,16 @@ class RunFolder:
     def launch(self, number: int) -> "LaunchFolder":
         return LaunchFolder(self.meta / "launches" / str(number))
 
+    def due_sweep_ends(self) -> dict[int, list[int]]:
+        """Return the launches for which a driver has yet to fire `on_multirun_end`, each with its jobs."""
+        due = {}
+        for number in self.launch_numbers():
+            record = self.launch(number).sweep_end
+            if files.is_listed(record):
+                with contextlib.suppress(FileNotFoundError):  # A driver has just taken it.
+                    due[number] = json.loads(files.read_bytes(record))
+        return due
+
     def copies_for(self, job: Job) -> dict[str, str]:
         """Return the copy of each folder whose code the job runs from a snapshot."""
         with_code = self.launch(job.launch).with_code() if job.use_snapshot else None
@@ -148,14 +156,17 @@ class RunFolder:
     def search(self) -> Search | None:
         return files.read(Search, self.search_record) if files.is_listed(self.search_record) else None
 
-    def job_record(self, number: int) -> Path:
-        return self._jobs / f"{number}.json"
+    def waiting_stage(self) -> Stage | None:
+        """Return the run's stage, if it is one and has not started."""
+        if not files.is_listed(self.stage_record) or self.job_numbers():
+            return None
+        return files.read(Stage, self.stage_record)
 
     def submission(self, number: int, first_attempt: int) -> Path:
         return self.submissions_folder / f"{number}.{first_attempt}.json"
 
     def submissions(self, numbers: Collection[int] = ()) -> dict[int, int]:
-        """Return the first attempt of each job's latest submission. Run folders of earlier releases have none."""
+        """Return the first attempt of each job's latest submission."""
         latest: dict[int, int] = {}
         if files.is_listed(self.submissions_folder):
             for name in files.listing(self.submissions_folder, rf"{_any_of(numbers)}\.{_NUMBER}\.json"):
@@ -165,10 +176,12 @@ class RunFolder:
 
     def job(self, number: int, submissions: Mapping[int, int] | None = None) -> Job:
         """Return the job as its latest submission has it. `submissions` spares a listing, where the caller has one."""
-        first_attempt = (self.submissions([number]) if submissions is None else submissions).get(number, -1)
-        path = self.job_record(number)  # It is the latest where an earlier release has submitted the job.
-        if first_attempt >= 0 and (copy := files.read(_Numbered, path)) and copy.first_attempt <= first_attempt:
-            path = self.submission(number, first_attempt)
+        if submissions is None:
+            submissions = self.submissions([number])
+        if number in submissions:
+            path = self.submission(number, submissions[number])
+        else:
+            path = upgrade.job_record(self.meta, number) or self.submission(number, 0)
         if (job := files.read(Job, path)) is None:
             if number in self.job_numbers():
                 raise files.Damaged(f"{path} is missing. Restore it from a copy.")
@@ -193,12 +206,6 @@ class RunFolder:
     def job_identity(self, number: int) -> Path:
         return self._jobs / f"{number}.identity"
 
-    def cancel_request(self, job: Job) -> Path:
-        return self.cancel_request_of(job.number, job.first_attempt)
-
-    def cancel_request_of(self, number: int, first_attempt: int) -> Path:
-        return self._jobs / f"{number}.cancel-{first_attempt}"
-
     def bad_nodes(self) -> list[str]:
         """Return the nodes that this run's jobs must stay away from."""
         return sorted(name.removeprefix("bad-node.") for name in files.listing(self.meta, r"bad-node\.[\w.-]+"))
@@ -207,7 +214,17 @@ class RunFolder:
         return self.meta / f"bad-node.{name}"
 
     def is_cancelled(self, job: Job) -> bool:
-        return files.is_listed(self.cancel_request(job))
+        """Return whether `cancel` has reached any attempt of the job's submission."""
+        attempts = [each for each in self.attempts_of(job) if each.number >= job.first_attempt]
+        return any(each.requested_stop(each.names()) is Stop.CANCEL for each in attempts)
+
+    def takes_no_more_jobs(self) -> bool:
+        """Return whether `cancel` has told the run's stage or search to start nothing more."""
+        return files.is_listed(self.cancel_request) or upgrade.has_cancelled_stage(self.meta)
+
+    def allow_more_jobs(self) -> None:
+        self.cancel_request.unlink(missing_ok=True)
+        upgrade.forget_cancelled_stage(self.meta)
 
     def why_waiting(self) -> str:
         return files.tail(self.waiting) if files.is_listed(self.waiting) else ""
@@ -269,19 +286,23 @@ class LaunchFolder:
         return self.path / "copied.json"
 
     @property
-    def links(self) -> Path:
-        """It lists what the snapshot of an earlier release links to."""
-        return self.path / "links.json"
-
-    @property
-    def linked(self) -> Path:
-        """It exists while the links do."""
-        return self.path / "linked"
-
-    @property
     def kept(self) -> "LaunchFolder":
         """A lone job that starts at once has its snapshot here. `resume` does not use that, but takes a new one."""
         return LaunchFolder(self.path / "kept")
+
+    @property
+    def callback_state(self) -> Path:
+        """What Hydra's callbacks have kept from the launch's jobs."""
+        return self.path / "callbacks.pkl"
+
+    @property
+    def sweep_end(self) -> Path:
+        """The jobs after which a driver is to fire `on_multirun_end`, if the command has left that to it."""
+        return self.path / "sweep-end.json"
+
+    @property
+    def sweep_config(self) -> Path:
+        return self.path / "sweep-config.pkl"
 
     def with_code(self) -> "LaunchFolder | None":
         """Return this folder or `kept`, whichever has a copy of the code."""
@@ -311,11 +332,8 @@ class AttemptFolder:
 
     @property
     def cancel_request(self) -> Path:
-        return self.path / "cancel.request"
-
-    @property
-    def prune_request(self) -> Path:
-        return self.path / "prune.request"
+        """The one way to ask a job to stop. The file is empty, or has the reason if that is no plain cancel."""
+        return self.path / _CANCEL_REQUEST
 
     @property
     def growth(self) -> Path:
@@ -392,6 +410,13 @@ class AttemptFolder:
     def names(self) -> list[str]:
         return files.listing(self.path)
 
+    def requested_stop(self, names: Collection[str]) -> Stop | None:
+        """`names` is the folder's listing."""
+        if self.cancel_request.name not in names:
+            return None
+        is_pruned = files.read_bytes(self.cancel_request) == Stop.PRUNE.value.encode()
+        return Stop.PRUNE if is_pruned else Stop.CANCEL
+
     def has_started(self) -> bool:
         return self.record.name in self.names()
 
@@ -440,15 +465,3 @@ def shown(path: Path) -> str:
     with contextlib.suppress(ValueError, FileNotFoundError):
         return str(path.relative_to(Path.cwd()))
     return str(path)
-
-
-def relocate(path: str, copies: dict[str, str]) -> str:
-    """Return where a path lies in a snapshot, or the same path if it was not copied."""
-    if any(Path(path).is_relative_to(copy) for copy in copies.values()):
-        return path
-    for folder, copy in copies.items():
-        if Path(path).is_relative_to(folder):
-            moved = os.path.normpath(os.path.join(copy, os.path.relpath(path, folder)))
-            if os.path.exists(moved) and Path(os.path.realpath(moved)).is_relative_to(os.path.realpath(copy)):
-                return moved
-    return path

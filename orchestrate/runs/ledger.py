@@ -1,7 +1,7 @@
 """The only code that writes `run.json`, a job's record, the start of an attempt or an observer's verdict.
 
 A *submission* hands one job to one backend, and is named by the job and its first attempt. Each write here is an
-exclusive creation, or goes through a lead. So of two processes that race, one wins, and the other has changed nothing.
+exclusive creation, or goes through a lock. So of two processes that race, one wins, and the other has changed nothing.
 """
 
 import contextlib
@@ -10,13 +10,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from orchestrate.runs import files, leads, status
+from orchestrate.runs import files, locks, status
 from orchestrate.runs.folder import AttemptFolder, RunFolder
-from orchestrate.runs.leads import Lead, Role
-from orchestrate.runs.records import Attempt, Job, Run, Verdict
+from orchestrate.runs.locks import Lock, Role
+from orchestrate.runs.records import Attempt, Job, Run, Stop, Verdict
 from orchestrate.runs.status import JobStatus
 from orchestrate.util.errors import Refused
-from orchestrate.util.system import ProcessId
 
 _POLL_S, _POLLS_IN_SILENCE = 0.1, 100
 
@@ -25,27 +24,27 @@ class Superseded(Exception):
     """The submission has been ended or replaced, so its owner must not start the job."""
 
 
-def lead(run: RunFolder) -> Lead:
-    """Wait for the turn to choose the run's next jobs."""
+def lock_run(run: RunFolder) -> Lock:
+    """Wait for the lock under which the run's next jobs are chosen."""
     polls = 0
-    while (turn := leads.take(run, Role.TURN)) is None:
-        if (polls := polls + 1) == _POLLS_IN_SILENCE and (other := leads.holder(run, Role.TURN)):
+    while (lock := locks.take(run, Role.SUBMIT)) is None:
+        if (polls := polls + 1) == _POLLS_IN_SILENCE and (other := locks.holder(run, Role.SUBMIT)):
             print(f"waiting for process {other.pid} on {other.host}, which is adding jobs to {run}", file=sys.stderr)
         time.sleep(_POLL_S)
-    return turn
+    return lock
 
 
-def note_run(turn: Lead, record: Run, is_open_ended: bool) -> None:
+def note_run(lock: Lock, record: Run, is_open_ended: bool) -> None:
     """Record the run, and whether this command may add jobs for as long as it lives."""
-    turn.write(turn.run.record, replace(record, launcher=ProcessId.own(), planner=None, is_open_ended=is_open_ended))
+    lock.write(lock.run.record, replace(record, is_open_ended=is_open_ended))
 
 
-def submit(turn: Lead, jobs: Sequence[Job]) -> list[Job]:
+def submit(lock: Lock, jobs: Sequence[Job]) -> list[Job]:
     """Record a new submission of each job, and return the jobs with their first attempts. None may be live.
 
     New jobs count all at once, so that a part of a sweep can never pass for the whole.
     """
-    run, record = turn.run, turn.run.read()
+    run, record = lock.run, lock.run.read()
     earlier = status.read_all(run, [job.number for job in jobs if job.number < record.jobs])
     for found in earlier.values():
         if found.verdict is None:
@@ -57,12 +56,11 @@ def submit(turn: Lead, jobs: Sequence[Job]) -> list[Job]:
         job = replace(job, first_attempt=earlier[job.number].next_attempt if job.number in earlier else 0)
         path, encoded = run.submission(job.number, job.first_attempt), files.encode(job)
         if job.number not in earlier:  # A record that is there already is of a launch that was cut short.
-            turn.write(path, encoded)
-        elif not turn.create(path, encoded):
+            lock.write(path, encoded)
+        elif not lock.create(path, encoded):
             raise _taken(run, job)
-        turn.write(run.job_record(job.number), encoded)  # The helpers in an older snapshot read only this.
         submitted.append(job)
-    turn.write(run.record, replace(record, jobs=max(record.jobs, *(job.number + 1 for job in jobs))))
+    lock.write(run.record, replace(record, jobs=max(record.jobs, *(job.number + 1 for job in jobs))))
     return submitted
 
 
@@ -123,6 +121,41 @@ def end_unbegun(run: RunFolder, number: int, attempt: int, verdict: Verdict) -> 
         return False
     folder = run.attempt(number, attempt)
     return files.create_folder(folder.path, {folder.observed_verdict.name: replace(verdict, time=time.time())})
+
+
+def ask_to_stop(run: RunFolder, job: Job) -> None:
+    """Leave a cancel request in the folder of the job's latest attempt.
+
+    An attempt looks into the earlier ones once it has begun, and we look for a later one once the request is there.
+    So one of the two sees the other.
+    """
+    asked = None
+    while True:
+        found = status.read_all(run, [job.number])[job.number]
+        if found.job.first_attempt != job.first_attempt or not found.attempts or found.attempts[-1] == asked:
+            return
+        asked = found.attempts[-1]
+        files.write_bytes(asked.cancel_request, b"")
+
+
+def cancel_unbegun(run: RunFolder, found: JobStatus) -> bool:
+    """End a job that waits for its next attempt. Return False if it has moved on since, and has been asked to stop.
+
+    The request beside the verdict keeps an allocation that starts after all from taking the job back.
+    """
+    folder = run.attempt(found.job.number, found.next_attempt)
+    verdict = replace(status.CANCELLED, time=time.time())
+    contents = {folder.observed_verdict.name: verdict, folder.cancel_request.name: None}
+    if run.is_replaced() or files.create_folder(folder.path, contents):
+        return True
+    ask_to_stop(run, found.job)
+    return False
+
+
+def prune(folder: AttemptFolder) -> None:
+    """Ask a search's trial to stop, unless it has been asked already."""
+    if folder.cancel_request.name not in folder.names():
+        files.create(folder.cancel_request, Stop.PRUNE.value.encode())
 
 
 def end_own(run: RunFolder, job: Job, verdict: Verdict) -> None:

@@ -14,7 +14,7 @@ def version_of(run: RunFolder, job: Job) -> ParentVersion:
 
 
 def is_same(one: ParentVersion | None, other: ParentVersion | None) -> bool:
-    """A job of an earlier release has no record, and so is not known to differ."""
+    """A version that is not on record is not known to differ."""
     if one is None or other is None:
         return True
     return (one.created, one.number, one.first_attempt) == (other.created, other.number, other.first_attempt)

@@ -50,12 +50,10 @@ class Run:
     format: int
     name: str
     created: float
-    launcher: ProcessId | None = None  # It made the run, or last took it over.
     git_commit: str | None = None
     git_dirty: bool | None = None
     jobs: int = 0  # A record with a higher number is of a submission that was cut short.
     is_open_ended: bool = False  # Its sweeper may add jobs for as long as the launcher lives.
-    planner: ProcessId | None = None  # A command of an earlier release holds the turn with this.
     command: list[str] = field(default_factory=list)  # These are the words after `orchestrate` that made the run.
 
 
@@ -80,7 +78,7 @@ class Stage:
     dirs: list[str]  # and these folders.
     example: list[str]  # A job like its first has these overrides.
     notify: str | None = None
-    request: dict[str, Any] = field(default_factory=dict)  # It has the fields of `plan.request.Request`.
+    request: dict[str, Any] = field(default_factory=dict)  # It has the fields of a `LaunchRequest`.
     has_current_code: bool = False  # It was resumed with --current-code.
     error: str = ""  # The launch was refused when its time had come.
     created: dict[str, float] = field(default_factory=dict)  # Each awaited folder held the run made at this time.
@@ -193,7 +191,7 @@ class Identity:
     program: str
     arguments: list[str]  # Only a script has them.
     continued: str | None = None  # It began with a copy of this folder.
-    choices: dict[str, str | None] | None = None  # The config reads these options of groups. Older records lack them.
+    choices: dict[str, str | None] | None = None  # The config reads these options of groups.
 
 
 @dataclass(frozen=True)

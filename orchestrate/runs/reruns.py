@@ -88,7 +88,7 @@ def _submission_of(run: RunFolder, attempt: AttemptFolder) -> Job:
     names = files.listing(run.submissions_folder, rf"{attempt.job}\.[0-9]+\.json")
     first_attempts = [int(name.split(".")[1]) for name in names]
     earlier = [number for number in first_attempts if number <= attempt.number]
-    if not earlier:  # Older run folders keep only the latest submission.
+    if not earlier:
         return run.job(attempt.job)
     return run.submitted(attempt.job, max(earlier))
 

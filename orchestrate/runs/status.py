@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from orchestrate.runs import files, verdicts
+from orchestrate.runs import files, locks, verdicts
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Attempt, Job, Size, State, Verdict
 from orchestrate.runs.settings import Settings
@@ -90,3 +90,13 @@ def lost(run: RunFolder, what: str) -> Verdict:
 
 def full_disk_clause(run: RunFolder) -> str:
     return "; the disk is full, so free some space" if files.is_disk_full(run.path, margin=1 << 20) else ""
+
+
+def is_finished(run: RunFolder) -> bool:
+    """Return whether all jobs have ended on record, and no sweeper may add more."""
+    numbers = run.job_numbers()
+    if len(run.attempt_names()) < len(numbers):  # Some job has not even started, which is quick to see.
+        return False
+    # A job whose record is damaged has a verdict, and may yet be running.
+    have_ended = all(each.verdict and not each.is_running for each in read_each(run, numbers[::-1]))
+    return have_ended and not locks.holder(run, locks.Role.SWEEP)

@@ -10,7 +10,8 @@ import numpy
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from orchestrate.hooks import torch_hooks
+from orchestrate.job.patches import torch_hooks
+from orchestrate.job.rank import stop_signal
 from orchestrate.runs import checkpoint_files
 from orchestrate.training import (
     checkpoint_check,
@@ -21,7 +22,6 @@ from orchestrate.training import (
     new_settings,
     notices,
     shards,
-    stop_signal,
 )
 from orchestrate.training.folder_use import FolderUse
 from orchestrate.training.unsaved import Unsaved

@@ -1,6 +1,5 @@
 """`orchestrate.loader`: this rank's shard of any dataset under any sampler, resumable in mid-epoch."""
 
-import os
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -13,9 +12,8 @@ from orchestrate.training import group, sharding
 from orchestrate.training.order import Order, is_stateless
 from orchestrate.training.passes import Loader
 from orchestrate.training.streams import IterableLoader
-from orchestrate.util import environment, randomness, system
+from orchestrate.util import environment, randomness
 
-_MOST_AUTO_WORKERS = 8
 _END = object()
 
 
@@ -33,7 +31,7 @@ def loader(
         raise ValueError("give only one of a sampler, a batch_sampler and an iterable dataset")
     # Workers each run an iterable dataset whole, unless it divides itself among them.
     workers = dataloader_args.get("num_workers", 0 if iterable else "auto")
-    dataloader_args["num_workers"] = workers = auto_workers() if workers == "auto" else workers
+    dataloader_args["num_workers"] = workers = environment.auto_workers() if workers == "auto" else workers
     dataloader_args.setdefault("persistent_workers", workers > 0)
     dataloader_args.setdefault("pin_memory", torch.cuda.is_available())
     if iterable:
@@ -41,11 +39,6 @@ def loader(
     if batch_sampler is not None:
         return _MapLoader(dataset, train, dataloader_args, batch_sampler, None)
     return _MapLoader(dataset, train, dataloader_args, sampler, batch_size)
-
-
-def auto_workers() -> int:
-    cores = int(os.environ.get(environment.CORES) or system.cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    return max(1, min(_MOST_AUTO_WORKERS, cores - 1))
 
 
 class _MapLoader(Loader):

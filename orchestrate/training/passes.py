@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from orchestrate.training import group, looks, stop_signal
+from orchestrate.job.rank import stop_signal
+from orchestrate.training import group, looks
 from orchestrate.training.dataset_state import DatasetState
 from orchestrate.training.early_exits import EarlyExits
 from orchestrate.util import randomness

@@ -17,8 +17,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from orchestrate.hooks import torch_hooks
-from orchestrate.training import group, stop_signal
+from orchestrate.job.patches import torch_hooks
+from orchestrate.job.rank import stop_signal
+from orchestrate.training import group
 from orchestrate.util import system
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)

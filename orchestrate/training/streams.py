@@ -10,7 +10,7 @@ import numpy
 import torch
 from torch.utils.data import DataLoader
 
-from orchestrate.hooks import torch_hooks
+from orchestrate.job.patches import torch_hooks
 from orchestrate.training import early_exits, group
 from orchestrate.training.dataset_state import DatasetState
 from orchestrate.training.passes import Loader

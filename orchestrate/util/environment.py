@@ -1,9 +1,13 @@
 """Names the environment variables that we set, and those that must not reach a job."""
 
+import os
 import re
 from collections.abc import Mapping
 
-from orchestrate.util import gpus
+from orchestrate.util import gpus, system
+
+_MOST_AUTO_WORKERS = 8
+
 
 JOB_DIR = "ORCHESTRATE_JOB_DIR"
 JOB_ID = "ORCHESTRATE_JOB_ID"
@@ -69,3 +73,9 @@ def own_device_index(env: Mapping[str, str]) -> int | None:
     """Return where this rank's first GPU stands among those it sees."""
     visible, own = gpus.named(env) or [], gpus.parse_visible(env.get(OWN_GPUS, ""))
     return visible.index(own[0]) if own and own[0] in visible else None
+
+
+def auto_workers() -> int:
+    """Return how many loader workers a rank gets by default."""
+    cores = int(os.environ.get(CORES) or system.cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return max(1, min(_MOST_AUTO_WORKERS, cores - 1))

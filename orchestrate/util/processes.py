@@ -17,9 +17,18 @@ import psutil
 from orchestrate.util import system
 
 
-def engine_command(*args: object, package: Path = system.PACKAGE) -> list[str]:
-    """Return the command line of a helper process; see engine.py."""
-    return [sys.executable, "-u", str(package / "engine.py"), *map(str, args)]
+def engine_command(*args: object, package: Path | None = None) -> list[str]:
+    """Return the command line of a helper process; see engine.py. By default it runs the same copy as this one."""
+    folder = package or sys.modules["orchestrate"].__path__[0]
+    return [sys.executable, "-u", os.path.join(folder, "engine.py"), *map(str, args)]
+
+
+def switch_to_copy(package: Path) -> None:
+    """Take whatever this process has yet to import of our package from that copy of it."""
+    for name, module in list(sys.modules.items()):
+        parts = name.split(".")
+        if parts[0] == "orchestrate" and getattr(module, "__path__", None):
+            module.__path__ = [str(package.joinpath(*parts[1:]))]
 
 
 def unblock_signals() -> None:

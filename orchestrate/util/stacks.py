@@ -18,12 +18,9 @@ from typing import NamedTuple
 from orchestrate.util.system import PACKAGE
 
 _LIBRARIES = tuple({os.path.realpath(sysconfig.get_path(name)) + os.sep for name in ("stdlib", "platstdlib")})
-_IN_A_SNAPSHOT = re.compile(
-    r"/orchestrate/(rank|guard|frameworks|supervisor|backends|workers|hooks|hydra|training|study|util|cli)/"
-    r"|/orchestrate/engine\.py$"
-)
+_IN_A_RUNS_COPY = re.compile(r"/\.orchestrate/orchestrate/\w+/orchestrate/")
 _BUILT_IN_TASK = re.compile(r"/orchestrate/reference/(trainer|data|models)\.py$")
-_DISTRIBUTED = ("distributed/distributed_c10d.py", "distributed/utils.py", "hooks/torch_collectives.py")
+_DISTRIBUTED = ("distributed/distributed_c10d.py", "distributed/utils.py", "patches/torch_collectives.py")
 _COLLECTIVE = re.compile(
     r"(all_|reduce|broadcast|gather|scatter|barrier|monitored_|send|recv|batch_isend|new_group)\w*|init_process_group"
     r"|_verify_param_shape_across_processes|_sync_params_and_buffers|(store|work)\.\w+"
@@ -46,7 +43,7 @@ class Frame(NamedTuple):
 
 
 def _is_ours(file: str) -> bool:
-    in_package = file.startswith(f"{PACKAGE}{os.sep}") or _IN_A_SNAPSHOT.search(file)
+    in_package = file.startswith(f"{PACKAGE}{os.sep}") or _IN_A_RUNS_COPY.search(file)
     return bool(in_package) and not _BUILT_IN_TASK.search(file)
 
 
@@ -150,7 +147,7 @@ def loads_data(stack: Sequence[Frame]) -> bool:
 def waits_for_worker(stack: Sequence[Frame]) -> bool:
     return any(
         (frame.file.endswith("utils/data/dataloader.py") and frame.function == "_get_data")
-        or frame.file == str(PACKAGE / "workers" / "client.py")
+        or frame.file.endswith("/orchestrate/workers/client.py")
         for frame in stack
     )
 

@@ -49,20 +49,6 @@ def plain(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)
 
 
-def literal(text: object) -> str:
-    """Return the text as a config value in which `${` stays text."""
-    return str(text).replace("${", r"\${")
-
-
-def quoted(value: str | int) -> str:
-    """Return a value in Hydra's override grammar, with `${` kept as text."""
-    if isinstance(value, int):
-        return str(value)
-    from hydra.core.override_parser.types import Quote, QuotedString
-
-    return QuotedString(literal(value), Quote.single).with_quotes()
-
-
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a sentence to append to a message, or nothing."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
@@ -74,7 +60,3 @@ def command_name() -> str:
     if on_laptop := os.environ.get("ORCHESTRATE_COMMAND"):
         return on_laptop
     return "python launch.py" if any(Path(word).name == "launch.py" for word in sys.orig_argv[1:3]) else "orchestrate"
-
-
-def key_of(override: str) -> str:
-    return override.partition("=")[0].strip().lstrip("+~")

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from orchestrate.hooks import python_hooks, torch_hooks
+from orchestrate.job.patches import python_hooks, torch_hooks
 from orchestrate.util import environment, stacks, system
 from orchestrate.workers import evidence, renewal
 from orchestrate.workers.channels import Answer, Sender, Trouble

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from orchestrate.hooks import python_hooks, torch_hooks
+from orchestrate.job.patches import python_hooks, torch_hooks
 from orchestrate.util import advances, caveats, system
 from orchestrate.workers import body, channels, clean, client, deadlocks, evidence, startup
 from orchestrate.workers.parcel import Parcel, Unsendable

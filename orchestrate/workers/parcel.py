@@ -16,7 +16,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from orchestrate.hooks import python_hooks, torch_hooks
+from orchestrate.job.patches import python_hooks, torch_hooks
 from orchestrate.util import system
 from orchestrate.util.pickling import SameProgramPickler
 

@@ -3,7 +3,7 @@
 import threading
 from typing import Any, NoReturn
 
-from orchestrate.hooks import python_hooks
+from orchestrate.job.patches import python_hooks
 from orchestrate.workers.variables import LOCKS
 
 

@@ -7,7 +7,7 @@ as the rank has it, the settings of every package included.
 import gc
 from typing import Any
 
-from orchestrate.hooks import python_hooks
+from orchestrate.job.patches import python_hooks
 from orchestrate.workers.variables import LOCKS
 
 

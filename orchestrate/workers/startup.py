@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from orchestrate.hooks import torch_hooks
+from orchestrate.job.patches import torch_hooks
 from orchestrate.workers import body, client, installed, packing, variables
 from orchestrate.workers.parcel import Parcel, unpack
 

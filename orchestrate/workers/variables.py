@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from orchestrate.hooks import torch_hooks
+from orchestrate.job.patches import torch_hooks
 from orchestrate.util import stacks
 from orchestrate.workers import parcel
 

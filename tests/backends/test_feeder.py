@@ -1,12 +1,11 @@
-import contextlib
 import dataclasses
-import types
 from pathlib import Path
 
 import pretend
 import pytest
 
 from orchestrate.backends.slurm import arrays, ends, feeder, scheduler
+from orchestrate.driver.steps import Feeding
 from orchestrate.runs import ledger, status
 from orchestrate.runs.records import State, Verdict
 from orchestrate.util.system import ProcessId
@@ -28,13 +27,8 @@ def test_packed_jobs_and_others_that_wait_together_do_not_hold_each_other_up(tmp
     monkeypatch.setattr(scheduler, "max_array_size", lambda _: 1001)
     monkeypatch.setattr(arrays, "submit_one", lambda _, __, some: complete(some))
     monkeypatch.setattr(feeder.packing, "submit", lambda _, some, *__: complete(some))
-    monkeypatch.setattr(feeder.time, "sleep", lambda _: pytest.fail("it waits although nothing runs"))
-    feeder.feed(run, Path())
+    assert not Feeding(run, Path()).advance(), "it waits although nothing runs"
     assert taken == [[1, 3, 5], [0, 2], [4]] and all(each.verdict for each in status.read_all(run).values())
-
-
-class Waits(Exception):
-    pass
 
 
 @pytest.mark.parametrize(
@@ -51,15 +45,10 @@ def test_only_jobs_that_slurm_still_has_count_against_the_runs_parallelism(tmp_p
         theirs = [job.with_handle(f"7_{job.number}") for job in theirs]
     pretend.submit(run, *theirs, dataclasses.replace(ours, owner=ProcessId.own()))
 
-    def wait(_):
-        raise Waits
-
     monkeypatch.setattr(scheduler, "max_array_size", lambda _: 1001)
     monkeypatch.setattr(scheduler, "cluster_name", lambda: None)
     monkeypatch.setattr(scheduler, "states", lambda ids, _: dict.fromkeys(ids, scheduler.Entry(others)))
     monkeypatch.setattr(ends, "LATE_RECORD_S", 0)
     monkeypatch.setattr(arrays, "submit_one", lambda _, __, some: ledger.note_handle(run, [some[0].with_handle("8")]))
-    monkeypatch.setattr(feeder, "time", types.SimpleNamespace(sleep=wait))
-    with contextlib.suppress(Waits):
-        feeder.feed(run, Path())
+    assert Feeding(run, Path()).advance() == is_held_up
     assert run.job(2).handle == (None if is_held_up else "8")

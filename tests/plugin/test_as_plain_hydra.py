@@ -95,7 +95,7 @@ def test_every_rank_reaches_the_jobs_log(project, mode):
 def test_a_job_on_several_nodes_locks_its_log_for_each_line(project):
     script = """
         import logging
-        from orchestrate.rank import job_log
+        from orchestrate.job.rank import job_log
         logging.basicConfig(filename="job.log", format="%(message)s")
         job_log.lock_each_write()
         logging.warning("second")

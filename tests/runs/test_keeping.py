@@ -16,12 +16,12 @@ import pytest
 import torch
 
 import orchestrate
-from orchestrate.plan import continuing
 from orchestrate.runs import checkpoint_files, cleaning, files, records
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, Size, State
 from orchestrate.runs.settings import Settings
 from orchestrate.runs.status import JobStatus
+from orchestrate.studies import continuing
 from orchestrate.training import checkpoint_folder
 from orchestrate.util import environment
 from orchestrate.util.errors import Refused

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from orchestrate.hooks.torch_collectives import read_entries
+from orchestrate.job.patches.torch_collectives import read_entries
 from orchestrate.runs import hints, stall
 from orchestrate.runs.records import Collective, Exit, Outcome, Sample
 from orchestrate.runs.verdicts import RankEnd, judge

@@ -3,38 +3,13 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
-from orchestrate import compat
-from orchestrate.backends.local.sizing import needs_of
-from orchestrate.guard import guard
-from orchestrate.hooks import submitit_hooks
+from orchestrate.job.guard import guard
+from orchestrate.job.patches import submitit_hooks
+from orchestrate.job.supervisor.allocation import Allocation, guard_command
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job
-from orchestrate.supervisor import supervisor
-from orchestrate.supervisor.allocation import Allocation, guard_command
 from orchestrate.util import processes
-
-
-@dataclass(frozen=True)
-class LocalRun:
-    """This is submitted to the queue, which calls it in a process of its own."""
-
-    run: str
-    number: int
-    first_attempt: int
-    needs: tuple[int, ...]  # The queue of an older snapshot could not unpickle a `Needs`.
-
-    @classmethod
-    def of(cls, run: RunFolder, job: Job) -> "LocalRun":
-        return cls(str(run.path), job.number, job.first_attempt, tuple(needs_of(job)))
-
-    def __call__(self, job: Job) -> None:
-        run = RunFolder(self.run)
-        supervisor.supervise(run, job, LocalAllocation(run, job))
-
-
-LocalRun.__module__ = compat.MODULE_OF_LOCAL_RUN
 
 
 class LocalAllocation(Allocation):

@@ -11,7 +11,7 @@ from orchestrate.backends.local import leases
 from orchestrate.backends.local.queue_handle import QueueHandle
 from orchestrate.backends.local.sizing import Machine, at_once, fit
 from orchestrate.backends.protocol import Backend, Sizing, Submission
-from orchestrate.rank import opening
+from orchestrate.job.rank import opening
 from orchestrate.runs import files, status
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, Size, State, Verdict
@@ -75,16 +75,16 @@ class LocalBackend(Backend):
     def own(self, run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
         launches = {job.launch for job in jobs if job.settings.warm_start and not job.settings.wrapper}
         warm = any(opening.gains_from_warm_torch(run.launch(launch).program()) for launch in launches)
-        if not (self._queue and self._queue.suits(warm, package)):
+        if not (self._queue and self._queue.suits(warm)):
             if self._queue:
                 self._queue.close()
-            self._queue = QueueHandle(warm, package)
+            self._queue = QueueHandle(warm)
         return [replace(job, owner=self._queue.id) for job in jobs]
 
     def submit(self, run: RunFolder, jobs: list[Job], package: Path) -> Submission:
         from orchestrate.backends.local.executor import QueueExecutor  # Importing submitit would slow `status` down.
 
-        return _Queued(run, jobs, self, QueueExecutor(run, self.queue).submit_jobs(jobs))
+        return _Queued(run, jobs, self, QueueExecutor(run, self.queue, package).submit_jobs(jobs))
 
     def state(self, run: RunFolder, live: Sequence[JobStatus]) -> list[JobStatus]:
         return [_checked(run, each) for each in live]

@@ -4,26 +4,31 @@ import contextlib
 import os
 import select
 import signal
+import time
+from collections import deque
 from multiprocessing.connection import Connection
 
 from orchestrate.backends.local import leases
-from orchestrate.backends.local.allocation import LocalRun
+from orchestrate.backends.local.allocation import LocalAllocation
 from orchestrate.backends.local.queue import Entry, ProcessTable, Queue
+from orchestrate.backends.local.queue_handle import Order
 from orchestrate.backends.local.sizing import Needs
 from orchestrate.backends.preload import preload, prepare_for
-from orchestrate.runs import files, ledger, status
+from orchestrate.job.supervisor import supervisor
+from orchestrate.runs import files, ledger
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, State, Verdict
 from orchestrate.util import processes, system
 
 _NEVER_STARTED = Verdict(State.CANCELLED, note="the run ended before it started")
+_LISTING_S = 0.5
 
 
-def main(warm: bool) -> int:
+def main(start: str) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     launcher = Connection(os.dup(0), writable=False)
     system.redirect(0, os.devnull)
-    preload(warm)
+    preload(with_torch=start == "warm")
     CommandQueue(launcher, system.cores(), processes).serve()
     return 0
 
@@ -32,6 +37,7 @@ class CommandQueue(Queue):
     def __init__(self, launcher: Connection, cores: int, table: ProcessTable) -> None:
         super().__init__(cores, table)
         self._launcher, self._is_detached = launcher, False
+        self._listed_at = time.monotonic()
         self._explained: tuple[int, str] | None = None  # This job's wait has been explained, in these words.
 
     def _may_get_more(self) -> bool:
@@ -57,27 +63,32 @@ class CommandQueue(Queue):
             if message == "detach":
                 self._is_detached = True
             else:
-                self._accept(*message)
+                self._accept(message)
 
-    def _accept(self, env: dict[str, str], calls: list[LocalRun]) -> None:
+    def _accept(self, order: Order) -> None:
         os.environ.clear()
-        os.environ.update(env)
-        run = self._run = self._run or RunFolder(calls[0].run)  # A command has one run.
+        os.environ.update(order.env)
+        processes.switch_to_copy(order.package)
+        run = self._run = self._run or RunFolder(order.run)  # A command has one run.
         for fd in (1, 2):
             system.redirect(fd, run.queue_log)
-        prepare_for(len(calls))
-        for call in calls:
-            entry = Entry(run, call.number, call.first_attempt)
+        prepare_for(len(order.jobs))
+        for number, first_attempt, needs in order.jobs:
+            entry = Entry(run, number, first_attempt)
             if self._is_stopping:
                 _end(entry, _NEVER_STARTED)
             else:
-                self._pending[Needs(*call.needs)].append(entry)
+                self._pending[needs].append(entry)
 
-    def _try_start(self, entry: Entry, needs: Needs) -> bool:
-        if entry.run.cancel_request_of(entry.number, entry.first_attempt).exists():
-            _end(entry, status.CANCELLED)
-            return True
-        return super()._try_start(entry, needs)
+    def _refresh_pending(self) -> None:
+        """Drop the jobs that have been cancelled or moved: a verdict lies in the place of their first attempt."""
+        if self._run and any(self._pending.values()) and time.monotonic() - self._listed_at >= _LISTING_S:
+            self._listed_at = time.monotonic()
+            ended = set(self._run.attempt_names())
+            for needs, line in self._pending.items():
+                self._pending[needs] = deque(
+                    each for each in line if f"{each.number}.{each.first_attempt}" not in ended
+                )
 
     def _stop(self, signum: int) -> None:
         waiting = [entry for line in self._pending.values() for entry in line]
@@ -87,7 +98,7 @@ class CommandQueue(Queue):
 
     def _supervise(self, run: RunFolder, job: Job) -> None:
         self._launcher.close()
-        LocalRun.of(run, job)(job)
+        supervisor.supervise(run, job, LocalAllocation(run, job))
 
     def _admit(self, run: RunFolder, job: Job) -> Job:
         if self._explained and self._explained[0] == job.number:

@@ -1,13 +1,13 @@
 """GPU leases, shared by all of one user's launches. A lease is a lock on a file, so it ends with its holder."""
 
 import contextlib
-import fcntl
 import os
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from orchestrate.runs import files
 from orchestrate.util import gpus
 from orchestrate.util.errors import Refused
 from orchestrate.util.gpus import Gpu
@@ -73,7 +73,7 @@ def _key(gpu: Gpu) -> str:
 
 
 def _take(lease: Lease, path: Path, gpu: Gpu, slot: int | None, avoids_others: bool) -> None:
-    whole = _lock(path, fcntl.LOCK_EX)
+    whole = _lock(path)
     if whole is not None and gpu.pids and avoids_others:
         os.close(whole)
         lease.foreign.append(gpu)
@@ -82,7 +82,7 @@ def _take(lease: Lease, path: Path, gpu: Gpu, slot: int | None, avoids_others: b
     if slot is not None:
         if whole is not None:
             os.close(whole)
-        fds = [_lock(path, fcntl.LOCK_SH), _lock(path.with_name(f"{path.name}.{slot}"), fcntl.LOCK_EX)]
+        fds = [_lock(path, is_shared=True), _lock(path.with_name(f"{path.name}.{slot}"))]
     held = [fd for fd in fds if fd is not None]
     if len(held) == len(fds):
         lease.gpus.append(gpu)
@@ -92,19 +92,17 @@ def _take(lease: Lease, path: Path, gpu: Gpu, slot: int | None, avoids_others: b
             os.close(fd)
 
 
-def _lock(path: Path, mode: int) -> int | None:
+def _lock(path: Path, is_shared: bool = False) -> int | None:
     fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    try:
-        fcntl.flock(fd, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(fd)
-        return None
-    return fd
+    if files.flock(fd, is_shared, wait=False):
+        return fd
+    os.close(fd)
+    return None
 
 
 @contextlib.contextmanager
 def _one_at_a_time(place: Path) -> Iterator[None]:
     """Else two launches could each take half of what both need."""
     with (place / "turn").open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        files.flock(file)
         yield

@@ -15,10 +15,10 @@ from typing import NamedTuple, Protocol
 
 from orchestrate.backends.local import leases
 from orchestrate.backends.local.sizing import Needs
-from orchestrate.runs import ledger, links, status
+from orchestrate.job.supervisor.attempt import KILL_NOW
+from orchestrate.runs import ledger, status, upgrade
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, Verdict
-from orchestrate.supervisor.attempt import KILL_NOW
 from orchestrate.util import environment, gpus, processes, system
 from orchestrate.util.errors import Refused
 
@@ -82,7 +82,7 @@ class Queue(ABC):
         for signum in received.intersection(STOPS):
             self._stop(signum)
 
-    def _take_in(self) -> None:
+    def _refresh_pending(self) -> None:
         """Bring the pending jobs up to date, now that those which have ended have made room."""
         return
 
@@ -111,7 +111,7 @@ class Queue(ABC):
             self.step(self._wait(signals))
             reviver.check(self._running)
         if self._run:
-            links.remove_if_finished(self._run)
+            upgrade.remove_data_links(self._run, status.is_finished)
 
     def step(self, received: set[int]) -> None:
         self._heed(received)
@@ -119,7 +119,7 @@ class Queue(ABC):
             self._stop(signal.SIGTERM)
         self._reap()
         if not self._is_stopping:
-            self._take_in()
+            self._refresh_pending()
             self._start_what_fits()
 
     def _stop(self, signum: int) -> None:

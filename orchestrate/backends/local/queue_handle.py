@@ -8,18 +8,29 @@ import tempfile
 import weakref
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
+from orchestrate.backends.local.sizing import Needs
 from orchestrate.util import environment, processes, system
 
 
+class Order(NamedTuple):
+    """The jobs of one submission, as the queue is told of them. The environment travels by pipe, never by file."""
+
+    run: str
+    package: Path
+    env: dict[str, str]
+    jobs: list[tuple[int, int, Needs]]  # Each job's number and first attempt.
+
+
 class QueueHandle:
-    def __init__(self, warm: bool, package: Path = system.PACKAGE) -> None:
-        self._made_for = (warm, package, environment.read_at_import(os.environ))
+    def __init__(self, warm: bool) -> None:
+        self._made_for = (warm, environment.read_at_import(os.environ))
         self._was_signalled = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - The queue writes here until there is a run folder.
         reader, writer = os.pipe()
         self.process = subprocess.Popen(
-            processes.engine_command("queue", "warm" if warm else "cold", package=package),
+            processes.engine_command("queue", "warm" if warm else "cold"),
             stdin=reader,
             stdout=self._log,
             stderr=self._log,
@@ -31,14 +42,14 @@ class QueueHandle:
         self._connection = Connection(writer, readable=False)
         self.close = weakref.finalize(self, _close, self.process, self._connection)
 
-    def suits(self, warm: bool, package: Path) -> bool:
+    def suits(self, warm: bool) -> bool:
         """The program's first lines may have set variables that torch reads when it is imported.
 
         A queue that was told to stop is never replaced, or a trial that was being planned meanwhile would run on.
         """
         if self._was_signalled:
             return True
-        return self.process.poll() is None and self._made_for == (warm, package, environment.read_at_import(os.environ))
+        return self.process.poll() is None and self._made_for == (warm, environment.read_at_import(os.environ))
 
     def send(self, message: object) -> None:
         with contextlib.suppress(BrokenPipeError):  # The console finds the queue dead, and says so.

@@ -10,7 +10,7 @@ from submitit.core.utils import FailedJobError
 from orchestrate.backends.slurm import options, scheduler
 from orchestrate.backends.slurm.batch import BatchRun
 from orchestrate.backends.slurm.executor import Executor
-from orchestrate.hooks import submitit_hooks
+from orchestrate.job.patches import submitit_hooks
 from orchestrate.runs import ledger
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job

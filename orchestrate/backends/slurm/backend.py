@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from orchestrate.backends import sizes
 from orchestrate.backends.protocol import Backend, Sizing, Submission
 from orchestrate.backends.slurm import ends, nodes, scheduler
 from orchestrate.backends.slurm.packing import members, room
 from orchestrate.backends.slurm.pool import Member, Pool
-from orchestrate.runs import status
+from orchestrate.runs import heartbeats, status
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, Size, State, Verdict
 from orchestrate.runs.settings import Settings
@@ -20,11 +21,15 @@ from orchestrate.runs.status import JobStatus
 from orchestrate.util.errors import Refused
 from orchestrate.util.system import ProcessId
 
+if TYPE_CHECKING:
+    from orchestrate.backends.slurm.feeder import Feeder
+
 
 class SlurmBackend(Backend):
     """Its methods import `submit` late, because submitit would slow `status` down."""
 
     name = "slurm"
+    _feeder: "Feeder | None" = None
 
     def prepare(self, warm: bool) -> None:
         scheduler.require()
@@ -57,6 +62,12 @@ class SlurmBackend(Backend):
         from orchestrate.backends.slurm import submit
 
         return submit.submit(run, jobs, package)
+
+    def submit_more(self, run: RunFolder, waiting: list[Job], package: Path) -> bool:
+        from orchestrate.backends.slurm.feeder import Feeder
+
+        self._feeder = self._feeder or Feeder()
+        return self._feeder.submit_some(run, waiting, package)
 
     def slots(self, job: Job) -> int:
         """Unless told otherwise, a search fills one allocation."""
@@ -134,7 +145,7 @@ def _checked(
     if found.job.pool:
         return members.checked(run, found, pools[found.job.pool], queue)
     if found.job.handle is None:
-        if found.job.owner and found.job.owner.alive() is not False:
+        if found.job.owner and heartbeats.is_alive(run, found.job.owner):
             return replace(found, reason="it has yet to be submitted")
         return status.ended(found, ends.NEVER_SUBMITTED)
     entry = queue[found.job.handle]

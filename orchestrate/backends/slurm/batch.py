@@ -11,13 +11,21 @@ from dataclasses import dataclass
 
 from orchestrate.backends import preload
 from orchestrate.backends.slurm import keeper, nodes, scheduler, stops
-from orchestrate.guard import guard
+from orchestrate.job.guard import guard
+from orchestrate.job.supervisor import supervisor
+from orchestrate.job.supervisor.allocation import Allocation, guard_command, may_time_out_again
 from orchestrate.runs import files, ledger, status
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, State, Stop
-from orchestrate.supervisor import supervisor
-from orchestrate.supervisor.allocation import Allocation, guard_command, may_time_out_again
 from orchestrate.util import environment, processes
+
+
+def main(*arguments: str) -> int:
+    """This command stands where submitit puts `python`, and submitit's folder is the last argument."""
+    from submitit.core.submission import process_job
+
+    process_job(arguments[-1])
+    return 0
 
 
 @dataclass(frozen=True)

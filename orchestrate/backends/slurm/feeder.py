@@ -1,10 +1,7 @@
-"""The feeder: a process on the submitting host that submits the jobs beyond the site's limit, as room appears."""
+"""Submits the jobs beyond the site's limit on submitted jobs, as room appears. The driver calls this."""
 
 import functools
-import subprocess
 import sys
-import time
-from dataclasses import replace
 from pathlib import Path
 
 from submitit.core.utils import FailedJobError
@@ -15,57 +12,38 @@ from orchestrate.backends.slurm.packing import submit as packing
 from orchestrate.runs import files, ledger, status
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Failure, Job, State, Verdict
-from orchestrate.util import processes, system
-
-_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 2, 60
 
 
-def hand_over(run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
-    """The feeder outlives the command. It begins when its input ends, by when the jobs name it as their owner."""
-    with run.queue_log.open("a") as log:
-        command = processes.engine_command("feed", run.path, package)
-        feeder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
-    assert feeder.stdin
-    with feeder.stdin:
-        jobs = [replace(job, owner=system.ProcessId.of(feeder.pid)) for job in jobs]
-        ledger.note_handle(run, jobs)
-    return jobs
+class Feeder:
+    def __init__(self) -> None:
+        self._array_size = sys.maxsize  # The longest array that may still fit under the limit.
+        self._max_array_size = functools.cache(scheduler.max_array_size)
 
-
-def main(run: str, package: str) -> int:
-    sys.stdin.read()
-    feed(RunFolder(run), Path(package))
-    return 0
-
-
-def feed(run: RunFolder, package: Path) -> None:
-    """Submit jobs as the site's limit makes room, and within the run's own parallelism."""
-    me, longest_array = system.ProcessId.own(), functools.cache(scheduler.max_array_size)
-    size, pause = sys.maxsize, _SHORTEST_PAUSE_S
-    while not run.is_gone():
-        live = [each.job for each in status.read_all(run).values() if each.verdict is None]
-        # A job that has been cancelled is not live, and one that was then resumed has another owner.
-        if not (waiting := [job for job in live if job.owner == me]):
-            break
-        if (free := waiting[0].settings.array_parallelism - _under_way(run, live, waiting[0].backend)) > 0:
-            packed = [job for job in waiting if job.pool]
-            jobs = packed or arrays.split(waiting, min(size, free, longest_array(scheduler.place_of(waiting[0]))))[0]
+    def submit_some(self, run: RunFolder, waiting: list[Job], package: Path) -> bool:
+        """Stay within the run's own parallelism too. Return whether Slurm has taken any job."""
+        free = waiting[0].settings.array_parallelism - _under_way(run, waiting[0].backend)
+        if free <= 0:
+            return False
+        if packed := [job for job in waiting if job.pool]:
+            return _submit(run, packed, package)
+        longest = min(free, self._max_array_size(scheduler.place_of(waiting[0])))
+        while True:
+            jobs = arrays.split(waiting, min(self._array_size, longest))[0]
             if _submit(run, jobs, package):
-                size, pause = max(size, 2 * len(jobs)), _SHORTEST_PAUSE_S
-                continue
-            if not packed and len(jobs) > 1:  # There may be room for a shorter array.
-                size = len(jobs) // 2
-                continue
-        time.sleep(pause)
-        pause = min(_LONGEST_PAUSE_S, pause * 3 // 2)
-    run.waiting.unlink(missing_ok=True)
+                self._array_size = max(self._array_size, 2 * len(jobs))
+                return True
+            is_refused = status.read_all(run, [jobs[0].number])[jobs[0].number].verdict
+            if len(jobs) == 1 or is_refused:
+                return False
+            self._array_size = len(jobs) // 2
 
 
-def _under_way(run: RunFolder, live: list[Job], backend: str) -> int:
+def _under_way(run: RunFolder, backend: str) -> int:
     """Count the jobs that Slurm still has, as we might wait for ever for any other.
 
     Another owner may be dead, or be waiting for our jobs. A job that Slurm has ended may have no verdict on record.
     """
+    live = [each.job for each in status.read_all(run).values() if each.verdict is None]
     submitted = [job.number for job in live if job.backend == backend and not job.owner]
     return sum(each.state in (State.PENDING, State.RUNNING) for each in control.survey(run, submitted))
 

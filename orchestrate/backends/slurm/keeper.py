@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from multiprocessing import AuthenticationError, reduction
 from multiprocessing.connection import Client, Connection, Listener
 
-from orchestrate.guard.signalling import WARNINGS
+from orchestrate.job.guard.signalling import WARNINGS
 from orchestrate.util import environment, gpus, processes, system
 
 SHARED, ALONE = "shared", "alone"
@@ -72,7 +72,7 @@ def _serve(run: str, job: str, tasks: list[_Task], order: str) -> int:
 
 
 def _become_guard(run: str, job: str, task: _Task, order: str) -> int:
-    from orchestrate.guard import guard
+    from orchestrate.job.guard import guard
 
     attempt, _, supervisor = order.partition(" ")
     os.setsid()  # A program that signals its process group then reaches only itself and its guard.

@@ -23,6 +23,7 @@ class Member:
     id: str
     slots: int
     end: str = ""  # It is DONE or Slurm's last state, once one of us has learnt of its end.
+    has_served: bool = False  # Its queue has begun to take jobs, and has not given up.
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,10 @@ class Pool:
 
     def members(self) -> list[Member]:
         """Return the allocations, oldest first."""
-        parts = [name.split(".") for name in self._names(r"\d+\.(\d+\.slots|\w+\.end)")]
+        parts = [name.split(".") for name in self._names(r"\d+\.(\d+\.slots|\w+\.end|queue\.serving)")]
         ends = {id: end for id, end, kind in parts if kind == "end"}
-        found = [Member(id, int(slots), ends.get(id, "")) for id, slots, kind in parts if kind == "slots"]
+        served = {id for id, _, kind in parts if kind == "serving"}
+        found = [Member(id, int(slots), ends.get(id, ""), id in served) for id, slots, kind in parts if kind == "slots"]
         return sorted(found, key=lambda member: int(member.id))
 
     def enrol(self, id: str, slots: int) -> None:
@@ -85,6 +87,13 @@ class Pool:
         files.write_bytes(self._path / f"{id}.{slots}.slots", b"")
         for name in self._names(rf"{id}\.\w+\.end"):
             (self._path / name).unlink(missing_ok=True)
+
+    def note_serving(self, id: str, is_serving: bool) -> None:
+        marker = self._path / f"{id}.queue.serving"
+        if is_serving:
+            files.write_bytes(marker, b"")
+        else:
+            marker.unlink(missing_ok=True)
 
     def note_end(self, id: str, end: str) -> None:
         files.write_bytes(self._path / f"{id}.{end}.end", b"")

@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -14,6 +13,7 @@ from typing import TypeVar
 from orchestrate.runs.records import Job, Size
 from orchestrate.runs.settings import Settings
 from orchestrate.util import environment, gpus
+from orchestrate.util.clock import Backoff
 from orchestrate.util.errors import Refused
 
 T = TypeVar("T")
@@ -134,18 +134,19 @@ def is_silence(complaint: str) -> bool:
 
 def once_it_answers(request: Callable[[], T]) -> T:
     """Repeat a request while the controller is away. A stage or a search may submit its jobs with nobody watching."""
-    deadline, pause = time.monotonic() + _LONGEST_OUTAGE_S, _FIRST_PAUSE_S
+    backoff = Backoff(_LONGEST_PAUSE_S, _FIRST_PAUSE_S, share=1)
+    has_said_so = False
     while True:
         try:
             return request()
         except Silent as problem:
-            if time.monotonic() > deadline:
+            if backoff.waited_s() > _LONGEST_OUTAGE_S:
                 raise
-            if pause == _FIRST_PAUSE_S:
+            if not has_said_so:
+                has_said_so = True
                 reason = " ".join(str(problem).split())
                 print(f"waiting up to {_LONGEST_OUTAGE_S // 60} min for Slurm's controller ({reason})", file=sys.stderr)
-        time.sleep(pause)
-        pause = min(_LONGEST_PAUSE_S, 2 * pause)
+        backoff.sleep()
 
 
 def parse_states(reply: str) -> dict[str, Entry]:

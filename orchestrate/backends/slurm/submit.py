@@ -1,4 +1,4 @@
-"""Has Slurm check jobs, and submits them: as arrays, packed, or through the feeder."""
+"""Has Slurm check jobs, and submits them: as arrays or packed, at once or as the site's limit makes room."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ from pathlib import Path
 from submitit.core.utils import FailedJobError
 
 from orchestrate.backends.protocol import Submission
-from orchestrate.backends.slurm import arrays, batch_logs, feeder, options, scheduler
+from orchestrate.backends.slurm import arrays, batch_logs, options, scheduler
 from orchestrate.backends.slurm.packing import room
 from orchestrate.backends.slurm.packing import submit as packing
 from orchestrate.backends.submitit_job import QueuedJob
@@ -95,7 +95,7 @@ def _can_run_later(job: Job, complaint: str) -> bool:
 
 
 def submit(run: RunFolder, jobs: list[Job], package: Path) -> Submission:
-    """Submit all or nothing, except that jobs beyond the site's limit on submitted jobs go to a feeder process."""
+    """Submit all or nothing, except that jobs beyond the site's limit on submitted jobs are left for `submit_more`."""
     packed, plain = _divided(jobs)
     array_ids: list[str] = []
     allocations: list[str] = []
@@ -116,9 +116,8 @@ def submit(run: RunFolder, jobs: list[Job], package: Path) -> Submission:
     done = {job.number: job for job in taken + placed}
     if left := [job for job in jobs if job.number not in done]:
         notes.append(f"{_numbers(left)} will be submitted from this host as the site's limit makes room")
-        done |= {job.number: job for job in feeder.hand_over(run, left, package)}
     handles = [QueuedJob(run.path, str(job.number)) for job in jobs]  # submitit's own know nothing of our attempts.
-    return Submission([done[job.number] for job in jobs], "\n".join(notes), handles)
+    return Submission([done.get(job.number, job) for job in jobs], "\n".join(notes), handles, unsubmitted=left)
 
 
 def _numbers(jobs: list[Job]) -> str:

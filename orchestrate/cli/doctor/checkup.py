@@ -17,7 +17,6 @@ import torch.distributed as dist
 from orchestrate.cli.doctor import facts, ladder
 from orchestrate.cli.doctor.findings import OK, PROBLEM, WARNING, Finding
 from orchestrate.runs import hints
-from orchestrate.training.loading import auto_workers
 from orchestrate.util import environment, gpus, processes, system
 
 # A trial has this long to start its group, and then this long for the sum. NCCL's start has been seen to take 55 s.
@@ -106,7 +105,7 @@ def _node_facts(workers: Any) -> list[Finding]:
     if first:
         ranks = int(os.environ["LOCAL_WORLD_SIZE"])
         cores = int(os.environ[environment.CORES]) * ranks if is_elsewhere else system.cores()
-        findings.append(facts.of_cores(cores, ranks, auto_workers() if workers == "auto" else workers))
+        findings.append(facts.of_cores(cores, ranks, environment.auto_workers() if workers == "auto" else workers))
     return [Finding(level, f"{socket.gethostname()}: {text}" if is_elsewhere else text) for level, text in findings]
 
 

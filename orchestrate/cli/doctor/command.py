@@ -18,8 +18,8 @@ from orchestrate.runs import find
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import State
 from orchestrate.util import gpus, system
+from orchestrate.util.configs import quoted
 from orchestrate.util.errors import Refused
-from orchestrate.util.words import quoted
 
 _SLOW_NVML_S, _STUCK_NVML_S = 3, 60  # Without persistence mode, NVML takes up to 3 s for each GPU.
 _LAUNCH_S = 52

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from orchestrate.backends.local.allocation import LocalAllocation
 from orchestrate.backends.slurm import nodes, stops
 from orchestrate.backends.slurm.packing import room
-from orchestrate.guard import guard
+from orchestrate.job.guard import guard
+from orchestrate.job.supervisor.allocation import guard_command, may_time_out_again
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Stop
-from orchestrate.supervisor.allocation import guard_command, may_time_out_again
 from orchestrate.util import processes
 
 # A job without a limit of its own stops after this many allocations' worth of time, as it may not really be saving.

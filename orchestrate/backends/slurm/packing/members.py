@@ -7,7 +7,7 @@ from dataclasses import replace
 from orchestrate.backends.slurm import ends, scheduler
 from orchestrate.backends.slurm.pool import DONE, Member, Pool, Work
 from orchestrate.backends.slurm.scheduler import Entry
-from orchestrate.runs import status
+from orchestrate.runs import heartbeats, status
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import State
 from orchestrate.runs.status import JobStatus
@@ -42,12 +42,13 @@ def checked(run: RunFolder, found: JobStatus, members: Sequence[Member], entries
         return replace(waiting, reason="waiting for a slot in an allocation that runs")
     if live:
         return replace(waiting, reason=live[0].reason or live[0].state.lower())
-    if found.job.owner and found.job.owner.alive() is not False:
+    if found.job.owner and heartbeats.is_alive(run, found.job.owner):
         return replace(waiting, reason="it has yet to be submitted")
     if unlisted := [member.id for member in members if not entries[member.id].state]:
         return status.unseen(found, f"Slurm does not list job {unlisted[0]} here")
-    if last := [member.id for member in members if member.end != DONE][-1:]:
-        return status.ended(found, ends.verdict_of(run, found, id or last[0], entries[id or last[0]]))
+    if failed := [member for member in members if member.end != DONE]:
+        to_blame = next((member for member in members if member.id == id), failed[-1])
+        return status.ended(found, ends.of_packed_job(run, found, to_blame, entries[to_blame.id]))
     return status.ended(found, ends.NEVER_SUBMITTED)
 
 

@@ -15,11 +15,11 @@ from orchestrate.backends.slurm.packing import members, room
 from orchestrate.backends.slurm.packing.allocation import PackedAllocation, Slot
 from orchestrate.backends.slurm.packing.recovery import Recovery
 from orchestrate.backends.slurm.pool import DONE, Pool
-from orchestrate.guard.signalling import WARNINGS
-from orchestrate.runs import leads, ledger, status
+from orchestrate.job.guard.signalling import WARNINGS
+from orchestrate.job.supervisor import supervisor
+from orchestrate.runs import ledger, locks, status
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, Stop
-from orchestrate.supervisor import supervisor
 from orchestrate.util import gpus, processes
 from orchestrate.util.clock import REAL_TIME, Clock
 
@@ -51,9 +51,13 @@ def main(run: str, name: str, slots: str, *_submitits_arguments: str) -> int:
             "The allocation had too little time left for a job. Raise hydra.launcher.pack_timeout_min, "
             "or lower .timeout_min or .signal_delay_s."
         )
+    pool.note_serving(id, True)
     queue.serve(*WARNINGS)
     queue.leave()
-    return _refuse(queue.problem) if queue.problem else 0
+    if queue.problem:
+        pool.note_serving(id, False)
+        return _refuse(queue.problem)
+    return 0
 
 
 def _refuse(reason: str) -> int:
@@ -141,7 +145,7 @@ class PoolQueue(Queue):
             self._ends_at, self._time_limit = self._clock.now() + left, fields.get("TimeLimit")
         return stops.settle(Stop.TIMEOUT, fields, left, scheduler.warning_s(self._allocation)) is Stop.TIMEOUT
 
-    def _take_in(self) -> None:
+    def _refresh_pending(self) -> None:
         self._pending.clear()
         if self._clock.now() >= self._ask_limit_at:
             self._ask_limit()
@@ -169,7 +173,7 @@ class PoolQueue(Queue):
         return self.has_time() and not (is_on_bad_node or self._has_bad_gpu)
 
     def _end_unless_needed(self) -> None:
-        may_grow = leads.holder(self._pool.run, leads.Role.SWEEP)
+        may_grow = locks.holder(self._pool.run, locks.Role.SWEEP)
         if may_grow and self._may_take() and self._clock.now() < self._last_end + _LINGER_S:
             return
         self._pool.note_end(self._id, DONE)  # Whoever adds a job after our last look will see this.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from orchestrate.backends.slurm import ends, nodes, scheduler
 from orchestrate.backends.slurm.packing import members
 from orchestrate.backends.slurm.pool import Pool, Work
-from orchestrate.runs import leads, ledger, status
+from orchestrate.runs import ledger, locks, status
 from orchestrate.runs.records import Failure, Job, State, Stop, Verdict
 from orchestrate.runs.status import JobStatus
 from orchestrate.util.clock import Clock
@@ -50,7 +50,7 @@ class Recovery:
         """Ask only where the records give a reason. Return the jobs that other allocations have lost."""
         peers = [member for member in self._pool.members() if member.id != self._id]
         silent = [each for each in others if status.silent_s(each) > _MISSED_BEATS_S]
-        has_spare = bool(members.spare(peers, work)) and not leads.holder(self._pool.run, leads.Role.SWEEP)
+        has_spare = bool(members.spare(peers, work)) and not locks.holder(self._pool.run, locks.Role.SWEEP)
         if not (silent or has_spare or (is_last and others)):
             return []
         self._ask_slurm_at = self._clock.now() + _ASK_SLURM_S

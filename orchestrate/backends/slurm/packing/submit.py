@@ -15,7 +15,7 @@ from orchestrate.backends.slurm import options, scheduler
 from orchestrate.backends.slurm.executor import Executor
 from orchestrate.backends.slurm.packing import room
 from orchestrate.backends.slurm.pool import Member, Pool
-from orchestrate.hooks import submitit_hooks
+from orchestrate.job.patches import submitit_hooks
 from orchestrate.runs import ledger
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job

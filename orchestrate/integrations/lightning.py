@@ -1,0 +1,350 @@
+"""Lightning saves a checkpoint into the job's folder at an interruption, and the same fit resumes in the next attempt.
+
+No callback is called at the places that this needs, so it wraps private methods of Lightning's loops. A fit stops
+before a batch or before an epoch, when all that was due after the last step is done.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from orchestrate.integrations import (
+    common,
+    data_place,
+    fits,
+    identity,
+    lightning_loggers,
+    lightning_objects,
+    lightning_state,
+    stops,
+)
+from orchestrate.integrations.lightning_data import Batches
+from orchestrate.integrations.live_state import MODEL, LiveState
+from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.records import Job
+from orchestrate.training import group
+from orchestrate.training.metrics import end_fit, record
+from orchestrate.util import patching, randomness, wrapping
+
+_LIMITS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "limit_train_batches")
+_running: dict[int, "_Fit"] = {}  # Each trainer that is fitting has an entry, under its `id`.
+
+
+def install(run: RunFolder, job: Job, package: str) -> None:
+    def find(module: str, name: str) -> Any:
+        return getattr(sys.modules[f"{package}.{module}"], name)
+
+    trainer_class = find("trainer.trainer", "Trainer")
+    fit_loop = find("loops.fit_loop", "_FitLoop")
+    epoch_loop = find("loops.training_epoch_loop", "_TrainingEpochLoop")
+    checkpoints = find("trainer.connectors.checkpoint_connector", "_CheckpointConnector")
+    loggers = find("trainer.connectors.logger_connector.logger_connector", "_LoggerConnector")
+    fetcher = find("loops.fetchers", "_DataFetcher")
+    wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
+        (trainer_class, "fit", functools.partial(_fit, package, run, job)),
+        (trainer_class, "save_checkpoint", _save_checkpoint),
+        (checkpoints, "_restore_modules_and_callbacks", _during_fit(_Fit.restore_modules_and_callbacks)),
+        (trainer_class, "_run_stage", _during_fit(_Fit.run_stage)),
+        (checkpoints, "restore_training_state", _during_fit(_Fit.restore_training_state)),
+        (fit_loop, "setup_data", _during_fit(_Fit.setup_data)),
+        (fit_loop, "run", _during_fit(_Fit.run_loop)),
+        (fit_loop, "on_advance_start", _during_fit(_Fit.start_epoch)),
+        (epoch_loop, "reset", _during_fit(_Fit.reset_epoch)),
+        (epoch_loop, "advance", _during_fit(_Fit.run_batch)),
+        (fetcher, "__iter__", _of_a_fetcher(Batches.start)),
+        (fetcher, "__next__", _of_a_fetcher(Batches.fetch)),
+        (loggers, "log_metrics", _log_metrics),
+        (find("loggers", "CSVLogger"), "_get_next_version", lightning_loggers.note_numbering),
+        (find("loggers", "TensorBoardLogger"), "_get_next_version", lightning_loggers.note_numbering),
+    ]
+    data_place.install()
+    wrapping.wrap_all(wrappers)
+
+
+def _fit(
+    package: str, run: RunFolder, job: Job, original: Any, trainer: Any, model: Any, *args: Any, **kwargs: Any
+) -> Any:
+    common.announce("Lightning")
+    starts_processes = hasattr(trainer.strategy.launcher, "_start_method")
+    if starts_processes or trainer.world_size not in (1, common.job_position()[1]):  # Those get no stop signals.
+        return original(trainer, model, *args, **kwargs)
+    if not isinstance(getattr(model, "_orig_mod", model), sys.modules[package].LightningModule):
+        return original(trainer, model, *args, **kwargs)  # Lightning says what is wrong.
+    _running[id(trainer)] = fit = _Fit(package, run, job, trainer, model)
+    try:
+        result = original(trainer, model, *args, **kwargs)
+    finally:
+        del _running[id(trainer)]
+        fit.close()
+    fit.record.finish()
+    return result
+
+
+def _during_fit(method: Callable[["_Fit", Callable[[], Any]], Any]) -> Callable[..., Any]:
+    """Return a wrapper that gives the call to a method of the running fit, if there is one."""
+
+    def wrapper(original: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        proceed = functools.partial(original, owner, *args, **kwargs)
+        fit = _running.get(id(getattr(owner, "trainer", owner)))
+        return method(fit, proceed) if fit else proceed()
+
+    return wrapper
+
+
+def _of_a_fetcher(method: Callable[[Batches, Any, Callable[[], Any]], Any]) -> Callable[..., Any]:
+    def wrapper(original: Any, fetcher: Any) -> Any:
+        proceed = functools.partial(original, fetcher)
+        for fit in _running.values():
+            if fit.batches.owns(fetcher):
+                return method(fit.batches, fetcher, proceed)
+        return proceed()
+
+    return wrapper
+
+
+def _save_checkpoint(original: Any, trainer: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+    if fit := _running.get(id(trainer)):
+        fit.note_save(filepath)
+    original(trainer, filepath, *args, **kwargs)
+
+
+def _log_metrics(original: Any, connector: Any, metrics: Any, *args: Any, **kwargs: Any) -> None:
+    """One more logger would be public, but it would change where Lightning puts its files."""
+    fit = _running.get(id(connector.trainer))
+    if connector.trainer.is_global_zero and not (fit and fit.is_tuning):
+        record(connector.trainer.global_step, metrics, of_latest_fit=True)
+    with common.calling_loggers():
+        original(connector, metrics, *args, **kwargs)
+
+
+class _Fit:
+    """It follows one call of `fit`. The methods that take `proceed` stand in for one of Lightning's, in this order."""
+
+    def __init__(self, package: str, run: RunFolder, job: Job, trainer: Any, model: Any) -> None:
+        self._trainer = trainer
+        self._team = common.Team(0, 1)
+        if trainer.world_size > 1:
+            self._team = common.Team(*common.job_position())
+        self.batches = Batches(trainer, self._team, lightning_objects.rules(package))
+        self._objects = lightning_objects.of(package, trainer, getattr(model, "_orig_mod", model), self.batches)
+        self._live = LiveState(self._objects, self._team)
+        self.record = fits.Fit(self._team, run, job, self._live, "ckpt_path")
+        self.record.call.identity |= identity.of(
+            {
+                "its model": identity.structure(model),
+                "its hyperparameters": model.hparams,
+                identity.SHAPES: identity.shapes(model.parameters()),
+                identity.LIMITS: [getattr(trainer, name) for name in _LIMITS],
+            }
+        )
+        self._unused_loggers = lightning_loggers.unused(trainer)
+        self._watch: common.StopWatch | None = None
+        self._loading: lightning_state.Loading | None = None
+        self._saved: dict[str, Any] | None = None  # The fit is about to take up this state.
+        self._first_step: int | None = None  # It is None until the fit's own loop has begun.
+        self._checked_step = -1
+        self._programs_save: tuple[Path, int] | None = None  # The latest one that has no record yet, and its step.
+        self._is_staged = False
+        self._is_stopping = False
+        self._loops = 0
+
+    @property
+    def is_tuning(self) -> bool:
+        """The finders of a learning rate or a batch size run the same loop, before the fit's own or within it."""
+        return self._loops > int(self._is_staged)
+
+    def restore_modules_and_callbacks(self, proceed: Callable[[], None]) -> None:
+        """Lightning loads a checkpoint here, before it makes the optimizers and calls `on_fit_start`. So do we."""
+        if self._is_staged:  # A hook of the fit has called `validate` or the like.
+            proceed()
+            return
+        self._live.note_entry()
+        proceed()
+        trainer, call = self._trainer, self.record.call
+        folders = lightning_loggers.folders(trainer)
+        call.identity |= identity.of({identity.FOLDER: folders})
+        call.named = trainer.ckpt_path and str(trainer.ckpt_path)
+        call.named_step = trainer._checkpoint_connector._loaded_checkpoint.get("global_step", 0)
+        self.record.note_turn(folders, trainer.lightning_module.hparams)
+        self.record.choose_early()
+        self._load_modules_and_callbacks()
+
+    def restore_training_state(self, proceed: Callable[[], None]) -> None:
+        """The optimizers are still as the program made them, and Lightning has not yet set its signal handlers."""
+        if not self._is_staged:
+            optimizers = list(map(identity.optimizer, self._trainer.optimizers))
+            self.record.call.identity |= identity.of({identity.OPTIMIZER: optimizers})
+            self._listen()
+        proceed()
+
+    def run_stage(self, proceed: Callable[[], Any]) -> Any:
+        """Lightning has set everything up, and has loaded any checkpoint that the program names."""
+        trainer = self._trainer
+        if self._is_staged:
+            return proceed()
+        self._is_staged = True
+        self._listen().take_signals_back()
+        self.batches.is_recording = True
+        if not self.record.loaded:
+            self._choose_late()
+        if self._loading is None:
+            return proceed()
+        self._saved = self._loading.saved
+        self._restore_objects(only=list(lightning_objects.settings(trainer)))
+        self._loading.training_state()
+        self._restore_objects(only=[MODEL] if self._saved["batches"]["made_in"] == 0 else None)
+        trainer.fit_loop._combined_loader = None  # The program's loaders may depend on what has just been restored.
+        self.batches.set_up(self._saved["batches"])
+        with (
+            patching.patched(trainer, "num_sanity_val_steps", 0),
+            patching.patched(trainer.fit_loop, "_last_train_dl_reload_epoch", trainer.current_epoch),
+        ):
+            return proceed()
+
+    def setup_data(self, proceed: Callable[[], None]) -> None:
+        self.batches.note_making()
+        proceed()
+
+    def run_loop(self, proceed: Callable[[], None]) -> None:
+        self._loops += 1
+        try:
+            with patching.patched(self.batches, "is_recording", not self.is_tuning):
+                proceed()
+        finally:
+            self._loops -= 1
+
+    def start_epoch(self, proceed: Callable[[], None]) -> None:
+        if self._first_step is None and not self.is_tuning:
+            self._begin()
+        if not self._saved:
+            self._between_steps(is_in_epoch=False)
+        elif self._saved["is_in_epoch"]:
+            self._trainer.fit_loop._restart_stage = "restarted_mid_epoch"  # The epoch's first hooks have run.
+        else:
+            self._take_up(self._saved)
+        proceed()
+
+    def reset_epoch(self, proceed: Callable[[], None]) -> None:
+        if not self._saved:
+            proceed()
+
+    def run_batch(self, proceed: Callable[[], None]) -> None:
+        if self._saved:
+            self._take_up(self._saved)
+        elif self._trainer.global_step != self._checked_step:  # Otherwise gradients are being accumulated.
+            self._between_steps(is_in_epoch=True)
+        elif self._checked_step == self._first_step:
+            self.batches.place.note_first_batch()
+        proceed()
+
+    def note_save(self, filepath: Any) -> None:
+        if self._first_step is None or self.is_tuning or "://" in str(filepath) or self._is_stopping:
+            return
+        self._programs_save = Path(os.path.abspath(filepath)), self._trainer.global_step
+        self.record.note_save(*self._programs_save)
+
+    def close(self) -> None:
+        end_fit()
+        if self._watch:
+            self._watch.close()
+
+    def _listen(self) -> common.StopWatch:
+        self._watch = self._watch or common.StopWatch(self._team)
+        return self._watch
+
+    def _choose_late(self) -> None:
+        """Within a loop, or with other code, only the optimizers and the data show that it is the same fit."""
+        trainer = self._trainer
+        has_looked = False
+
+        def look_at_data() -> tuple[identity.Identity, data_place.DataPlace]:
+            nonlocal has_looked
+            has_looked = trainer.fit_loop._combined_loader is None
+            self.batches.set_up()
+            return identity.of({identity.DATA: self.batches.sizes()}), self.batches.place
+
+        self.record.choose(look_at_data)
+        self._load_modules_and_callbacks()
+        if self._loading is None and has_looked:
+            self.batches.start_afresh()
+        if self._loading:
+            for callback in trainer.callbacks:
+                if common.inherits(callback, {"BaseFinetuning"}):
+                    callback.on_fit_start(
+                        trainer, trainer.lightning_module
+                    )  # There it rebuilds the optimizer's groups.
+
+    def _load_modules_and_callbacks(self) -> None:
+        loaded, trainer = self.record.loaded, self._trainer
+        if loaded is None:
+            return
+        saved = lightning_state.loads(trainer, loaded.content["framework"])
+        lightning_loggers.restore(trainer, saved["loggers"], self._unused_loggers)
+        is_checked = loaded.stop.has_rank_files and not self._objects.is_sharded_otherwise
+        self._loading = lightning_state.Loading(trainer, loaded.stop.path, saved, is_checked)
+        self._loading.modules_and_callbacks()
+
+    def _begin(self) -> None:
+        trainer = self._trainer
+        self._first_step = trainer.global_step
+        if identity.DATA not in self.record.call.identity:
+            self.record.call.identity |= identity.of({identity.DATA: self.batches.sizes()})
+        folders = [str(getattr(saver, "dirpath", "")) for saver in trainer.checkpoint_callbacks]
+        self.record.begin(trainer.global_step, self.batches.place, folders, overwrites=False)
+        self._live.note_first_step()
+
+    def _restore_objects(self, only: list[str] | None = None) -> None:
+        if self.record.loaded:
+            self._live.restore(self.record.loaded, self.record.is_same_code, only)
+
+    def _take_up(self, saved: dict[str, Any]) -> None:
+        loaded, is_same_code = self.record.loaded, self.record.is_same_code
+        assert loaded
+        self._saved = self._loading = None
+        self._checked_step = self._trainer.global_step
+        data = loaded.content.get("data")
+        differing = self.batches.resume(
+            saved["batches"], data, saved["is_in_epoch"], is_same_code, self._restore_objects
+        )
+        differing += lightning_state.restore(self._trainer, saved["trainer"])
+        differing += self._live.resume(loaded, is_same_code)
+        self.record.check(differing)
+
+    def _between_steps(self, is_in_epoch: bool) -> None:
+        trainer = self._trainer
+        self._checked_step = step = trainer.global_step
+        programs_save, self._programs_save = self._programs_save, None
+        if self._listen().should_stop():
+            self._stop(is_in_epoch)
+        if programs_save and programs_save[1] == step and not self._objects.is_sharded_otherwise:
+            capture = functools.partial(self._capture, programs_save[0], is_in_epoch)
+            self.record.record_periodic(step, programs_save[0], capture)
+
+    def _stop(self, is_in_epoch: bool) -> None:
+        trainer = self._trainer
+        step = trainer.global_step
+        if self.is_tuning or step == self._first_step:
+            common.leave(None)
+        name = self._team.from_first(stops.free_name(stops.INTERRUPTED))
+        checkpoint = group.job_dir() / f"{name}.ckpt"
+        random = randomness.get_state()
+        with patching.patched(self, "_is_stopping", True):
+            trainer.save_checkpoint(checkpoint, weights_only=False)
+        trainer.strategy.checkpoint_io.teardown()  # An asynchronous one ends its writing here.
+        randomness.set_state(random)
+        self.record.record(name, step, checkpoint, self._capture(checkpoint, is_in_epoch), is_programs=False)
+        common.leave(step)
+
+    def _capture(self, checkpoint: Path, is_in_epoch: bool) -> dict[str, Any]:
+        trainer = self._trainer
+        saved = {
+            "is_in_epoch": is_in_epoch,
+            "batches": self.batches.state(is_in_epoch),
+            "trainer": lightning_state.capture(trainer),
+            "loggers": lightning_loggers.capture(trainer),
+        }
+        live = self._live.save(checkpoint)
+        return {"framework": lightning_state.dumps(trainer, saved), "data": self.batches.place.record, "live": live}

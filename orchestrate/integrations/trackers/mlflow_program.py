@@ -1,0 +1,111 @@
+"""Runs in the rank: the program's own MLflow run continues across attempts, and its scalars become metrics.
+
+`mlflow.start_run` and the frameworks' loggers all end in one private client class, whose methods are wrapped here.
+MLFLOW_RUN_ID would not do: the run must exist first, in the store and the experiment that the program chooses.
+"""
+
+import functools
+import importlib
+import inspect
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from orchestrate.integrations.trackers import mlflow_outages, mlflow_runs
+from orchestrate.integrations.trackers.job_runs import JobRuns
+from orchestrate.job.rank import stop_signal
+from orchestrate.training import metrics, notices
+from orchestrate.util import wrapping
+
+
+def install(runs: JobRuns, is_first_rank: bool) -> None:
+    client = importlib.import_module("mlflow.tracking._tracking_service.client").TrackingServiceClient
+    public = sys.modules["mlflow"].MlflowClient
+    program = _Program(runs, is_first_rank)
+    own: list[tuple[Any, str, Callable[..., Any]]] = [
+        (client, "create_run", program.create_run),
+        (client, "log_batch", program.log_batch),
+        (client, "log_param", program.log_param),
+        (client, "set_terminated", _set_terminated),
+        (public, "log_metric", program.record_one),
+        (public, "log_batch", program.record_several),
+    ]
+    for owner, name, _ in (*own, *mlflow_outages.wrappers(client)):
+        getattr(owner, name)
+    wrapping.wrap_all(mlflow_outages.wrappers(client))
+    wrapping.wrap_all(own)
+
+
+class _Program:
+    def __init__(self, runs: JobRuns, is_first_rank: bool) -> None:
+        self._runs, self._is_first_rank = runs, is_first_rank
+        self._earlier_params: dict[str, dict[str, str]] = {}  # Each run that was opened had these parameters then.
+        self._note_use = functools.cache(runs.note_program_reports)
+
+    def create_run(
+        self,
+        original: Any,
+        client: Any,
+        experiment_id: str,
+        start_time: Any = None,
+        tags: Any = None,
+        run_name: Any = None,
+    ) -> Any:
+        if not self._is_first_rank:
+            return mlflow_outages.stand_in_run(experiment_id)
+        self._note_use()
+        create = functools.partial(original, client, experiment_id, start_time)
+        if "mlflow.parentRunId" in (tags or {}):  # A nested run is one of many, and the program's own matter.
+            return create(tags, run_name)
+        run = mlflow_outages.open_or_stand_in(
+            lambda: mlflow_runs.open_run(client, create, self._runs, experiment_id, tags or {}, run_name), experiment_id
+        )
+        self._earlier_params[run.info.run_id] = run.data.params
+        return run
+
+    def log_param(
+        self, original: Any, client: Any, run_id: str, key: str, value: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        return original(client, run_id, key, self._param_value(run_id, key, value), *args, **kwargs)
+
+    def log_batch(
+        self, original: Any, client: Any, run_id: str, metrics: Any = (), params: Any = (), *args: Any, **kwargs: Any
+    ) -> Any:
+        params = [type(each)(each.key, self._param_value(run_id, each.key, each.value)) for each in params]
+        return original(client, run_id, metrics, params, *args, **kwargs)
+
+    def _param_value(self, run_id: str, key: str, value: Any) -> Any:
+        """MLflow raises if a parameter changes, and one such as a checkpoint's path does so with each attempt."""
+        earlier = self._earlier_params.get(run_id, {}).get(key, str(value))
+        if earlier == str(value):
+            return value
+        notices.warn(f"MLflow keeps the first attempt's value of the parameter {key}, which has changed since")
+        return earlier
+
+    def record_one(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        self._record(given.get("step"), {given["key"]: given["value"]})
+        return result
+
+    def record_several(
+        self, original: Any, client: Any, run_id: str, metrics: Any = (), *args: Any, **kwargs: Any
+    ) -> Any:
+        result = original(client, run_id, metrics, *args, **kwargs)
+        steps: dict[int, dict[str, Any]] = defaultdict(dict)
+        for metric in metrics:
+            steps[metric.step][metric.key] = metric.value
+        for step, values in steps.items():
+            self._record(step, values)
+        return result
+
+    def _record(self, step: int | None, values: dict[str, Any]) -> None:
+        if self._is_first_rank:
+            self._note_use()
+        metrics.record(step, {name: value for name, value in values.items() if not name.startswith("system/")})
+
+
+def _set_terminated(original: Any, client: Any, run_id: str, status: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """A run that a stop has cut short has neither failed nor finished."""
+    return original(client, run_id, "KILLED" if stop_signal.was_told() else status, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""What runs where a job runs: its supervisor, a guard for each rank, and the ranks."""

@@ -1,0 +1,137 @@
+"""Runs in the guard: passes stops and warnings on to the rank, once, whether or not the scheduler has done so."""
+
+import contextlib
+import os
+import signal
+import time
+
+import psutil
+
+from orchestrate.job.guard import family
+from orchestrate.job.guard.rank_watch import RankWatch
+from orchestrate.job.rank import probe
+from orchestrate.runs.records import Stop
+from orchestrate.util import processes, system
+
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # These ask a program to save. One that does not listen runs on.
+SPREAD_S = 0.3  # Slurm signals a task's processes one after another.
+_SAME_WARNING_S = 3  # One `scancel --full` reaches us directly, through srun and through the supervisor.
+
+
+class Signaller:
+    """A Python rank gets the signals alone. An executable is mostly a shell, so what it has started gets them too."""
+
+    def __init__(self, pid: int, watch: RankWatch, is_scheduled: bool, is_executable: bool, reaction_s: float) -> None:
+        self._pid, self._watch, self._is_executable, self._reaction_s = pid, watch, is_executable, reaction_s
+        self._canary = self._start_canary() if is_scheduled else None
+        self._warned_at: dict[int, float] = {}
+        self._unheard: set[int] = set()  # These warnings came before the program listened.
+        self._ever_handled: list[int] = []  # A Python rank has had handlers for these.
+        self._reacts_until = 0.0
+        self._has_stopped = False
+        self.savers: set[int] = set()  # These processes had a handler for the stop.
+
+    def stop(self, reason: Stop) -> None:
+        self._has_stopped = True
+        self._unheard.clear()
+        if reason is Stop.TIMEOUT and time.time() < self._reacts_until:  # It is saving already.
+            return
+        natural = {Stop.INTERRUPT: signal.SIGINT, Stop.TIMEOUT: signal.SIGUSR2}.get(reason)
+        signals = {}
+        for pid, handled in self._addressees().items():
+            signals[pid] = natural if natural and natural in handled else signal.SIGTERM
+            if signals[pid] in handled and _is_python(pid):
+                self.savers.add(pid)
+        if not self._was_delivered(signal.SIGTERM):
+            for pid, signum in signals.items():
+                processes.send(pid, signum)
+                processes.send(pid, signal.SIGCONT)
+
+    def warn(self, signum: int) -> bool:
+        """Return whether the program listens. If it then ends within `reaction_s`, it has not finished its work."""
+        if time.time() < self._warned_at.get(signum, 0) + _SAME_WARNING_S:
+            return False
+        self._warned_at[signum] = time.time()
+        addressees, was_delivered = self._addressees(), self._was_delivered(signum)
+        if was_delivered and signum in self._ever_handled:  # The handler may have run already, and removed itself.
+            addressees[self._pid].append(signum)
+        return self._pass_on(signum, addressees, was_delivered)
+
+    @property
+    def has_unheard_warnings(self) -> bool:
+        return bool(self._unheard)
+
+    def repeat_unheard(self) -> bool:
+        """Pass each early warning on if the program listens by now, and return whether it does."""
+        self._unheard = {each for each in self._unheard if time.time() < self._warned_at[each] + self._reaction_s}
+        heard = [self._pass_on(signum, self._addressees(), was_delivered=False) for signum in sorted(self._unheard)]
+        return any(heard)
+
+    def _pass_on(self, signum: int, addressees: dict[int, list[int]], was_delivered: bool) -> bool:
+        """A program that knows only SIGTERM gets the time-limit warning as that."""
+        listens = False
+        for pid, handled in addressees.items():
+            may_save = pid == self._pid or _is_python(pid)  # A tool such as `sort` catches SIGTERM only to clean up.
+            if signum in handled:
+                listens = True
+                if not was_delivered:
+                    processes.send(pid, signum)
+            elif signum == signal.SIGUSR2 and signal.SIGTERM in handled and may_save:
+                listens = True
+                processes.send(pid, signal.SIGTERM)
+        if listens:
+            self._reacts_until = time.time() + self._reaction_s
+            self._unheard.discard(signum)
+        else:
+            self._unheard.add(signum)
+        return listens
+
+    def was_signalled(self, ended: float) -> bool:
+        """Return whether a program that ended at that time may have been cut short by its own handler."""
+        return self._has_stopped or ended < self._reacts_until
+
+    def close(self) -> None:
+        if self._canary:
+            processes.send(self._canary, signal.SIGKILL)
+            processes.wait_for(self._canary)
+            self._canary = None
+
+    def _addressees(self) -> dict[int, list[int]]:
+        """Return each process that a stop is meant for, with the signals that it handles."""
+        if not self._is_executable:
+            answer = self._watch.ask(probe.QUICK)
+            if answer:
+                self._ever_handled = answer["has_handled"]
+            return {self._pid: list(answer["handles"]) if answer else _caught_by(self._pid)}
+        # A Python program ends its own forked workers, and may need them until it has saved.
+        own = [each.pid for each in family.of_the_program() if each.pid != self._canary and not _is_worker(each)]
+        return {pid: _caught_by(pid) for pid in own}
+
+    def _was_delivered(self, signum: int) -> bool:
+        if self._canary is None:
+            return False
+        time.sleep(SPREAD_S)
+        if not system.has_pending_signal(self._canary, signum):
+            return False
+        self.close()
+        self._canary = self._start_canary()
+        return True
+
+    def _start_canary(self) -> int:
+        """Without cgroups Slurm signals every process of a task, and else only the guard. This one shows which."""
+        return processes.fork(lambda: os.execvp("sleep", ["sleep", "infinity"]))
+
+
+def _caught_by(pid: int) -> list[int]:
+    """Ask the kernel. SIGINT is left out, because every Python and every shell catches that."""
+    return [signum for signum in (signal.SIGTERM, *WARNINGS) if system.catches(pid, signum)]
+
+
+def _is_python(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return os.path.basename(psutil.Process(pid).exe()).startswith("python")
+    return False
+
+
+def _is_worker(process: psutil.Process) -> bool:
+    return _is_python(process.pid) and family.is_fork_of_parent(process)

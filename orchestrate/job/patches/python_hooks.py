@@ -1,0 +1,71 @@
+"""Every use of the private names of Python's own library. tests/job/patches/test_internals.py fails when one moves."""
+
+import itertools
+import multiprocessing
+import multiprocessing.process
+import runpy
+import threading
+import weakref
+from contextlib import AbstractContextManager
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from orchestrate.util.patching import patched
+
+
+def run_module_as_main(name: str) -> None:
+    """`python -m` calls this very function. The public one would run the module in a `__main__` that it then drops."""
+    runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+
+
+def skip_finalizers_at_exit() -> None:
+    for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
+        finalizer.atexit = False
+
+
+def identity_of(process: Any) -> tuple[int, ...]:
+    """Return multiprocessing's number for a process. Some programs make a seed of it."""
+    return tuple(process._identity)
+
+
+def without_counting_processes() -> AbstractContextManager[None]:
+    """A process that is made within this block takes no number, so later ones have those that they would have had."""
+    return patched(multiprocessing.process, "_process_counter", itertools.count(1))
+
+
+def set_up_this_process(identity: tuple[int, ...], temporary_folder: str) -> None:
+    process: Any = multiprocessing.current_process()
+    process.name, process._identity = "Process-" + ":".join(map(str, identity)), identity
+    process._config["tempdir"] = temporary_folder
+
+
+def reducer_for(kind: type) -> Any:
+    """Return the function with which multiprocessing sends such objects to a child, if it has one."""
+    return ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
+
+
+def open_lock(lock: Any) -> None:
+    """Free a Lock or an RLock in a forked child, unless this very thread can take it."""
+    if lock is getattr(threading.current_thread(), "_tstate_lock", None):  # It is held while this thread lives.
+        return
+    if lock.acquire(blocking=False):
+        lock.release()
+    else:
+        lock._at_fork_reinit()
+
+
+def reduce_thread_pool(pool: Any) -> Any:
+    """Return a reduction to a new pool of the same kind and size, or None if this is no thread pool."""
+    kind = type(pool)  # Looking at its name loads no module, and the fewer a rank loads, the fewer can be shadowed.
+    if (kind.__module__, kind.__name__) == ("concurrent.futures.thread", "ThreadPoolExecutor"):
+        return kind, (pool._max_workers, pool._thread_name_prefix, pool._initializer, pool._initargs)
+    if (kind.__module__, kind.__name__) == ("multiprocessing.pool", "ThreadPool"):
+        return kind, (pool._processes, pool._initializer, pool._initargs)
+    return None
+
+
+def restart_if_thread_pool(pool: Any) -> None:
+    """Give a pool that is still open new queues and threads, in a forked child."""
+    reduction = reduce_thread_pool(pool)
+    if reduction and not getattr(pool, "_shutdown", False) and getattr(pool, "_state", "RUN") == "RUN":
+        pool.__init__(*reduction[1])

@@ -1,0 +1,38 @@
+"""Every use of submitit's internals. tests/job/patches/test_internals.py fails when one of them moves."""
+
+import functools
+import os
+from typing import Any
+
+from orchestrate.util import environment, gpus, patching
+
+
+def batch_script(executor: Any) -> str:
+    """Return the text that it would submit. No public method does that without submitting."""
+    return str(executor._make_submission_file_text(executor._submitit_command_str, ""))
+
+
+def local_variables(job_id: str, ranks: int, rank: int) -> dict[str, str]:
+    """Return what submitit's own local executor would set, so that `submitit.JobEnvironment()` works."""
+    values = {"JOB_ID": job_id, "NTASKS": ranks, "JOB_NUM_NODES": 1, "NODEID": 0, "GLOBALID": rank, "LOCALID": rank}
+    return {"SUBMITIT_EXECUTOR": "local"} | {f"SUBMITIT_LOCAL_{name}": str(value) for name, value in values.items()}
+
+
+def install() -> None:
+    patching.attempt("submitit's view of the rank's variables", _export_our_variables, "submitit")
+
+
+def _export_our_variables() -> None:
+    """Make `TorchDistributedEnvironment.export()` agree with the rank's environment.
+
+    As it stands it raises because the variables are set, or replaces the rank's GPU by its local rank.
+    """
+    from submitit.helpers import TorchDistributedEnvironment
+
+    def export(self: Any, set_cuda_visible_devices: bool = True, overwrite: bool = False) -> Any:
+        self.master_addr, self.local_rank = os.environ["MASTER_ADDR"], int(os.environ["LOCAL_RANK"])
+        if set_cuda_visible_devices and os.environ[environment.OWN_GPUS]:
+            gpus.show_only(os.environ, os.environ[environment.OWN_GPUS].split(","))
+        return self
+
+    TorchDistributedEnvironment.export = functools.wraps(TorchDistributedEnvironment.export)(export)  # type: ignore[method-assign]

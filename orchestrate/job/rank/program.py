@@ -1,0 +1,86 @@
+"""Runs the user's program in this process, as `python FILE` or `python -m MODULE` does.
+
+A Hydra program is run again from its first line, as `__main__`, up to its call of the `@hydra.main`
+function, where the job takes over. So all its set-up is in effect, and its classes and lines are real.
+"""
+
+import builtins
+import os
+import signal
+import sys
+import types
+from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any, NoReturn
+
+from orchestrate.job.patches import python_hooks
+from orchestrate.job.rank import executable, import_hooks, shadows
+from orchestrate.job.rank.assignment import Assignment
+from orchestrate.job.view import starting
+from orchestrate.runs.records import Program
+
+
+def task_name(task_function: Any) -> str:
+    return f"{task_function.__module__}:{getattr(task_function, '__qualname__', '')}"
+
+
+def prepare(program: Program) -> None:
+    """Give the interpreter the path, the arguments and the empty `__main__` with which the program expects to begin."""
+    sys.path[:] = program.sys_path
+    shadows.forget(sys.path)
+    shadows.hide(program.namesakes)
+    starting.pass_on()
+    sys.argv = ["-m" if program.is_module else program.target, *program.argv]
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__annotations__={}, __builtins__=builtins)
+    if "__mp_main__" in sys.modules:  # multiprocessing has taken note of the earlier one.
+        sys.modules["__mp_main__"] = main
+
+
+def command_line(program: Program) -> list[str]:
+    """Return the command with which plain Python would run the program."""
+    return [sys.executable, *(["-m"] if program.is_module else []), program.target, *program.argv]
+
+
+def execute(program: Program) -> None:
+    """Run the program whole. Unless it is an executable, `prepare` must have been called."""
+    if program.runner == "exec":
+        for signum in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these for itself.
+            signal.signal(signum, signal.SIG_DFL)
+        executable.become(program)
+    if program.is_module:
+        python_hooks.run_module_as_main(program.target)
+        return
+    file, namespace = program.target, vars(sys.modules["__main__"])
+    namespace.update(__file__=file, __cached__=None, __loader__=SourceFileLoader("__main__", file))
+    exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), namespace)
+
+
+def execute_job(assignment: Assignment, before_task: Callable[[], None], note: Callable[..., None]) -> None:
+    """Run a Hydra program's task on the job's config. `note` is told its result or its error."""
+    program = assignment.program
+
+    def run_task(task_function: Any) -> NoReturn:
+        from orchestrate.job.rank import hydra_job
+
+        raise SystemExit(hydra_job.run(assignment.run, assignment.job, task_function, before_task, note))
+
+    def take_over(_: object, arguments: dict[str, Any]) -> None:
+        if task_name(arguments["task_function"]) == program.task:
+            os.environ.update(assignment.variables)  # The program's first lines may have set the launcher's GPUs again.
+            run_task(arguments["task_function"])
+
+    def intercept() -> None:
+        from orchestrate.launch.hydra import hydra_hooks
+
+        hydra_hooks.intercept_main(take_over)
+
+    if program.kind == "function":
+        run_task(None)
+    import_hooks.after_import("hydra", intercept)
+    execute(program)
+    raise RuntimeError(
+        f"{program.target} ended without calling {program.task}. Each rank runs the program again "
+        "up to that call, so it must not depend on being the first run."
+    )

@@ -1,0 +1,180 @@
+"""The rank: attaches what watches the program, runs it, and leaves its end to Python."""
+
+import atexit
+import contextlib
+import faulthandler
+import gc
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, NoReturn
+
+from orchestrate import optional
+from orchestrate.job.patches import hidden_gpus, submitit_hooks, torch_hooks
+from orchestrate.job.rank import import_hooks, probe, program, shadows, signal_handlers, teardown, warm
+from orchestrate.job.rank.assignment import Assignment, exec_cold, receive
+from orchestrate.job.rank.recorder import Recorder, exit_status
+from orchestrate.runs import hints
+from orchestrate.util import advances, caveats, environment, patching, processes, stacks, system
+from orchestrate.workers import clean, client
+
+
+def start_cold(carrier: str) -> NoReturn:
+    raise processes.BecomeRank(Rank(receive(int(carrier)), is_warm=False))
+
+
+class Rank:
+    """engine.py runs it as its last statement, within `with`, which sees how the program ends but changes nothing."""
+
+    def __init__(self, assignment: Assignment, is_warm: bool) -> None:
+        self._assignment, self._is_warm = assignment, is_warm
+        self._recorder = Recorder(assignment.folder, assignment.number, assignment.guard)
+        self._preloaded: set[str] = set()
+        self._until_exit = contextlib.ExitStack()
+        self._compiler_variables = environment.read_by_compiler(os.environ)
+        self._has_warm_torch = "torch" in sys.modules
+
+    def __enter__(self) -> None:
+        if self._is_warm:
+            warm.close_descriptors()
+        patching.turn_off(self._assignment.job.settings.patches_off or ())
+        caveats.add(*self._assignment.warnings)
+        atexit.register(self._withdraw)  # It comes before the program's handlers, so Python runs it after them.
+
+    def run(self) -> None:
+        assignment, env = self._assignment, dict(os.environ)
+        self._set_up_process()
+        self._attach()
+        if self._is_warm:
+            gc.freeze()  # See teardown.py. All that is the program's, from its `__main__` on, must come after this.
+        program.prepare(assignment.program)
+        sys.orig_argv = program.command_line(assignment.program)
+        self._preloaded = shadows.loaded_by_us()
+        stacks.note_preloaded()
+        self._start_worker_server()
+        if self._has_warm_torch:
+            warm.HiddenModules(start_cold=lambda: exec_cold(assignment, env))
+        if assignment.program.kind == "script":
+            program.execute(assignment.program)
+        else:
+            program.execute_job(assignment, self._start_worker_server, self._recorder.note)
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._warn_of_late_changes()
+        self._recorder.note(error=error)
+        status: int | None = exit_status(error)
+        if error and not isinstance(error, SystemExit):
+            error.__traceback__ = stacks.from_program_on(traceback)
+            is_plain = torch_hooks.unwrap_excepthook(sys.excepthook) is sys.__excepthook__
+            if is_plain and sys.stderr is sys.__stderr__ and self._recorder.is_in_rank:
+                self._replace(sys, "excepthook", lambda *_: None)  # The verdict shows the traceback. Once is enough.
+            if not is_plain or isinstance(error, KeyboardInterrupt):
+                status = None  # A hook may call sys.exit, and Python answers an interrupt by a signal to itself.
+        atexit.register(self._after_threads, status)  # Python runs the latest handler first.
+
+    def _after_threads(self, status: int | None) -> None:
+        self._recorder.conclude()
+        torch_hooks.prepare_for_exit()
+        if self._is_warm:
+            has_plain_streams = sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__
+            is_certain = has_plain_streams and patching.is_on("teardown")  # A failed flush changes the status.
+            teardown.arrange(status if is_certain else None)
+
+    def _withdraw(self) -> None:
+        """Whatever we still held at Python's end would be finalized too late, when the modules are half gone."""
+        self._until_exit.close()
+        import_hooks.remove_all()
+        client.let_go()
+        torch_hooks.let_gloo_come_to_rest()
+
+    def _replace(self, owner: Any, name: str, value: Any) -> None:
+        self._until_exit.callback(patching.replace(owner, name, value))
+
+    def _set_up_process(self) -> None:
+        for stream in (sys.stdout, sys.stderr):  # A line is one write, so workers' lines cannot tear it.
+            stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+            if patching.is_on("output"):
+                self._replace(stream.buffer, "write", _checking(stream.buffer.write))
+        system.line_buffer_c_stdout()
+        tempfile.tempdir = None
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if patching.is_on("signals"):
+            self._until_exit.callback(signal_handlers.watch())
+        if patching.is_on("stacks"):
+            faulthandler.enable(self._assignment.dumps)
+            faulthandler.register(system.DUMP_STACK, self._assignment.dumps)
+            client.dump_stacks_to(self._assignment.dumps)
+        if "PYTHONBREAKPOINT" not in os.environ:
+            self._replace(sys, "breakpointhook", _no_breakpoint)
+        processes.unblock_signals()
+        if patching.is_on("probe"):
+            self._until_exit.enter_context(probe.running(self._assignment.probe))
+        else:
+            os.close(self._assignment.probe)
+
+    def _attach(self) -> None:
+        if self._has_warm_torch:
+            torch_hooks.refresh_after_fork()
+        clean.expect_threads()
+        import_hooks.after_import("torch", self._attach_to_torch)
+        import_hooks.after_import("submitit", submitit_hooks.install)
+        optional.integrations.attach(self._assignment.run, self._assignment.job, import_hooks.after_import)
+
+    def _attach_to_torch(self) -> None:
+        job = self._assignment.job
+
+        def context_for(loader: Any) -> Any:
+            from orchestrate.workers import context
+
+            return context.for_loader(loader, job.settings.start_method)
+
+        def joining() -> None:
+            with contextlib.suppress(OSError):
+                self._assignment.folder.of_rank(self._assignment.number, "joining").touch()
+
+        torch_hooks.install(context_for, joining)
+        has_own_gpus = job.settings.gpu_visibility == "own" and self._assignment.variables[environment.OWN_GPUS]
+        if has_own_gpus and job.size.tasks_per_node > 1:
+            hidden_gpus.install(job.size.gpus_per_node, import_hooks.after_import)
+
+    def _start_worker_server(self) -> None:
+        if self._assignment.job.settings.start_method == "forkserver" and patching.is_on("workers"):
+            client.start_if_clean()
+
+    def _warn_of_late_changes(self) -> None:
+        """Nothing can be done about these once the program is under way, but they must not pass in silence."""
+        for name, file in shadows.find(self._preloaded, sys.path).items():
+            caveats.add(
+                f"{name} was loaded before the program put {file} on its path, so `import {name}` did not give that "
+                "file. If it should, name the folder in PYTHONPATH"
+            )
+        if self._has_warm_torch:
+            for name, _ in environment.read_by_compiler(os.environ).items() - self._compiler_variables.items():
+                caveats.add(
+                    f"the program set {name} after the warm start had imported torch's compiler, which may not have "
+                    "read it. Set it in the shell, or set hydra.launcher.warm_start=false"
+                )
+
+
+def _checking(write: Callable[[bytes], int]) -> Callable[[bytes], int]:
+    """Count the main thread's output, and note a failed write: loggers swallow the error, and Python a short one."""
+
+    def checked(data: bytes) -> int:
+        advances.note()
+        try:
+            written = write(data)
+        except OSError:
+            caveats.add(hints.OUTPUT_GAP)
+            raise
+        if written < len(data):
+            caveats.add(hints.OUTPUT_GAP)
+        return written
+
+    return checked
+
+
+def _no_breakpoint(*_: object, **__: object) -> None:
+    raise RuntimeError("breakpoint() needs the terminal. Run the same command with --debug.")

@@ -1,0 +1,165 @@
+"""Runs in the supervisor: its links to the guards, and what each of them has said."""
+
+import contextlib
+import hmac
+import os
+import resource
+import selectors
+import socket
+import time
+from dataclasses import replace
+from typing import Any
+
+from orchestrate.job.guard.link import Link
+from orchestrate.runs import files
+from orchestrate.runs.records import (
+    Attempt,
+    Collective,
+    Exit,
+    Instruction,
+    Job,
+    Outcome,
+    Placement,
+    Profile,
+    Pulse,
+    Sample,
+    Stop,
+)
+from orchestrate.runs.verdicts import RankEnd
+from orchestrate.util import environment
+from orchestrate.util.clock import Clock
+
+_KEEP_ALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 15, socket.TCP_KEEPCNT: 18}  # That is five minutes.
+
+
+class Guards:
+    def __init__(self, job: Job, attempt: Attempt, clock: Clock) -> None:
+        self.ends = [RankEnd(rank) for rank in range(job.size.ranks)]
+        self.instruction = Instruction()
+        self.samples: dict[int, Sample] = {}
+        self.stop: Stop | None = None  # A guard was signalled for this reason.
+        self.profiles: dict[int, Profile] = {}
+        self.pulses: dict[int, Pulse] = {}  # This has each rank's latest.
+        self.advances = self.signs_of_work = 0
+        self.reacts_until = 0.0  # Some rank has a handler for the warning that it got.
+        self.grown: set[str] = set()
+        self.unready = set(range(job.size.ranks))  # These have yet to connect, or wait for the file system.
+        self._greeting = {"job": job, "attempt": attempt}
+        self._reaction_s, self._clock = job.settings.reaction_s, clock
+        self._ranks: dict[Link, int] = {}
+        self._token = os.urandom(16).hex()
+        self._listener = socket.create_server(("127.0.0.1" if job.size.nodes == 1 else "", 0), backlog=4096)
+        self._listener.setblocking(False)
+        self.variables = {environment.SUPERVISOR: f"{attempt.address} {self._listener.getsockname()[1]} {self._token}"}
+        self._selector = selectors.EpollSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+
+    def fileno(self) -> int:
+        """It can be read when `listen` has something to do."""
+        return self._selector.fileno()
+
+    def allow_many(self) -> None:
+        """Call this once the guards have started, so that they keep the user's own limit on open files."""
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if len(self.ends) > 256:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+    def close(self) -> None:
+        for key in list(self._selector.get_map().values()):
+            key.fileobj.close()  # type: ignore[union-attr]
+        self._selector.close()
+
+    def instruct(self, **changes: Any) -> None:
+        self.instruction = replace(self.instruction, **changes)
+        for link in self._ranks:
+            link.send(instruction=self.instruction)
+
+    def warn(self, signum: int) -> None:
+        for link in self._ranks:
+            link.send(warning=signum)
+
+    def last_wait(self, rank: int) -> Collective | None:
+        """Return where a rank stood at its last pulse. One that a timeout has killed can no longer say."""
+        return self.pulses[rank].collective if rank in self.pulses else None
+
+    def update(self, rank: int, **news: Any) -> None:
+        self.ends[rank] = replace(self.ends[rank], **news)
+
+    def listen(self) -> bool:
+        """Take in all that has arrived. Return whether any of it needs a decision at once."""
+        is_urgent = False
+        while ready := self._selector.select(0):
+            for key, _ in ready:
+                if key.data is None:
+                    self._accept()
+                    continue
+                for message in key.data.receive():
+                    self._note(key.data, message)
+                    is_urgent |= "stop" in message or "outcome" in message
+                if key.data.is_closed:
+                    self._drop(key.data)
+                    is_urgent = True
+        return is_urgent
+
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _KEEP_ALIVE.items():
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)
+        self._selector.register(connection, selectors.EVENT_READ, Link(connection))
+
+    def _note(self, link: Link, message: dict[str, Any]) -> None:
+        if link not in self._ranks:
+            self._greet(link, message)
+            return
+        rank = self._ranks[link]
+        for name, kind in (("placement", Placement), ("outcome", Outcome), ("exit", Exit)):
+            if message.get(name):
+                self.update(rank, **{name: files.decode(kind, message[name])})
+        if message.get("is_using_files"):
+            self.unready.add(rank)
+        else:
+            self.unready.discard(rank)
+        if "sample" in message:
+            self.samples[rank] = files.decode(Sample, message["sample"])
+        if "stop" in message:
+            self.stop = self.stop or Stop(message["stop"])
+        if "is_reacting" in message:
+            self.reacts_until = self._clock.now() + self._reaction_s
+        if "profile" in message:
+            self.profiles[rank] = files.decode(Profile, message["profile"])
+        if "pulse" in message and not self.ends[rank].failed:
+            pulse = self.pulses[rank] = files.decode(Pulse, message["pulse"])
+            self.advances += pulse.has_advanced
+            self.signs_of_work += pulse.has_worked
+        self.grown.update(message.get("grown", ()))
+        link.is_closed |= "exit" in message
+
+    def _greet(self, link: Link, message: dict[str, Any]) -> None:
+        """Anyone on the network can connect, but only our guards know the token."""
+        if link.is_closed or not hmac.compare_digest(ascii(message.get("token")), ascii(self._token)):
+            link.is_closed = True
+            return
+        self._ranks[link] = rank = message["rank"]
+        self.update(rank, placement=Placement(message["host"], [], 0))
+        link.send(**self._greeting, instruction=self.instruction)
+
+    def _drop(self, link: Link) -> None:
+        self._selector.unregister(link.socket)
+        with contextlib.suppress(OSError):
+            link.socket.shutdown(socket.SHUT_RDWR)  # The store may hold a copy of the descriptor.
+        link.socket.close()
+        rank = self._ranks.pop(link, None)
+        if rank is not None:
+            self.lose([rank])
+
+    def lose(self, ranks: list[int]) -> None:
+        """Note that these guards were found gone at one moment. Without an exit record, a rank was lost."""
+        now = time.time()
+        for rank in ranks:
+            self.unready.discard(rank)
+            if self.ends[rank].exit is None and not self.ends[rank].lost:
+                self.update(rank, lost=now)

@@ -1,0 +1,43 @@
+"""The store through which a job's ranks meet. It has its own process, so that any rank may finish first."""
+
+import os
+import signal
+import socket
+import sys
+
+from orchestrate.util import processes
+
+
+def reserve_port(nodes: int, ranks: int) -> socket.socket:
+    """The port stays bound from the moment it is chosen, so no other job can take it."""
+    listener = socket.socket()
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.bind(("127.0.0.1" if nodes == 1 else "", 0))
+    if ranks > 1:  # A lone task may start ranks of its own, which then listen on the port themselves.
+        listener.listen(4096)
+    return listener
+
+
+def start(listener: socket.socket) -> int:
+    listener.set_inheritable(True)
+    fd = listener.fileno()
+    return processes.fork(lambda: serve(fd) if "torch" in sys.modules else _exec(fd))
+
+
+def _exec(fd: int) -> None:
+    command = processes.engine_command("store", fd)
+    os.execv(command[0], command)  # Its signals stay blocked: the store must outlast a stop.
+
+
+def serve(fd: int) -> int:
+    from torch.distributed import TCPStore
+
+    with socket.fromfd(fd, socket.AF_INET, socket.SOCK_STREAM) as listener:
+        port = listener.getsockname()[1]
+    _store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=fd)
+    while True:
+        signal.pause()
+
+
+def main(listener: str) -> int:
+    return serve(int(listener))

@@ -1,0 +1,195 @@
+"""The launcher that Hydra's sweeper is given. It plans the sweep, or each batch of it, and has that carried out."""
+
+import contextlib
+import dataclasses
+import os
+import pickle
+from collections.abc import Mapping, Sequence
+
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.errors import CompactHydraException
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from orchestrate import optional
+from orchestrate.backends import control
+from orchestrate.backends.protocol import Backend
+from orchestrate.backends.submitit_job import QueuedJob
+from orchestrate.console import endings
+from orchestrate.job.rank import opening
+from orchestrate.launch import claim, drivers, own_copy, submit, sweep, sweep_callbacks
+from orchestrate.launch.compose import Planned, counting_from
+from orchestrate.launch.hydra import callbacks, hydra_hooks
+from orchestrate.launch.pipeline import FromHydra, Launch
+from orchestrate.launch.request import LaunchRequest
+from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.records import Program, State, Verdict
+from orchestrate.util.errors import Refused, exit_on_refusal
+
+
+class SweepLauncher:
+    """Serves one run. The sweeper calls `setup` once, and `launch` for each batch."""
+
+    def __init__(
+        self,
+        request: LaunchRequest,
+        backend: Backend,
+        known: Program | None = None,
+        origins: Mapping[str, str] | None = None,
+    ) -> None:
+        self.run: RunFolder | None = None
+        self.was_set_up = False
+        self._request = request
+        self._backend = backend
+        self._known = known
+        self._origins = origins or {}
+        self._planned: list[Planned] | None = None  # A basic sweep is planned whole, before the sweeper starts.
+        self._growth: optional.studies.Growth | None = None
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self.was_set_up = True
+        with exit_on_refusal():
+            hydra = FromHydra(hydra_context, task_function, config)
+            self._launch = launch = Launch(self._request, self._backend, self._known, self._origins, hydra)
+            points = self._points(config)
+            self._is_sweep = points is None or len(points) * launch.study.sweeps > 1 or bool(self._request.into)
+            if self._request.target.is_app and not self._is_sweep:
+                callbacks.mark_as_single_run(hydra_context)
+            self.run = launch.open(lambda: self._begin(points))
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        launch = self._launch
+        with exit_on_refusal():
+            if self._planned is None:
+                launch.take_lock()
+                planned = self._plan(job_overrides, initial_job_idx)
+            elif launch.is_main:
+                # `@hydra.main` discards the results, and the basic sweeper would stop at a batch with a failure.
+                whole, self._planned = self._planned, []
+                self._run_whole_sweep(whole)
+                return [JobReturn(overrides, status=JobStatus.COMPLETED) for overrides in job_overrides]
+            else:
+                planned = self._planned[initial_job_idx : initial_job_idx + len(job_overrides)]
+            return self._run_batch(planned)
+
+    def _points(self, config: DictConfig) -> list[list[str]] | None:
+        """Return the overrides of each job, or None where a sweeper will choose them as it goes."""
+        launch = self._launch
+        is_basic = hydra_hooks.is_basic_sweeper(config.hydra.sweeper._target_)
+        if launch.setting("detach") and not is_basic:
+            raise Refused("this sweeper needs each batch's results, so it cannot detach. Run it under nohup.")
+        if self._request.earlier_runs and not is_basic:
+            raise Refused("--into, --from, --after and --each need to know their jobs. Add hydra/sweeper=basic.")
+        if not (launch.setting("dry_run") or self._request.stage.awaited):
+            warm = OmegaConf.select(config, "hydra.launcher.warm_start", throw_on_resolution_failure=False)
+            self._backend.prepare(warm is not False and opening.gains_from_warm_torch(launch.source.program))
+        if not is_basic:
+            return None
+        return sweep.points(config, launch.source.loader, launch.setting("max_jobs"), launch.study.sweeps)
+
+    def _begin(self, points: list[list[str]] | None) -> None:
+        """Check all of a basic sweep before the sweeper writes in the folder."""
+        if points is None:
+            self._launch.lock_sweep()
+        else:
+            self._planned = self._plan_growth(points) if self._request.into else self._plan(points, 0)
+            hydra_hooks.skip_sweeper_check()
+
+    def _plan(self, points: Sequence[Sequence[str]], first_number: int) -> list[Planned]:
+        def review(planned: list[Planned]) -> list[Planned]:
+            claim.require_same_jobs(self._launch.run, planned)
+            return planned
+
+        return self._launch.plan(points, counting_from(first_number), self._is_sweep, review)
+
+    def _plan_growth(self, points: list[list[str]]) -> list[Planned]:
+        launch, run = self._launch, self._launch.run
+        statuses = control.reconcile(run) if launch.lock else control.survey(run)
+        self._growth = growth = optional.studies.Growth(run, statuses, self._backend.runs_on_this_machine)
+
+        def review(planned: list[Planned]) -> list[Planned]:
+            planned = growth.fitted(planned)
+            launch.say(growth.notes(planned))
+            return planned
+
+        return launch.plan(points, growth.number_for, self._is_sweep, review)
+
+    def _run_whole_sweep(self, planned: list[Planned]) -> None:
+        """Exit with 1 if a job does not complete. Otherwise Hydra fires `on_multirun_end` next, unless deferred."""
+        if planned and self._growth:
+            planned = self._growth.without_those_begun(planned)
+        if not planned:
+            self._launch.release_lock()
+            return
+        batch = self._batch(planned)
+        submission = self._launch.submit(batch, planned)
+        if self._launch.setting("detach"):
+            self._defer_sweep_end(batch)
+            submit.detach(batch, submission)
+            return
+        try:
+            if not submit.all_completed(submit.follow(batch, submission)):
+                raise SystemExit(1)
+        except SystemExit:  # The jobs may go on without us, or be resumed.
+            with contextlib.suppress(OSError, Refused):  # The run folder is gone.
+                self._defer_sweep_end(batch)
+            raise
+        self._load_callbacks(batch)
+
+    def _run_batch(self, planned: list[Planned]) -> list[JobReturn]:
+        if not planned:
+            self._launch.release_lock()
+            return []
+        batch = self._batch(planned)
+        submission = self._launch.submit(batch, planned)
+        verdicts = submit.follow(batch, submission)
+        self._load_callbacks(batch)
+        returns = []
+        for each in planned:
+            handle, verdict = submission.handles[each.job.number], verdicts[each.job.number]
+            returns.append(_job_return(batch.run, each, handle, verdict, own_exception=not self._launch.is_main))
+        return returns
+
+    def _batch(self, planned: list[Planned]) -> submit.Batch:
+        jobs = [each.job for each in planned]
+        return submit.Batch(self._launch.run, self._backend, jobs, self._is_sweep, is_whole=self._planned is not None)
+
+    def _load_callbacks(self, batch: submit.Batch) -> None:
+        callbacks.load_shared_state(self._launch.hydra.context, batch.run.launch(batch.jobs[0].launch))
+
+    def _defer_sweep_end(self, batch: submit.Batch) -> None:
+        hydra, run = self._launch.hydra, batch.run
+        if self._launch.source.program.kind == "script" or not callbacks.take_sweep_end(hydra.context):
+            return
+        sweep_callbacks.defer(run.launch(batch.jobs[0].launch), hydra.config, [job.number for job in batch.jobs])
+        drivers.start(run, own_copy.make(run)).wake()
+
+
+class JobFailed(CompactHydraException):
+    """A sweeper gets this for a job that did not complete. Hydra prints it without a traceback."""
+
+
+def _job_return(
+    run: RunFolder, planned: Planned, handle: QueuedJob, verdict: Verdict, own_exception: bool
+) -> JobReturn:
+    """With `own_exception`, a failure of rank 0 holds what it raised, for a caller that will catch it."""
+    job = planned.job
+    folder = run.attempts_of(job)[-1]
+    attempt, config = folder.read(), pickle.loads(planned.config)[0]
+    dir = os.path.normpath(run.path / (attempt.dir if attempt else job.dir))
+    with open_dict(config):
+        config.hydra.job.id, config.hydra.runtime.output_dir = attempt.id if attempt else None, dir
+        hydra_cfg = hydra_hooks.split_off_hydra(config)
+    returned = JobReturn(working_dir=dir, task_name=hydra_cfg.hydra.job.name, status=JobStatus.COMPLETED)
+    returned.return_value = verdict.result
+    try:
+        returned = handle.returned() or returned
+    except Exception as error:  # A class cannot be rebuilt here.
+        if verdict.state is State.COMPLETED:
+            returned.status = JobStatus.FAILED
+            returned.return_value = JobFailed(f"the result of job {job.number} cannot be had: {error}")
+    own_error = returned.status is JobStatus.FAILED and verdict.failure and verdict.failure.rank == 0
+    if verdict.state is not State.COMPLETED and not (own_exception and own_error):
+        returned = JobReturn(None, None, None, returned.working_dir, returned.task_name, JobStatus.FAILED)
+        returned.return_value = JobFailed(endings.headline(job, verdict))
+    return dataclasses.replace(returned, overrides=job.overrides, cfg=config, hydra_cfg=hydra_cfg)

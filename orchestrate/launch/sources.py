@@ -1,0 +1,134 @@
+"""Finds a project's code and configs among its data, outputs and environments, and tells which are private."""
+
+import itertools
+import os
+import stat
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from orchestrate.job.view.snapshot import CODE
+from orchestrate.runs import files, find
+from orchestrate.runs.folder import MARKER, real
+from orchestrate.runs.provenance import MAY_BE_DATA
+
+_SCRIPTS = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".mk", "Makefile", ".pl", ".lua", ".R", ".jl")
+_CONFIGS = (".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet", ".libsonnet", ".json5", ".j2", ".jinja", ".jinja2")
+_COMPILED_AT_RUN_TIME = (".pyx", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".cuh")
+_MARK_A_FOLDER = (*CODE, *_SCRIPTS, *_CONFIGS, *_COMPILED_AT_RUN_TIME)
+_SMALL = 256 * 1024  # A larger file is data, unless it is Python or YAML.
+_NEVER = {"__pycache__", "node_modules", "site-packages"}
+_OUTPUTS = {"outputs", "multirun", "wandb", "lightning_logs", "mlruns"}
+_CONFIG_FOLDERS = {"conf", "confs", "config", "configs", "cfg", "cfgs", "params", "hparams", "settings", "bin"}
+_SIGNS_OF_OTHER_THINGS = {"pyvenv.cfg", "conda-meta", MARKER, ".hydra", "multirun.yaml"}
+_LOOK_AT_MOST = 2000  # A folder with no source among this many entries counts as data.
+
+
+def project_of(folder: Path) -> Path:
+    above = itertools.takewhile(lambda path: path != Path.home(), [folder, *folder.parents])
+    return next(filter(find.is_project, above), folder)
+
+
+def is_installed(folder: Path) -> bool:
+    """Return whether the folder holds installed packages, or Python's own library."""
+    return bool(_NEVER.intersection(folder.parts)) or (folder / "os.py").exists()
+
+
+def under(root: Path, also: Collection[Path] = ()) -> Iterator[Path]:
+    """Yield the sources, the files in `also` whatever they are, and each link to a folder of code."""
+    return _walk(root, {each for file in also for each in (file, *file.parents)})
+
+
+def is_compiled(path: Path) -> bool:
+    """Such a file is code, but is too large to copy, and is of no use on another machine."""
+    return path.suffix == ".so" or (not path.suffix and _head(path) == b"\x7fELF")
+
+
+def _walk(folder: Path, wanted: set[Path]) -> Iterator[Path]:
+    with os.scandir(folder) as listing:
+        entries = list(listing)
+    for entry in entries:
+        path = Path(entry.path)
+        if entry.is_dir(follow_symlinks=False):
+            if path in wanted or (_may_hold_code(path) and _has_source(path)):
+                yield from _walk(path, wanted)
+        elif entry.is_symlink() and os.path.isdir(path):
+            if _may_hold_code(path) and (path.name in _CONFIG_FOLDERS or _has_python(path)):
+                yield path
+        elif (path in wanted or _is_source(entry)) and os.path.isfile(path) and os.access(path, os.R_OK):
+            yield path
+
+
+def _is_source(entry: os.DirEntry[str]) -> bool:
+    name, path = entry.name, Path(entry.path)
+    if name.endswith((*CODE, ".so", ".env")):
+        return True
+    if not (name.endswith(_MARK_A_FOLDER + MAY_BE_DATA) or "." not in name) or not os.path.isfile(path):
+        return False
+    if "." in name or name == "Makefile":
+        return entry.stat().st_size <= _SMALL
+    is_script = entry.stat().st_size <= _SMALL and _head(path).startswith(b"#!")
+    return is_script or (os.access(path, os.X_OK) and is_compiled(path))
+
+
+def _head(path: Path) -> bytes:
+    """Return the first bytes of an executable file."""
+    return files.read_unnoticed(path, most=4) if os.access(path, os.X_OK | os.R_OK) else b""
+
+
+def _may_hold_code(folder: Path) -> bool:
+    if folder.name.startswith(".") or folder.name in _NEVER or not os.access(folder, os.R_OK | os.X_OK):
+        return False
+    if folder.name in _OUTPUTS and not (folder / "__init__.py").exists():
+        return False
+    return not any((folder / sign).exists() for sign in _SIGNS_OF_OTHER_THINGS)
+
+
+def _has_python(folder: Path) -> bool:
+    """A link mostly leads to data, which may come with a script or a YAML file. So this asks for more."""
+    with os.scandir(folder) as entries:
+        names = [entry.name for entry in itertools.islice(entries, _LOOK_AT_MOST)]
+    return "__init__.py" in names or 2 * sum(name.endswith(".py") for name in names) > len(names)
+
+
+def _has_source(folder: Path) -> bool:
+    """Breadth first, and only so far: a data set may have millions of files."""
+    if (folder / "__init__.py").exists() or _CONFIG_FOLDERS & {folder.name, folder.parent.name}:
+        return True
+    folders, left = [folder], _LOOK_AT_MOST
+    for each in folders:
+        with os.scandir(each) as entries:
+            for entry in entries:
+                if entry.name.endswith(_MARK_A_FOLDER):
+                    return True
+                left -= 1
+                if left == 0:
+                    return False
+                if entry.is_dir(follow_symlinks=False) and _may_hold_code(Path(entry.path)):
+                    folders.append(Path(entry.path))
+    return False
+
+
+def mode_of(path: Path, above: Collection[Path]) -> int:
+    """Return a file's permissions, less those that its folders take away. The folders `above` do not count."""
+    mode = stat.S_IMODE(path.stat().st_mode) & 0o777
+    for folder in {*path.parents, *(real(path).parents if path.is_symlink() else ())}.difference(above):
+        entered_by = folder.stat().st_mode
+        if not entered_by & stat.S_IXGRP:
+            mode &= ~stat.S_IRWXG
+        if not entered_by & stat.S_IXOTH:
+            mode &= ~stat.S_IRWXO
+    return mode
+
+
+def modes(root: Path, paths: Collection[Path]) -> dict[Path, int]:
+    above = {root, *root.parents, *real(root / "any").parents}
+    return {path: mode_of(path, above) for path in paths}
+
+
+def private(modes: dict[Path, int]) -> set[Path]:
+    """Where most of the code is its owner's alone, as under `umask 077`, that says nothing about a file."""
+    closed = {path for path, mode in modes.items() if files.is_owners_alone(mode)}
+    code = [path for path in modes if path.suffix in (".py", ".sh")] or list(modes)
+    if 2 * len(closed.intersection(code)) > len(code):
+        return set()
+    return closed

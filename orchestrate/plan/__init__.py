@@ -1,1 +1,0 @@
-"""Before anything starts: compose and check every job, settle its resources, snapshot the code."""

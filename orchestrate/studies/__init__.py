@@ -1,0 +1,1 @@
+"""Launches that build on earlier runs (`--into`, `--from`, `--each`), and `--search`."""
