@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from orchestrate.training.stopping import should_stop
     from orchestrate.util.errors import Refused
 
+__version__ = "0.2.0"
 __all__ = ["Checkpoints", "Job", "Refused", "Run", "init", "launch", "loader", "log", "rank_zero_first", "should_stop"]
 
 _HOMES = {

@@ -2,7 +2,7 @@
 
 import argparse
 
-from orchestrate import backends
+from orchestrate import __version__, backends
 from orchestrate.cli.options import Parser, Verb, launcher_overrides, where
 from orchestrate.launch.request import (
     APP,
@@ -46,9 +46,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         hint = " A program's own arguments follow --." if has_own_program else ""
         parser.error(f"there is no option {unknown[0]}.{hint}")
     if options.version:
-        from importlib.metadata import version
-
-        print(version("hydra-orchestrate"))
+        print(__version__)
         parser.exit()
     options.script_args, options.command = argv[split + 1 :], argv
     if options.help and not options.app:

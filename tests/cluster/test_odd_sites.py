@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+import sys
 
 import pytest
 from harness import lab, slurm
@@ -58,7 +59,8 @@ def test_the_address_of_the_first_node_can_be_chosen_and_a_useless_one_is_replac
 def test_a_task_has_no_more_threads_than_cores_and_keeps_tritons_cache_on_its_node(project):
     script = printing(project, "OMP_NUM_THREADS", "TRITON_CACHE_DIR")
     bound = f"hydra.launcher.wrapper='taskset -c {min(os.sched_getaffinity(0))}'"
-    done = project.run("-g", "--script", script, f"{EXTRA}.exclusive=true", bound)
+    python = f"hydra.launcher.python={sys.executable}"
+    done = project.run("-g", "--script", script, f"{EXTRA}.exclusive=true", bound, python)
     threads, cache = done.out.split()[2:]
     assert threads == "1"
     assert cache == f"/var/tmp/orchestrate-triton-{os.getuid()}"
