@@ -203,7 +203,7 @@ class Run:
         while True:
             may_grow = control.may_grow(self._folder)  # This comes first, or the last jobs could be added unseen.
             live = [each.job for each in control.survey(self._folder, numbers) if each.state.live]
-            if not (live or may_grow):
+            if not (live or may_grow or control.is_ending_a_sweep(self._folder)):
                 return
             left_s = math.inf if timeout is None else timeout - backoff.waited_s()
             if left_s <= 0:

@@ -226,3 +226,20 @@ def lab(action, host):
 def steps_of(done, job):
     """The steps that each rank of a job of programs/stacks.py has taken, over all its attempts."""
     return [[int(n) for n in re.findall(rf"\[job {job} rank {rank}\] step (\d+)", done.out)] for rank in range(2)]
+
+
+def on_another_host(project, *args):
+    """A namespace of its own hides our processes from it, just as on another host."""
+    if shutil.which("unshare") is None or project.spawn("unshare", "--pid", "--fork", "true").ends(None).returncode:
+        pytest.skip("needs the right to make namespaces")
+    return project.spawn("unshare", "--pid", "--fork", "--mount-proc", sys.executable, ROOT / "launch.py", *args)
+
+
+def checkout(commit, folder):
+    """Unpack a release. CI has the history, and must not skip what needs it."""
+    archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
+    if archive.returncode:
+        reason = f"needs commit {commit} from the repository's history: git fetch --unshallow"
+        (pytest.fail if os.environ.get("REQUIRE_HISTORY") else pytest.skip)(reason)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder

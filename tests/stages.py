@@ -78,17 +78,19 @@ def note(project, run):
     return (project.status(run)["stage"] or {"note": ""})["note"]
 
 
-def helpers(project, role, folder):
-    """The helper processes in that role for that run. Other processes may end while we look."""
+def drivers(project, folder=None):
+    """The drivers, or those of that run. Other processes may end while we look."""
     found = []
     for process in project.processes():
         with contextlib.suppress(psutil.NoSuchProcess):
-            found += [process] if process.cmdline()[3:5] == [role, folder] else []
+            words = process.cmdline()
+            if words[3:4] == ["driver"] and (folder is None or folder in words):
+                found.append(process)
     return found
 
 
 def waiter(project, run):
-    (found,) = helpers(project, "stage", project.status(run)["dir"])
+    (found,) = drivers(project, project.status(run)["dir"])
     return found
 
 

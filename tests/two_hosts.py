@@ -36,6 +36,7 @@ from orchestrate.util.system import ProcessId
 HOSTS, SIZE, POINTS, TRIALS = ("a", "b"), Size(1, 1, 0), 4, 3
 BACKENDS = {"local": LocalBackend, "slurm": slurm.SlurmBackend}
 READS, WRITES = ("listing", "read_bytes"), ("write_bytes", "create", "create_folder")
+MOST_ACCESSES = 500_000
 world = None
 
 
@@ -98,6 +99,7 @@ class World:
         self.processes, self.dead, self.acting = [], set(), []
         self.tasks = {}  # Each process that lives on has a function for its next step.
         self.slurm, self.allocations = {}, {}
+        self.accesses = 0
         self.drivers = {}  # Each command's driver.
         self.running = {}  # Each process that runs a job has its attempt's folder.
         self.stands_for = {}  # An owner that is acting has its job, and a command its lock.
@@ -130,6 +132,8 @@ class World:
                 self.slurm[id] = "FAILED"
 
     def before_file_access(self):
+        self.accesses += 1
+        assert self.accesses < MOST_ACCESSES, "a process never stops polling"
         if self.is_checking:
             return
         if not self.is_calm and self.rng.random() < 0.003:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from orchestrate import backends, optional
-from orchestrate.runs import ledger, locks, status, upgrade
+from orchestrate.runs import heartbeats, ledger, locks, status, upgrade
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import State
 from orchestrate.runs.status import JobStatus
@@ -54,6 +54,14 @@ def longest_pause_s(backend_names: Iterable[str]) -> float:
 def may_grow(run: RunFolder) -> bool:
     """Return whether another command is choosing jobs for the run, or may choose more."""
     return any(locks.holder(run, role) for role in (locks.Role.SUBMIT, locks.Role.SWEEP))
+
+
+def is_ending_a_sweep(run: RunFolder) -> bool:
+    """Return whether a driver is about to fire Hydra's `on_multirun_end`, or is at it."""
+    for numbers in run.due_sweep_ends().values():
+        if all(each.state is State.COMPLETED for each in status.read_all(run, numbers).values()):
+            return heartbeats.has_live_driver(run)
+    return False
 
 
 def cancel_stage(run: RunFolder, numbers: Iterable[int] | None = None) -> bool:

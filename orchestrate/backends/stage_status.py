@@ -81,7 +81,7 @@ def _why_incomplete(run: RunFolder) -> str | None:
     if troubled:
         states = ", ".join(f"{numbered('job', numbers)} {state}" for state, numbers in troubled.items())
         return f"which has not completed ({states}). `resume` that run"
-    if may_grow or any(each.state.live for each in statuses):
+    if may_grow or any(each.state.live for each in statuses) or control.is_ending_a_sweep(run):
         return "which is still going"
     if not statuses:
         return "which has no jobs"

@@ -13,7 +13,7 @@ from orchestrate.job.rank import hydra_job
 from orchestrate.job.rank import program as rank_program
 from orchestrate.launch import program
 from orchestrate.launch.hydra import callbacks, config_classes, hydra_hooks
-from orchestrate.runs import files
+from orchestrate.runs import files, ledger
 from orchestrate.runs.folder import LaunchFolder
 
 
@@ -25,15 +25,16 @@ def defer(launch: LaunchFolder, config: DictConfig, numbers: Sequence[int]) -> N
 
 def fire(launch: LaunchFolder) -> None:
     """Run the program from its snapshot up to its `@hydra.main` function, as a rank does, and fire the event there."""
-    try:
-        launch.sweep_end.unlink()
-    except FileNotFoundError:  # Another driver was first.
-        return
-    try:
-        _run_program(launch)
-    except Exception as error:
-        traceback.print_exc()
-        files.append(launch.run.driver_log, f"warning: Hydra's on_multirun_end has not run through: {error!r}")
+    with ledger.lock_run(launch.run):  # No other driver fires the event meanwhile.
+        if not files.is_listed(launch.sweep_end):
+            return
+        try:
+            _run_program(launch)
+        except Exception as error:
+            traceback.print_exc()
+            files.append(launch.run.driver_log, f"warning: Hydra's on_multirun_end has not run through: {error}")
+        finally:
+            launch.sweep_end.unlink(missing_ok=True)
 
 
 def _run_program(launch: LaunchFolder) -> None:

@@ -80,17 +80,21 @@ def while_submitting(run: RunFolder) -> Iterator[None]:
         remove(run, me)
 
 
+def has_live_driver(run: RunFolder) -> bool:
+    return any(is_alive(run, driver) for driver in _drivers(run))
+
+
 def dead_drivers(run: RunFolder) -> list[ProcessId]:
     """Return the drivers that have died before their work was done."""
-    if not files.is_listed(run.heartbeats):
-        return []
-    dead = []
-    for name in files.listing(run.heartbeats):
-        heartbeat = files.read_if_whole(Heartbeat, run.heartbeats / name)
-        if heartbeat and heartbeat.is_driver and not is_alive(run, heartbeat.process):
-            dead.append(heartbeat.process)
+    dead = [driver for driver in _drivers(run) if not is_alive(run, driver)]
     # A driver that has finished since the listing has removed its file first.
     return [process for process in dead if files.is_listed(_file_of(run, process))]
+
+
+def _drivers(run: RunFolder) -> list[ProcessId]:
+    names = files.listing(run.heartbeats) if files.is_listed(run.heartbeats) else []
+    found = [files.read_if_whole(Heartbeat, run.heartbeats / name) for name in names]
+    return [each.process for each in found if each and each.is_driver]
 
 
 def _file_of(run: RunFolder, process: ProcessId) -> Path:

@@ -77,10 +77,10 @@ def test_resume_reruns_only_what_did_not_complete(project, flags, version):
 
 def test_a_sweep_that_was_recorded_only_in_part_has_no_jobs(project):
     launch = ["-l", "--app", project.app("pass"), "+n=0,1,2", "hydra.sweep.dir=run"]
-    (in_the_way := project.path / "run/.orchestrate/jobs/2.json").mkdir(parents=True)
+    (in_the_way := project.path / "run/.orchestrate/submissions/2.0.json").mkdir(parents=True)
     project.refused(*launch)
     in_the_way.rmdir()
-    assert (in_the_way.parent / "1.json").exists() and project.jobs("run") == []
+    assert (in_the_way.parent / "1.0.json").exists() and project.jobs("run") == []
     assert "launch again" in project.refused("resume", "run") and "launch again" in project.refused("logs", "run")
     project.run(*launch)
     assert [job["state"] for job in project.jobs("run")] == ["completed"] * 3

@@ -250,3 +250,20 @@ def test_the_api_a_wrapper_a_profile_and_a_later_stage_work_on_packed_jobs(proje
     project.write("go", "")
     follower.ends(), second.ends()
     assert [job["result"] for job in project.jobs("second")] == [0, 1, 2]
+
+
+def test_a_killed_allocation_fails_only_the_jobs_that_it_ran_and_says_why(project):
+    script = project.write("s.py", "import os, time\nprint('up')\nwhile not os.path.exists('go'): time.sleep(0.1)")
+    keys = ["hydra.launcher.pack=2", "hydra.launcher.array_parallelism=2", "+n=range(4)"]
+    launch = project.start("-g", "--script", script, *keys, "--", "${n}", "${job_dir}")
+    launch.shows("up", 2)
+    in_pool = [process for process in project.processes() if process.cmdline()[3:4] == ["pool"]]
+    min(in_pool, key=lambda process: process.create_time()).kill()
+    launch.ends(1)
+    jobs = project.jobs()
+    assert [job["state"] for job in jobs[2:]] == ["cancelled"] * 2
+    for job in jobs[2:]:
+        assert "was waiting for a slot when the process that ran the jobs of Slurm job" in job["note"]
+    assert "completed" not in [job["state"] for job in jobs]
+    project.write("go", "")
+    project.run("resume")

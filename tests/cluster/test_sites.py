@@ -1,5 +1,6 @@
 """Slurm and its file system as sites set them up."""
 
+import json
 import os
 import signal
 import subprocess
@@ -8,7 +9,8 @@ import sysconfig
 import time
 
 import pytest
-from harness import slurm, wait_for
+from harness import on_another_host, slurm, wait_for
+from stages import drivers
 
 pytestmark = pytest.mark.cluster
 WAITS = "print('up', os.getppid())\nwhile 'go' not in os.listdir():\n    time.sleep(0.1)"
@@ -60,9 +62,9 @@ def test_a_sweep_over_the_limit_on_submitted_jobs_is_fed_in_also_when_detached(p
     assert [job["attempts"] for job in project.jobs() if job["state"] == "completed"] == [1] * 5
 
 
-def test_a_feeder_leaves_jobs_alone_that_were_cancelled_and_resumed_while_it_slept(project):
+def test_a_driver_leaves_jobs_alone_that_were_cancelled_and_resumed_while_it_slept(project):
     project.run("-g", "--app", project.app(WAITS), "hydra.launcher.qos=small", "+n=range(4)", "--detach")
-    (feeder,) = [process for process in project.processes() if "feed" in process.cmdline()]
+    (feeder,) = drivers(project)
     wait_for(lambda: list(project.path.glob("outputs/*/*/.orchestrate/waiting.txt")))
     feeder.suspend()
     project.run("cancel"), project.run("wait", code=1)
@@ -72,6 +74,29 @@ def test_a_feeder_leaves_jobs_alone_that_were_cancelled_and_resumed_while_it_sle
     wait_for(lambda: feeder not in project.processes(), "the feeder to end")
     project.write("go", ""), project.run("wait")
     assert all(ids) and [job["slurm_id"] for job in project.jobs()] == ids
+
+
+def test_a_dead_driver_is_missed_from_another_host_and_resume_submits_its_jobs(project):
+    project.run("-g", "--app", project.app(WAITS), "hydra.launcher.qos=small", "+n=range(4)", "--detach")
+    (driver,) = drivers(project)
+    wait_for(lambda: list(project.path.glob("outputs/*/*/.orchestrate/waiting.txt")))
+    driver.kill()
+    submitted = sum(bool(job["slurm_id"]) for job in project.jobs())
+
+    def states_from_afar():
+        said = on_another_host(project, "status", "--json").ends().out
+        return [job["state"] for job in json.loads(said)["jobs"][submitted:]]
+
+    assert set(states_from_afar()) == {"pending"}
+    (heartbeat,) = project.path.glob("outputs/*/*/.orchestrate/heartbeats/*")
+    os.utime(heartbeat, (time.time() - 61,) * 2)
+    assert set(states_from_afar()) == {"cancelled"}
+    resumed = on_another_host(project, "resume", "hydra.launcher.qos=normal")
+    resumed.shows("submitted as Slurm job")
+    project.write("go", "")
+    resumed.ends()
+    project.run("wait")
+    assert [job["attempts"] for job in project.jobs()] == [1] * 4
 
 
 @pytest.mark.long

@@ -10,6 +10,9 @@ FILES = {
     "package/inner.py": "def train(cfg): ...",
     "starred.py": "from plain import *",
     "bare/inner.py": "def train(cfg): ...",
+    "renamed.py": "# This was fit, before.\ndef train(cfg): return 'fit'",
+    "lazy.py": "def __getattr__(name): ...",
+    "broken.py": "def train(cfg:",
 }
 
 
@@ -26,6 +29,9 @@ FILES = {
         ("package.inner.fit", "inner.py has no 'fit'"),
         ("bare.other.train", "no such module"),
         ("plain", "no such module"),
+        ("renamed.fit", "renamed.py has no 'fit'"),
+        ("lazy.anything", None),
+        ("broken.other", None),
     ],
 )
 def test_a_target_is_judged_without_importing_it(tmp_path, monkeypatch, target, words):

@@ -33,9 +33,11 @@ def states(project):
 
 @pytest.mark.parametrize("damage", [cut, os.unlink])
 def test_a_job_without_its_record_stays_in_sight_and_blocks_no_other(project, meta, damage):
-    damage(meta / "jobs/1.json")
-    assert states(project) == ["completed", "failed", "failed"] and "jobs/1.json is" in project.run("status").out
-    assert "jobs/1.json is" in project.run("logs").err
+    damage(meta / "submissions/1.0.json")
+    assert (
+        states(project) == ["completed", "failed", "failed"] and "submissions/1.0.json is" in project.run("status").out
+    )
+    assert "submissions/1.0.json is" in project.run("logs").err
     assert "job 1 cannot be resumed" in project.run("resume", code=1).err
     assert states(project) == ["completed", "failed", "completed"]
     project.run("resume", code=1)

@@ -1,6 +1,5 @@
 """Each submission has one owner, and an owner that has been superseded changes nothing."""
 
-import shutil
 import signal
 import sys
 import tempfile
@@ -9,7 +8,7 @@ from pathlib import Path
 import packed_hosts
 import pytest
 import two_hosts
-from harness import ROOT, wait_for
+from harness import ROOT, on_another_host, wait_for
 
 WAITS = "print('up', cfg.n)\nwhile not os.path.exists(f'go-{cfg.n}'):\n    time.sleep(0.05)"
 ONE_AT_A_TIME = "hydra.launcher.array_parallelism=1"
@@ -51,13 +50,6 @@ def test_an_old_queue_leaves_a_job_alone_that_was_cancelled_and_added_again(proj
     wait_for(lambda: not set(old) & set(project.processes()), "the old queue to end")
     assert states(project) == ["completed", "running"]
     project.write("go-1", ""), again.ends()
-
-
-def on_another_host(project, *args):
-    """A namespace of its own hides our processes from it, just as on another host."""
-    if shutil.which("unshare") is None or project.spawn("unshare", "--pid", "--fork", "true").ends(None).returncode:
-        pytest.skip("needs the right to make namespaces")
-    return project.spawn("unshare", "--pid", "--fork", "--mount-proc", sys.executable, ROOT / "launch.py", *args)
 
 
 @pytest.mark.slow

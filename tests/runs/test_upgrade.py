@@ -1,4 +1,4 @@
-"""Names that users' programs, or the run folders of released versions, refer to. All must stay importable."""
+"""Run folders that the releases have really written open, resume and grow. The names in them stay importable."""
 
 import pkgutil
 import shutil
@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import COLD, RANDOM_EVERYTHING, ROOT, same_bits
+from harness import COLD, RANDOM_EVERYTHING, ROOT, checkout, same_bits
 
 import orchestrate
 
@@ -17,9 +17,10 @@ IN_PICKLES = [
     "orchestrate.settings:SlurmSettings",
     "orchestrate.hydra_hooks:_LazyNode",
     "orchestrate.cli.apps:run_task",
-    # `resume` sends these to the copy of the package in a run's snapshot, which may be older.
-    "orchestrate.backends.local.site:LocalRun",
-    "orchestrate.backends.slurm.batch:BatchRun",
+    "orchestrate.hydra.schema:LocalSettings",
+    "orchestrate.hydra.hydra_hooks:_LazyNode",
+    "orchestrate.study.apps:run_task",
+    "orchestrate.launch.hydra.config_classes:own_class",
 ]
 IN_CONFIGS = [
     "hydra_plugins.orchestrate_launcher:LocalLauncher",
@@ -35,18 +36,21 @@ def test_it_is_where_it_was(name):
     assert callable(pkgutil.resolve_name(name))
 
 
+def test_launch_is_the_function_also_once_the_package_of_that_name_is_in_use():
+    code = "import orchestrate.launch.request, orchestrate; from orchestrate import launch; assert callable(launch)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_the_public_names_are_these():
     training = {"Checkpoints", "init", "loader", "log", "rank_zero_first", "should_stop"}
     assert set(orchestrate.__all__) == training | {"Job", "Refused", "Run", "launch"}
     assert all(callable(getattr(orchestrate, name)) for name in orchestrate.__all__)
 
 
-def checkout(commit, folder):
-    archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the repository's history")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder
+def upgrade_in_place(project):
+    for name in ("orchestrate", "hydra_plugins"):
+        shutil.rmtree(project.path / name)
+        shutil.copytree(ROOT / name, project.path / name)
 
 
 @pytest.fixture(scope="module")
@@ -73,17 +77,15 @@ def test_a_run_that_the_first_release_stopped_halfway_resumes_exactly(project, r
 
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["-l", pytest.param("-g", marks=pytest.mark.cluster)])
-def test_after_an_upgrade_in_place_a_run_resumes_with_the_package_in_its_snapshot(project, release, where):
+def test_after_an_upgrade_in_place_a_run_resumes_with_todays_package(project, release, where):
     shutil.copytree(release, project.path, dirs_exist_ok=True)
     app = project.app("assert os.path.exists('fixed')\nreturn 'orchestrate.task.rank' in sys.modules")
     project.python("launch.py", where, "--app", app, "+n=0,1", COLD, code=1)
-    for name in ("orchestrate", "hydra_plugins"):
-        shutil.rmtree(project.path / name)
-        shutil.copytree(ROOT / name, project.path / name)
+    upgrade_in_place(project)
     project.write("fixed", "")
     project.python("launch.py", "resume", "--job=0")
     project.python("launch.py", "resume", "--job=1", "--current-code")
-    assert [job["result"] for job in project.jobs()] == [True, False]
+    assert [job["result"] for job in project.jobs()] == [False, False]
 
 
 @pytest.mark.slow
@@ -101,7 +103,7 @@ def test_a_run_of_the_first_release_is_grown_branched_compared_and_read(project,
 
 
 @pytest.mark.slow
-def test_a_search_of_the_second_release_is_joined_resumed_grown_and_cleaned_after_an_upgrade(project):
+def test_a_search_of_the_second_release_is_resumed_grown_and_cleaned_after_an_upgrade(project):
     checkout("cef3a73", project.path)
     body = """
         import torch, orchestrate
@@ -117,11 +119,9 @@ def test_a_search_of_the_second_release_is_joined_resumed_grown_and_cleaned_afte
     search.append("hydra.launcher.array_parallelism=1")  # That release can miss a stop while it starts a trial.
     old = project.spawn(sys.executable, "launch.py", "-l", "--app", project.app(body), *search)
     old.shows("saved")
-    assert "now has 2 trials" in project.run("-l", "--into", "old", "--search=1").err
+    assert "now has 2 trials" in project.python("launch.py", "-l", "--into", "old", "--search=1").err
     old.terminate(), old.ends(130)
-    for name in ("orchestrate", "hydra_plugins"):
-        shutil.rmtree(project.path / name)
-        shutil.copytree(ROOT / name, project.path / name)
+    upgrade_in_place(project)
     project.write("go", "")
     project.python("launch.py", "resume", "old")
     jobs = project.jobs("old")
@@ -133,7 +133,7 @@ def test_a_search_of_the_second_release_is_joined_resumed_grown_and_cleaned_afte
 
 @pytest.mark.slow
 def test_a_run_that_stored_a_path_in_its_snapshot_resumes_with_its_data_and_its_code(project, tmp_path_factory):
-    """That release gave a job a `__file__` in the snapshot. It is not installed here, so today's helpers resume."""
+    """That release gave a job a `__file__` in the snapshot."""
     old = checkout("6a3dd21", tmp_path_factory.mktemp("release"))
     project.write("data/x.bin", "data")
     text = """
@@ -148,3 +148,27 @@ def test_a_run_that_stored_a_path_in_its_snapshot_resumes_with_its_data_and_its_
     project.write("train.py", "print('NEW')")
     assert project.run("resume").out == "[rank 0] old data data\n"
     assert not [path for path in (project.path / "outputs").rglob("*") if path.is_symlink()]
+
+
+@pytest.mark.slow
+def test_the_stages_of_the_third_release_are_read_resumed_and_grown_after_an_upgrade(project):
+    checkout("6a3dd21", project.path)
+    project.write("train.py", "import os, sys\nprint('old', *sys.argv[1:2])\nassert os.path.exists('fixed')")
+    first = ["-l", "--script", "train.py", "+x=1,2", "--name=first", "hydra.launcher.notify=no-such-mailer", COLD]
+    project.python("launch.py", *first, "--", "${x}", "${job_dir}", code=1)
+    second = ["-l", "--script", "train.py", "--each=first", "--name=second", "--detach", COLD]
+    project.python("launch.py", *second, "--", "${parent:x}", "${job_dir}")
+    project.python("launch.py", "cancel", "second")
+    project.is_left_clean()
+    upgrade_in_place(project)
+    project.write("train.py", "import sys\nprint('new', *sys.argv[1:2])")
+
+    assert "notify exited with 127" in project.python("launch.py", "status", "first").err
+    assert project.python("launch.py", "logs", "first").out.count("old") == 2
+    assert project.status("second")["stage"]["state"] == "cancelled"
+    project.write("fixed", "")
+    project.python("launch.py", "resume", "first")
+    resumed = project.python("launch.py", "resume", "second")
+    assert sorted(resumed.out.splitlines()) == ["[job 0 rank 0] old 1", "[job 1 rank 0] old 2"]
+    grown = project.python("launch.py", "-l", "--into", "first", "+x=2,3")
+    assert grown.out == "[job 2 rank 0] new 3\n"

@@ -9,7 +9,7 @@ import signal
 import psutil
 import pytest
 from harness import wait_for
-from stages import helpers
+from stages import drivers
 
 SCRIPT = """
     import os, sys, time
@@ -40,7 +40,7 @@ def test_each_failure_stall_and_end_is_told_once(project):
     ) and "$(touch pwned)" in failed["text"]
     assert (stalled["event"], stalled["job"]["number"]) == ("stalled", 2) and "s.py" in stalled["text"]
 
-    others = set(project.processes()) - set(helpers(project, "notify", failed["dir"]))
+    others = set(project.processes()) - set(drivers(project))
     for signum in (signal.SIGSTOP, signal.SIGKILL):  # No one is left to record the last job's end.
         for process in others:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -61,6 +61,57 @@ def test_each_failure_stall_and_end_is_told_once(project):
 def test_a_command_that_fails_is_reported_and_changes_nothing(project):
     done = project.run("-l", "--script", project.write("s.py", "pass"), "hydra.launcher.notify=no-such-mailer")
     assert re.search("notify exited with 127.*no-such-mailer", done.err)
+
+
+FAILS_LATER = """
+    import os, sys, time
+    print("up")
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+    sys.exit(not os.path.exists("mended"))
+"""
+NOTIFY = "hydra.launcher.notify='cat >> told'"
+
+
+def kill_driver(project):
+    (driver,) = wait_for(lambda: drivers(project))
+    driver.kill()
+    wait_for(lambda: driver not in drivers(project))
+
+
+def test_a_killed_driver_is_missed_and_resume_sends_what_it_owed(project):
+    project.run("-l", "--script", project.write("s.py", FAILS_LATER), NOTIFY, "--detach")
+    assert "has died" not in project.run("status").err
+    kill_driver(project)
+    project.write("go", "")
+    assert "nobody is told" in project.run("wait", code=1).err
+    assert "nobody is told" in project.run("status").err
+    assert told(project) == []
+
+    project.write("mended", "")
+    project.run("resume")
+    assert [facts["event"] for facts in told(project)] == ["failed", "ended", "ended"]
+    assert "has died" not in project.run("status").err
+
+
+@pytest.mark.slow
+def test_resume_gives_a_live_run_a_new_driver_and_leaves_its_jobs_alone(project):
+    project.run("-l", "--script", project.write("s.py", FAILS_LATER), NOTIFY, "--detach")
+    kill_driver(project)
+    assert "another takes its place" in project.run("resume").err
+    project.write("go", "")
+    wait_for(lambda: len(told(project)) == 2)
+    assert project.jobs()[0]["attempts"] == 1
+
+
+@pytest.mark.slow
+def test_an_attached_command_replaces_its_killed_driver(project):
+    launch = project.start("-l", "--script", project.write("s.py", FAILS_LATER), NOTIFY)
+    launch.shows("up")
+    kill_driver(project)
+    project.write("go", "")
+    assert "has died" not in launch.ends(1).err
+    assert [facts["event"] for facts in told(project)] == ["failed", "ended"]
 
 
 @pytest.mark.slow
