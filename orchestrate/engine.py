@@ -35,12 +35,13 @@ def main(role: str, *args: str) -> int:
 
 
 if __name__ == "__main__":
-    here, library = os.path.dirname(os.path.realpath(__file__)), os.path.dirname(os.__file__)
+    here = os.path.dirname(os.path.realpath(__file__))
+    library = os.path.dirname(os.__file__)
     search_path = [entry for entry in sys.path if entry != here]
     sys.path = [library, os.path.dirname(here), *search_path]  # A `random.py` on PYTHONPATH is not meant for us.
     import orchestrate  # noqa: F401
 
-    del sys.path[1]  # That folder may be the user's project, whose modules must not shadow ours or torch's.
+    del sys.path[1]  # The folder may be the user's project, whose modules must not shadow ours or torch's.
     from orchestrate.util.processes import BecomeRank
 
     try:

@@ -37,7 +37,8 @@ def pytest_collection():
     try:
         return (yield)
     finally:
-        gc.freeze(), gc.enable()
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

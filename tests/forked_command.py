@@ -97,7 +97,8 @@ def _warm_up():
     for override in ("a.b=1,c", "++a/b='${c:%d}/e'", "+a=[0.1]", "a=range(1)"):  # Hydra's parser learns as it goes.
         sys.modules["orchestrate.launch.experiment"].checked(override)
     snapshot = sys.modules["orchestrate.launch.snapshot"]
-    editable, checkout = snapshot._editable_installs, Path(__file__).resolve().parent.parent
+    editable = snapshot._editable_installs
+    checkout = Path(__file__).resolve().parent.parent
     snapshot._editable_installs = lambda path: (each for each in editable(path) if each != checkout)
     gc.freeze(), gc.set_threshold(50_000), gc.enable()  # Collections would copy the server's pages.
 
@@ -125,11 +126,15 @@ def _take_on(order, fds):
     if os.environ[MARK] != env[MARK]:  # /proc shows the variables that the server began with.
         ctypes.memmove(libc.getenv(MARK.encode()), env[MARK].encode(), 32)
     os.chdir(cwd)
-    os.environ.clear(), os.environ.update(env)
+    os.environ.clear()
+    os.environ.update(env)
     for number, fd in enumerate(fds):
-        os.dup2(fd, number), os.close(fd)
-    sys.argv, sys.orig_argv = argv, [sys.executable, *argv]
-    sys.path[0], tempfile.tempdir = os.path.dirname(argv[0]), None
+        os.dup2(fd, number)
+        os.close(fd)
+    sys.argv = argv
+    sys.orig_argv = [sys.executable, *argv]
+    sys.path[0] = os.path.dirname(argv[0])
+    tempfile.tempdir = None
     sys.modules["__main__"].__file__ = argv[0]
     return compile(Path(argv[0]).read_bytes(), argv[0], "exec")
 
@@ -152,7 +157,8 @@ def _offer(queue, connection):
 
         def _execute_child(self, *arguments):
             if self.is_forked:
-                self.pid, self._child_created = queue, True
+                self.pid = queue
+                self._child_created = True
             else:
                 super()._execute_child(*arguments)
 

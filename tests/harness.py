@@ -211,7 +211,8 @@ def final_weights(job):
 
 
 def same_bits(job, other):
-    ours, theirs = final_weights(job), final_weights(other)
+    ours = final_weights(job)
+    theirs = final_weights(other)
     return ours.keys() == theirs.keys() and all(ours[key].equal(theirs[key]) for key in ours)
 
 

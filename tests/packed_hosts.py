@@ -28,7 +28,7 @@ def install(patch):
     patch.setattr(submit, "_executor", executor)
     patch.setattr(preload, "suits_slurm", lambda *_: False)
     patch.setattr(nodes, "lost_in", lambda _: None)
-    patch.setattr(stops, "look", lambda _: ({}, None))
+    patch.setattr(stops, "describe", lambda _: ({}, None))
     patch.setattr(stops, "requeue", lambda id: two_hosts.world.requeued.add(id))
     patch.setattr(PoolQueue, "_in_child", lambda _, started: two_hosts.world.become_supervisor(started.job))
 
@@ -37,7 +37,10 @@ class Table:
     """The children of one allocation's queue."""
 
     def __init__(self, world, id):
-        self.world, self.id, self.children, self.codes = world, id, [], {}
+        self.world = world
+        self.id = id
+        self.children = []
+        self.codes = {}
 
     def fork(self, main, _):
         self.world.forking = self
@@ -59,7 +62,11 @@ class Table:
 class World(two_hosts.World):
     def __init__(self, folder, seed):
         super().__init__(folder, seed)
-        self.tables, self.pools, self.requeued, self.warned, self.time = {}, {}, set(), set(), 0
+        self.tables = {}
+        self.pools = {}
+        self.requeued = set()
+        self.warned = set()
+        self.time = 0
 
     def now(self):
         return self.time
@@ -94,8 +101,10 @@ class World(two_hosts.World):
         return [id]
 
     def enqueue(self, id, slots):
-        me, queue = self.spawn(), []
-        self.slurm[id], self.allocations[id] = "PENDING", me
+        me = self.spawn()
+        queue = []
+        self.slurm[id] = "PENDING"
+        self.allocations[id] = me
 
         def step():
             self.time += 700 if not self.is_calm and self.rng.random() < 0.1 else 11
@@ -108,7 +117,9 @@ class World(two_hosts.World):
             if id not in self.requeued:
                 queue[0].step(set())
             if id in self.requeued:
-                self.requeued.remove(id), self.kill(me), self.enqueue(id, slots)
+                self.requeued.remove(id)
+                self.kill(me)
+                self.enqueue(id, slots)
             elif queue[0].is_over:
                 self.kill(me)
                 self.slurm[id] = "COMPLETED"
@@ -116,7 +127,8 @@ class World(two_hosts.World):
         self.tasks[me] = step
 
     def become_supervisor(self, job):
-        table, me = self.forking, self.spawn()
+        table = self.forking
+        me = self.spawn()
 
         def step():
             try:
@@ -124,7 +136,8 @@ class World(two_hosts.World):
                     self.begin(job, f"{table.id}-{job.number}", table.id)
                 elif me.pid in self.warned:
                     evicted = Verdict(State.STOPPED, stop=Stop.EVICT, again=True)
-                    files.write(self.running[me].verdict_record, evicted), self.running.pop(me)
+                    files.write(self.running[me].verdict_record, evicted)
+                    self.running.pop(me)
                 else:
                     self.finish()
             except ledger.Superseded:

@@ -57,9 +57,11 @@ def check_the_manuals_study(project):
     assert sorted(job["parent"] for job in tuned) == sorted(job["dir"] for job in best * 3)
     assert [job["parent"] for job in evaluated] == [job["dir"] for job in tuned]
     peaks = [job["metrics"]["val_accuracy"] for job in project.jobs("tune", "--at=max")]
-    assert [job["result"] for job in evaluated] == peaks and min(peaks) > min(job["result"] for job in best)
+    assert [job["result"] for job in evaluated] == peaks
+    assert min(peaks) > min(job["result"] for job in best)
     table = (project.path / "table.tex").read_text()
-    assert table.count(" & 3 & ") == table.count(r"\textbf") == 2 and "parent.parent.optimizer.lr" in table
+    assert table.count(" & 3 & ") == table.count(r"\textbf") == 2
+    assert "parent.parent.optimizer.lr" in table
     assert (project.path / "figure.png").stat().st_size > 10_000
     return table
 
@@ -107,7 +109,8 @@ def study_with_a_failed_first_stage(project, flag, meanwhile=lambda: None):
 
     project.write("go", "")
     wait_for(lambda: states(project, "pre") == ["completed", "completed", "failed"])
-    assert "job 2 failed" in note(project, "ft") and "job 2 failed" in note(project, "eval")
+    assert "job 2 failed" in note(project, "ft")
+    assert "job 2 failed" in note(project, "eval")
     killed = waiter(project, "ft")
     killed.send_signal(signal.SIGKILL)
     wait_for(lambda: "`resume` starts another" in note(project, "ft"))

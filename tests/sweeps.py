@@ -41,9 +41,16 @@ class Sweep:
     """One sweep, from its launch to its completion."""
 
     def __init__(self, folder, kind, cluster):
-        self.project, self.kind, self.cluster, self.size = Project(folder), kind, cluster, 2 if cluster else 6
-        self.disk, self.temporary, self.run = folder / "disk", folder / "tmp", RunFolder(folder / "disk/run")
-        self.disk.mkdir(), self.temporary.mkdir(), self.project.copy("deadlocking.py")
+        self.project = Project(folder)
+        self.kind = kind
+        self.cluster = cluster
+        self.size = 2 if cluster else 6
+        self.disk = folder / "disk"
+        self.temporary = folder / "tmp"
+        self.run = RunFolder(folder / "disk/run")
+        self.disk.mkdir()
+        self.temporary.mkdir()
+        self.project.copy("deadlocking.py")
         self.project.env |= stand_in_gpus(2) | {"TMPDIR": str(self.temporary), "PYTHONPATH": ""}
         self.has_told_the_study = kind != "search"
 
@@ -58,7 +65,8 @@ class Sweep:
         return self.project.start(*command, *own.get(self.kind, [seeds]), "hydra.sweep.dir=disk/run")
 
     def undisturbed(self):
-        began, launch = time.monotonic(), self.start()
+        began = time.monotonic()
+        launch = self.start()
         launch.shows(": rank")
         self.start_up_s = time.monotonic() - began
         launch.ends()

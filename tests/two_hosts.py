@@ -33,9 +33,13 @@ from orchestrate.studies.search.loop import SearchLoop
 from orchestrate.util.errors import Refused
 from orchestrate.util.system import ProcessId
 
-HOSTS, SIZE, POINTS, TRIALS = ("a", "b"), Size(1, 1, 0), 4, 3
+HOSTS = ("a", "b")
+SIZE = Size(1, 1, 0)
+POINTS = 4
+TRIALS = 3
 BACKENDS = {"local": LocalBackend, "slurm": slurm.SlurmBackend}
-READS, WRITES = ("listing", "read_bytes"), ("write_bytes", "create", "create_folder")
+READS = ("listing", "read_bytes")
+WRITES = ("write_bytes", "create", "create_folder")
 MOST_ACCESSES = 500_000
 world = None
 
@@ -75,19 +79,21 @@ def install(patch):
     patch.setattr(ProcessId, "of", lambda pid: world.processes[pid])
     patch.setattr(ProcessId, "alive", lambda p: p not in world.dead if p.host == world.acting[-1].host else None)
     patch.setattr(ledger, "time", types.SimpleNamespace(time=ledger.time.time, sleep=sleep))
-    patch.setattr(ends, "LATE_RECORD_S", 0), patch.setattr(find, "remember", lambda _: None)
-    (
-        patch.setattr(claim, "_git_state", lambda: (None, None)),
-        patch.setattr(claim, "atexit", types.SimpleNamespace(register=lambda _: None)),
-    )
-    patch.setattr(resume, "_changes", lambda _: {}), patch.setattr(Screen, "say", lambda *_, **__: None)
+    patch.setattr(ends, "LATE_RECORD_S", 0)
+    patch.setattr(find, "remember", lambda _: None)
+    patch.setattr(claim, "_git_state", lambda: (None, None))
+    patch.setattr(claim, "atexit", types.SimpleNamespace(register=lambda _: None))
+    patch.setattr(resume, "_changes", lambda _: {})
+    patch.setattr(Screen, "say", lambda *_, **__: None)
     for kind in BACKENDS.values():
-        patch.setattr(kind, "size", lambda *_: (SIZE, None)), patch.setattr(kind, "check", lambda *_: None)
+        patch.setattr(kind, "size", lambda *_: (SIZE, None))
+        patch.setattr(kind, "check", lambda *_: None)
     patch.setattr(LocalBackend, "own", lambda _, __, jobs, ___: world.new_queue(jobs))
     patch.setattr(LocalBackend, "submit", lambda _, __, jobs, ___: world.send_to_queue(jobs))
     patch.setattr(scheduler, "states", lambda ids, _: {id: scheduler.Entry(world.slurm[id]) for id in ids})
     patch.setattr(scheduler, "cancel", lambda ids, *_: world.scancel(ids))
-    patch.setattr(scheduler, "cluster_name", lambda: None), patch.setattr(scheduler, "max_array_size", lambda _: 2)
+    patch.setattr(scheduler, "cluster_name", lambda: None)
+    patch.setattr(scheduler, "max_array_size", lambda _: 2)
     patch.setattr(arrays, "executor_for", lambda *_: types.SimpleNamespace(submit_calls=world.sbatch))
 
 
@@ -95,16 +101,23 @@ class World:
     def __init__(self, folder, seed):
         global world
         world = self
-        self.rng, self.run = random.Random(seed), RunFolder(folder)
-        self.processes, self.dead, self.acting = [], set(), []
+        self.rng = random.Random(seed)
+        self.run = RunFolder(folder)
+        self.processes = []
+        self.dead = set()
+        self.acting = []
         self.tasks = {}  # Each process that lives on has a function for its next step.
-        self.slurm, self.allocations = {}, {}
+        self.slurm = {}
+        self.allocations = {}
         self.accesses = 0
         self.drivers = {}  # Each command's driver.
         self.running = {}  # Each process that runs a job has its attempt's folder.
         self.stands_for = {}  # An owner that is acting has its job, and a command its lock.
-        self.promised, self.completed, self.trials = {}, [], itertools.count(100)
-        self.is_calm, self.is_checking = False, False
+        self.promised = {}
+        self.completed = []
+        self.trials = itertools.count(100)
+        self.is_calm = False
+        self.is_checking = False
 
     # The processes.
 
@@ -119,12 +132,14 @@ class World:
             with contextlib.suppress(Killed, Asleep, Refused, ledger.Superseded):
                 return action()
         finally:
-            self.acting.pop(), self.stands_for.pop(process, None)
+            self.acting.pop()
+            self.stands_for.pop(process, None)
             if not (lives_on or process in self.tasks):
                 self.kill(process)
 
     def kill(self, process):
-        self.dead.add(process), self.tasks.pop(process, None)
+        self.dead.add(process)
+        self.tasks.pop(process, None)
         if folder := self.running.pop(process, None):
             os.utime(folder.record, (0, 0))
         for id, holder in self.allocations.items():
@@ -188,7 +203,8 @@ class World:
             self.stands_for[self.acting[-1]], backend = lock, self.backend()
             statuses = control.reconcile(self.run)
             del self.stands_for[self.acting[-1]]
-            growth, planned = Growth(self.run, statuses, backend.runs_on_this_machine), []
+            growth = Growth(self.run, statuses, backend.runs_on_this_machine)
+            planned = []
             for point in self.rng.sample(range(POINTS), 2):
                 if (number := growth.number_for(self.planned(0, point, backend).identity, Inheritance())) is not None:
                     planned.append(self.planned(number, point, backend))
@@ -205,11 +221,13 @@ class World:
 
     def look(self):
         self.stands_for[self.acting[-1]] = "nothing"
-        control.survey(self.run), control.may_grow(self.run)
+        control.survey(self.run)
+        control.may_grow(self.run)
 
     def search(self):
         self.run.require_jobs()
-        backend, search = self.backend(), Search("x", True, TRIALS, "none", 0, [])
+        backend = self.backend()
+        search = Search("x", True, TRIALS, "none", 0, [])
         with claim.join(self.run) as lock:
             sweep = claim.lock_sweep(lock)
             lock.write(self.run.search_record, search)
@@ -237,7 +255,8 @@ class World:
         return [dataclasses.replace(job, owner=queue) for job in jobs]
 
     def send_to_queue(self, jobs):
-        queue, waiting = jobs[0].owner, list(jobs)
+        queue = jobs[0].owner
+        waiting = list(jobs)
 
         def step():
             if queue in self.running:
@@ -288,7 +307,8 @@ class World:
                 self.kill(self.allocations[id])
 
     def in_allocation(self, id, call):
-        me, self.slurm[id] = self.acting[-1], "RUNNING"
+        me = self.acting[-1]
+        self.slurm[id] = "RUNNING"
         try:
             if me in self.running:
                 if self.finish().again:
@@ -312,7 +332,8 @@ class World:
         return None
 
     def finish(self):
-        me, verdict = self.acting[-1], Verdict(State.COMPLETED)
+        me = self.acting[-1]
+        verdict = Verdict(State.COMPLETED)
         if not self.is_calm and self.rng.random() < 0.6:
             verdict = Verdict(State.FAILED, again=me in self.allocations.values() and self.rng.random() < 0.5)
         files.write(self.running[me].verdict_record, verdict)
@@ -354,7 +375,8 @@ class World:
         for process, task in list(self.tasks.items()):
             if task.__name__ == "one_round":
                 self.kill(process)
-        self.let_all_end(), self.fall_silent()
+        self.let_all_end()
+        self.fall_silent()
         self.act(self.spawn("a"), lambda: control.reconcile(self.run))
         self.act(self.spawn("b"), self.resume)
         self.let_all_end()
@@ -364,5 +386,6 @@ class World:
             assert sorted(self.completed) == [job.number for job in jobs], "a job has not completed"
             assert all(each.state is State.COMPLETED for each in status.read_all(self.run).values())
             points = [f"x={identity.recorded(self.run, job).config['x']}" for job in jobs]
-            assert points == [job.overrides[0] for job in jobs] and len(set(points)) == len(points)
+            assert points == [job.overrides[0] for job in jobs]
+            assert len(set(points)) == len(points)
             assert sum(job.trial is not None for job in jobs) <= TRIALS

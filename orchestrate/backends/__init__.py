@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 class Kind(NamedTuple):
-    implementation: str  # It is imported on first use.
+    implementation: str  # MODULE:CLASS, imported on first use.
     flags: tuple[str, ...]
     help: str
 

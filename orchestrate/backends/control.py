@@ -31,13 +31,13 @@ def survey(run: RunFolder, numbers: Iterable[int] | None = None) -> list[JobStat
 
 
 def reconcile(run: RunFolder, numbers: Iterable[int] | None = None) -> list[JobStatus]:
-    """Survey the jobs, and write down the end of those that have died. Only owners and changing verbs do this."""
+    """Survey the jobs, and record the end of those that have died. A subcommand that only reads never does this."""
     found = {each.job.number: each for each in survey(run, numbers)}
     written = []
     for number, each in found.items():
         if each.is_unrecorded and each.verdict:
             verdict = backends.create(each.job.backend).learn_from(run, each.job, each.verdict)
-            with contextlib.suppress(OSError):  # It is another user's run, or the disk is full.
+            with contextlib.suppress(OSError):  # The run is another user's, or the disk is full.
                 ledger.end(run, each, verdict)
                 written.append(number)
     found |= status.read_all(run, written)

@@ -50,7 +50,8 @@ def prepare_for(jobs: int) -> None:
 
 
 def _import(with_torch: bool) -> None:
-    imported_under, open_before = dict(os.environ), system.descriptors()
+    imported_under = dict(os.environ)
+    open_before = system.descriptors()
     for module in (*(_WITH_TORCH if with_torch else ()), *_ALWAYS):
         importlib.import_module(module)
     if with_torch:

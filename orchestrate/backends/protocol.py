@@ -20,16 +20,16 @@ _DEFAULT_SLOTS = 4
 
 @dataclass(frozen=True)
 class Sizing:
-    """These facts bear on a job's size, beside its settings."""
+    """What bears on a job's size, beside its settings."""
 
-    jobs: int  # This many are submitted together.
-    typed: Collection[str] = ()  # These keys were on the command line, and are never changed.
-    from_file: Collection[str] = ()  # These may have been meant for a larger machine.
+    jobs: int  # How many jobs are submitted together.
+    typed: Collection[str] = ()  # Settings from the command line, which are never changed.
+    from_file: Collection[str] = ()  # Settings that may have been meant for a larger machine.
     before: Size | None = None  # The job had this size on this backend, and keeps it if it can.
 
 
 class Backend(Protocol):
-    name: str  # It is the backend's key in `KINDS`.
+    name: str  # The backend's key in `KINDS`.
     runs_on_this_machine: bool = False
     longest_pause_s: float = 30  # The console asks for `state` at least this often.
 
@@ -101,7 +101,7 @@ class Submission:
     ) -> None:
         self.jobs = jobs
         self.note = note
-        self.unsubmitted = unsubmitted  # Those of the jobs that the scheduler has no room for yet.
+        self.unsubmitted = unsubmitted  # The jobs for which the scheduler has no room yet.
         self.handles = {int(each.job_id): each for each in handles}  # A sweeper's results are read through these.
 
     def signal(self, signum: int) -> None:

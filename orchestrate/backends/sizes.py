@@ -11,7 +11,9 @@ SIZE_KEYS = ("nodes", "tasks_per_node", "gpus_per_node", "gpus_per_task", "gres"
 
 
 def as_asked(settings: Settings) -> Size:
-    tasks, gpus, per_task = _tasks_asked(settings), gpus_asked(settings), settings.gpus_per_task
+    tasks = _tasks_asked(settings)
+    gpus = gpus_asked(settings)
+    per_task = settings.gpus_per_task
     if isinstance(gpus, int):
         if tasks == AUTO:
             tasks = max(1, gpus // (per_task or 1))

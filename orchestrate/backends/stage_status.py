@@ -18,7 +18,8 @@ from orchestrate.util.clock import Backoff
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import numbered
 
-_SHORTEST_PAUSE_S, _LONGEST_LOCAL_PAUSE_S = 0.2, 3
+_SHORTEST_PAUSE_S = 0.2
+_LONGEST_LOCAL_PAUSE_S = 3
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,12 @@ def obstacle(awaited: Iterable[str]) -> str | None:
 
 
 def _why_incomplete(run: RunFolder) -> str | None:
-    may_grow = control.may_grow(run)  # This comes first, or the last jobs could be added unseen.
+    may_grow = control.may_grow(run)  # Asked first, or the last jobs could be added unseen.
     run.read()
     if earlier := of(run):
         return f"which has not started: {earlier.note}"
-    statuses, troubled = control.survey(run), defaultdict(list)
+    statuses = control.survey(run)
+    troubled = defaultdict(list)
     for each in statuses:
         if not (each.state.is_done or each.state.live):
             troubled[each.state.value].append(each.job.number)

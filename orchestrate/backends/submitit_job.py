@@ -14,7 +14,7 @@ from orchestrate.runs.status import JobStatus
 
 
 class QueuedJob(submitit.Job[Any]):
-    """Its folder is the run's, and its id is the job's number. Its result and its output are rank 0's."""
+    """The folder is the run's, and the id is the job's number. The result and the output are rank 0's."""
 
     def _status(self) -> JobStatus:
         return control.survey(RunFolder(self.paths.folder), [int(self.job_id)])[0]

@@ -40,7 +40,7 @@ class Notifying(Step):
         if self._live is None and not any(each.job.settings.notify for each in status.read_all(run).values()):
             return False
         with run.locked("notify.lock"):  # A command that waits for its driver thus waits for any other's events too.
-            may_grow = control.may_grow(run)  # This comes first, or the last jobs could be added unseen.
+            may_grow = control.may_grow(run)  # Asked first, or the last jobs could be added unseen.
             statuses = control.survey(run, self._live)
             self._report_jobs(statuses)
             live = [each.job for each in statuses if each.verdict is None]
@@ -63,7 +63,8 @@ class Notifying(Step):
 
 def _events(found: JobStatus) -> list[tuple[str, str, str]]:
     """Return a key, a kind and a text for each event of the job's latest submission."""
-    job, events = found.job, []
+    job = found.job
+    events = []
     for folder in found.attempts:
         if folder.number >= job.first_attempt and files.is_listed(folder.stalls):
             reports = _stall_reports(folder.stalls)
@@ -101,7 +102,8 @@ def _notify(run: RunFolder, command: str, key: str, facts: dict[str, Any]) -> No
     run.notified.mkdir(exist_ok=True)
     if not files.create(run.notified / key, b""):
         return
-    name, cwd = run.read().name, run.launch(run.launch_numbers()[0]).program().cwd
+    name = run.read().name
+    cwd = run.launch(run.launch_numbers()[0]).program().cwd
     facts = {"job": None, **facts, "text": f"{name}: {facts['text']}", "name": name, "dir": str(run.path)}
     # `timeout` ends the whole process group. What the command leaves running may keep a pipe open, but not a file.
     with (run.notified / key).open("wb") as output:

@@ -97,7 +97,8 @@ class StageStart(Step):
 
     def _launch(self) -> None:
         """If the launch fails before it has any job, the stage's record says why."""
-        run, stage = self._run, self.stage
+        run = self._run
+        stage = self.stage
         launch = run.launch(stage.launch)
         request = stages.request_of(stage)
         target = replace(request.target, snapshot=None if stage.has_current_code else str(launch.path))

@@ -20,7 +20,8 @@ def check(
 ) -> None:
     """`values` is the config as plain data. `defaults` has only its groups: a value must keep its default's type."""
     for override in overrides:
-        key, where = key_of(override), located(override, origins)
+        key = key_of(override)
+        where = located(override, origins)
         if key in config.hydra.runtime.choices or override.startswith("~"):
             continue
         try:
@@ -32,7 +33,8 @@ def check(
         default = OmegaConf.select(defaults, key, throw_on_resolution_failure=False)
         kind, allowed = _KINDS.get(type(default), ("", ()))
         if key == "data.workers":
-            kind, allowed = "a whole number, or auto", (str,) if value == "auto" else (int,)
+            kind = "a whole number, or auto"
+            allowed = (str,) if value == "auto" else (int,)
         if allowed and type(value) not in allowed and (value is not None or key in _AT_LEAST):
             raise Refused(f"{where}{key} is {value!r}. Set it to {kind}.")
         if key in _AT_LEAST and isinstance(value, int) and value < _AT_LEAST[key]:

@@ -84,7 +84,7 @@ def join(run: RunFolder) -> Lock:
     with released_on_error(lock):
         if locks.holder(run, Role.SWEEP) and not run.search():
             raise Taken(f"a sweeper is adding jobs to {run}. Wait for it, or `cancel` it.")
-        os.utime(run.record)  # This makes it the latest run.
+        os.utime(run.record)  # The latest run is the one with the newest record.
     return lock
 
 
@@ -131,7 +131,8 @@ def _remove_if_empty(run: RunFolder) -> None:
 
 def require_same_jobs(run: RunFolder, planned: Sequence[Planned]) -> None:
     """A job would resume from the files of the earlier one with its number, so it must be that job."""
-    count, submissions = len(run.job_numbers()), run.submissions()
+    count = len(run.job_numbers())
+    submissions = run.submissions()
     for each in (each for each in planned if each.job.number < count):
         earlier = run.job(number := each.job.number, submissions)
         lines = identity.differences(identity.to_compare(run, earlier), each.identity)
@@ -153,7 +154,8 @@ def _has_saved(run: RunFolder, job: Job) -> bool:
 
 def warnings_about_folders(run: RunFolder, jobs: Sequence[Job]) -> list[str]:
     """A program that resumes from its own folder takes whatever lies there for its own."""
-    recorded, sharers = len(run.job_numbers()), defaultdict(list)
+    recorded = len(run.job_numbers())
+    sharers = defaultdict(list)
     for job in jobs:
         if job.number >= recorded and JOB_ID not in job.dir:
             sharers[job.dir].append(job.number)

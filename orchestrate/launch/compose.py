@@ -1,7 +1,8 @@
-"""Composes each point of a sweep, once, into a job that has been checked."""
+"""The compose step of a launch: lists the points of a sweep, and composes each, once, into a job."""
 
 import functools
 import itertools
+import math
 import os
 import re
 import sys
@@ -9,9 +10,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, RangeSweep
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 
@@ -43,16 +47,16 @@ _NAMED_BLINDLY = (
 @dataclass(frozen=True)
 class Planned:
     job: Job
-    config: bytes  # It is pickled as the rank will load it.
+    config: bytes  # Pickled, as the rank will load it.
     identity: Identity
-    arguments: list[str]  # Those that a script will get.
+    arguments: list[str]  # The arguments that a script will get.
 
 
 @dataclass(frozen=True)
 class Source:
     """The configs of a run's jobs come from here."""
 
-    master: DictConfig  # This is the sweep's config, without the swept keys.
+    master: DictConfig  # The sweep's config, without the swept keys.
     loader: Any
     program: Program
     is_built_in: bool = False  # The config is conf/.
@@ -94,8 +98,11 @@ def counting_from(first: int) -> Numbering:
 
 class Planner:
     def __init__(self, source: Source, run: RunFolder, backend: Backend) -> None:
-        self._source, self._run, self._backend = source, run, backend
-        self._master, self._program = source.master, source.program
+        self._source = source
+        self._run = run
+        self._backend = backend
+        self._master = source.master
+        self._program = source.program
         self._hydra_overrides = raw(source.master.hydra.overrides, "hydra")
         patching.turn_off(raw(source.master.hydra.launcher, "patches_off") or ())
         self._compose = hydra_hooks.SweepComposer(source.loader, source.master)
@@ -104,7 +111,8 @@ class Planner:
 
     def plan(self, points: Sequence[Point], number_for: Numbering, together: int = 0) -> list[Planned]:
         """`together` jobs will share the machine, if more than these."""
-        planned, said = [], time.monotonic()
+        planned = []
+        said = time.monotonic()
         for index, point in enumerate(points):
             with omegaconf_hooks.faster():
                 if one := self._plan(point, number_for, together or len(points)):
@@ -128,13 +136,14 @@ class Planner:
             # The run did not get the folder that its config names.
             if raw(self._master.hydra.sweep, "dir") == literal(self._run.path):
                 hydra.sweep.dir = literal(self._run.path)
-            for name in hydra.job.env_copy:  # These may be secrets, and the rank has them in its environment.
+            for name in hydra.job.env_copy:  # The values may be secrets, and the rank has them in its environment.
                 del hydra.job.env_set[name]
             continued = inheritance.parent_dir if inheritance.continues else None
             known_as = identity.of(config, omegaconf_hooks.task_values(config), self._program, continued)
             if (number := number_for(known_as, inheritance)) is None:
                 return None
-            hydra.job.num, hydra.job.id = number, JOB_ID
+            hydra.job.num = number
+            hydra.job.id = JOB_ID
         try:
             with hydra_hooks.current_config(config):
                 job = self._job(config, overrides, number, count)
@@ -144,7 +153,7 @@ class Planner:
                     built_in.check(config, known_as.config, defaults, overrides, origins)
             if self._program.kind == "script":
                 hydra.runtime.output_dir = literal(job_dir := os.path.normpath(self._run.path / job.dir))
-                hydra_job.env_set(config, job.late_env)  # This refuses a variable that is not set.
+                hydra_job.env_set(config, job.late_env)  # A variable that is not set is refused here.
                 arguments = hydra_job.fill(self._program.argv, config, job_dir)
                 self._note(*scripts.warnings(self._program.argv, config, overrides, count > 1))
         except OmegaConfBaseException as error:
@@ -178,7 +187,7 @@ class Planner:
         if note:
             self._note(note)
         self._check_gpus(settings, size)
-        late_env = scripts.from_environment(config)  # These may be secrets, which must stay out of the job's record.
+        late_env = scripts.from_environment(config)  # Values that may be secrets, and stay out of the job's record.
         env = {name: str(hydra.job.env_set[name]) for name in hydra.job.env_set if name not in late_env}
         if gpus.named(env) or set(gpus.VARIABLES).intersection(late_env):
             self._note(_NAMED_HERE if gpus.named(env) and self._backend.runs_on_this_machine else _NAMED_BLINDLY)
@@ -212,7 +221,9 @@ class Planner:
     def _sources(self, hydra: DictConfig, overrides: list[str]) -> tuple[set[str], set[str]]:
         """Return the size keys that were typed, and those from the experiment file, directly or by interpolation."""
         given = {key_of(override) for override in (*self._hydra_overrides, *overrides)}
-        launcher, typed, from_file = hydra.launcher, set(), set()
+        launcher = hydra.launcher
+        typed = set()
+        from_file = set()
         for key in sizes.SIZE_KEYS:
             feeds = given & {f"hydra.launcher.{key}", *re.findall(r"\$\{([\w.]+)\}", str(raw(launcher, key)))}
             if feeds - self._source.origins.keys():
@@ -243,3 +254,38 @@ class Study:
     def copies(self, run: RunFolder, jobs: list[Job]) -> AbstractContextManager[list[str]]:
         """Give jobs the files that they begin with, and take those back at an error. The block gets warnings."""
         return nullcontext([])
+
+
+def sweep_overrides(config: DictConfig, config_loader: Any) -> list[Override]:
+    """Return the sweep's overrides: those in the config, and those that were typed."""
+    params = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
+    typed: Any = OmegaConf.to_container(config.hydra.overrides.task, resolve=False)
+    return OverridesParser.create(config_loader).parse_overrides([*params, *typed])
+
+
+def sweep_points(config: DictConfig, config_loader: Any, limit: int, times: int = 1) -> list[list[str]]:
+    """The sweep will be made so many `times`, once for each parent."""
+    overrides = sweep_overrides(config, config_loader)
+    count = times * math.prod({override.get_key_element(): count_of(override) for override in overrides}.values())
+    if count > limit:
+        raise Refused(f"the sweep has {count:,} jobs, over the limit of {limit:,}. Raise hydra.launcher.max_jobs.")
+    if count == 0:
+        empty = next(override.input_line for override in overrides if count_of(override) == 0)
+        raise Refused(f"'{empty}' has no values, so the sweep has no jobs. Give it at least one.")
+    return hydra_hooks.expand(overrides)
+
+
+def count_of(override: Override) -> int:
+    if not override.is_sweep_override():
+        return 1
+    if not override.is_discrete_sweep():
+        raise Refused(f"'{override.input_line}' is an interval, which needs --search, or a sweeper such as Optuna's.")
+    if isinstance(sweep := override.value(), RangeSweep):
+        if not sweep.step:
+            raise Refused(f"'{override.input_line}' has a step of 0. Give it another.")
+        start, stop, step = (Decimal(str(number or 0)) for number in (sweep.start, sweep.stop, sweep.step))
+        try:
+            return max(0, math.ceil((stop - start) / step))
+        except (ArithmeticError, ValueError):
+            raise Refused(f"'{override.input_line:.80}' has no end. Give it finite bounds.") from None
+    return sum(1 for _ in override.sweep_string_iterator())

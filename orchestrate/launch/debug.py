@@ -20,7 +20,7 @@ from orchestrate.job.guard import rank_environment
 from orchestrate.job.patches import submitit_hooks, torch_hooks
 from orchestrate.job.rank import hydra_job, import_hooks, program
 from orchestrate.job.supervisor import store
-from orchestrate.launch import sweep
+from orchestrate.launch import compose
 from orchestrate.launch.compose import Planned, Planner, Point, Source, counting_from
 from orchestrate.launch.hydra import callbacks, hydra_hooks
 from orchestrate.launch.request import LaunchRequest
@@ -38,12 +38,14 @@ class _OneRank(LocalBackend):
 
 
 class DebugLauncher:
-    run = None  # It makes no run folder.
+    run = None  # A debugged job has no run folder.
     was_set_up = False
 
     def __init__(self, request: LaunchRequest, known: Program, origins: Mapping[str, str]) -> None:
         """Set the rank's environment now, before the program is imported, as in a real rank."""
-        self._request, self._program, self._origins = request, known, origins
+        self._request = request
+        self._program = known
+        self._origins = origins
         self._listener = store.reserve_port(1, 1)
         idle = sorted(gpus.available(), key=lambda gpu: bool(gpu.pids) and not gpus.named_by_user())
         inherited = environment.without_stale(os.environ)
@@ -102,7 +104,7 @@ class DebugLauncher:
     def _plan(self, master: DictConfig, loader: Any) -> tuple[Planned, RunFolder]:
         if not hydra_hooks.is_basic_sweeper(master.hydra.sweeper._target_):
             raise Refused("--debug needs fixed values. Add hydra/sweeper=basic, and give the trial's overrides.")
-        points = sweep.points(master, loader, master.hydra.launcher.get("max_jobs", Settings.max_jobs))
+        points = compose.sweep_points(master, loader, master.hydra.launcher.get("max_jobs", Settings.max_jobs))
         number = self._request.debug_job or 0
         if not 0 <= number < len(points):
             raise Refused(f"there is no job {number}. Give a --job from 0 to {len(points) - 1}.")

@@ -86,7 +86,7 @@ class Started:
         heartbeats.add(self._run, heartbeats.Heartbeat(self.id, is_driver=True))
 
     def wake(self) -> None:
-        with contextlib.suppress(OSError):  # It has died, which `tend` and `status` notice.
+        with contextlib.suppress(OSError):  # The driver has died, which `tend` and `status` notice.
             self._connection.send(WAKE)
 
     def tend(self) -> None:

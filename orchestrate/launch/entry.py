@@ -83,17 +83,18 @@ def serve_in_child(request: Request) -> str:
     Planning imports the user's program and takes Hydra over, and the caller's process must stay as it is.
     """
     message = pickle.dumps(([os.path.abspath(entry) for entry in sys.path], request))
-    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:  # Its children might keep a pipe open.
-        # Its exit status is lost to a caller that ignores SIGCHLD, so only its answer counts.
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:  # A driver might keep a pipe open.
+        # The child's exit status is lost to a caller that ignores SIGCHLD, so only its answer counts.
         subprocess.run(processes.engine_command("api"), input=message, stdout=out, stderr=err)
         out.seek(0)
         err.seek(0)
-        answer, said = out.read(), err.read().decode(errors="backslashreplace")
+        answer = out.read()
+        said = err.read().decode(errors="backslashreplace")
     if not answer:
         raise RuntimeError(f"it was not submitted whole:\n{said}")
     if isinstance(found := pickle.loads(answer), Refused):
         raise found
-    sys.stderr.write(said)  # These are its warnings.
+    sys.stderr.write(said)  # The launch's warnings.
     return str(found)
 
 

@@ -21,7 +21,7 @@ _QUOTED_OR_NESTED = re.compile(r"""^[\[{]|^\w+\(|['"]""")
 @dataclass(frozen=True)
 class Line:
     override: str
-    origin: str  # It has the form FILE:LINE.
+    origin: str  # FILE:LINE.
 
 
 def read(path: Path) -> list[Line]:
@@ -41,7 +41,8 @@ def read(path: Path) -> list[Line]:
 def parse(text: str, name: str) -> list[Line]:
     lines = []
     for number, line in enumerate(text.split("\n"), 1):
-        match, origin = _BEFORE_COMMENT.match(line), f"{name}:{number}"
+        match = _BEFORE_COMMENT.match(line)
+        origin = f"{name}:{number}"
         assert match
         code = re.sub(r"(^|\s)\\$", "", match[0].strip()).strip()  # A line from a shell script ends with a backslash.
         if code.endswith("=") and re.match(r"#\S", line[match.end() :]):
@@ -84,7 +85,7 @@ def merge(lines: list[Line], typed: list[str]) -> tuple[list[str], dict[str, str
     merged = []
     for override in typed:
         if (replaced := added.get(key_of(override))) and not override.startswith("+"):
-            if override.startswith("~"):  # It removes what the file would have added.
+            if override.startswith("~"):  # The override removes what the file would have added.
                 continue
             override = replaced[: replaced.index(key_of(replaced))] + override
         merged.append(override)

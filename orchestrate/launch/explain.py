@@ -44,7 +44,9 @@ def _words(error: BaseException) -> str:
 
 
 def _advice(override: str, error: Exception, config: Any) -> str:
-    key, value, message = key_of(override), override.partition("=")[2], _words(error)
+    key = key_of(override)
+    value = override.partition("=")[2]
+    message = _words(error)
     if options := getattr(error, "options", None):
         return f"'{value}' is not an option of {key}.{did_you_mean(value, options)} Choose from: {', '.join(options)}."
     if re.match(r"Could not override '[^']*'\.\s+To append to your config use", message):

@@ -57,10 +57,12 @@ def run_program(
 
 
 class _Interception:
-    """Its methods run in this order, from within the program's call of its `@hydra.main` function."""
+    """The methods run in this order, from within the program's call of its `@hydra.main` function."""
 
     def __init__(self, request: LaunchRequest, launcher: Any, origins: Mapping[str, str]) -> None:
-        self._request, self._launcher, self._origins = request, launcher, origins
+        self._request = request
+        self._launcher = launcher
+        self._origins = origins
         self._select_ours = f"hydra/launcher=orchestrate_{request.backend}"
         self.has_happened = False
 
@@ -81,7 +83,7 @@ class _Interception:
         with exit_on_refusal(os_errors=False):
             if request.target.is_app or request.target.hydra_flags.keys() & {"config-name", "config-path"}:
                 ours += self._where_config_has_no_say(compose, given)
-            elif request.target.is_script:  # It has no config to look at, and conf/ needs neither of these.
+            elif request.target.is_script:  # A script has no config of its own, and conf/ needs neither of these.
                 ours += [self._select_ours, claim.default_folder(self._request.run_name())]
             try:
                 return proceed([*ours, *given])

@@ -17,7 +17,7 @@ from orchestrate.backends.protocol import Backend
 from orchestrate.backends.submitit_job import QueuedJob
 from orchestrate.console import endings
 from orchestrate.job.rank import opening
-from orchestrate.launch import claim, drivers, own_copy, submit, sweep, sweep_callbacks
+from orchestrate.launch import claim, compose, drivers, own_copy, submit, sweep_callbacks
 from orchestrate.launch.compose import Planned, counting_from
 from orchestrate.launch.hydra import callbacks, hydra_hooks
 from orchestrate.launch.pipeline import FromHydra, Launch
@@ -65,7 +65,8 @@ class SweepLauncher:
                 planned = self._plan(job_overrides, initial_job_idx)
             elif launch.is_main:
                 # `@hydra.main` discards the results, and the basic sweeper would stop at a batch with a failure.
-                whole, self._planned = self._planned, []
+                whole = self._planned
+                self._planned = []
                 self._run_whole_sweep(whole)
                 return [JobReturn(overrides, status=JobStatus.COMPLETED) for overrides in job_overrides]
             else:
@@ -85,7 +86,7 @@ class SweepLauncher:
             self._backend.prepare(warm is not False and opening.gains_from_warm_torch(launch.source.program))
         if not is_basic:
             return None
-        return sweep.points(config, launch.source.loader, launch.setting("max_jobs"), launch.study.sweeps)
+        return compose.sweep_points(config, launch.source.loader, launch.setting("max_jobs"), launch.study.sweeps)
 
     def _begin(self, points: list[list[str]] | None) -> None:
         """Check all of a basic sweep before the sweeper writes in the folder."""
@@ -103,7 +104,8 @@ class SweepLauncher:
         return self._launch.plan(points, counting_from(first_number), self._is_sweep, review)
 
     def _plan_growth(self, points: list[list[str]]) -> list[Planned]:
-        launch, run = self._launch, self._launch.run
+        launch = self._launch
+        run = self._launch.run
         statuses = control.reconcile(run) if launch.lock else control.survey(run)
         self._growth = growth = optional.studies.Growth(run, statuses, self._backend.runs_on_this_machine)
 
@@ -146,7 +148,8 @@ class SweepLauncher:
         self._load_callbacks(batch)
         returns = []
         for each in planned:
-            handle, verdict = submission.handles[each.job.number], verdicts[each.job.number]
+            handle = submission.handles[each.job.number]
+            verdict = verdicts[each.job.number]
             returns.append(_job_return(batch.run, each, handle, verdict, own_exception=not self._launch.is_main))
         return returns
 
@@ -158,7 +161,8 @@ class SweepLauncher:
         callbacks.load_shared_state(self._launch.hydra.context, batch.run.launch(batch.jobs[0].launch))
 
     def _defer_sweep_end(self, batch: submit.Batch) -> None:
-        hydra, run = self._launch.hydra, batch.run
+        hydra = self._launch.hydra
+        run = batch.run
         if self._launch.source.program.kind == "script" or not callbacks.take_sweep_end(hydra.context):
             return
         sweep_callbacks.defer(run.launch(batch.jobs[0].launch), hydra.config, [job.number for job in batch.jobs])
@@ -175,10 +179,12 @@ def _job_return(
     """With `own_exception`, a failure of rank 0 holds what it raised, for a caller that will catch it."""
     job = planned.job
     folder = run.attempts_of(job)[-1]
-    attempt, config = folder.read(), pickle.loads(planned.config)[0]
+    attempt = folder.read()
+    config = pickle.loads(planned.config)[0]
     dir = os.path.normpath(run.path / (attempt.dir if attempt else job.dir))
     with open_dict(config):
-        config.hydra.job.id, config.hydra.runtime.output_dir = attempt.id if attempt else None, dir
+        config.hydra.job.id = attempt.id if attempt else None
+        config.hydra.runtime.output_dir = dir
         hydra_cfg = hydra_hooks.split_off_hydra(config)
     returned = JobReturn(working_dir=dir, task_name=hydra_cfg.hydra.job.name, status=JobStatus.COMPLETED)
     returned.return_value = verdict.result

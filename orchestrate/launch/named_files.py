@@ -75,6 +75,8 @@ def _defaults_of(path: Path) -> list[Any]:
 
     text = files.read_unnoticed(path)
     if b"defaults" in text:
-        with contextlib.suppress(yaml.YAMLError, ValueError, AttributeError, TypeError):  # It is no config of Hydra's.
+        with contextlib.suppress(
+            yaml.YAMLError, ValueError, AttributeError, TypeError
+        ):  # The file is no config of Hydra's.
             return list(yaml.safe_load(text).get("defaults"))
     return []

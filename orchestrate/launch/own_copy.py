@@ -67,7 +67,8 @@ def _copy(target: Path) -> None:
     for folder in {os.path.dirname(name) for name in _files()}:
         os.makedirs(os.path.normpath(target / folder), exist_ok=True)
     for name in _files():
-        source, copy = os.path.join(PACKAGE, name), os.path.join(target, name)
+        source = os.path.join(PACKAGE, name)
+        copy = os.path.join(target, name)
         shutil.copyfile(source, copy)
         if name.endswith(".py"):  # A compiled file counts only while its source has the same time.
             found = os.stat(source)

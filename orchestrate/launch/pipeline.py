@@ -25,7 +25,7 @@ from orchestrate.launch.compose import Numbering, Planned, Planner, Source, Stud
 from orchestrate.launch.folder_choice import FolderChoice
 from orchestrate.launch.hydra import hydra_hooks
 from orchestrate.launch.request import LaunchRequest
-from orchestrate.runs import find, ledger, locks, relatives
+from orchestrate.runs import find, ledger, locks, parentage
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.locks import Lock
 from orchestrate.runs.records import Job, Program
@@ -149,7 +149,8 @@ class Launch:
 
     def _snapshot(self, job: Job, is_sweep: bool) -> int:
         """Record the program with its code, and return the number of this launch."""
-        request, hydra = self._request, self.hydra
+        request = self._request
+        hydra = self.hydra
         may_start_later = is_sweep or job.settings.detach or job.settings.max_restarts or request.stage.awaited
         code = record.choose_code(
             request,
@@ -162,7 +163,7 @@ class Launch:
         self.say(record.keep_private(self.run, code, hydra.config))
         number = record.write(self.run, self.source.program, code, hydra.context, hydra.task_function)
         parents_runs = [find.job_in(parent)[0] for parent in request.branch.jobs]
-        relatives.note(self.run, [*map(RunFolder, request.stage.runs), *parents_runs])
+        parentage.note(self.run, [*map(RunFolder, request.stage.runs), *parents_runs])
         find.remember(self.run)
         if request.origin and self.lock:
             optional.remote.note_arrival(request.origin, self.lock, number)

@@ -29,7 +29,8 @@ def find(target: Target) -> Program:
     """Return the program that a request names."""
     if target.snapshot:
         return replace(LaunchFolder(Path(target.snapshot)).program(), argv=target.arguments, snapshot={}, task="")
-    cwd, given = os.getcwd(), target.name
+    cwd = os.getcwd()
+    given = target.name
     if target.is_built_in:  # The user's modules are found in the working directory.
         return Program("function", cwd, [], cwd, list(dict.fromkeys([cwd, *_search_path()])))
     ours, *rest = _search_path()  # The program's own folder takes the place of ours.
@@ -83,7 +84,8 @@ def detect(task_function: Any) -> Program:
 
     main = sys.modules["__main__"]
     callers = hydra_hooks.callers_of_main()
-    file, spec = getattr(main, "__file__", None), getattr(main, "__spec__", None)
+    file = getattr(main, "__file__", None)
+    spec = getattr(main, "__spec__", None)
     package = inspect.unwrap(task_function).__module__.partition(".")[0]
     plain = {"__main__", "runpy", package}
     if file and os.path.isfile(file) and callers:

@@ -117,7 +117,8 @@ def write_again(run: RunFolder, earlier: LaunchFolder, code: Snapshot) -> int:
 def _record(run: RunFolder, program: Program, code: Snapshot | EarlierSnapshot | None, runs_from_code: bool) -> int:
     latest = [run.launch(number) for number in reversed(run.launch_numbers()[-_LAUNCHES_COMPARED:])]
     earlier = [*latest, *(each.kept for each in latest)]
-    number, snapshot = run.new_launch(), {}
+    number = run.new_launch()
+    snapshot = {}
     launch = run.launch(number)
     if isinstance(code, Snapshot):
         sources = (path for contents in code.roots.values() for path in (*contents.copied, *contents.withheld))

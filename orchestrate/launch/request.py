@@ -6,7 +6,11 @@ from pathlib import Path
 from orchestrate.util.errors import Refused
 
 PRUNERS = ("halving", "median", "none")
-BUILT_IN, APP, SCRIPT, MODULE, EXEC = "built-in", "app", "script", "module", "exec"
+BUILT_IN = "built-in"
+APP = "app"
+SCRIPT = "script"
+MODULE = "module"
+EXEC = "exec"
 _OLDEST_OPTUNA = 4
 
 

@@ -99,12 +99,12 @@ def _plan(run: RunFolder, request: ResumeRequest) -> tuple[submit.Batch | None, 
 
 
 def _is_wanted(state: State, request: ResumeRequest) -> bool:
-    """A pruned job goes on only if it is named."""
+    """A pruned job resumes only if it is named."""
     return not state.is_done or (state is State.PRUNED and request.jobs is not None)
 
 
 def as_search(request: ResumeRequest) -> LaunchRequest | None:
-    """Return the launch that goes on with the run's search, if the run has one and no job is named."""
+    """Return the launch that resumes the run's search, if the run has one and no job is named."""
     run = find.find(request.run)
     if request.jobs is not None or not run.search() or run.waiting_stage():
         return None
@@ -118,10 +118,11 @@ def as_search(request: ResumeRequest) -> LaunchRequest | None:
 def prepared(run: RunFolder, jobs: list[Job], request: ResumeRequest, backend: Backend) -> list[Job]:
     """Return the jobs, checked and ready to be submitted again."""
     changes = _changes(request.overrides)
-    before, jobs = jobs, [_changed(job, changes, backend, len(jobs)) for job in jobs]
+    before = jobs
+    jobs = [_changed(job, changes, backend, len(jobs)) for job in jobs]
     for old, new in dict.fromkeys((str(old.size), str(new.size)) for old, new in zip(before, jobs, strict=True)):
         if old != new:
-            Screen().say(f"what ran as {old} goes on as {new}")
+            Screen().say(f"what ran as {old} resumes as {new}")
     for launch in {job.launch for job in jobs}:
         if not os.path.isdir(cwd := run.launch(launch).program().cwd):
             raise Refused(f"the run was launched from {cwd}, which is gone. Put it back, or link to it.")
@@ -188,7 +189,9 @@ def _changed(job: Job, changes: dict[str, Any], backend: Backend, count: int) ->
     keeps_size = backend.name == job.backend and not changes.keys() & {*sizes.SIZE_KEYS, "cpus_per_task"}
     sizing = Sizing(count, changes, set(sizes.SIZE_KEYS) - changes.keys(), job.size if keeps_size else None)
     size = backend.size(settings, sizing)[0]
-    if job.size.ranks == 1 < size.ranks and changes.keys().isdisjoint(sizes.SIZE_KEYS):  # It may not be distributed.
+    if job.size.ranks == 1 < size.ranks and changes.keys().isdisjoint(
+        sizes.SIZE_KEYS
+    ):  # The program may not be distributed.
         alone = Sizing(count, {*changes, "tasks_per_node"}, set(sizes.SIZE_KEYS) - {"tasks_per_node"})
         size = backend.size(replace(settings, tasks_per_node=1), alone)[0]
     return replace(job, backend=backend.name, settings=settings, size=size, typed=[*job.typed, *changes])

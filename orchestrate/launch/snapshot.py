@@ -28,8 +28,8 @@ _SMALL_FOLDER = 200  # A config that an argument names is copied from a folder w
 class Wanted:
     """What a launch needs beyond the usual sources."""
 
-    words: Sequence[str] = ()  # Its overrides and arguments, which may name files and choose configs.
-    files: Collection[str] = ()  # These are copied whatever they are.
+    words: Sequence[str] = ()  # The overrides and arguments, which may name files and choose configs.
+    files: Collection[str] = ()  # Files to copy whatever they are.
     folders: Sequence[str] = ()
 
 
@@ -39,7 +39,7 @@ class Contents:
 
     copied: dict[Path, int]  # Each has the permissions for its copy.
     withheld: set[Path]
-    private: set[Path]  # These are copied although only their owner may read them.
+    private: set[Path]  # Files that are copied although only their owner may read them.
     linked_folders: list[Path]
 
 
@@ -95,7 +95,9 @@ class EarlierSnapshot:
 
 def _store(source: Path, mode: int, name: str, launch: LaunchFolder, earlier: Sequence[LaunchFolder]) -> None:
     """A copy has its source's time. One that an earlier launch of the run has too is stored once, under two names."""
-    modified, data, copy = source.stat().st_mtime_ns, files.read_unnoticed(source), launch.code / name
+    modified = source.stat().st_mtime_ns
+    data = files.read_unnoticed(source)
+    copy = launch.code / name
     for twin in (each.code / name for each in earlier):
         with contextlib.suppress(OSError):  # There is no such twin, or the file system has no hard links.
             if twin.lstat().st_mode & 0o777 == mode and twin.read_bytes() == data:
@@ -115,12 +117,13 @@ def survey(program: Program, max_mb: float, wanted: Wanted, must_fit: bool = Tru
     extra = [*map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))]
     if program.kind == "function":
         extra += program.sys_path[:2]
-    elif os.path.isabs(program.target) and not program.runner:  # It may be run from another project, or be a link.
+    elif os.path.isabs(program.target) and not program.runner:  # The program may be a link, or another project's.
         extra += [program.sys_path[0], *filter(_is_in_a_project, [program.cwd])]
     roots = _outermost([project, *map(Path, [*extra, *wanted.folders]), *_editable_installs(program.sys_path)], project)
     named = named_files.files_in([program.target, *program.argv, *wanted.words], program.cwd)
     also = {*map(Path, wanted.files), *filter(_is_config_among_few_files, named), Path(program.target)}
-    found, notes = {}, []
+    found = {}
+    notes = []
     for root in roots:
         contents = found[root] = contents_of(root, also, named, [*program.argv, *wanted.words])
         try:

@@ -59,7 +59,8 @@ def _walk(folder: Path, wanted: set[Path]) -> Iterator[Path]:
 
 
 def _is_source(entry: os.DirEntry[str]) -> bool:
-    name, path = entry.name, Path(entry.path)
+    name = entry.name
+    path = Path(entry.path)
     if name.endswith((*CODE, ".so", ".env")):
         return True
     if not (name.endswith(_MARK_A_FOLDER + MAY_BE_DATA) or "." not in name) or not os.path.isfile(path):
@@ -94,7 +95,8 @@ def _has_source(folder: Path) -> bool:
     """Breadth first, and only so far: a data set may have millions of files."""
     if (folder / "__init__.py").exists() or _CONFIG_FOLDERS & {folder.name, folder.parent.name}:
         return True
-    folders, left = [folder], _LOOK_AT_MOST
+    folders = [folder]
+    left = _LOOK_AT_MOST
     for each in folders:
         with os.scandir(each) as entries:
             for entry in entries:

@@ -38,7 +38,7 @@ def with_awaited(request: LaunchRequest) -> LaunchRequest:
     for run in runs:
         if not run.waiting_stage():
             run.require_jobs()
-    if each:  # Its configs get into ours.
+    if each:  # The parents' configs get into ours.
         each.require_ours()
     must_wait = (after and stage_status.obstacle([str(after.path)])) or (each and not stage_status.has_ended(each))
     if must_wait and request.into:
@@ -54,7 +54,8 @@ def with_awaited(request: LaunchRequest) -> LaunchRequest:
 
 def defer(lock: Lock, request: LaunchRequest, jobs: list[Job], launch: int, detach: bool) -> NoReturn:
     """Record the stage, with a request that means the same later, whatever is edited meanwhile."""
-    run, awaited = lock.run, request.stage.awaited
+    run = lock.run
+    awaited = request.stage.awaited
     overrides = [override for override in request.overrides if key_of(override) != "hydra.sweep.dir"]
     overrides.append(f"hydra.sweep.dir={quoted(str(run.path))}")
     due = replace(request.stage, awaited=[], folder=str(run.path))
@@ -99,7 +100,7 @@ def hand_over(lock: Lock, detach: bool, env: Mapping[str, str]) -> None:
     run = lock.run
     stage = run.waiting_stage()
     assert stage
-    locks.release_own(run, Role.SWEEP)  # This process has checked a search, or has been waiting so far.
+    locks.release_own(run, Role.SWEEP)  # Taken to check a search, or to wait until now.
     package = own_copy.make(run)
     if not detach:
         system.flush_output()

@@ -20,7 +20,7 @@ from orchestrate.util import interrupts, system
 from orchestrate.util.words import command_name
 
 INTERRUPTED = 130
-# It is called in each round. Its last argument tells, at any moment, whether the run is stopping.
+# A search's part in each round. The last argument returns, at any moment, whether the run is stopping.
 Steering = Callable[[Follower, Screen, Callable[[], bool]], None]
 
 
@@ -44,7 +44,8 @@ def all_completed(verdicts: dict[int, Verdict]) -> bool:
 def submit(batch: Batch, lock: Lock) -> Submission:
     """Record the jobs, which releases the lock, and hand them to the backend. Start a driver if they need one."""
     interrupts.raise_if_noted()
-    run, backend = batch.run, batch.backend
+    run = batch.run
+    backend = batch.backend
     with lock, heartbeats.while_submitting(run):
         package = system.PACKAGE if _needs_no_copy(batch) else own_copy.make(run)
         jobs = ledger.submit(lock, backend.own(run, batch.jobs, package))
@@ -54,8 +55,8 @@ def submit(batch: Batch, lock: Lock) -> Submission:
             drivers.start(run, package)
         submission = backend.submit(run, jobs, package)
         if submission.unsubmitted:
-            feeder = drivers.start(run, package).id
-            ledger.note_handle(run, [replace(job, owner=feeder) for job in submission.unsubmitted])
+            owner = drivers.start(run, package).id
+            ledger.note_handle(run, [replace(job, owner=owner) for job in submission.unsubmitted])
     if driver := drivers.of(run):
         driver.wake()
     if submission.note:
@@ -103,7 +104,7 @@ def follow(batch: Batch, submission: Submission, steer: Steering | None = None) 
             follower.follow(each_round, batch.backend.runs_on_this_machine, is_steered=bool(steer))
     except KeyboardInterrupt:
         if steer:
-            screen.say(f"No more trials start. To go on with the search: {_command_for('resume', batch.run)}")
+            screen.say(f"No more trials start. To resume the search: {_command_for('resume', batch.run)}")
         if not submission.ends_with_command:
             _say_how_to_return(batch.run, screen)
         raise SystemExit(INTERRUPTED) from None
@@ -139,7 +140,8 @@ def _conclude(batch: Batch, verdicts: dict[int, Verdict], screen: Screen) -> Non
 
 
 def _say_how_to_return(run: RunFolder, screen: Screen) -> None:
-    follow_it, cancel_it = _command_for("logs -f", run), _command_for("cancel", run)
+    follow_it = _command_for("logs -f", run)
+    cancel_it = _command_for("cancel", run)
     screen.advise(f"The run goes on.\n  follow it: {follow_it}\n  cancel it: {cancel_it}")
 
 
@@ -148,10 +150,11 @@ def _command_for(subcommand: str, run: RunFolder) -> str:
 
 
 class _Stops:
-    """It counts the stop signals that the command receives, and passes them on."""
+    """Counts the stop signals that the command receives, and passes them on."""
 
     def __init__(self, submission: Submission) -> None:
-        self.count, self.is_announced = 0, False
+        self.count = 0
+        self.is_announced = False
         self._submission = submission
 
     def pass_on(self, signum: int, _: object) -> None:

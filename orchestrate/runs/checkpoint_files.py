@@ -16,7 +16,8 @@ from typing import Any
 
 from orchestrate.runs.folder import real
 
-DEFAULT_FOLDER, BEST = "checkpoints", "best.pt"
+DEFAULT_FOLDER = "checkpoints"
+BEST = "best.pt"
 _STEP_NAME = re.compile(r"step-(\d{9,})(\.pt|(\.\d+)?\.abandoned)")
 _SHARDS_NAME = r"shards-[\d.e+]+-[0-9a-f]{8}"  # Released versions put a float step in it as it was.
 _IN_SHARDS = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?")
@@ -30,7 +31,7 @@ class Header:
 
     step: int
     best: float | None
-    folder: str | None  # It was written there. A relative path starts at its job's folder. Older ones do not say.
+    folder: str | None  # Where the checkpoint was written, if it says. A relative path starts at its job's folder.
     shards: str | None
     shard_sizes: dict[str, int]
     job: str | None  # The job with this key has written it. It is None outside a launch.
@@ -155,7 +156,7 @@ def _raise_if_unread(error: Exception) -> None:
 
 
 class _Blank(dict[Any, Any]):
-    """It stands in for every object that a pickle would build."""
+    """A stand-in for every object that a pickle would build."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -169,7 +170,7 @@ class _Blank(dict[Any, Any]):
 
 
 class _PlainValues(pickle.Unpickler):
-    """It imports and calls nothing that the file names, so it is safe on anyone's file."""
+    """Imports and calls nothing that the file names, so it is safe on anyone's file."""
 
     def find_class(self, module: str, name: str) -> type:
         return _Blank

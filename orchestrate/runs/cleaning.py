@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from orchestrate.runs import checkpoint_files, files, find, locks, relatives, status
+from orchestrate.runs import checkpoint_files, files, find, locks, parentage, status
 from orchestrate.runs.folder import MARKER, RunFolder, real
 from orchestrate.runs.records import State
 from orchestrate.runs.status import JobStatus
@@ -48,9 +48,10 @@ def _removable(run: RunFolder, statuses: Sequence[JobStatus]) -> list[Path]:
 
 def _needed_by_later_runs(run: RunFolder, dirs: Collection[Path]) -> set[Path]:
     """A stage that has not completed needs its parents. One that has none in this run may read any job's files."""
-    own, needed = set(map(real, dirs)), set()
-    for later in relatives.later(run):
-        if later.is_gone() or all(real(each.path) != real(run.path) for each in relatives.earlier(later)):
+    own = set(map(real, dirs))
+    needed = set()
+    for later in parentage.later(run):
+        if later.is_gone() or all(real(each.path) != real(run.path) for each in parentage.earlier(later)):
             continue
         statuses = status.read_all(later).values()
         unfinished = [each.job for each in statuses if not each.state.is_done]

@@ -13,7 +13,7 @@ from orchestrate.util.errors import Refused
 from orchestrate.util.words import did_you_mean
 
 DOCTOR = "doctor"  # `doctor` gives this name to its test launches, which are never taken for the latest run.
-RECEIVED = ".orchestrate-received"  # It lies at the top of a project that a laptop has sent.
+RECEIVED = ".orchestrate-received"  # A folder at the top of a project that a laptop has sent.
 _SIGNS_OF_A_PROJECT = (".git", "pyproject.toml", "setup.py", RECEIVED)
 
 

@@ -17,8 +17,8 @@ from orchestrate.runs.records import Attempt, Job, Outcome, Placement, Program, 
 from orchestrate.util.errors import Refused
 
 MARKER = ".orchestrate"
-JOB_ID = "{job-id}"  # It stands in a job's folder name until the job has an id.
-OF_THE_RUN = {MARKER, ".submitit", "multirun.yaml", "optuna-journal.log"}  # These lie beside the jobs' folders.
+JOB_ID = "{job-id}"  # A placeholder in a job's folder name, until the job has an id.
+OF_THE_RUN = {MARKER, ".submitit", "multirun.yaml", "optuna-journal.log"}  # Names beside the jobs' folders.
 NOTES = "notes.txt"
 _CANCEL_REQUEST = "cancel.request"
 _MOST_IN_PATTERN = 50
@@ -244,7 +244,8 @@ class RunFolder:
 
     def attempts(self, numbers: Collection[int] = ()) -> dict[int, list["AttemptFolder"]]:
         """Return each job's attempts, oldest first. With `numbers`, those of other jobs may be left out."""
-        found, names = defaultdict(list), files.listing(self.attempts_folder, rf"{_any_of(numbers)}\.{_NUMBER}")
+        found = defaultdict(list)
+        names = files.listing(self.attempts_folder, rf"{_any_of(numbers)}\.{_NUMBER}")
         for attempt in sorted(map(self.attempt_named, names), key=lambda attempt: attempt.number):
             found[attempt.job].append(attempt)
         return found
@@ -282,7 +283,7 @@ class LaunchFolder:
 
     @property
     def copied(self) -> Path:
-        """It lists the files that were copied into the snapshot."""
+        """The list of the files that were copied into the snapshot."""
         return self.path / "copied.json"
 
     @property
@@ -385,7 +386,7 @@ class AttemptFolder:
 
     @property
     def profile_request(self) -> Path:
-        """It holds the number of seconds."""
+        """The file holds the number of seconds."""
         return self.path / "profile.request"
 
     @property

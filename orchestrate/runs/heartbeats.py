@@ -81,7 +81,8 @@ def while_submitting(run: RunFolder) -> Iterator[None]:
 
 
 def has_live_driver(run: RunFolder) -> bool:
-    return any(is_alive(run, driver) for driver in _drivers(run))
+    """Return whether there is one besides this process."""
+    return any(is_alive(run, driver) for driver in _drivers(run) if driver != ProcessId.own())
 
 
 def dead_drivers(run: RunFolder) -> list[ProcessId]:

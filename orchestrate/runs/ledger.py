@@ -17,7 +17,8 @@ from orchestrate.runs.records import Attempt, Job, Run, Stop, Verdict
 from orchestrate.runs.status import JobStatus
 from orchestrate.util.errors import Refused
 
-_POLL_S, _POLLS_IN_SILENCE = 0.1, 100
+_POLL_S = 0.1
+_POLLS_IN_SILENCE = 100
 
 
 class Superseded(Exception):
@@ -44,7 +45,8 @@ def submit(lock: Lock, jobs: Sequence[Job]) -> list[Job]:
 
     New jobs count all at once, so that a part of a sweep can never pass for the whole.
     """
-    run, record = lock.run, lock.run.read()
+    run = lock.run
+    record = lock.run.read()
     earlier = status.read_all(run, [job.number for job in jobs if job.number < record.jobs])
     for found in earlier.values():
         if found.verdict is None:
@@ -54,7 +56,8 @@ def submit(lock: Lock, jobs: Sequence[Job]) -> list[Job]:
     for job in jobs:
         run.metrics(job.number).mkdir(parents=True, exist_ok=True)  # Else NFS may remember it as missing.
         job = replace(job, first_attempt=earlier[job.number].next_attempt if job.number in earlier else 0)
-        path, encoded = run.submission(job.number, job.first_attempt), files.encode(job)
+        path = run.submission(job.number, job.first_attempt)
+        encoded = files.encode(job)
         if job.number not in earlier:  # A record that is there already is of a launch that was cut short.
             lock.write(path, encoded)
         elif not lock.create(path, encoded):

@@ -21,7 +21,7 @@ _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 @dataclass(frozen=True)
 class Summary:
-    """It holds the latest values up to an offset in each file, so that `status` need not read it all."""
+    """The latest values up to an offset in each file, so that `status` need not read it all."""
 
     offsets: dict[str, int] = field(default_factory=dict)
     values: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -112,10 +112,11 @@ def history(folder: Path) -> list[dict[str, Any]]:
 
 
 class Watcher:
-    """It reads one metric of a running job, bit by bit."""
+    """Reads one metric of a running job, bit by bit."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        self._folder, self._name = folder, name
+        self._folder = folder
+        self._name = name
         self._offsets: Counter[int] = Counter()
         self._values: dict[int, dict[tuple[int, Any], float]] = defaultdict(dict)  # The key is the fit and the step.
         self._sources: set[tuple[int, int, int]] = set()
@@ -133,7 +134,9 @@ class Watcher:
         return []
 
     def _add(self, rank: int, row: Row, value: float) -> None:
-        values, fit, step = self._values[rank], splicing.fit_of(row), row["step"]
+        values = self._values[rank]
+        fit = splicing.fit_of(row)
+        step = row["step"]
         if isinstance(step, _NUMBERS) and (source := (rank, splicing.attempt_of(row), fit)) not in self._sources:
             self._sources.add(source)
             for key in [key for key in values if key[0] == fit and isinstance(key[1], _NUMBERS) and key[1] >= step]:
@@ -197,10 +200,8 @@ def _summarise(folder: Path) -> Summary:
 
 def _update(summary: Summary, rank: str, path: Path) -> None:
     """Read the new rows. Read all of them only if a new attempt may have dropped a metric's latest value."""
-    values, attempts = (
-        summary.values.get(rank, {}),
-        summary.attempts.get(rank, dict.fromkeys(summary.values.get(rank, {}), 0)),
-    )
+    values = summary.values.get(rank, {})
+    attempts = summary.attempts.get(rank, dict.fromkeys(summary.values.get(rank, {}), 0))
     earlier = dict(attempts)
     for rows, end in rows_of(path, summary.offsets.get(rank, 0)):
         for row in rows:
@@ -212,7 +213,8 @@ def _update(summary: Summary, rank: str, path: Path) -> None:
         for row in _spliced(path, reruns.Cut()):
             values.update(row["metrics"])
     if attempts:
-        summary.values[rank], summary.attempts[rank] = values, attempts
+        summary.values[rank] = values
+        summary.attempts[rank] = attempts
 
 
 def rows_of(path: Path, offset: int) -> Iterator[tuple[list[Row], int]]:

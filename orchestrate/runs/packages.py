@@ -42,7 +42,9 @@ def of_attempts(run: RunFolder, job: Job, attempts: Sequence[AttemptFolder] | No
 
 def differing(run: RunFolder, numbers: Sequence[int]) -> list[str]:
     """Return the packages of which these jobs have run more than one version."""
-    versions, attempts, submissions = defaultdict(set), run.attempts(numbers), run.submissions(numbers)
+    versions = defaultdict(set)
+    attempts = run.attempts(numbers)
+    submissions = run.submissions(numbers)
     for number in numbers:
         with contextlib.suppress(files.Damaged):
             for packages in of_attempts(run, run.job(number, submissions), attempts[number]):

@@ -14,7 +14,7 @@ MAY_BE_DATA = (".json", ".txt", ".xml")  # A snapshot has these only beside othe
 
 
 def counts_although_withheld(path: Path) -> bool:
-    """Its size and time stand for its content. Ignored data is no part of the code."""
+    """A withheld file's size and time stand for its content. Ignored data is no part of the code."""
     return not path.name.endswith(MAY_BE_DATA)
 
 
@@ -30,7 +30,8 @@ def _outputs_among(launch: LaunchFolder, names: list[str]) -> set[str]:
     with_code = launch.with_code() if names else None
     if with_code is None:
         return set()
-    project, outputs = os.path.realpath(next(iter(with_code.copies()))), Outputs(launch.run)
+    project = os.path.realpath(next(iter(with_code.copies())))
+    outputs = Outputs(launch.run)
     return {name for name in names if os.path.join(project, name) in outputs}
 
 

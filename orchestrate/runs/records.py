@@ -34,7 +34,7 @@ class State(str, Enum):
 
 
 class Stop(str, Enum):
-    """This is the reason why a job was told to stop."""
+    """The reason why a job was asked to stop."""
 
     INTERRUPT = "interrupt"
     TERMINATE = "terminate"
@@ -53,8 +53,8 @@ class Run:
     git_commit: str | None = None
     git_dirty: bool | None = None
     jobs: int = 0  # A record with a higher number is of a submission that was cut short.
-    is_open_ended: bool = False  # Its sweeper may add jobs for as long as the launcher lives.
-    command: list[str] = field(default_factory=list)  # These are the words after `orchestrate` that made the run.
+    is_open_ended: bool = False  # A sweeper may add jobs for as long as it lives.
+    command: list[str] = field(default_factory=list)  # The words after `orchestrate` that made the run.
 
 
 @dataclass(frozen=True)
@@ -64,22 +64,22 @@ class Search:
     trials: int
     pruner: str
     seed: int
-    overrides: list[str]  # Those that sweep are its space.
-    launch: int = 0  # Its trials have this launch's program and snapshot.
+    overrides: list[str]  # The overrides that sweep are the search's space.
+    launch: int = 0  # The launch whose program and snapshot the trials have.
 
 
 @dataclass(frozen=True)
 class Stage:
     """A launch that is made once other runs have completed."""
 
-    awaited: list[str]  # These are their folders.
-    launch: int  # It has the program and the snapshot.
+    awaited: list[str]  # The folders of those runs.
+    launch: int  # The launch that has the program and the snapshot.
     points: list[list[str]]  # The jobs will have these overrides, where that is known already,
     dirs: list[str]  # and these folders.
     example: list[str]  # A job like its first has these overrides.
     notify: str | None = None
-    request: dict[str, Any] = field(default_factory=dict)  # It has the fields of a `LaunchRequest`.
-    has_current_code: bool = False  # It was resumed with --current-code.
+    request: dict[str, Any] = field(default_factory=dict)  # The fields of a `LaunchRequest`.
+    has_current_code: bool = False  # The stage was resumed with --current-code.
     error: str = ""  # The launch was refused when its time had come.
     created: dict[str, float] = field(default_factory=dict)  # Each awaited folder held the run made at this time.
 
@@ -101,7 +101,7 @@ class Program:
     argv: list[str]
     cwd: str
     sys_path: list[str]
-    task: str = ""  # It names the task function, with its module.
+    task: str = ""  # The task function's name, with its module.
     runner: str = ""  # A script may also be a `module`, or any program to `exec`.
     python_folders: list[str] = field(default_factory=list)  # The launcher's Python and its packages are in these.
     snapshot: dict[str, str] = field(default_factory=dict)  # Each folder that was copied has its copy's name.
@@ -149,28 +149,28 @@ class ParentVersion:
 class Job:
     number: int
     overrides: list[str]
-    dir: str  # It is relative to the run folder, if it lies inside that.
+    dir: str  # Relative to the run folder, if it lies inside that.
     backend: str
     size: Size
     settings: Settings
-    env: dict[str, str] = field(default_factory=dict)  # It has hydra.job.env_set, less what came from the environment.
+    env: dict[str, str] = field(default_factory=dict)  # hydra.job.env_set, less what came from the environment.
     launch: int = 0
     use_snapshot: bool = True
     first_attempt: int = 0  # The latest submission begins with this attempt.
-    owner: ProcessId | None = None  # This process is to start the job: the local queue, or the submitter.
-    slurm_id: str | None = None  # This is `handle`, under the name that it has on disk.
+    owner: ProcessId | None = None  # The process that is to start the job: a queue, a command or a driver.
+    slurm_id: str | None = None  # `handle`, under the name that it has on disk.
     cluster: str | None = None  # Another cluster may have a job with the same id.
     typed: list[str] = field(default_factory=list)  # The user has set these launcher keys.
-    parent: str | None = None  # It was made by `--from` or `--each` from the job in this folder.
-    continues: bool = False  # It began with a copy of its parent's files.
-    trial: int | None = None  # It has this number in the run's Optuna study.
+    parent: str | None = None  # The folder of the job that `--from` or `--each` has made this one from.
+    continues: bool = False  # The job began with a copy of its parent's files.
+    trial: int | None = None  # The job's number in the run's Optuna study.
     late_env: list[str] = field(default_factory=list)  # The rank resolves these names of env_set, which `env` lacks.
-    task: str = ""  # This is the `_target_` that the built-in app calls.
-    parent_overrides: list[str] = field(default_factory=list)  # They tell its parent apart, as in `parent.lr=0.1`.
-    pool: str | None = None  # It is packed: it has no handle, and any allocation of this pool may take it.
-    user: int | None = None  # This user id has submitted it. Another user's job may have had the same handle.
+    task: str = ""  # The `_target_` that the built-in app calls.
+    parent_overrides: list[str] = field(default_factory=list)  # What sets its parent apart, as in `parent.lr=0.1`.
+    pool: str | None = None  # A packed job has no handle, and any allocation of this pool may take it.
+    user: int | None = None  # The submitter's user id. Another user's job may have had the same handle.
     parent_version: ParentVersion | None = None
-    reads_parent: bool = False  # It needs its parent's files, as they were at its launch.
+    reads_parent: bool = False  # The job needs its parent's files, as they were at its launch.
 
     @property
     def handle(self) -> str | None:
@@ -186,11 +186,11 @@ class Job:
 class Identity:
     """Two jobs that agree in all this are the same job."""
 
-    config: dict[str, Any]  # It is unresolved, and lacks Hydra's own keys.
+    config: dict[str, Any]  # Unresolved, and without Hydra's own keys.
     env: dict[str, Any]
     program: str
     arguments: list[str]  # Only a script has them.
-    continued: str | None = None  # It began with a copy of this folder.
+    continued: str | None = None  # The folder with a copy of which the job began.
     choices: dict[str, str | None] | None = None  # The config reads these options of groups.
 
 
@@ -203,7 +203,7 @@ class Attempt:
     ranks: int
     address: str
     port: int
-    handle: str | None = None  # It ran in this allocation, which it shared with other jobs.
+    handle: str | None = None  # The allocation that the attempt has shared with other jobs.
     job_key: str = ""  # No job of any other run has it, even in the same folder.
 
 
@@ -238,11 +238,11 @@ class Outcome:
     traceback: str = ""
     exit_code: int | None = None  # The program gave this to sys.exit.
     result: Any = None
-    asks_to_stop: bool = False  # It calls should_stop().
-    told_to_stop: bool = False  # That call has returned true.
+    asks_to_stop: bool = False  # The program calls should_stop().
+    told_to_stop: bool = False  # should_stop() has returned true.
     warnings: list[str] = field(default_factory=list)
     used_cuda: bool = True
-    handled: list[int] = field(default_factory=list)  # It ended with handlers of its own for these signals.
+    handled: list[int] = field(default_factory=list)  # The signals for which the program had handlers of its own.
     job_key: str = ""
 
     @property
@@ -266,13 +266,13 @@ class Exit:
     """A guard gives this account of how its rank's process ended."""
 
     time: float
-    code: int  # It is negative for a signal.
+    code: int  # Negative for a signal.
     killed: bool = False  # The guard has killed it.
-    signalled: bool = False  # It was told to stop while its program ran.
+    signalled: bool = False  # The rank was asked to stop while its program ran.
     is_in_doubt: bool = False  # A scheduler's signal that has yet to reach the guard may have made it end.
     traceback: str = ""
-    last_words: str = ""  # This is the end of its stderr.
-    stray_gpus: list[str] = field(default_factory=list)  # It held a context on these GPUs of other ranks.
+    last_words: str = ""  # The end of the rank's stderr.
+    stray_gpus: list[str] = field(default_factory=list)  # Other ranks' GPUs on which this one held a context.
     left_gpu_idle: bool = False
     warnings: list[str] = field(default_factory=list)
     used: Resources | None = None
@@ -343,7 +343,7 @@ class Profile:
 @dataclass(frozen=True)
 class Failure:
     rank: int | None
-    kind: str  # It is exception, signal, exit, hang, timeout, scheduler or lost.
+    kind: str  # exception, signal, exit, hang, timeout, scheduler or lost.
     message: str
     host: str | None = None
 
@@ -353,15 +353,15 @@ class Verdict:
     state: State
     time: float = 0.0
     failure: Failure | None = None
-    detail: str = ""  # It may hold a traceback, a stall report and a fix.
-    note: str = ""  # It says why the job stopped, or which ranks were stopped with it.
+    detail: str = ""  # A traceback, a stall report and a fix, where there are any.
+    note: str = ""  # Why the job stopped, or which ranks were stopped with it.
     result: Any = None
     stop: Stop | None = None
     again: bool = False  # Another attempt is expected.
     warnings: list[str] = field(default_factory=list)  # Reasons not to trust the job's result or its logs.
     error_after_stop: str = ""  # The note has it too.
     blames_host: bool = False  # The failure's host was lost, or its GPU has failed.
-    has_moved: bool = False  # It was cancelled only so that another host could run it.
-    symptom: str = ""  # It is the failure's message without the rank or the job. Jobs that share it failed alike.
-    used: Resources | None = None  # It is None unless every rank has left its record.
-    memory_note: str = ""  # It says that the job was killed for memory, and how sure that is.
+    has_moved: bool = False  # The job was cancelled only so that another host could run it.
+    symptom: str = ""  # The failure's message without the rank or the job. Jobs that share it failed alike.
+    used: Resources | None = None  # None unless every rank has left its record.
+    memory_note: str = ""  # Says that the job was killed for memory, and how sure that is.

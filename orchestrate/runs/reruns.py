@@ -73,7 +73,8 @@ def recorded(folder: Path) -> list[Rerun]:
 
 def _has_new_code(run: RunFolder, job: Job, last: AttemptFolder) -> bool:
     with contextlib.suppress(Refused, OSError):  # Without its records, the code is not known to be the same.
-        before, launch = _submission_of(run, last), run.launch(job.launch)
+        before = _submission_of(run, last)
+        launch = run.launch(job.launch)
         if before.launch != job.launch:
             return _differ(run.launch(before.launch), launch)
         if run.copies_for(job):
@@ -98,14 +99,16 @@ def _provenance(launch: LaunchFolder) -> Provenance:
 
 
 def _differ(earlier: LaunchFolder, launch: LaunchFolder) -> bool:
-    old, new = _provenance(earlier), _provenance(launch)
+    old = _provenance(earlier)
+    new = _provenance(launch)
     shared = old.files.keys() & _sources(launch).keys()
     return not shared or old.packages != new.packages or any(old.files[name] != new.files[name] for name in shared)
 
 
 def _sources(launch: LaunchFolder) -> dict[str, Path]:
     """Return the project's files that a launch has on record, but for those that the run's jobs have written."""
-    with_code, outputs = launch.with_code(), Outputs(launch.run)
+    with_code = launch.with_code()
+    outputs = Outputs(launch.run)
     project = real(next(iter(with_code.copies())) if with_code else launch.program().cwd)
     paths = {name: project / name for name in _provenance(launch).files}
     return {name: path for name, path in paths.items() if path.suffix == ".py" or str(path) not in outputs}

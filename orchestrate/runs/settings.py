@@ -31,12 +31,12 @@ def _one_of(*choices: Any) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    # These are the keys of hydra-submitit-launcher.
+    # The settings of hydra-submitit-launcher.
     name: str = "${hydra.job.name}"
     submitit_folder: str = "${hydra.sweep.dir}/.submitit/%j"
     nodes: int = _at_least(1, default=1)
-    tasks_per_node: Any = _at_least(1, default=1)  # It may also be auto, for one on each GPU, or None.
-    gpus_per_node: Any = _at_least(0, default=None)  # It may also be auto, for one GPU for each task.
+    tasks_per_node: Any = _at_least(1, default=1)  # A number; auto, for one on each GPU; or None.
+    gpus_per_node: Any = _at_least(0, default=None)  # A number; or auto, for one GPU for each task.
     gpus_per_task: int | None = _at_least(0, default=None)
     cpus_per_task: int | None = _at_least(1, default=None)
     cpus_per_gpu: int | None = None
@@ -61,7 +61,7 @@ class Settings:
     use_srun: bool = True
     stderr_to_stdout: bool = False
 
-    # These are our own.
+    # Our own settings.
     gpu_visibility: str = _one_of("all", "own")
     start_method: str = _one_of(AUTO, "forkserver", "spawn", "fork")
     stall_report_s: float = _at_least(0, default=60)
@@ -82,7 +82,7 @@ class Settings:
     patches_off: list[str] | None = None
     tracker: str | None = _one_of(None, "wandb", "mlflow")
     notify: str | None = None
-    metric_patterns: Any = None  # It is a regular expression, or a list of them.
+    metric_patterns: Any = None  # A regular expression, or a list of them.
     rank_variables: bool = True
     console_ranks: list[int] | None = None
     detach: bool = False
@@ -123,7 +123,7 @@ class Settings:
 
 
 def _count_or_auto(key: str, value: Any) -> Any:
-    if isinstance(value, str) and value.isdecimal():  # It came from ${oc.env:...}.
+    if isinstance(value, str) and value.isdecimal():  # The value came from ${oc.env:...}.
         return int(value)
     if value not in (None, AUTO) and type(value) is not int:
         raise Refused(f"hydra.launcher.{key} is {value!r}. Set it to a whole number, or to auto.")

@@ -47,7 +47,8 @@ class Splice:
         """Return the row with the values that still count, and with its step as it is shown."""
         if not isinstance(step := row["step"], int | float):
             return row
-        fit, attempt = fit_of(row), attempt_of(row)
+        fit = fit_of(row)
+        attempt = attempt_of(row)
         values = {k: v for k, v in row["metrics"].items() if step < self._ends.get((fit, k, attempt), math.inf)}
         return row | {"step": step + self._shifts.get(fit, 0), "metrics": values}
 
@@ -70,12 +71,15 @@ def _ends(metrics: dict[str, _Metric]) -> dict[tuple[str, int], float]:
     for metric in metrics.values():
         steps = returns[metric.reach()]
         for attempt, step in metric.lowest.items():
-            if step >= metric.reach(before_attempt=attempt) and step > 0:  # It adds to the step that had been reached.
+            if (
+                step >= metric.reach(before_attempt=attempt) and step > 0
+            ):  # The row adds to the step that had been reached.
                 step = math.nextafter(step, math.inf)
             steps[attempt] = min(step, steps.get(attempt, step))
     ends = {}
     for name, metric in metrics.items():
-        firsts, own_reach = dict(metric.lowest), metric.reach()
+        firsts = dict(metric.lowest)
+        own_reach = metric.reach()
         for steps in (steps for reach, steps in returns.items() if 2 * reach >= own_reach):
             for attempt, step in steps.items():
                 firsts[attempt] = min(step, firsts.get(attempt, step))

@@ -18,9 +18,9 @@ class JobStatus:
     job: Job
     state: State
     attempts: list[AttemptFolder]
-    attempt: Attempt | None = None  # This is the latest, if it belongs to the latest submission.
-    verdict: Verdict | None = None  # It is there once the job is over.
-    reason: str = ""  # It says why the job is pending, or why its state is in doubt.
+    attempt: Attempt | None = None  # The latest attempt, if it belongs to the latest submission.
+    verdict: Verdict | None = None  # Set once the job is over.
+    reason: str = ""  # Why the job is pending, or why its state is uncertain.
     is_damaged: bool = False  # The job's record cannot be read, and `job` only stands in for it.
     is_running: bool = False  # On record, its latest attempt has begun and has no verdict.
     is_unrecorded: bool = False  # The verdict is an observer's, and has yet to be written.
@@ -58,7 +58,8 @@ def of(job: Job, attempts: list[AttemptFolder]) -> JobStatus:
     if not attempts or attempts[-1].number < job.first_attempt:
         return JobStatus(job, State.PENDING, attempts)
     names = attempts[-1].names()
-    verdict, attempt = attempts[-1].verdict(names), attempts[-1].read(names)
+    verdict = attempts[-1].verdict(names)
+    attempt = attempts[-1].read(names)
     if verdict and not verdict.again:
         return JobStatus(job, verdict.state, attempts, attempt, verdict)
     if attempt and not verdict:

@@ -182,7 +182,7 @@ def remove_data_links(run: RunFolder, is_finished: Callable[[RunFolder], bool]) 
     """The links exist only while the run is live: a tool that follows them would copy the data with the run."""
     if not _launches_with_links(run):
         return
-    with contextlib.suppress(OSError, Refused), run.locked("links.lock"):  # It may be another user's run.
+    with contextlib.suppress(OSError, Refused), run.locked("links.lock"):  # The run may be another user's.
         launches = _launches_with_links(run)
         if launches and is_finished(run):
             for launch in launches:

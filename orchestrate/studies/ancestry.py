@@ -60,7 +60,8 @@ class _FromEarlierJob(Inheritance):
 class Ancestry(Study):
     def __init__(self, request: LaunchRequest, source: Source) -> None:
         self.notes: list[str] = []
-        self._request, self._source = request, source
+        self._request = request
+        self._source = source
         self._inheritances = [_FromEarlierJob(source.program, None)]  # The sweep is made once from each.
         self._models = list(map(find.job_in, request.branch.jobs))
         if request.stage.each:
@@ -127,7 +128,8 @@ class Ancestry(Study):
             return self._changes_of_built_in_task(wanted)
         if self._request.target.snapshot or not (self._request.into or self._models):
             return []
-        models, notes = self._models or [lineage.model_of(self._request)], []
+        models = self._models or [lineage.model_of(self._request)]
+        notes = []
         today = todays_checksums(self._source.program, models[0][1].settings.snapshot_max_mb, wanted)
         for run, job in models:
             if names := provenance.changed(provenance.recorded(run.launch(job.launch)).files, today):
@@ -150,7 +152,8 @@ class Ancestry(Study):
     @contextlib.contextmanager
     def copies(self, run: RunFolder, jobs: list[Job]) -> Iterator[list[str]]:
         """Give the new ones of these jobs their parents' files, as `continuing.copies` does."""
-        recorded, warnings = len(run.job_numbers()), []
+        recorded = len(run.job_numbers())
+        warnings = []
         with contextlib.ExitStack() as until_recorded:
             for parent in self._parents:
                 if new := [
@@ -190,7 +193,7 @@ class Ancestry(Study):
         if control.survey(run, [job.number])[0].verdict is None:
             raise Refused(f"job {job.number} of {run} is live, so its files may change. `wait` for it, or `cancel` it.")
         if not folder.is_dir():
-            raise Refused(f"job {job.number} of {run} has no files to go on from. Leave out --continue.")
+            raise Refused(f"job {job.number} of {run} has no files to continue from. Leave out --continue.")
         keys = [key for key in map(key_of, self._request.overrides) if _IN_OPTIMIZERS_STATE.search(key)]
         if keys and not self._source.is_built_in:
             self.notes.append(

@@ -63,7 +63,9 @@ class _Copy:
     """A link to something that the parent wrote, such as checkpoints on scratch space, becomes a copy of that."""
 
     def __init__(self, parent: Path, began: float, destinations: list[Path]) -> None:
-        self._parent, self._began, self._destinations = parent, began, destinations
+        self._parent = parent
+        self._began = began
+        self._destinations = destinations
         self._copied: dict[Path, Path] = {}  # Each file or tree that is copied has its copy.
         self._links: list[tuple[Path, Path]] = []
         self.warnings: set[str] = set()

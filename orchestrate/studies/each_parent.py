@@ -16,13 +16,15 @@ from orchestrate.util.words import numbered
 
 def of(run: RunFolder, job: Job) -> Parent:
     folder = find.dir_of(run, job, run.attempts_of(job) if JOB_ID in job.dir else [])
-    config, cwd = identity.recorded(run, job).config, run.launch(job.launch).program().cwd
+    config = identity.recorded(run, job).config
+    cwd = run.launch(job.launch).program().cwd
     return Parent(str(folder), config, cwd, overrides=job.overrides, version=parentage.version_of(run, job))
 
 
 def chosen(request: LaunchRequest) -> tuple[list[Parent], list[str]]:
     """Return the parents in the order of their numbers, and notes on the choice."""
-    run, notes = RunFolder(str(request.stage.each)), []
+    run = RunFolder(str(request.stage.each))
+    notes = []
     name, aim = report.name_and_aim(request.stage.by or "")
     if aim is None and paper.aim_by_name(name) == "min":
         aim = "min"
@@ -37,7 +39,8 @@ def chosen(request: LaunchRequest) -> tuple[list[Parent], list[str]]:
         notes.append(f"warning: {numbered('job', others)} of {run} did not complete, and so will have no children")
     if request.stage.top:
         rows = _best(rows, request.stage.top, name, aim != "min", notes)
-    labels, submissions = _labels(every), run.submissions()
+    labels = _labels(every)
+    submissions = run.submissions()
     parents = [replace(of(run, run.job(row["number"], submissions)), labels=labels[row["number"]]) for row in rows]
     groups = stand_in(run).choices(request.overrides).keys()
     for parent in parents:

@@ -19,9 +19,11 @@ Path = tuple[str, ...]
 class EarlierValues:
     def __init__(self, earlier: Identity, today: DictConfig, program: Program, typed: Collection[str]) -> None:
         """`today` is what the earlier job's overrides compose to now. The `typed` keys stay as typed."""
-        self._program, self._choices = program, dict(today.hydra.runtime.choices)
+        self._program = program
+        self._choices = dict(today.hydra.runtime.choices)
         self._typed = [key for key in typed if key not in self._choices]
-        self._today, before = self._leaves_of(today), dict(_leaves(earlier.config))
+        self._today = self._leaves_of(today)
+        before = dict(_leaves(earlier.config))
         self._values = {path: value for path, value in before.items() if self._differs(path, value)}
         added = {".".join(path) for path in self._today.keys() - before.keys()} - upgrade.ADDED_TO_CONF.keys()
         self.notes = [f"the config has gained keys since, which stay: {', '.join(sorted(added))}"] if added else []

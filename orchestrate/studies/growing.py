@@ -17,7 +17,10 @@ from orchestrate.util.configs import key_of
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import numbered
 
-_SKIPPED, _LIVE, _RESUMED, _ADDED = "skipped, as completed", "skipped, as live already", "resumed", "added"
+_SKIPPED = "skipped, as completed"
+_LIVE = "skipped, as live already"
+_RESUMED = "resumed"
+_ADDED = "added"
 _MOST_NOTES = 3
 _MOVED = "taken over from the queue of another host"
 
@@ -26,7 +29,10 @@ class Growth:
     """Make it only after `claim.join`, so that no other command changes the run meanwhile."""
 
     def __init__(self, run: RunFolder, statuses: list[JobStatus], runs_here: bool) -> None:
-        self._run, self._statuses, self._runs_here, self._cwd = run, statuses, runs_here, os.getcwd()
+        self._run = run
+        self._statuses = statuses
+        self._runs_here = runs_here
+        self._cwd = os.getcwd()
         by_worth = sorted(statuses, key=lambda each: (each.state is State.COMPLETED, each.verdict is None))
         jobs = [(run.job(each.job.number) if each.is_damaged else each.job, each) for each in by_worth]
         self._known: dict[str, list[tuple[Job, JobStatus]]] = defaultdict(list)
@@ -109,7 +115,7 @@ def _has_run_again(parent: ParentVersion, run: RunFolder, child: Job) -> bool:
 
 
 def _as_before(job: Job, earlier: Job | None) -> Job:
-    """A job that goes on keeps its threads too, as its results depend on them."""
+    """A job that resumes keeps its threads too, as its results depend on them."""
     if earlier is None:
         return job
     is_same_size = (job.size.ranks, job.size.nodes) == (earlier.size.ranks, earlier.size.nodes)

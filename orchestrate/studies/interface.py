@@ -11,6 +11,6 @@ __all__ = ["Ancestry", "Growth", "inherited_overrides", "search_sweeper", "with_
 
 
 def search_sweeper(*arguments: Any) -> Any:
-    from orchestrate.studies.search.sweeper import SearchSweeper  # It needs Optuna, which is an extra.
+    from orchestrate.studies.search.sweeper import SearchSweeper  # Optuna is an extra.
 
     return SearchSweeper(*arguments)

@@ -76,11 +76,13 @@ def _same_target(asked: Target, program: Program) -> Target:
 
 def _code_of(run: RunFolder, job: Job) -> LaunchFolder:
     """Return the folder with the code that the job has run, or refuse where that is not certain."""
-    launch, whose = run.launch(job.launch), f"job {job.number} of {run}"
+    launch = run.launch(job.launch)
+    whose = f"job {job.number} of {run}"
     if (found := launch.with_code()) is None:
         commit = f" Its launch had the commit {commit}." if (commit := run.read().git_commit) else ""
         raise Refused(f"{whose} has no copy of its code.{commit} Leave out --same-code to take today's.")
-    before, now = provenance.recorded(launch).files, provenance.checksums(provenance.copies(launch))
+    before = provenance.recorded(launch).files
+    now = provenance.checksums(provenance.copies(launch))
     if edited := [name for name in before if now.get(name) != before[name]]:
         raise Refused(
             f"the copy of {edited[0]} in {shown(found.code)} has changed. Restore it, or leave out --same-code."

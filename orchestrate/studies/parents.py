@@ -48,8 +48,8 @@ class _EnvironmentReferences:
 @dataclass(frozen=True)
 class Parent:
     dir: str
-    config: dict[str, Any]  # It is unresolved, as in the parent's identity.
-    cwd: str  # It was launched from there.
+    config: dict[str, Any]  # Unresolved, as in the parent's identity.
+    cwd: str  # The directory that the parent was launched from.
     labels: list[str] = field(default_factory=list)  # Tables show these, as in `parent.lr=0.1`.
     continues: bool = False  # The new job begins with a copy of its folder.
     overrides: list[str] = field(default_factory=list)
@@ -63,7 +63,8 @@ class Parent:
         own = {key_of(override): override.partition("=")[2] for override in self.overrides}
         found = {}
         for override in typed:
-            key, (left, _, value) = key_of(override), override.partition("=")
+            key = key_of(override)
+            (left, _, value) = override.partition("=")
             is_group = isinstance(self.config.get(key), dict) and re.fullmatch(r"[\w./-]+", own.get(key, ""))
             if is_group and value.strip("'\"") == f"${{parent:{key}}}":
                 found[key] = f"{left}={own[key]}"

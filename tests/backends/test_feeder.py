@@ -12,7 +12,8 @@ from orchestrate.util.system import ProcessId
 
 
 def test_packed_jobs_and_others_that_wait_together_do_not_hold_each_other_up(tmp_path, monkeypatch):
-    run, taken = pretend.new_run(tmp_path), []
+    run = pretend.new_run(tmp_path)
+    taken = []
     jobs = [pretend.job(number, backend="slurm", array_parallelism=2) for number in range(6)]
     pretend.submit(
         run, *(dataclasses.replace(j, owner=ProcessId.own(), pool="p" if j.number % 2 else None) for j in jobs)
@@ -28,7 +29,8 @@ def test_packed_jobs_and_others_that_wait_together_do_not_hold_each_other_up(tmp
     monkeypatch.setattr(arrays, "submit_one", lambda _, __, some: complete(some))
     monkeypatch.setattr(feeder.packing, "submit", lambda _, some, *__: complete(some))
     assert not Feeding(run, Path()).advance(), "it waits although nothing runs"
-    assert taken == [[1, 3, 5], [0, 2], [4]] and all(each.verdict for each in status.read_all(run).values())
+    assert taken == [[1, 3, 5], [0, 2], [4]]
+    assert all(each.verdict for each in status.read_all(run).values())
 
 
 @pytest.mark.parametrize(

@@ -43,9 +43,11 @@ def test_two_launches_use_all_four_gpus_and_never_share_one(project):
     second = project.start(*launch, "--name=b", env=stand_in_gpus(4))
     second.shows("job 0 waits for 2 GPU(s): another launch of yours holds GPU 0,1,2,3")
     project.write("go", "")
-    first.ends(), second.ends()
+    first.ends()
+    second.ends()
     results = [job["result"] for name in "ab" for job in project.jobs(name)]
-    assert len(results) == 8 and overlapping(results)
+    assert len(results) == 8
+    assert overlapping(results)
     assert all(sorted(one + other) == ["0", "1", "2", "3"] for one, other in overlapping(results))
 
 
@@ -94,7 +96,9 @@ def test_gpus_come_from_nvml_and_busy_ones_are_passed_over_unless_named(project)
     )
     launch = ["-l", "--app", project.app(HOLDS)]
     said = project.run(*launch, "hydra.launcher.tasks_per_node=auto", env=env).err
-    assert "rank 2 on" in said and "GPU MIG-y" in said and "NCCL cannot join MIG slices" in said
+    assert "rank 2 on" in said
+    assert "GPU MIG-y" in said
+    assert "NCCL cannot join MIG slices" in said
     assert project.jobs()[0]["result"][0] == ["GPU-b"]
     project.run(*launch, env=env | {"CUDA_VISIBLE_DEVICES": "0"})
 
@@ -106,13 +110,15 @@ def test_gpus_come_from_nvml_and_busy_ones_are_passed_over_unless_named(project)
 
 @pytest.mark.slow
 def test_an_index_and_a_uuid_name_the_same_lease(project):
-    env, launch = nvml(project, [{"uuid": "GPU-a"}]), ["-l", "--app", project.app(HOLDS)]
+    env = nvml(project, [{"uuid": "GPU-a"}])
+    launch = ["-l", "--app", project.app(HOLDS)]
     first = project.start(*launch, env=env | {"CUDA_VISIBLE_DEVICES": "0"})
     first.shows("holding")
     second = project.start(*launch, env=env)
     second.shows("another launch of yours holds")
     project.write("go", "")
-    first.ends(), second.ends()
+    first.ends()
+    second.ends()
 
 
 @pytest.mark.slow
@@ -194,7 +200,8 @@ def test_gpus_that_nvml_found_are_named_by_index_in_its_order(project):
     ],
 )
 def test_a_gpu_build_on_the_cpu_is_told_why(project, build, launch, words):
-    project.write("torch/__init__.py", ""), project.write("torch/version.py", build)
+    project.write("torch/__init__.py", "")
+    project.write("torch/version.py", build)
     said = project.run(*launch, "--dry-run", "--app", project.app("pass")).err
     assert words in said if words else "CPU" not in said
 

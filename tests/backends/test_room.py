@@ -52,12 +52,13 @@ def test_a_sites_variable_for_gpus_is_refused_only_where_the_jobs_do_not_say_how
     site = {"SBATCH_GPUS_PER_NODE": "2", "SBATCH_PARTITION": "gpus"}
     with pytest.raises(Refused, match=r"^SBATCH_GPUS_PER_NODE would"):
         room.require_packable(job(pack=2), site)
-    room.require_packable(job(1, 1, pack=2), site), room.require_packable(job(pack=2, gpus_per_node=0), site)
+    room.require_packable(job(1, 1, pack=2), site)
+    room.require_packable(job(pack=2, gpus_per_node=0), site)
 
 
 @pytest.mark.parametrize("retries", [0, 1])
 def test_a_job_that_runs_into_the_end_of_a_whole_allocation_has_its_retries(tmp_path, monkeypatch, retries):
-    monkeypatch.setattr(stops, "look", lambda _: ({}, 0))
+    monkeypatch.setattr(stops, "describe", lambda _: ({}, 0))
     run = pretend.new_run(tmp_path)
     (one,) = pretend.submit(run, job(pack=2, max_num_timeout=retries))
     slot = Slot("1", [], True, math.inf, math.inf, allocation_warned_at=0, allocation_s=60, time_limit=None)
@@ -68,7 +69,8 @@ def test_a_dry_run_shows_the_allocations(project):
     keys = [f"hydra.launcher.{key}" for key in ("pack=4", "array_parallelism=16", "gpus_per_node=${gpus}")]
     said = project.run("-g", "--dry-run", "--app", project.app("pass"), "+gpus=1,0", "+n=range(9)", *keys).out
     assert said.count("2 allocation(s) for 9 job(s)") == said.count("--ntasks-per-node=4") == 2
-    assert "4 task(s) and 4 GPU(s), for 60 min" in said and "4 task(s) and 0 GPU(s)" in said
+    assert "4 task(s) and 4 GPU(s), for 60 min" in said
+    assert "4 task(s) and 0 GPU(s)" in said
 
 
 @pytest.mark.parametrize(("limit", "minutes"), [("timeout_min: 60", 120), ("", 60)])

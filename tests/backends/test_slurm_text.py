@@ -11,7 +11,9 @@ from orchestrate.runs.records import Stop
 
 @pytest.mark.parametrize("seed", range(100))
 def test_any_reply_of_squeue_or_sacct_is_read(seed):
-    rng, expected, lines = random.Random(seed), {}, ["squeue: warning: 12|NOT a line"]
+    rng = random.Random(seed)
+    expected = {}
+    lines = ["squeue: warning: 12|NOT a line"]
     for job in rng.sample(range(1, 10**7), 5):
         state, suffix = rng.choice([("PENDING", ""), ("NODE_FAIL", ""), ("CANCELLED", " by 1000")])
         reason = rng.choice([None, "None", "Priority", "ReqNodeNotAvail, UnavailableNodes:n[1-2]|x"])
@@ -47,15 +49,17 @@ def test_a_users_text_cannot_pose_as_a_field():
     ],
 )
 def test_why_slurm_signalled(signal, fields, left, reason):
-    assert stops.settle(signal, fields, left, warning_s=120) is reason
+    assert stops.true_reason(signal, fields, left, warning_s=120) is reason
 
 
 def test_a_dry_run_prints_one_script_for_each_set_of_resources(project):
     extra = "+hydra.launcher.additional_parameters={exclusive:true,contiguous:false,begin:null}"
     said = project.run("-g", "--dry-run", "site=example", "tasks_per_node=2,4", "seed=0,1", extra, env={"PATH": ""}).out
     assert said.count("#!/bin/bash") == said.count("module load cuda") == said.count("#SBATCH --exclusive\n") == 2
-    assert "--gpus-per-node=4" in said and "--partition=gpu" in said
-    assert "contiguous" not in said and "begin" not in said
+    assert "--gpus-per-node=4" in said
+    assert "--partition=gpu" in said
+    assert "contiguous" not in said
+    assert "begin" not in said
 
 
 @pytest.mark.parametrize("override", ["hydra.launcher.comment='a\n#SBATCH --x'", "hydra.sweep.dir='100%j'"])
@@ -71,7 +75,9 @@ a2|gpu*|idle*|32|gpu:8
 b1|long|drain|128|(null)
 c1|old|alloc|8|gpu:2080:2
 """
-    a1, a2, b1 = scheduler.Node(64, 7, True), scheduler.Node(32, 8, False), scheduler.Node(128, 0, False)
+    a1 = scheduler.Node(64, 7, True)
+    a2 = scheduler.Node(32, 8, False)
+    b1 = scheduler.Node(128, 0, False)
     assert scheduler.parse_nodes(reply, None) == {"a1": a1, "a2": a2}
     assert scheduler.parse_nodes(reply, "gpu,long") == {"a1": a1, "a2": a2, "b1": b1}
     assert scheduler.parse_nodes(reply, "old") == {"c1": scheduler.Node(8, 2, True)}

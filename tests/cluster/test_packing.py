@@ -56,10 +56,12 @@ def test_two_allocations_share_out_a_sweep_and_a_crash_spares_the_neighbours(pro
     assert "rank 0 (node" in launch.ends(1).err
     jobs = project.jobs()
     assert [job["state"] for job in jobs] == ["cancelled", "completed", "failed", *["completed"] * 6, "cancelled"]
-    assert [job["attempts"] for job in jobs] == [1] * 9 + [0] and len({job["slurm_id"] for job in jobs[:9]}) == 2
+    assert [job["attempts"] for job in jobs] == [1] * 9 + [0]
+    assert len({job["slurm_id"] for job in jobs[:9]}) == 2
     results = [job["result"] for job in jobs if job["result"]]
     for gpu, began, _, slurm_job in results:
-        assert sum(other[0] == gpu and other[1] <= began < other[2] for other in results) <= 2 and not slurm_job
+        assert sum(other[0] == gpu and other[1] <= began < other[2] for other in results) <= 2
+        assert not slurm_job
 
 
 def test_the_jobs_of_a_preempted_allocation_save_and_go_on_without_using_a_retry(project):
@@ -89,7 +91,8 @@ def test_an_allocation_whose_jobs_are_cancelled_while_it_is_preempted_does_not_c
     cancel = project.start("cancel")
     wait_for(lambda: "JobState=CANCELLED" in slurm("scontrol", "show", "job", id) or not allocations(), "its end", 40)
     project.write("go", "")
-    cancel.ends(), launch.ends(1)
+    cancel.ends()
+    launch.ends(1)
 
 
 def test_spare_allocations_are_withdrawn_and_a_failing_one_is_not_submitted_again(project):
@@ -102,7 +105,8 @@ def test_spare_allocations_are_withdrawn_and_a_failing_one_is_not_submitted_agai
     wait_for(lambda: slurm("sacct", "-nPX", "-o", "NodeList", "-j", others).splitlines() == ["None assigned"] * 2)
 
     said = project.run(*counting(project, "+n=0,1", pack=2, setup="[no-such-module]"), code=1).err
-    assert "a setup line failed: no-such-module" in said and "job 1 failed in the same way" in said
+    assert "a setup line failed: no-such-module" in said
+    assert "job 1 failed in the same way" in said
     assert "lower hydra.launcher.pack" in project.refused(*counting(project, "+n=0", ONE_GPU, pack=5))
 
 
@@ -135,7 +139,9 @@ def test_the_allocations_time_limit_is_not_the_jobs(project):
     given_up = project.jobs("d")[0]["slurm_id"]
     wait_for(lambda: given_up not in allocations(), "the allocation to be withdrawn", 20)
     assert "JobState=CANCELLED" in slurm("scontrol", "show", "job", given_up)
-    unlimited.ends(), limited.ends(), too_long.ends(1)
+    unlimited.ends()
+    limited.ends()
+    too_long.ends(1)
     assert [(job["result"], job["attempts"]) for job in project.jobs("a")] == [(600, 2)]
     assert [(job["result"], job["attempts"]) for job in project.jobs("b")] == [(120, 1)] * 5
     assert [(job["state"], job["attempts"]) for job in project.jobs("c")] == [("stopped", 1)]
@@ -159,17 +165,20 @@ def test_the_jobs_of_a_dead_node_go_on_elsewhere(project):
 def test_a_search_and_a_growing_run_keep_their_allocation(project):
     app = project.app("return cfg.x", name="trial.py")
     project.run("-g", "--app", app, "+x=interval(0,1)", "--search=7", "--maximize=result", *keys(pack=2))
-    assert len(project.jobs()) == 7 and len({job["slurm_id"] for job in project.jobs()}) == 1
+    assert len(project.jobs()) == 7
+    assert len({job["slurm_id"] for job in project.jobs()}) == 1
 
     project.run(*counting(project, "--name=grows", "+n=0", "--detach", pack=2, snapshot="false"))
     wait_for(lambda: project.jobs("grows")[0]["state"] == "running")
     more = project.start("-g", "--into=grows", "+n=0,1")
     other_shell = project.start("-g", "--into=grows", "+n=2", env={"SOMETHING": "else"})
-    more.shows("up"), other_shell.shows("up")
+    more.shows("up")
+    other_shell.shows("up")
     ids = {job["overrides"][0]: job["slurm_id"] for job in project.jobs("grows")}
     assert ids["+n=0"] == ids["+n=1"] != ids["+n=2"]
     project.write("go", "")
-    more.ends(), other_shell.ends()
+    more.ends()
+    other_shell.ends()
 
 
 @pytest.mark.long
@@ -204,7 +213,8 @@ def warm_facts(project, *args):
 def test_a_restart_is_forked_from_the_one_import_on_each_node(project):
     done, facts = warm_facts(project, "--nodes=2", "+kills_guard=false")
     assert [row[:5] for row in facts] == [[a, "True", str(r), str(r % 2), str(r % 2)] for a in "01" for r in range(4)]
-    assert len({row[5] for row in facts}) == 2 and {row[7] for row in facts} == {"True"}
+    assert len({row[5] for row in facts}) == 2
+    assert {row[7] for row in facts} == {"True"}
     assert "rank 3 (node2, GPU 1) raised AssertionError: bad batch" in done.err
     id = project.jobs()[0]["slurm_id"]
     wait_for(lambda: slurm("sacct", "-nP", "-o", "State", "-j", id).split() == ["COMPLETED"] * 3)
@@ -213,7 +223,9 @@ def test_a_restart_is_forked_from_the_one_import_on_each_node(project):
 @pytest.mark.long
 def test_a_lost_guard_is_named_and_the_next_attempt_has_new_keepers(project):
     done, facts = warm_facts(project, "--nodes=2", "+kills_guard=true")
-    assert len(facts) == 12 and len({row[5] for row in facts}) == 4 and "rank 1 (node1, GPU 1) was lost" in done.err
+    assert len(facts) == 12
+    assert len({row[5] for row in facts}) == 4
+    assert "rank 1 (node1, GPU 1) was lost" in done.err
 
 
 @pytest.mark.long
@@ -248,7 +260,8 @@ def test_the_api_a_wrapper_a_profile_and_a_later_stage_work_on_packed_jobs(proje
     follower.shows("up yes", 3)
     assert "app.py" in project.run("profile", "first", "--job=0", "--seconds=1").out
     project.write("go", "")
-    follower.ends(), second.ends()
+    follower.ends()
+    second.ends()
     assert [job["result"] for job in project.jobs("second")] == [0, 1, 2]
 
 

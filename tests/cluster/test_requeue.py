@@ -26,7 +26,8 @@ def test_the_built_in_task_preempted_ends_bit_identical_with_the_code_as_submitt
     preempted = project.jobs()[0]
     project.copy("interruptible.py")
     project.run(*args)
-    assert preempted["attempts"] == 2 and same_bits(preempted, project.jobs()[0])
+    assert preempted["attempts"] == 2
+    assert same_bits(preempted, project.jobs()[0])
 
 
 def test_a_program_with_a_handler_gets_the_signal_and_one_without_is_requeued_too(project):
@@ -114,7 +115,8 @@ def test_a_signal_that_slurm_has_delivered_is_not_passed_on_again(project):
     launch = project.start("-g", "--app", project.app(body, "import signal"))
     launch.shows("ready")
     slurm("scancel", "--signal=USR2", project.jobs()[0]["slurm_id"])
-    assert launch.ends().out.count("handler") == 1 and project.jobs()[0]["attempts"] == 2
+    assert launch.ends().out.count("handler") == 1
+    assert project.jobs()[0]["attempts"] == 2
 
 
 def test_a_warning_harms_no_process_that_never_asked_for_it_and_waits_for_one_that_does(project):
@@ -135,7 +137,8 @@ def test_a_warning_harms_no_process_that_never_asked_for_it_and_waits_for_one_th
         slurm("scancel", "--signal=USR2", project.jobs(way)[0]["slurm_id"])
     project.write("go", "")
     for way, launch in launches.items():
-        assert launch.ends().out.count("saved") == 1 and project.jobs(way)[0]["attempts"] == 2
+        assert launch.ends().out.count("saved") == 1
+        assert project.jobs(way)[0]["attempts"] == 2
 
 
 def test_an_error_that_a_preemption_causes_is_a_note_and_the_job_is_requeued(project):
@@ -159,5 +162,6 @@ def test_a_job_restarts_on_a_node_that_has_come_back_before_slurm_missed_it(proj
     app = project.app("print('up')\nwhile os.environ['TORCHELASTIC_RESTART_COUNT'] == '0':\n    time.sleep(1)")
     launch = project.start("-g", "--nodes=2", "--app", app, "hydra.launcher.max_restarts=1")
     launch.shows("up", 2)
-    lab("crash", "node2"), lab("revive", "node2")
+    lab("crash", "node2")
+    lab("revive", "node2")
     assert "rank 1 (node2, CPU) was lost" in launch.ends(timeout=90).err

@@ -31,7 +31,8 @@ def with_commands(project, **scripts):
     ids=["hidden", "another cluster"],
 )
 def test_a_host_that_cannot_see_a_job_does_not_change_its_fate(project, commands):
-    app, blind = project.app("return 'ran'"), with_commands(project, **commands)
+    app = project.app("return 'ran'")
+    blind = with_commands(project, **commands)
     project.run("-g", "--app", app, "--detach", "+hydra.launcher.additional_parameters.hold=true")
     assert all("1 unknown" in project.run(verb, env=blind).out for verb in ("status", "list"))
     assert "cannot be seen from here" in project.refused("resume", env=blind)
@@ -55,7 +56,8 @@ def test_a_sweep_over_the_limit_on_submitted_jobs_is_fed_in_also_when_detached(p
     assert "QOSMaxWallDurationPerJobLimit. Change hydra.launcher.timeout_min" in said
     assert "as the site's limit makes room" in project.run(*launch, "+n=range(6)", "--detach").err
     follower = project.start("logs", "-f")
-    follower.shows("up", 2), follower.shows("QOSMaxSubmitJobPerUserLimit is reached")
+    follower.shows("up", 2)
+    follower.shows("QOSMaxSubmitJobPerUserLimit is reached")
     project.run("cancel", "--job=4")
     project.write("go", "")
     follower.ends(1)
@@ -67,13 +69,16 @@ def test_a_driver_leaves_jobs_alone_that_were_cancelled_and_resumed_while_it_sle
     (feeder,) = drivers(project)
     wait_for(lambda: list(project.path.glob("outputs/*/*/.orchestrate/waiting.txt")))
     feeder.suspend()
-    project.run("cancel"), project.run("wait", code=1)
+    project.run("cancel")
+    project.run("wait", code=1)
     project.run("resume", "hydra.launcher.qos=normal", "--detach")
     ids = [job["slurm_id"] for job in project.jobs()]
     feeder.resume()
     wait_for(lambda: feeder not in project.processes(), "the feeder to end")
-    project.write("go", ""), project.run("wait")
-    assert all(ids) and [job["slurm_id"] for job in project.jobs()] == ids
+    project.write("go", "")
+    project.run("wait")
+    assert all(ids)
+    assert [job["slurm_id"] for job in project.jobs()] == ids
 
 
 def test_a_dead_driver_is_missed_from_another_host_and_resume_submits_its_jobs(project):
@@ -134,7 +139,8 @@ def test_a_wrapped_task_has_its_own_pythons_packages_and_may_outlive_its_peer(pr
     for where in (["-g", "--nodes=2"], ["-l"]):
         project.run(*where, "--app", project.app(body), wrapper)
         where, wrapped, path = project.jobs()[0]["result"]
-        assert (where, wrapped) == ("other", "yes") and ours not in path
+        assert (where, wrapped) == ("other", "yes")
+        assert ours not in path
 
 
 @pytest.mark.parametrize(
@@ -152,7 +158,8 @@ def test_a_users_exception_excludes_nothing_and_neither_does_a_node_that_is_need
     app = project.app("assert cfg.lost\nif rank == 1:\n    os.kill(os.getppid(), 9)\ntime.sleep(600)")
     said = project.run("-g", "--nodes=2", "--app", app, "+lost=0,1", code=1).err
     assert project.jobs()[1]["failure"].items() >= {"rank": 1, "kind": "lost", "host": "node2"}.items()
-    assert said.count("excluded") == 1 and "too few nodes would be left" in said
+    assert said.count("excluded") == 1
+    assert "too few nodes would be left" in said
 
 
 def test_the_only_node_that_a_job_may_use_is_not_excluded(project):
@@ -191,7 +198,8 @@ def test_each_trial_of_a_search_finds_its_linked_data_and_has_its_metrics_found(
     body = "orchestrate.log(step=1, score=cfg.x * int(open(os.path.dirname(__file__) + '/weights.bin').read()))"
     search = ["--search", 3, "--maximize", "score", "+x=interval(0,1)", "hydra.launcher.array_parallelism=1"]
     said = project.run("-g", "--app", project.app(body, "import orchestrate"), *search).err
-    assert "failed trial" not in said and "The best score" in said
+    assert "failed trial" not in said
+    assert "The best score" in said
     assert [job["metrics"]["score"] / float(job["overrides"][0][3:]) for job in project.jobs()] == [2, 2, 2]
     assert not list((project.path / "outputs").rglob("weights.bin*"))
 

@@ -56,8 +56,10 @@ def test_distilgpt2_preempted_ends_with_the_loss_of_an_unbroken_run(project):
     launch.shows("'loss'", 3, timeout=200)
     preempt()
     (step,) = set(re.findall(r"saved at step (\d+)", launch.ends(timeout=400).err))
-    preempted, unbroken = project.jobs()[0], project.jobs("unbroken")[0]
-    assert int(step) < 20 and preempted["metrics"]["eval_loss"] == unbroken["metrics"]["eval_loss"]
+    preempted = project.jobs()[0]
+    unbroken = project.jobs("unbroken")[0]
+    assert int(step) < 20
+    assert preempted["metrics"]["eval_loss"] == unbroken["metrics"]["eval_loss"]
 
 
 def test_each_node_can_load_shards_that_were_saved_a_moment_ago(project):

@@ -69,7 +69,8 @@ def test_two_jobs_on_one_node_have_their_own_ports(project):
 )
 def test_what_can_never_run_is_refused(project, args, slurms_words, key):
     said = project.refused("-g", *args)
-    assert slurms_words in said and key in said.splitlines()[-1]
+    assert slurms_words in said
+    assert key in said.splitlines()[-1]
     assert not list(project.path.glob("outputs/*/*"))
 
 
@@ -135,21 +136,24 @@ def test_a_hang_across_nodes_names_its_rank_and_line(project):
     app = project.copy("hangs.py")
     project.run("-g", "--nodes=2", "--app", app, "+case=worker", "hydra.launcher.stall_kill_s=4", code=1)
     failure = project.jobs()[0]["failure"]
-    assert failure["message"].startswith("rank 1 (node2) has not entered") and "# in the worker" in failure["message"]
+    assert failure["message"].startswith("rank 1 (node2) has not entered")
+    assert "# in the worker" in failure["message"]
 
 
 def test_a_failing_setup_line_is_shown(project):
     project.write("profile", "false\nexport FROM_SETUP=yes")
     setup = "hydra.launcher.setup=['source profile','echo $FROM_SETUP >&2','no-such-module load']"
     said = project.run("-g", "--app", project.app("pass"), setup, code=1).err
-    assert "  yes\n" in said and "a setup line failed: no-such-module load" in said
+    assert "  yes\n" in said
+    assert "a setup line failed: no-such-module load" in said
     assert project.jobs()[0]["failure"]["kind"] == "scheduler"
 
 
 def test_detach_follow_interrupt_cancel_and_resume(project):
     project.run("-g", "--app", project.app(WAITS), "+n=0,1", "hydra.launcher.array_parallelism=1", "--detach")
     follower = project.start("logs", "-f")
-    follower.shows("up 0"), follower.shows("job 1 pending: JobArrayTaskLimit")
+    follower.shows("up 0")
+    follower.shows("job 1 pending: JobArrayTaskLimit")
     follower.send_signal(signal.SIGINT)
     follower.ends(130)
     assert "app.py" in project.run("stacks").out
@@ -220,7 +224,8 @@ def test_a_dead_node_is_noticed(project):
 @pytest.mark.long
 def test_doctor_checks_an_allocation(project):
     said = project.run("doctor", "-g", "--nodes=2", env={"GLOO_SOCKET_IFNAME": "nope0"}, code=1).out
-    assert "2 node(s) see the run folder" in said and "It passed with GLOO_SOCKET_IFNAME=eth0" in said
+    assert "2 node(s) see the run folder" in said
+    assert "It passed with GLOO_SOCKET_IFNAME=eth0" in said
     listed, polled = re.search(r"after ([\d.]+) s in a listing, and after \D*([\d.]+) s", said).groups()
     assert float(listed) < float(polled) - 1
 
@@ -228,5 +233,5 @@ def test_doctor_checks_an_allocation(project):
 def test_a_job_of_one_rank_stays_one_when_it_goes_on_without_its_gpu(project):
     app = project.app("assert 'SLURM_JOB_ID' not in os.environ\nreturn os.environ['WORLD_SIZE']")
     project.run("-g", "--app", app, "hydra.launcher.gpus_per_node=1", code=1)
-    assert "on 1 GPU(s) goes on as 1 rank(s) on the CPU" in project.run("resume", "-l").err
+    assert "on 1 GPU(s) resumes as 1 rank(s) on the CPU" in project.run("resume", "-l").err
     assert project.jobs()[0]["result"] == "1"

@@ -12,6 +12,8 @@ def test_a_job_whose_gpus_slurm_does_not_name_fails_and_excludes_no_node(project
     launch = ["-g", "-n2", "--script", project.write("s.py", "print('training')"), f"+wrapper=env,'{unset}'"]
     done = project.run(*launch, *(f"hydra.launcher.{key}" for key in keys), code=1)
     named, unnamed = project.jobs()
-    assert len({gpu["id"] for gpu in named["usage"]["gpus"]}) == 2 and named["usage"]["asked"]["mem_gb"] == 1
+    assert len({gpu["id"] for gpu in named["usage"]["gpus"]}) == 2
+    assert named["usage"]["asked"]["mem_gb"] == 1
     assert "has not said which" in unnamed["failure"]["message"]
-    assert done.out.count("training") == 2 and "excluded" not in done.err
+    assert done.out.count("training") == 2
+    assert "excluded" not in done.err

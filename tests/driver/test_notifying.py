@@ -33,12 +33,10 @@ def test_each_failure_stall_and_end_is_told_once(project):
     )
     wait_for(lambda: len(told(project)) == 2 and project.jobs()[1]["state"] == "completed")
     failed, stalled = sorted(told(project), key=lambda facts: facts["event"])
-    assert (failed["event"], failed["job"]["number"], failed["name"]) == (
-        "failed",
-        0,
-        "s",
-    ) and "$(touch pwned)" in failed["text"]
-    assert (stalled["event"], stalled["job"]["number"]) == ("stalled", 2) and "s.py" in stalled["text"]
+    assert (failed["event"], failed["job"]["number"], failed["name"]) == ("failed", 0, "s")
+    assert "$(touch pwned)" in failed["text"]
+    assert (stalled["event"], stalled["job"]["number"]) == ("stalled", 2)
+    assert "s.py" in stalled["text"]
 
     others = set(project.processes()) - set(drivers(project))
     for signum in (signal.SIGSTOP, signal.SIGKILL):  # No one is left to record the last job's end.
@@ -46,16 +44,13 @@ def test_each_failure_stall_and_end_is_told_once(project):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(signum)
     wait_for(lambda: len(told(project)) == 4)
-    assert told(project)[2]["job"]["failure"]["kind"] == "lost" and told(project)[3]["states"] == {
-        "failed": 2,
-        "completed": 1,
-    }
+    assert told(project)[2]["job"]["failure"]["kind"] == "lost"
+    assert told(project)[3]["states"] == {"failed": 2, "completed": 1}
 
     project.write("mended", "")
     project.run("resume")
-    assert [facts.get("states") for facts in told(project)[4:]] == [{"completed": 3}] and not (
-        project.path / "pwned"
-    ).exists()
+    assert [facts.get("states") for facts in told(project)[4:]] == [{"completed": 3}]
+    assert not (project.path / "pwned").exists()
 
 
 def test_a_command_that_fails_is_reported_and_changes_nothing(project):
@@ -119,7 +114,8 @@ def test_init_writes_a_project_that_runs_and_overwrites_nothing(project):
     project.write(".gitignore", "mine")
     launch, status = (shlex.split(line)[1:] for line in project.run("init").out.splitlines()[1:])
     project.run(*launch)
-    assert project.run(*status).out.count("2 of 2") == 2 and project.jobs()[-1]["result"] > 0.9
+    assert project.run(*status).out.count("2 of 2") == 2
+    assert project.jobs()[-1]["result"] > 0.9
     project.write("train.py", "edited")
     assert "nothing was written" in project.refused("init")
     assert [(project.path / name).read_text() for name in ("train.py", ".gitignore")] == ["edited", "mine"]

@@ -47,15 +47,18 @@ def test_a_waiting_stage_is_seen_cancelled_and_resumed(project):
     project.run("-l", "--script", project.write("first.py", SCRIPT), "--detach", "--", "1", "--gate")
     project.write("second.txt", "seed=0,1")
     launch = ["-l", "--app", write_version(project, 1), "-c", "second.txt", "--after=first"]
-    assert "sede" in project.refused(*launch, "sede=1") and not (project.path / "outputs/second").exists()
+    assert "sede" in project.refused(*launch, "sede=1")
+    assert not (project.path / "outputs/second").exists()
     attached = project.start(*launch)
     attached.shows("which is still going")
-    project.write("second.txt", "seed=5"), write_version(project, 2)
+    project.write("second.txt", "seed=5")
+    write_version(project, 2)
     assert [(job["state"], job["note"]) for job in project.jobs("second")] == [("pending", note(project, "second"))] * 2
     assert "second: it waits for outputs/first/" in project.run("list").out
     attached.send_signal(signal.SIGINT)
     attached.ends(130)
-    assert states(project, "second") == ["cancelled"] * 2 and "cancelled" in project.run("wait", "second", code=1).err
+    assert states(project, "second") == ["cancelled"] * 2
+    assert "cancelled" in project.run("wait", "second", code=1).err
 
     project.run("resume", "second", "--detach")
     first_waiter = waiter(project, "second")
@@ -116,7 +119,8 @@ def test_searches_are_stages_too_and_configs_outside_the_project_are_kept(projec
     third = orchestrate.launch(
         ["x=interval(0,1)", "model=c"], search=2, **search, after=second, config_dir="more", name="third"
     )
-    assert "cancelled" in repr(third.cancel()) and "waits for" in repr(third.resume())
+    assert "cancelled" in repr(third.cancel())
+    assert "waits for" in repr(third.resume())
     for path in project.path.glob("*/model/*.yaml"):
         path.write_text("width: 100")
     project.write("go", "")

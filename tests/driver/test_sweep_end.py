@@ -34,7 +34,8 @@ PROGRAM = """
         def on_multirun_end(self, config, **_):
             if os.path.exists("broken"):
                 raise ValueError("no plot")
-            found = [VERSION, self.title, sorted(self.results), self.best, self.counts, os.path.isdir(config.hydra.sweep.dir)]
+            has_folder = os.path.isdir(config.hydra.sweep.dir)
+            found = [VERSION, self.title, sorted(self.results), self.best, self.counts, has_folder]
             with open("summaries", "a") as file:
                 print(json.dumps(found), file=file)
 

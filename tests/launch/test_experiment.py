@@ -22,8 +22,10 @@ LINES = [
 @pytest.mark.parametrize("seed", range(100))
 def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, seed):
     rng = random.Random(seed)
-    lines, text = rng.sample(LINES, rng.randrange(len(LINES))), rng.choice(["", "\ufeff"])
-    newline, numbers = rng.choice(["\n", "\r\n", "\r"]), []
+    lines = rng.sample(LINES, rng.randrange(len(LINES)))
+    text = rng.choice(["", "\ufeff"])
+    newline = rng.choice(["\n", "\r\n", "\r"])
+    numbers = []
     for line in lines:
         text += "".join(rng.choices([newline, f"  # don't {newline}", f"\t{newline}"], k=rng.randrange(3)))
         numbers.append(text.count(newline) + 1)
@@ -91,13 +93,15 @@ def test_values_reach_the_job_and_never_a_shell(project):
 )
 def test_an_error_in_composing_names_the_line(project, line, words):
     said = project.refused("-l", "--dry-run", "-c", project.write("e.txt", f"seed=1\n\n{line}"))
-    assert said.startswith("error: e.txt:3: ") and words in said
+    assert said.startswith("error: e.txt:3: ")
+    assert words in said
 
 
 def test_a_clusters_size_is_fitted_unless_typed(project):
     launch = ["-l", "--dry-run", "-c", ROOT / "conf/experiments/cluster_resnet.txt"]
     done = project.run(*launch, env=stand_in_gpus(3))
-    assert "asks for 4 nodes x 8 rank(s)" in done.err and "3 rank(s) on 3 GPU(s)" in done.out
+    assert "asks for 4 nodes x 8 rank(s)" in done.err
+    assert "3 rank(s) on 3 GPU(s)" in done.out
     assert "tasks_per_node" in project.refused(*launch, "-n4", env=stand_in_gpus(3))
     assert "-g" in project.refused(*launch, "--nodes=2")
 

@@ -20,7 +20,9 @@ def test_an_edited_config_is_refused_with_the_keys_that_differ(project):
     configure(project, lr=2, more="new: true")
     for more in ([], ["--dry-run"]):
         said = project.refused(*launch, *more)
-        assert "optimizer.lr: 1 there, 2 here" in said and "new: not set there" in said and "seed" not in said
+        assert "optimizer.lr: 1 there, 2 here" in said
+        assert "new: not set there" in said
+        assert "seed" not in said
     assert "lr: 1" in (project.path / "fixed/0/.hydra/config.yaml").read_text()
     removal = "~new" if hydra.__version__.startswith("1.3") else "~new=true"  # Hydra 1.4 refuses it in a multirun.
     project.run(*launch, "optimizer.lr=1", removal, "hydra.launcher.max_restarts=1")
@@ -44,11 +46,13 @@ def test_a_run_of_format_1_is_compared_too(project):
 @pytest.mark.slow
 def test_a_named_launch_gets_a_folder_of_its_own_where_the_config_fixes_one(project):
     launch = configure(project)
-    project.write("a.txt", "optimizer.lr=2"), project.write("b.txt", "optimizer.lr=3")
+    project.write("a.txt", "optimizer.lr=2")
+    project.write("b.txt", "optimizer.lr=3")
     project.run(*launch, "-c", "a.txt")
     for second in (["-c", "b.txt"], ["--name=b", "optimizer.lr=3"], ["-c", "a.txt", "optimizer.lr=3"]):
         assert "another config" in project.refused(*launch, *second, "hydra.sweep.dir=fixed")
         assert "another run holds fixed" in project.run(*launch, *second).err
         (job,) = project.jobs()
-        assert job["result"] == 3 and job["dir"].startswith(str(project.path / "outputs"))
+        assert job["result"] == 3
+        assert job["dir"].startswith(str(project.path / "outputs"))
     assert [(job["result"], job["attempts"]) for job in project.jobs("fixed")] == [(2, 1)]

@@ -107,7 +107,8 @@ def test_a_value_that_the_parent_took_from_the_environment_is_written_nowhere(pr
     project.write(
         "t.py", "import os, sys\nassert sys.argv[1] == os.environ['TOKEN'] == os.environ.get('K', sys.argv[1])"
     )
-    launch, env = ["-l", "--script", "t.py"], {"TOKEN": "MADE_UP_KEY_token"}
+    launch = ["-l", "--script", "t.py"]
+    env = {"TOKEN": "MADE_UP_KEY_token"}
     project.run(*launch, "hydra.sweep.dir=a", "+token=${oc.env:TOKEN}", "--", "${token}", env=env)
     inherits = ["+token=${parent:token}", "+hydra.job.env_set.K=${parent:token}"]
     project.run(*launch, "hydra.sweep.dir=b", "--each=a", *inherits, "--", "${parent:token}", env=env)

@@ -35,7 +35,8 @@ def write_version(project, version):
 def test_a_job_that_starts_later_runs_the_code_as_submitted(project, git):
     project.write("src/installed/__init__.py", "")
     project.write("finder.py", FINDER.format(str(project.path / "src/installed/__init__.py")))
-    project.write("env/pyvenv.cfg", ""), project.write("env/big.py", "")
+    project.write("env/pyvenv.cfg", "")
+    project.write("env/big.py", "")
     if git:
         commit = "git init -q && git -c user.name=t -c user.email=t@example.com commit -q --allow-empty -m start"
         subprocess.run(commit, shell=True, cwd=project.path, check=True)

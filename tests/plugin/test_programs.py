@@ -67,7 +67,8 @@ def test_a_programs_set_up_is_in_effect_in_every_rank(project, way):
     project.write("package/__init__.py", "")
     project.write("package/__main__.py", EVERYTHING)
     project.write("package/conf/config.yaml", CONFIG)
-    ranks, env = "hydra.launcher.tasks_per_node=2", {"CUDA_VISIBLE_DEVICES": "6,3"}
+    ranks = "hydra.launcher.tasks_per_node=2"
+    env = {"CUDA_VISIBLE_DEVICES": "6,3"}
     start = [COLD] if way in ("plugin", "app module") else []
     if way.startswith("plugin"):
         program = ["-m", "package"] if "-m" in way else ["package/__main__.py"]
@@ -79,7 +80,8 @@ def test_a_programs_set_up_is_in_effect_in_every_rank(project, way):
     for rank, gpu in enumerate("63"):
         assert f"[rank {rank}] {rank} 2 {rank} {gpu} 42 yes extra early True\n" in done.out
         assert f"logged by {rank}" in done.out
-    assert done.out.count("after main") == 1 and "\x1b[" in done.out
+    assert done.out.count("after main") == 1
+    assert "\x1b[" in done.out
     assert (project.path / "calls").read_text() == "start end"
     (log,) = (project.path / project.jobs()[0]["dir"]).glob("*.log")
     assert log.read_text().count("logged by") == 2
@@ -139,7 +141,8 @@ def test_a_script_gets_its_arguments_as_text_and_swept(project):
     ]
     assert "+key=value" in project.refused("-l", "--script", script, "--", "${missing}")
     unset = project.refused("-l", "--script", script, "--", "${oc.env:NOT_SET_ANYWHERE}")
-    assert "NOT_SET_ANYWHERE" in unset and "+key=value" not in unset
+    assert "NOT_SET_ANYWHERE" in unset
+    assert "+key=value" not in unset
 
 
 def test_a_script_that_sets_variables_before_importing_torch_is_obeyed(project):

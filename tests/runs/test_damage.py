@@ -34,9 +34,8 @@ def states(project):
 @pytest.mark.parametrize("damage", [cut, os.unlink])
 def test_a_job_without_its_record_stays_in_sight_and_blocks_no_other(project, meta, damage):
     damage(meta / "submissions/1.0.json")
-    assert (
-        states(project) == ["completed", "failed", "failed"] and "submissions/1.0.json is" in project.run("status").out
-    )
+    assert states(project) == ["completed", "failed", "failed"]
+    assert "submissions/1.0.json is" in project.run("status").out
     assert "submissions/1.0.json is" in project.run("logs").err
     assert "job 1 cannot be resumed" in project.run("resume", code=1).err
     assert states(project) == ["completed", "failed", "completed"]
@@ -59,7 +58,8 @@ def test_caches_and_stray_files_block_nothing(project, meta):
     shutil.move(meta / "attempts/2.0", meta / "attempts/2.0.bak")
     assert [job["metrics"] for job in project.jobs()] == [{"loss": n} for n in range(3)]
     assert "1 completed" in project.run("list").out
-    project.run("logs"), project.run("resume")
+    project.run("logs")
+    project.run("resume")
     assert states(project) == ["completed"] * 3
 
 
@@ -92,6 +92,7 @@ def test_a_disk_that_is_full_for_a_moment_is_mentioned(project, write):
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk], check=True)
     try:
         done = project.run("-l", "--app", project.app(body, "import logging"), "hydra.sweep.dir=disk/run")
-        assert "may have gaps" in done.err and "may have gaps" in project.jobs()[0]["warnings"][0]
+        assert "may have gaps" in done.err
+        assert "may have gaps" in project.jobs()[0]["warnings"][0]
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)

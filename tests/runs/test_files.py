@@ -7,7 +7,8 @@ from orchestrate.runs import files
 def test_a_stale_handle_in_mid_read_is_tried_again(tmp_path, monkeypatch):
     """This stands in for NFS, where another host has replaced the file."""
     (tmp_path / "record").write_bytes(b"whole")
-    errors, read = [OSError(errno.ESTALE, "Stale file handle")] * 2, os.pread
+    errors = [OSError(errno.ESTALE, "Stale file handle")] * 2
+    read = os.pread
 
     def flaky(*arguments):
         if errors:
@@ -15,4 +16,5 @@ def test_a_stale_handle_in_mid_read_is_tried_again(tmp_path, monkeypatch):
         return read(*arguments)
 
     monkeypatch.setattr(os, "pread", flaky)
-    assert files.read_bytes(tmp_path / "record") == b"whole" and not errors
+    assert files.read_bytes(tmp_path / "record") == b"whole"
+    assert not errors

@@ -97,7 +97,8 @@ def faults(rng, chance):
         return (io.BufferedReader if mode == "rb" else io.BufferedWriter)(File(path, mode))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(io, "open", opened), patch.setattr(builtins, "open", opened)
+        patch.setattr(io, "open", opened)
+        patch.setattr(builtins, "open", opened)
         patch.setattr(shutil, "_USE_CP_SENDFILE", False)
         patch.setattr(os, "listdir", failing(os.listdir))
         yield
@@ -107,12 +108,19 @@ class History:
     """One job's folder, what its user has made of it, and what must therefore survive."""
 
     def __init__(self, path, seed):
-        self.rng, self.run = random.Random(seed), new_run(path / "run")
+        self.rng = random.Random(seed)
+        self.run = new_run(path / "run")
         self.dir, self.is_sharded = self.run.path / "0", self.rng.random() < 0.6
         self.folder = self.dir / "checkpoints"
         if self.rng.random() < 0.25:
-            (path / "scratch").mkdir(), self.dir.mkdir(), self.folder.symlink_to(path / "scratch")
-        self.root, self.step, self.best, self.made, self.needed = path, 0, None, [], {}
+            (path / "scratch").mkdir()
+            self.dir.mkdir()
+            self.folder.symlink_to(path / "scratch")
+        self.root = path
+        self.step = 0
+        self.best = None
+        self.made = []
+        self.needed = {}
         self.train(0)
 
     def steps(self):
@@ -167,10 +175,12 @@ class History:
         best = [path for path in whole if checkpoint_files.header(path).step == self.best]
         with faults(self.rng, chance), contextlib.redirect_stderr(io.StringIO()):
             clean(self.run)
-        assert all(map(self.is_whole, whole[:1])) and (not best or any(map(self.is_whole, best)))
+        assert all(map(self.is_whole, whole[:1]))
+        assert not best or any(map(self.is_whole, best))
 
     def branch(self, chance):
-        before, run = contents(self.dir) | contents(self.folder), new_run(self.root / f"child{self.rng.random()}")
+        before = contents(self.dir) | contents(self.folder)
+        run = new_run(self.root / f"child{self.rng.random()}")
         try:
             with faults(self.rng, chance / 4), continuing.copies(self.dir, 0, run, [job(0), job(1)]):
                 pass
@@ -207,7 +217,8 @@ def test_what_nothing_needs_does_go(tmp_path):
     run = new_run(tmp_path)
     folder = run.path / "0/checkpoints"
     for orphan in ("shards-0000001.5-0123abcd", "shards-000000001-0123abcd"):
-        (folder / orphan).mkdir(parents=True), (folder / orphan / ".metadata").touch()
+        (folder / orphan).mkdir(parents=True)
+        (folder / orphan / ".metadata").touch()
     for step in range(1, 6):
         save(folder, step, keep=3, best=1, is_best=step == 1, is_sharded=True)
     assert [name[:16] for name in names(folder) if "shards" in name] == [f"shards-{n:09}" for n in (1, 3, 4, 5)]
@@ -226,8 +237,10 @@ def test_clean_spares_the_last_checkpoint_before_a_training_diverged(tmp_path):
 
 def test_clean_spares_the_parent_of_a_job_that_has_not_completed(tmp_path):
     run = new_run(tmp_path)
-    first, _ = save(tmp_path / "0/checkpoints", 1), save(tmp_path / "0/checkpoints", 2)
-    parent, child = JobStatus(job(0), State.COMPLETED, []), dataclasses.replace(job(1), parent=str(tmp_path / "0"))
+    first = save(tmp_path / "0/checkpoints", 1)
+    _ = save(tmp_path / "0/checkpoints", 2)
+    parent = JobStatus(job(0), State.COMPLETED, [])
+    child = dataclasses.replace(job(1), parent=str(tmp_path / "0"))
     assert cleaning.removable(run, [parent, JobStatus(child, State.PENDING, [])]) == []
     assert cleaning.removable(run, [parent, JobStatus(child, State.COMPLETED, [])]) == [first]
 
@@ -235,7 +248,8 @@ def test_clean_spares_the_parent_of_a_job_that_has_not_completed(tmp_path):
 def test_continuing_copies_the_jobs_own_files_whatever_they_are_called(tmp_path):
     own = {"optuna-journal.log", "inner/.hydra/config.yaml", "inner/multirun.yaml"}
     for name in (*own, ".hydra/config.yaml"):
-        (tmp_path / "parent" / name).parent.mkdir(parents=True, exist_ok=True), (tmp_path / "parent" / name).touch()
+        (tmp_path / "parent" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "parent" / name).touch()
     with continuing.copies(tmp_path / "parent", 0, new_run(tmp_path / "run"), [job(0)]):
         assert {str(path.relative_to(tmp_path / "run/0")) for path in contents(tmp_path / "run/0")} == own
 
@@ -253,7 +267,8 @@ def test_clean_knows_a_folder_of_another_name_from_a_copy_even_after_a_move(tmp_
 
 def test_a_failed_read_never_passes_for_damage_or_for_a_missing_best(tmp_path):
     checkpoints = orchestrate.Checkpoints(tmp_path, model=torch.nn.Linear(1, 1))
-    checkpoints.save(1, score=0.1), checkpoints.save(2, score=0.9)
+    checkpoints.save(1, score=0.1)
+    checkpoints.save(2, score=0.9)
     for seed in range(40):
         with contextlib.suppress(OSError), faults(random.Random(seed), 0.1):
             assert checkpoint_folder.latest_readable(tmp_path).name == "step-000000002.pt"
@@ -266,8 +281,10 @@ def test_a_failed_read_never_passes_for_damage_or_for_a_missing_best(tmp_path):
 
 def test_two_models_cannot_share_the_default_folder(tmp_path, monkeypatch):
     monkeypatch.setenv(environment.JOB_DIR, str(tmp_path))
-    generator, critic = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
-    first, second = orchestrate.Checkpoints(model=generator), orchestrate.Checkpoints(model=critic)
+    generator = torch.nn.Linear(1, 1)
+    critic = torch.nn.Linear(1, 1)
+    first = orchestrate.Checkpoints(model=generator)
+    second = orchestrate.Checkpoints(model=critic)
     assert first.load() == second.load() == 0
     first.save(1)
     before = contents(tmp_path)
@@ -276,22 +293,29 @@ def test_two_models_cannot_share_the_default_folder(tmp_path, monkeypatch):
     assert contents(tmp_path) == before
     with pytest.warns(UserWarning, match="another model"):
         assert orchestrate.Checkpoints(model=torch.nn.Linear(1, 1)).load() == 1
-    first.save(2), orchestrate.Checkpoints(model=generator).save(3)
+    first.save(2)
+    orchestrate.Checkpoints(model=generator).save(3)
     del first, generator
     second.save(4)
 
 
 def test_continuing_shares_inputs_copies_outputs_and_overwrites_nothing(tmp_path):
-    parent, run = tmp_path / "parent", new_run(tmp_path / "run")
+    parent = tmp_path / "parent"
+    run = new_run(tmp_path / "run")
     for name in ("parent", "data", "weights"):
-        (tmp_path / name).mkdir(), (tmp_path / name / "file").write_text(name)
-    os.utime(tmp_path / "data/file", (1, 1)), os.mkfifo(parent / "pipe"), (parent / "file").chmod(0o444)
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "file").write_text(name)
+    os.utime(tmp_path / "data/file", (1, 1))
+    os.mkfifo(parent / "pipe")
+    (parent / "file").chmod(0o444)
     for name, target in {"data": "../data", "weights": "../weights", "top": "..", "loop": "loop"}.items():
         (parent / name).symlink_to(target)
     with continuing.copies(parent, 100, run, [job(0)]) as warnings:
-        assert len(warnings) == 2 and "data is kept" in warnings[0]
+        assert len(warnings) == 2
+        assert "data is kept" in warnings[0]
     assert [name for name in names(run.path / "0") if (run.path / "0" / name).is_symlink()] == ["data", "loop", "top"]
-    assert (run.path / "0/weights/file").read_text() == "weights" and (run.path / "0/file").stat().st_mode & 0o200
+    assert (run.path / "0/weights/file").read_text() == "weights"
+    assert (run.path / "0/file").stat().st_mode & 0o200
     with pytest.raises(Refused, match="would overwrite"), continuing.copies(parent, 100, run, [job(0)]):
         pass
     with pytest.raises(KeyboardInterrupt), continuing.copies(parent, 100, run, [job(1)]):
@@ -305,5 +329,6 @@ def test_a_checkpoint_is_known_as_ours_whatever_classes_its_parts_hold(tmp_path)
     state = {"recent": collections.deque([1, 2]), "seen": {1}, "by_type": {torch.float16: collections.Counter("ab")}}
     checkpoints = orchestrate.Checkpoints(tmp_path, keep=1, part=types.SimpleNamespace(state_dict=lambda: state))
     with torch.serialization.safe_globals([collections.deque]):
-        checkpoints.save(1, score=1), checkpoints.save(2, score=2)
+        checkpoints.save(1, score=1)
+        checkpoints.save(2, score=2)
     assert names(tmp_path) == ["best.pt", "step-000000002.pt"]

@@ -49,15 +49,19 @@ def test_an_old_queue_leaves_a_job_alone_that_was_cancelled_and_added_again(proj
     project.write("go-0", "")
     wait_for(lambda: not set(old) & set(project.processes()), "the old queue to end")
     assert states(project) == ["completed", "running"]
-    project.write("go-1", ""), again.ends()
+    project.write("go-1", "")
+    again.ends()
 
 
 @pytest.mark.slow
 def test_another_host_takes_over_the_jobs_that_wait_and_leaves_the_running_one(project):
     first = project.start("-l", "--app", project.app(WAITS), "+n=0,1,2", ONE_AT_A_TIME, "hydra.sweep.dir=run")
-    first.shows("up 0"), project.write("go-1", ""), project.write("go-2", "")
+    first.shows("up 0")
+    project.write("go-1", "")
+    project.write("go-2", "")
     said = on_another_host(project, "-l", "--into", "run", "+n=0,1,2").ends().err
-    assert "jobs 1-2 taken over" in said and "job 0 skipped, as live" in said
+    assert "jobs 1-2 taken over" in said
+    assert "job 0 skipped, as live" in said
     project.write("go-0", "")
     assert "job 1: it was moved" in first.ends().err
     assert [(job["state"], job["attempts"]) for job in project.jobs("run")] == [("completed", 1)] * 3
@@ -88,17 +92,22 @@ def test_reading_changes_no_byte_even_of_a_run_that_has_died(project):
     for signum in (signal.SIGSTOP, signal.SIGKILL):
         for process in everyone:
             process.send_signal(signum)
-    launch.ends(None), project.is_left_clean()
+    launch.ends(None)
+    project.is_left_clean()
 
     def snapshot():
         paths = (project.path / "run").rglob("*")
         return {path: (path.lstat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in paths}
 
-    before, readers = snapshot(), [["status"], ["logs"], ["list"], ["metrics"], ["plot", "-o", "loss.png"]]
+    before = snapshot()
+    readers = [["status"], ["logs"], ["list"], ["metrics"], ["plot", "-o", "loss.png"]]
     for verb in readers:
         project.run(*verb)
-    project.run("logs", "-f", code=1), project.run("wait", code=1), project.run("-l", "--into=run", "+n=0", "--dry-run")
-    assert states(project) == ["failed", "cancelled"] and snapshot() == before
+    project.run("logs", "-f", code=1)
+    project.run("wait", code=1)
+    project.run("-l", "--into=run", "+n=0", "--dry-run")
+    assert states(project) == ["failed", "cancelled"]
+    assert snapshot() == before
 
     if project.spawn("unshare", "--mount", "true").ends(None).returncode == 0:
         read_only = ["unshare", "--mount", "sh", "-c", 'mount --bind -o ro run run && exec "$@"', "sh"]

@@ -23,9 +23,11 @@ def install(folder, version):
 def test_an_upgrade_in_the_middle_of_a_sweep_shows_in_diff_and_in_the_tables(project, tmp_path, way):
     """The shell script has packages that the launcher never sees."""
     install(packages := tmp_path / "site-packages", "1.0")
-    program, env = project.write("train.py", TRAIN), {"PYTHONPATH": str(packages)}
+    program = project.write("train.py", TRAIN)
+    env = {"PYTHONPATH": str(packages)}
     if way == "--exec":
-        program, env = project.write("run.sh", f"#!/bin/sh\nPYTHONPATH={packages} {sys.executable} train.py"), {}
+        program = project.write("run.sh", f"#!/bin/sh\nPYTHONPATH={packages} {sys.executable} train.py")
+        env = {}
         (project.path / program).chmod(0o755)
     sweep = ["+seed=0,1", "hydra.launcher.array_parallelism=1", "hydra.sweep.dir=run"]
     project.run("-l", "--detach", way, program, *sweep, env=env)

@@ -47,7 +47,8 @@ def test_an_owner_writes_no_verdict_into_a_run_that_has_replaced_its_own(tmp_pat
     pretend.begin(new, pretend.submit(new, pretend.job(0), pretend.job(1))[0])
     for job in jobs:
         ledger.end_own(old, job, status.CANCELLED)
-    assert old.is_gone() and not RunFolder(old.path).is_gone()
+    assert old.is_gone()
+    assert not RunFolder(old.path).is_gone()
     assert [each.verdict for each in status.read_all(new).values()] == [None, None]
 
 

@@ -69,7 +69,8 @@ def test_a_run_that_the_first_release_stopped_halfway_resumes_exactly(project, r
     launch.send_signal(signal.SIGINT)
     launch.ends(130)
     project.write("go", "")
-    assert project.jobs()[0]["state"] == "stopped" and "saved at step" in project.run("logs").out
+    assert project.jobs()[0]["state"] == "stopped"
+    assert "saved at step" in project.run("logs").out
     assert "resuming from step" in project.run("resume").out
     project.spawn(*old, "--name=unbroken").ends()
     assert same_bits(project.jobs("stopped")[0], project.jobs("unbroken")[0])
@@ -120,12 +121,14 @@ def test_a_search_of_the_second_release_is_resumed_grown_and_cleaned_after_an_up
     old = project.spawn(sys.executable, "launch.py", "-l", "--app", project.app(body), *search)
     old.shows("saved")
     assert "now has 2 trials" in project.python("launch.py", "-l", "--into", "old", "--search=1").err
-    old.terminate(), old.ends(130)
+    old.terminate()
+    old.ends(130)
     upgrade_in_place(project)
     project.write("go", "")
     project.python("launch.py", "resume", "old")
     jobs = project.jobs("old")
-    assert int(jobs[0]["result"]) == 2 and [job["state"] for job in jobs] == ["completed"] * 2
+    assert int(jobs[0]["result"]) == 2
+    assert [job["state"] for job in jobs] == ["completed"] * 2
     assert "job 0 skipped" in project.python("launch.py", "-l", "--into", "old", f"{jobs[0]['overrides'][0]},7").err
     project.run("clean", "old", "--yes")
     assert [len(list(project.path.glob(f"old/{job}/checkpoints/*"))) for job in range(3)] == [2] * 3

@@ -53,7 +53,8 @@ def test_lightning_keeps_the_samplers_weights_and_shards_it_once(project, where,
     done = project.run(*where, "--app", ROOT / "examples/lightning_app.py")
     lines = lightning_lines(done)
     assert sorted(line[:3] for line in lines) == sorted([(rank, world, 1000 // world) for rank in range(world)] * jobs)
-    assert all(0.38 < line[3] < 0.62 for line in lines) and "start by fork" not in done.err
+    assert all(0.38 < line[3] < 0.62 for line in lines)
+    assert "start by fork" not in done.err
 
 
 @pytest.mark.parametrize("where", ["-l", pytest.param("-g", marks=pytest.mark.cluster)])
@@ -71,7 +72,9 @@ def test_optuna_ends_at_a_failed_trial_by_default_as_under_the_stock_launcher(pr
     said = project.python(
         project.app(TRIAL, "import psutil"), "-m", "hydra/launcher=orchestrate_local", *OPTUNA, code=1
     ).err
-    assert len(project.jobs()) == 4 and "a bad trial" in said and said.count("Traceback") == 1
+    assert len(project.jobs()) == 4
+    assert "a bad trial" in said
+    assert said.count("Traceback") == 1
 
 
 @pytest.mark.long

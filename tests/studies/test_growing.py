@@ -26,7 +26,8 @@ BODY = """
 @pytest.fixture
 def app(project):
     project.write("conf/config.yaml", "defaults: [{net: a}, _self_]\nlr: 0.1\nseed: 0\ndecay: 1\nepochs: 2")
-    project.write("conf/net/a.yaml", "width: 1\ndepth: 1"), project.write("conf/net/b.yaml", "width: 2\ndepth: 1")
+    project.write("conf/net/a.yaml", "width: 1\ndepth: 1")
+    project.write("conf/net/b.yaml", "width: 2\ndepth: 1")
     path = project.path / project.app(BODY, "import omegaconf\nranks = int(os.environ.get('WORLD_SIZE', 0))")
     path.write_text(path.read_text().replace("hydra.main(", "hydra.main('conf', 'config', "))
     return ["-l", "--app", path.name]
@@ -46,15 +47,15 @@ def checksums(folder):
 
 def test_into_skips_resumes_and_adds_whatever_the_order_and_spelling(project, app):
     project.run(*app, "--name=r", "lr=0.1,7", "epochs=3", code=1)
-    project.write("go", ""), edit(project, "app.py", "0.05", "0.06")
+    project.write("go", "")
+    edit(project, "app.py", "0.05", "0.06")
     said = project.run("-l", "--into", "r", "epochs=3", "seed=0", "lr=0.2,7,1e-1,0.2").err
     assert [(job["result"]["lr"], job["result"]["count"]) for job in project.jobs()] == [(0.1, 1), (7, 2), (0.2, 1)]
     assert all(
         text in said for text in ("job 0 skipped", "job 1 resumed", "job 2 added", "changed since job 0 (app.py)")
     )
-    assert (
-        "job 0 skipped" in project.run(*app, "--name=r", "--into", "r", "epochs=3").err and len(started(project)) == 4
-    )
+    assert "job 0 skipped" in project.run(*app, "--name=r", "--into", "r", "epochs=3").err
+    assert len(started(project)) == 4
     assert "earlier jobs have epochs=3" in project.run("-l", "--into", "r", "--dry-run", "lr=0.3").err
     assert len(project.jobs()) == 3
 
@@ -65,7 +66,8 @@ def test_several_at_once_into_a_live_run_never_run_a_point_twice(project, app):
     sweeps = [rng.sample(range(1, 7), 3) for _ in range(3)]
     launches = [project.start("-l", "--into", "r", f"seed=9,{a},{b},{c}") for a, b, c in sweeps]
     assert all(re.search(r"jobs? 0.* skipped, as live", launch.ends().err) for launch in launches)
-    project.write("go", ""), project.run("wait")
+    project.write("go", "")
+    project.run("wait")
     assert started(project) == [f"0.1 {seed}" for seed in sorted({9}.union(*sweeps))]
     assert sorted(f"0.1 {job['result']['seed']}" for job in project.jobs()) == started(project)
 
@@ -79,13 +81,15 @@ def test_a_new_point_never_takes_over_another_jobs_folder(project, app):
 
 def test_from_has_the_parents_config_though_the_files_have_changed(project, app):
     project.run(*app, "-n2", "hydra.sweep.dir=fixed", "seed=3", "+extra='a,b'")
-    before, (parent,) = checksums(project.path / "fixed"), project.jobs()
+    before = checksums(project.path / "fixed")
+    (parent,) = project.jobs()
     edit(project, "conf/config.yaml", "decay: 1\nepochs: 2", "decay: 5\nepochs: 6")
     edit(project, "conf/net/a.yaml", "depth: 1", "depth: 8")
     said = project.run("-l", "--from", "fixed/0", "epochs=6", "extra=c").err
     (child,) = project.jobs()
     assert child["result"] | {"count": 2} == parent["result"] | {"epochs": 6, "extra": "c", "count": 2}
-    assert child["parent"] == parent["dir"] and "earlier values: net.depth, decay" in said
+    assert child["parent"] == parent["dir"]
+    assert "earlier values: net.depth, decay" in said
 
     project.run("-l", "-n1", "--from", "fixed/0", "--continue", "net=a,b")
     found = [(job["result"]["net"], job["result"]["count"]) for job in project.jobs()]
@@ -94,7 +98,9 @@ def test_from_has_the_parents_config_though_the_files_have_changed(project, app)
     assert checksums(project.path / "fixed") == before
 
     said = project.run("diff", "fixed/0", child["dir"]).out
-    assert "epochs: 2 -> 6" in said and "conf/net/a.yaml" in said and "decay" not in said.partition("code:")[0]
+    assert "epochs: 2 -> 6" in said
+    assert "conf/net/a.yaml" in said
+    assert "decay" not in said.partition("code:")[0]
 
 
 @pytest.mark.slow
@@ -113,7 +119,8 @@ def test_a_script_is_grown_and_continued_from_python(project, monkeypatch):
     run = orchestrate.launch(["+x=1,2"], into=orchestrate.Run()).wait()
     orchestrate.launch(["x=1"], from_job=run.jobs[1], continue_=True, into=run).wait()
     assert [(job.dir / "weights").read_text() for job in run.jobs] == ["1", "2", "21"]
-    assert run.jobs[2].parent == run.jobs[1].dir and run.jobs[0].diff(run.jobs[1])["config"] == {"x": (1, 2)}
+    assert run.jobs[2].parent == run.jobs[1].dir
+    assert run.jobs[0].diff(run.jobs[1])["config"] == {"x": (1, 2)}
 
 
 def test_what_cannot_be_derived_is_refused(project, app):
@@ -123,7 +130,8 @@ def test_what_cannot_be_derived_is_refused(project, app):
     assert "no job's folder" in project.refused("-l", "--from", "conf")
     assert "goes with --from" in project.refused("-l", "--continue")
     assert "Did you mean 'seed'" in project.refused("-l", "--into", "r", "sede=1")
-    project.run("cancel"), project.run("wait", code=1)
+    project.run("cancel")
+    project.run("wait", code=1)
     assert "--from JOB_DIR" in project.refused("resume", "lr=1")
 
 
@@ -135,7 +143,8 @@ def test_the_built_in_task_continues_with_the_new_learning_rate(project):
     project.run("-l", "--from", "a/0", "--continue", "task.epochs=3", "optimizer.lr=0,0.003")
     last = [max(Path(job["dir"]).glob("checkpoints/step-*")) for job in (*project.jobs("a"), *project.jobs())]
     parent, frozen, moved = (next(iter(torch.load(path)["parts"]["model"].values())) for path in last)
-    assert parent.equal(frozen) and not parent.equal(moved)
+    assert parent.equal(frozen)
+    assert not parent.equal(moved)
 
 
 def test_jobs_that_differ_only_through_an_edit_are_not_averaged_as_seeds(project, app):
@@ -143,7 +152,9 @@ def test_jobs_that_differ_only_through_an_edit_are_not_averaged_as_seeds(project
     edit(project, "conf/net/a.yaml", "depth: 1", "depth: 8")
     said = project.run("-l", "--into", "r", "net=a,b", "seed=0,1", "+data=${oc.env:DATA,x}").err
     assert [group["jobs"] for group in project.status("--group")["groups"]] == [[0], [1, 4], [2, 3]]
-    assert "reads DATA from the environment" in said and "net.depth=8" in said and "net.width" not in said
+    assert "reads DATA from the environment" in said
+    assert "net.depth=8" in said
+    assert "net.width" not in said
     assert [row["net.depth"] for row in orchestrate.Run(project.status()["dir"]).table()] == [1, 1, 8, 8, 1]
 
 
@@ -170,10 +181,12 @@ def test_another_file_of_the_same_name_and_another_parent_make_other_jobs(projec
 
 
 def test_a_link_that_leads_to_another_script_now_is_another_program(project):
-    project.write("v1/train.py", "print('one')"), project.write("v2/train.py", "print('two')")
+    project.write("v1/train.py", "print('one')")
+    project.write("v2/train.py", "print('two')")
     (link := project.path / "current").symlink_to("v1")
     project.run("-l", "--script", "current/train.py", "hydra.sweep.dir=run")
-    link.unlink(), link.symlink_to("v2")
+    link.unlink()
+    link.symlink_to("v2")
     assert "two" in project.run("-l", "--into", "run", "--script", "current/train.py").out
     assert "job 0 skipped" in project.run("-l", "--into", "run", "--script", "v1/train.py").err
 
@@ -188,7 +201,8 @@ def test_options_with_equal_files_are_other_jobs_where_the_config_reads_their_na
     project.write("conf/extra/empty.yaml", "# @package _global_")
     edit(project, "conf/config.yaml", "{net: a}", "{net: a}, {extra: empty}")
     said = project.run("-l", "--into", "run", "net=a,b", "--dry-run").err
-    assert "job 0 skipped" in said and "job 1 added" in said
+    assert "job 0 skipped" in said
+    assert "job 1 added" in said
 
 
 def test_children_that_differ_only_in_their_parents_are_not_averaged_together(project, app):

@@ -14,7 +14,8 @@ from orchestrate.util.errors import Refused
 
 pytestmark = pytest.mark.slow
 PATTERN = r"hydra.launcher.metric_patterns='step (?P<step>\d+) score (?P<score>\S+)'"
-ONE_SLOT, SPACE = "hydra.launcher.array_parallelism=1", "+x=interval(0,1)"
+ONE_SLOT = "hydra.launcher.array_parallelism=1"
+SPACE = "+x=interval(0,1)"
 
 
 def search(project, trials, *more, where="-l"):
@@ -33,9 +34,11 @@ def test_weak_trials_are_pruned_on_all_ranks_and_the_best_is_named(project, tmp_
     for number in weak:
         project.write(f"hold-{number}", "")
     said = project.run(*search(project, 4, SPACE, ONE_SLOT, "-n2", where=where)).err
-    jobs, found = project.jobs(), study_in(project.status()["dir"])
+    jobs = project.jobs()
+    found = study_in(project.status()["dir"])
     pruned = [jobs[number] for number in weak]
-    assert weak and states(project) == ["pruned" if number in weak else "completed" for number in range(4)]
+    assert weak
+    assert states(project) == ["pruned" if number in weak else "completed" for number in range(4)]
     assert len(found.trials) == 4
     assert all("step 9" not in log_of(job, f"rank{rank}.out") for job in pruned for rank in (0, 1))
     assert shlex.split(said.splitlines()[-1]) == [f"+x={found.best_params['x']}"]
@@ -49,12 +52,16 @@ def test_a_killed_search_goes_on_as_one_that_was_never_stopped(project, tmp_path
     project.write("hold-1", "")
     launch = project.start(*search(project, 6, SPACE, ONE_SLOT, "--pruner=median"))
     launch.shows("[job 1 rank 0] step 8")
-    launch.send_signal(signal.SIGKILL), launch.ends(None)
+    launch.send_signal(signal.SIGKILL)
+    launch.ends(None)
     project.write("trial.py", "raise SystemExit('the snapshot has the code')")
-    project.run("resume", "--detach"), (project.path / "hold-1").unlink(), project.run("wait")
+    project.run("resume", "--detach")
+    (project.path / "hold-1").unlink()
+    project.run("wait")
     assert [job["overrides"] for job in project.jobs()] == [[f"+x={params['x']}"] for params in whole]
     assert [trial.params for trial in study_in(project.status()["dir"]).trials] == whole
-    assert len({params["x"] for params in whole}) == 6 and project.jobs()[1]["attempts"] == 2
+    assert len({params["x"] for params in whole}) == 6
+    assert project.jobs()[1]["attempts"] == 2
 
 
 def test_a_detached_search_is_followed_given_more_and_cancelled_from_other_shells(project):
@@ -65,8 +72,10 @@ def test_a_detached_search_is_followed_given_more_and_cancelled_from_other_shell
     assert "now has 2 trials" in project.run("-l", "--into", "trial", "--search", 1).err
     following.shows("job 1 completed")
     project.run("-l", "--into", "trial", "+x=0.3")
-    project.run("cancel"), following.ends(1)
-    assert states(project) == ["cancelled", "completed", "completed"] and "of job 2" in project.run("status").out
+    project.run("cancel")
+    following.ends(1)
+    assert states(project) == ["cancelled", "completed", "completed"]
+    assert "of job 2" in project.run("status").out
     assert "has --maximize score" in project.refused("-l", "--into", "trial", "--search", 1, "--minimize", "score")
 
 
@@ -91,7 +100,9 @@ def test_a_range_is_searched_from_its_first_value_to_its_last(sweep, ends):
 
 def test_a_glob_is_searched_among_its_groups_options(project):
     shown = project.run("-l", "--search=3", "--maximize=a", "--dry-run", "model=glob(*,exclude=[custom,resnet])").out
-    assert "model=cnn" in shown and "model=mlp" in shown and "resnet" not in shown
+    assert "model=cnn" in shown
+    assert "model=mlp" in shown
+    assert "resnet" not in shown
 
 
 def test_no_trials_are_added_to_a_search_that_is_being_cancelled(project):
@@ -102,7 +113,9 @@ def test_no_trials_are_added_to_a_search_that_is_being_cancelled(project):
     cancel = project.start("cancel")
     cancel.shows("starts no more trials")
     assert "is being cancelled" in project.refused("-l", "--into", "app", "--search=3")
-    project.write("go", ""), cancel.ends(), leader.ends(1)
+    project.write("go", "")
+    cancel.ends()
+    leader.ends(1)
 
 
 @pytest.mark.parametrize(
@@ -166,5 +179,7 @@ def test_a_stop_reaches_the_queue_that_has_replaced_a_killed_one(project):
     search.shows("up")
     psutil.Process(int(search.out.split()[-1])).parents()[1].kill()
     search.shows("up", 2)
-    search.terminate(), search.ends(130, timeout=30)
-    assert len(states(project)) == 2 and "running" not in states(project)
+    search.terminate()
+    search.ends(130, timeout=30)
+    assert len(states(project)) == 2
+    assert "running" not in states(project)

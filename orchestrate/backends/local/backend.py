@@ -44,7 +44,8 @@ class LocalBackend(Backend):
     @functools.cached_property
     def _machine(self) -> Machine:
         found = gpus.available()
-        count, has_slices = len(found), any(gpu.id.startswith("MIG-") for gpu in found)
+        count = len(found)
+        has_slices = any(gpu.id.startswith("MIG-") for gpu in found)
         foreign = len(leases.acquire(count + 1, 1).foreign) if count else 0
         return Machine(system.cores(), count, count - foreign, has_slices)
 
@@ -117,7 +118,9 @@ class _Queued(Submission):
 
     def __init__(self, run: RunFolder, jobs: list[Job], backend: LocalBackend, handles: "list[QueuedJob]") -> None:
         super().__init__(jobs, handles=handles)
-        self._run, self._backend, self._reviver = run, backend, processes.Reviver()
+        self._run = run
+        self._backend = backend
+        self._reviver = processes.Reviver()
 
     def signal(self, signum: int) -> None:
         self._backend.queue.signal(signum)

@@ -9,8 +9,7 @@ from collections import deque
 from multiprocessing.connection import Connection
 
 from orchestrate.backends.local import leases
-from orchestrate.backends.local.allocation import LocalAllocation
-from orchestrate.backends.local.queue import Entry, ProcessTable, Queue
+from orchestrate.backends.local.queue import Entry, LocalAllocation, ProcessTable, Queue
 from orchestrate.backends.local.queue_handle import Order
 from orchestrate.backends.local.sizing import Needs
 from orchestrate.backends.preload import preload, prepare_for
@@ -36,9 +35,10 @@ def main(start: str) -> int:
 class CommandQueue(Queue):
     def __init__(self, launcher: Connection, cores: int, table: ProcessTable) -> None:
         super().__init__(cores, table)
-        self._launcher, self._is_detached = launcher, False
+        self._launcher = launcher
+        self._is_detached = False
         self._listed_at = time.monotonic()
-        self._explained: tuple[int, str] | None = None  # This job's wait has been explained, in these words.
+        self._explained: tuple[int, str] | None = None  # The job whose wait has been explained, and the words.
 
     def _may_get_more(self) -> bool:
         return not self._launcher.closed

@@ -54,7 +54,8 @@ def acquire_named(ids: list[str], sharers: int) -> Lease:
 
 
 def _acquire(candidates: list[Gpu], count: int, sharers: int, avoids_others: bool) -> Lease:
-    lease, place = Lease(), folder()
+    lease = Lease()
+    place = folder()
     with _one_at_a_time(place):
         for slot in range(sharers):
             for gpu in candidates:

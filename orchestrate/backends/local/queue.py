@@ -4,20 +4,24 @@ Where its jobs come from is a subclass's affair: from a command on this machine,
 """
 
 import contextlib
+import functools
 import gc
 import os
 import signal
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from orchestrate.backends.local import leases
 from orchestrate.backends.local.sizing import Needs
+from orchestrate.job.guard import guard
+from orchestrate.job.patches import submitit_hooks
+from orchestrate.job.supervisor.allocation import Allocation, guard_command
 from orchestrate.job.supervisor.attempt import KILL_NOW
 from orchestrate.runs import ledger, status, upgrade
-from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Verdict
 from orchestrate.util import environment, gpus, processes, system
 from orchestrate.util.errors import Refused
@@ -38,7 +42,7 @@ class ProcessTable(Protocol):
 
 
 class Entry(NamedTuple):
-    """It names a submission that waits. Its record is read only when it starts, as every job inherits our memory."""
+    """A submission that waits. Its record is read only when it starts, as every job inherits our memory."""
 
     run: RunFolder
     number: int
@@ -60,7 +64,8 @@ def lost_supervisor(run: RunFolder, code: int) -> Verdict:
 
 class Queue(ABC):
     def __init__(self, cores: float, table: ProcessTable) -> None:
-        self._cores, self._table = cores, table
+        self._cores = cores
+        self._table = table
         self._pending: dict[Needs, deque[Entry]] = defaultdict(deque)
         self._running: dict[int, Started] = {}  # The keys are the supervisors' process ids.
         self._is_stopping = False
@@ -87,11 +92,11 @@ class Queue(ABC):
         return
 
     def _note_wait(self, entry: Entry, needs: Needs, lease: leases.Lease) -> None:
-        """This is called for a job that waits for GPUs."""
+        """Called for a job that waits for GPUs."""
         return
 
     def _admit(self, run: RunFolder, job: Job) -> Job:
-        """This is called just before the job's supervisor is forked. Return the job as it is to run."""
+        """Called just before the job's supervisor is forked. Return the job as it is to run."""
         return job
 
     def _note_end(self, started: Started, code: int) -> None:
@@ -104,7 +109,8 @@ class Queue(ABC):
         return not has_jobs and (self._is_stopping or not self._may_get_more())
 
     def serve(self, *more_signals: int) -> None:
-        signals, reviver = processes.Signals(*STOPS, *more_signals), processes.Reviver()
+        signals = processes.Signals(*STOPS, *more_signals)
+        reviver = processes.Reviver()
         system.adopt_orphans()
         self.step(signals.wait(0)[0])
         while not self.is_over:
@@ -160,7 +166,7 @@ class Queue(ABC):
             self._note_wait(entry, needs, lease)
             return False
         job = self._read(entry)
-        if job and (named := gpus.named(job.env)):  # Its `env_set` will replace whatever GPUs we give it.
+        if job and (named := gpus.named(job.env)):  # The job's `env_set` will replace whatever GPUs we give it.
             lease.close()
             lease = leases.acquire_named(named, needs.sharers)
             if lease.leased:
@@ -191,3 +197,32 @@ class Queue(ABC):
 
     def _environment(self) -> dict[str, str]:
         return environment.without_stale(os.environ)
+
+
+class LocalAllocation(Allocation):
+    has_distant_console = starts_ranks_cold = sends_warnings = False
+    starts_guards_itself = True
+
+    def __init__(self, run: RunFolder, job: Job) -> None:
+        self._run = run
+        self._job = job
+        self.job_id = str(os.getpid())
+        if job.settings.timeout_min:
+            self.time_limit_s = job.settings.timeout_min * 60
+
+    def start(
+        self, folder: AttemptFolder, in_child: Callable[[], None], variables: Mapping[str, str]
+    ) -> dict[int, list[int]]:
+        starters = [functools.partial(self._start_guard, folder, in_child, r) for r in range(self._job.size.ranks)]
+        return {processes.fork(start, guard.ORPHANED): [rank] for rank, start in enumerate(starters)}
+
+    def _start_guard(self, folder: AttemptFolder, in_child: Callable[[], None], rank: int) -> int:
+        in_child()
+        os.setsid()  # A program that signals its process group then reaches only itself and its guard.
+        os.environ.update(submitit_hooks.local_variables(self.job_id, self._job.size.ranks, rank))
+        return self._become_guard(str(self._run.path), str(self._job.number), str(folder.number), str(rank))
+
+    def _become_guard(self, *arguments: str) -> int:
+        if self._job.settings.wrapper:  # Without a wrapper, `python` is a key for the cluster only.
+            processes.become(guard_command(self._job.settings, *arguments), {**os.environ, **self._job.env})
+        return guard.main(*arguments)

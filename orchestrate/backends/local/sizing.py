@@ -31,7 +31,8 @@ class Needs(NamedTuple):
 
 
 def needs_of(job: Job) -> Needs:
-    size, settings = job.size, job.settings
+    size = job.size
+    settings = job.settings
     cores = 0 if size.gpus_per_node else size.ranks * (settings.cpus_per_task or 1)
     return Needs(size.gpus_per_node, settings.jobs_per_gpu, cores, settings.array_parallelism)
 
@@ -42,7 +43,8 @@ def fit(settings: Settings, machine: Machine, sizing: Sizing) -> tuple[Size, str
         return sizing.before, None
     if settings.nodes > 1 and "nodes" in sizing.typed:
         raise Refused(f"-l runs on one node, but hydra.launcher.nodes is {settings.nodes}. Set it to 1, or use -g.")
-    asked, changes = sizes.as_asked(settings), _changes_to_fit(settings, machine, sizing)
+    asked = sizes.as_asked(settings)
+    changes = _changes_to_fit(settings, machine, sizing)
     tasks, gpus = _ranks_and_gpus(replace(settings, **changes), machine)
     size = Size(1, tasks, gpus, _cores_per_task(settings, machine, tasks, gpus, sizing.jobs))
     sizes.require_even_division(size)
@@ -53,7 +55,8 @@ def fit(settings: Settings, machine: Machine, sizing: Sizing) -> tuple[Size, str
 
 def _changes_to_fit(settings: Settings, machine: Machine, sizing: Sizing) -> dict[str, Any]:
     """Return new values for those of an experiment file's keys that were meant for a larger machine."""
-    asked, gpus = sizes.as_asked(settings), sizes.gpus_asked(settings)
+    asked = sizes.as_asked(settings)
+    gpus = sizes.gpus_asked(settings)
     too_big = (
         (asked.gpus_per_node > machine.gpus and isinstance(gpus or settings.gpus_per_task, int))
         or (asked.tasks_per_node > machine.gpus > 0 and gpus != 0)
@@ -66,19 +69,22 @@ def _changes_to_fit(settings: Settings, machine: Machine, sizing: Sizing) -> dic
     if "tasks_per_node" in changes:
         changes["tasks_per_node"] = AUTO
     elif "gpus_per_node" in changes and settings.tasks_per_node in (1, None) and "tasks_per_node" not in sizing.typed:
-        changes["gpus_per_node"] = machine.gpus  # This is one task that starts its own ranks.
+        changes["gpus_per_node"] = machine.gpus  # One task that starts its own ranks.
     return changes
 
 
 def _ranks_and_gpus(settings: Settings, machine: Machine) -> tuple[int, int]:
     """Unless told otherwise, a rank has a GPU if there are any."""
-    tasks, gpus, per_task = settings.tasks_per_node or 1, sizes.gpus_asked(settings), settings.gpus_per_task
+    tasks = settings.tasks_per_node or 1
+    gpus = sizes.gpus_asked(settings)
+    per_task = settings.gpus_per_task
     key = "gpus_per_task" if per_task else "tasks_per_node"
     if per_task is None:
         per_task = int(machine.gpus > 0)
     usable = 0
     if isinstance(gpus, int):
-        usable, key = gpus, "gpus_per_node"
+        usable = gpus
+        key = "gpus_per_node"
     elif per_task:
         usable = machine.idle_gpus or machine.gpus
     if tasks == AUTO:

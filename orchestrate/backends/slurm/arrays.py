@@ -53,7 +53,7 @@ def submit_one(run: RunFolder, executor: Executor, jobs: list[Job]) -> list[Job]
     except BaseException:
         scheduler.cancel(ids, scheduler.place_of(jobs[0]))
         raise
-    with contextlib.suppress(scheduler.Unreachable):  # They would only start to find that they are superseded.
+    with contextlib.suppress(scheduler.Unreachable):  # Stale jobs would only start to find that they are superseded.
         scheduler.cancel([str(job.handle) for job in stale], scheduler.place_of(jobs[0]))
     return submitted
 

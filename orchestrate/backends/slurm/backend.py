@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class SlurmBackend(Backend):
-    """Its methods import `submit` late, because submitit would slow `status` down."""
+    """`submit` is imported late, because submitit would slow `status` down."""
 
     name = "slurm"
     _feeder: "Feeder | None" = None
@@ -54,7 +54,8 @@ class SlurmBackend(Backend):
     def own(self, run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
         from orchestrate.backends.slurm.packing.submit import with_pools
 
-        here, me = scheduler.cluster_name(), ProcessId.own()
+        here = scheduler.cluster_name()
+        me = ProcessId.own()
         jobs = [replace(scheduler.with_its_cluster(job), owner=me, user=os.getuid()) for job in jobs]
         return with_pools(run, [replace(job, cluster=scheduler.place_of(job).cluster or here) for job in jobs], package)
 

@@ -21,7 +21,7 @@ from orchestrate.util import environment, processes
 
 
 def main(*arguments: str) -> int:
-    """This command stands where submitit puts `python`, and submitit's folder is the last argument."""
+    """The batch script runs this in the place of `python`. submitit's folder is the last argument."""
     from submitit.core.submission import process_job
 
     process_job(arguments[-1])
@@ -39,7 +39,8 @@ class BatchRun:
     def __call__(self) -> None:
         import submitit
 
-        run, id = RunFolder(self.run), submitit.JobEnvironment().job_id
+        run = RunFolder(self.run)
+        id = submitit.JobEnvironment().job_id
         try:
             job = supervisor.job_for_allocation(run, self.number, self.first_attempt, id)
         except ledger.Superseded:
@@ -59,7 +60,9 @@ class _SlurmAllocation(Allocation):
     """For each attempt, srun starts each guard in a new interpreter."""
 
     def __init__(self, run: RunFolder, job: Job, id: str) -> None:
-        self._run, self._job, self.job_id = run, job, id
+        self._run = run
+        self._job = job
+        self.job_id = id
 
     def start(
         self, folder: AttemptFolder, in_child: Callable[[], None], variables: Mapping[str, str]
@@ -69,7 +72,7 @@ class _SlurmAllocation(Allocation):
         return {srun: list(range(self._job.size.ranks))}
 
     def close(self) -> None:
-        """This is called after the last attempt."""
+        """Called after the last attempt."""
 
     def _start_srun(self, command: list[str], in_child: Callable[[], None], stdin: int | None = None) -> int:
         size = self._job.size
@@ -100,13 +103,13 @@ class _SlurmAllocation(Allocation):
         return {environment.NODE_GPUS: json.dumps(scheduler.gpus_by_node(self.job_id))}
 
     def warning_delay_s(self) -> float:
-        return stops.warning_delay_s(*stops.look(self.job_id), scheduler.warning_s(self._job))
+        return stops.warning_delay_s(*stops.describe(self.job_id), scheduler.warning_s(self._job))
 
     def is_being_ended(self) -> bool:
         return stops.is_ending(self.job_id)
 
     def settle(self, stop: Stop, has_saved: bool) -> tuple[Stop, bool]:
-        stop = stops.settle(stop, *stops.look(self.job_id), scheduler.warning_s(self._job))
+        stop = stops.true_reason(stop, *stops.describe(self.job_id), scheduler.warning_s(self._job))
         if stop is Stop.TIMEOUT:
             return stop, may_time_out_again(self._run, self._job)
         return stop, stop is Stop.PREEMPT
@@ -114,7 +117,7 @@ class _SlurmAllocation(Allocation):
     def exclude(self, host: str) -> tuple[bool, str]:
         """If another node has restarted unnoticed, Slurm believes that our step still runs, and grants no other."""
         is_excluded, note = nodes.exclude(self._run, self._job, host)
-        may_be_stuck = self._job.size.nodes > 1 and stops.look(self.job_id)[0].get("Requeue") == "1"
+        may_be_stuck = self._job.size.nodes > 1 and stops.describe(self.job_id)[0].get("Requeue") == "1"
         return is_excluded or may_be_stuck, note
 
     def requeue(self) -> None:
@@ -156,7 +159,8 @@ class _WarmAllocation(_SlurmAllocation):
         return True
 
     def _start_keepers(self, in_child: Callable[[], None]) -> None:
-        size, mode = self._job.size, keeper.ALONE if self._job.settings.srun_args else keeper.SHARED
+        size = self._job.size
+        mode = keeper.ALONE if self._job.settings.srun_args else keeper.SHARED
         arguments = (self._run.path, self._job.number, size.tasks_per_node, size.gpus_per_node, mode)
         if self._orders is not None:
             os.close(self._orders)

@@ -18,7 +18,8 @@ from multiprocessing.connection import Client, Connection, Listener
 from orchestrate.job.guard.signalling import WARNINGS
 from orchestrate.util import environment, gpus, processes, system
 
-SHARED, ALONE = "shared", "alone"
+SHARED = "shared"
+ALONE = "alone"
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, *WARNINGS)
 _MPI_SOCKET = "PMI_FD"
 _BLAME_S = 5  # The other guards outlive a lost one by up to this long, so that the supervisor can tell which it was.
@@ -33,7 +34,8 @@ class _Task:
 def main(run: str, job: str, tasks_on_node: str, gpus_on_node: str, mode: str) -> int:
     """Each line of input orders an attempt: its number, and where its supervisor listens."""
     signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)  # One would end us while we import.
-    order, tasks = _read_order(), [_Task(dict(os.environ), os.sched_getaffinity(0))]
+    order = _read_order()
+    tasks = [_Task(dict(os.environ), os.sched_getaffinity(0))]
     # Where Slurm has bound each task to its own GPU or memory, a process forked from another task could not reach it.
     is_bound = len(gpus.named(os.environ) or []) < int(gpus_on_node) or "SLURM_MEM_BIND" in os.environ
     if order and mode == SHARED and not is_bound:
@@ -48,10 +50,12 @@ def main(run: str, job: str, tasks_on_node: str, gpus_on_node: str, mode: str) -
 
 
 def _serve(run: str, job: str, tasks: list[_Task], order: str) -> int:
-    signals, reviver = processes.Signals(*_PASSED_ON), processes.Reviver()
+    signals = processes.Signals(*_PASSED_ON)
+    reviver = processes.Reviver()
     system.adopt_orphans()
     guards: set[int] = set()
-    is_open, fails_at = bool(order), math.inf
+    is_open = bool(order)
+    fails_at = math.inf
     while (guards or is_open) and time.monotonic() < fails_at:
         if order:
             guards |= {processes.fork(functools.partial(_become_guard, run, job, task, order)) for task in tasks}
@@ -65,7 +69,8 @@ def _serve(run: str, job: str, tasks: list[_Task], order: str) -> int:
         for pid, code in processes.reap().items():
             if code and pid in guards:
                 processes.end_descendants(spare=guards)
-                is_open, fails_at = False, min(fails_at, time.monotonic() + _BLAME_S)
+                is_open = False
+                fails_at = min(fails_at, time.monotonic() + _BLAME_S)
             guards.discard(pid)
         reviver.check(guards)
     return int(fails_at < math.inf)  # At a failure, srun ends the job's other tasks.

@@ -30,7 +30,7 @@ _AS_THEY_ARE = ["partition", "qos", "comment", "constraint", "gres", "account", 
 _AS_THEY_ARE += ["mem_per_gpu", "mem_per_cpu", "stderr_to_stdout", "array_parallelism"]
 # A failing line ends the job. A failure inside a file that a line sources is that file's own affair.
 _STRICT = """trap '(( ${#BASH_SOURCE[@]} > 1 )) || { echo "a setup line failed: $BASH_COMMAND" >&2; exit 1; }' ERR"""
-# These variables would take the job's logs, its warning or its array away from us.
+# Variables that would take the job's logs, its warning or its array away from us.
 _NEVER_THE_SITES = ("OUTPUT", "ERROR", "OPEN_MODE", "SIGNAL", "ARRAY_INX", "WAIT")
 _VARIABLES = {
     "time": ["TIMELIMIT"],
@@ -41,7 +41,8 @@ _VARIABLES = {
 
 
 def parameters(job: Job, exclude: str | None) -> dict[str, Any]:
-    settings, size = job.settings, job.size
+    settings = job.settings
+    size = job.size
     # Only the supervisor gets the warning, which Slurm sends early. It passes that on at the right time.
     extra: dict[str, Any] = {"signal": f"B:USR2@{scheduler.warning_s(job)}"}
     extra |= {"requeue": True, "cpus-per-gpu": settings.cpus_per_gpu}

@@ -18,20 +18,20 @@ DONE = "DONE"  # The allocation has ended, or was withdrawn, because no job need
 
 @dataclass(frozen=True)
 class Member:
-    """This is one of the pool's allocations."""
+    """One of the pool's allocations."""
 
     id: str
     slots: int
-    end: str = ""  # It is DONE or Slurm's last state, once one of us has learnt of its end.
-    has_served: bool = False  # Its queue has begun to take jobs, and has not given up.
+    end: str = ""  # DONE or Slurm's last state, once one of us has learnt of its end.
+    has_served: bool = False  # The queue has begun to take jobs, and has not given up.
 
 
 @dataclass(frozen=True)
 class Work:
-    """These are the pool's jobs that have not ended."""
+    """The pool's jobs that have not ended."""
 
     waiting: dict[int, int]  # Each job's number leads to the first attempt of its submission.
-    running: list[JobStatus]  # They run as far as their records say. Their allocation may have died.
+    running: list[JobStatus]  # Running as far as their records say. Their allocation may have died.
 
     def without(self, numbers: Collection[int]) -> "Work":
         waiting = {number: first for number, first in self.waiting.items() if number not in numbers}
@@ -40,7 +40,9 @@ class Work:
 
 class Pool:
     def __init__(self, run: RunFolder, name: str) -> None:
-        self.run, self.name, self._path = run, name, run.pools / name
+        self.run = run
+        self.name = name
+        self._path = run.pools / name
         self._lists_read: set[str] = set()
         self._unfinished: dict[int, int] = {}
 
@@ -64,7 +66,8 @@ class Pool:
         return {number: first for number, first in self._unfinished.items() if f"{number}.{first}" not in begun}
 
     def work(self) -> Work:
-        waiting, running = self.unbegun(), []
+        waiting = self.unbegun()
+        running = []
         for number, found in status.read_all(self.run, self._unfinished.keys() - waiting.keys()).items():
             if found.verdict or found.job.first_attempt > self._unfinished[number]:
                 del self._unfinished[number]

@@ -18,12 +18,13 @@ from orchestrate.util.errors import Refused
 
 T = TypeVar("T")
 _LONGEST_OUTAGE_S = 30 * 60
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 30
+_FIRST_PAUSE_S = 1
+_LONGEST_PAUSE_S = 30
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
 _ENDED |= {"TIMEOUT"}
 _OUTPUT_FORMATS = ("SQUEUE_", "SACCT_", "SINFO_", "SLURM_TIME_FORMAT")
 
-# These are Slurm's own phrases. A site's submit filter may say anything else, such as whom to contact.
+# Slurm's own phrases. A site's submit filter may say anything else, such as whom to contact.
 _CONTROLLER_IS_AWAY = re.compile(
     r"Unable to contact slurm controller|Socket timed out on send/recv|Zero Bytes were transmitted|in standby mode"
     r"|Resource temporarily unavailable|Communication (connection|shutdown) failure|Message (send|receive) failure"
@@ -42,7 +43,7 @@ class Silent(Unreachable):
 
 @dataclass(frozen=True)
 class Entry:
-    state: str = ""  # It is empty for a job that Slurm has forgotten, or does not show to us.
+    state: str = ""  # Empty for a job that Slurm has forgotten, or does not show to us.
     reason: str = ""
 
     @property
@@ -54,7 +55,7 @@ class Entry:
 class Place:
     """A job's id means something only within one cluster, and ids are used again by other users."""
 
-    cluster: str | None = None  # It is None for the cluster that this host belongs to.
+    cluster: str | None = None  # None for the cluster that this host belongs to.
     user: int | None = None
 
     @property
@@ -63,7 +64,7 @@ class Place:
 
     @property
     def of_user(self) -> list[str]:
-        """This also keeps squeue from loading every job of the cluster, as it does when given several ids."""
+        """Naming the user also keeps squeue from loading every job of the cluster, as it does for several ids."""
         return [*self.on_cluster, *([] if self.user is None else [f"--user={self.user}"])]
 
 

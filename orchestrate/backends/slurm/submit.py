@@ -9,7 +9,7 @@ from pathlib import Path
 from submitit.core.utils import FailedJobError
 
 from orchestrate.backends.protocol import Submission
-from orchestrate.backends.slurm import arrays, batch_logs, options, scheduler
+from orchestrate.backends.slurm import arrays, ends, options, scheduler
 from orchestrate.backends.slurm.packing import room
 from orchestrate.backends.slurm.packing import submit as packing
 from orchestrate.backends.submitit_job import QueuedJob
@@ -64,7 +64,7 @@ def _require_plain_path(run: RunFolder) -> None:
 
 
 def _test(run: RunFolder, job: Job, script: str) -> None:
-    batch_logs.require_folders(job)
+    ends.require_folders(job)
     ask = functools.partial(
         scheduler.ask, "sbatch", "--test-only", stdin=script, timeout=90, env=options.environment(job)
     )
@@ -85,7 +85,7 @@ def _can_run_later(job: Job, complaint: str) -> bool:
     ):
         return True
     is_reserved = job.settings.additional_parameters.get("reservation") or os.environ.get("SBATCH_RESERVATION")
-    if is_reserved and "Invalid time specified" in complaint:  # These are its words for one that has not begun.
+    if is_reserved and "Invalid time specified" in complaint:  # Slurm's words for one that has not begun.
         return True
     if "node configuration is not available" not in complaint:
         return False

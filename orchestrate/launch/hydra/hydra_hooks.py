@@ -69,7 +69,7 @@ def launching_with(launcher: Any, handler: Callable[..., Any]) -> Iterator[None]
         return launcher
 
     with (
-        patched(Hydra, "get_mode", lambda *_, **__: None),  # It would compose once more, to no end.
+        patched(Hydra, "get_mode", lambda *_, **__: None),  # Hydra would compose once more, to no end.
         patched(Hydra, "multirun", multirun),
         patched(Plugins, "instantiate_sweeper" if hasattr(launcher, "sweep") else "instantiate_launcher", instantiate),
         omegaconf_hooks.faster(),
@@ -81,7 +81,7 @@ def import_core_plugins() -> None:
     """Every job needs them. Hydra's own scan would import the user's plugins too."""
     sources = [f"core_plugins.{kind}_config_source" for kind in ("file", "importlib_resources", "structured")]
     for name in (*sources, "core_plugins.basic_launcher", "logging_config"):
-        with contextlib.suppress(ImportError):  # This only saves each rank the time.
+        with contextlib.suppress(ImportError):  # The import only saves each rank the time.
             importlib.import_module(f"hydra._internal.{name}")
 
 
@@ -105,7 +105,7 @@ def read_config_files_once(packages: Mapping[str, str] | None = None) -> None:
         return load_config
 
     def install() -> None:
-        Plugins.instance()  # Its scan defines the classes of the sources anew, so it must come first.
+        Plugins.instance()  # The plugin scan defines the classes of the sources anew, so it must come first.
         registry = pkgutil.resolve_name("hydra._internal.sources_registry:SourcesRegistry").instance()
         pkgutil.resolve_name("hydra.plugins.config_source:ConfigSource._get_header_dict")
         for kind in [registry.resolve(scheme) for scheme in ("file", "pkg")]:
@@ -134,7 +134,8 @@ class SweepComposer:
     """Hydra composes each choice of groups once. A job's config is a copy of that, with its values applied."""
 
     def __init__(self, loader: Any, master: Any) -> None:
-        self._loader, self._master = loader, master
+        self._loader = loader
+        self._master = master
         self._parse = functools.cache(OverridesParser.create().parse_override)
         self._with_groups = functools.lru_cache(_MOST_KEPT)(lambda *groups: self._in_full(list(groups)))
         is_found = patching.attempt("the faster composing of sweeps", self._find_internals, "configs")
@@ -180,9 +181,10 @@ class SweepComposer:
 
 
 def replace_launcher_configs(names: Sequence[str], node: type) -> None:
-    """They all share one config, which takes a while to build. Hydra copies it for each use."""
-    Plugins.instance()  # Its scan registers the stock launchers, so it must come first.
-    store, files = ConfigStore.instance(), [f"{name}.yaml" for name in names]
+    """The launchers share one config, which takes a while to build. Hydra copies it for each use."""
+    Plugins.instance()  # The plugin scan registers the stock launchers, so it must come first.
+    store = ConfigStore.instance()
+    files = [f"{name}.yaml" for name in names]
     launchers = store.repo["hydra"]["launcher"]
     launchers.pop(files[0], None)  # Hydra 1.4 would warn of a collision.
     store.store(names[0], node, group="hydra/launcher", provider="orchestrate")

@@ -45,7 +45,8 @@ def _deepcopy(node: Any, memo: object) -> Any:
 
 def clone(node: Any, parent: Any = None) -> Any:
     """Return what `copy.deepcopy` would, in a tenth of its time. There too the values themselves are shared."""
-    twin, metadata = object.__new__(type(node)), object.__new__(type(node._metadata))
+    twin = object.__new__(type(node))
+    metadata = object.__new__(type(node._metadata))
     cache = node._metadata.resolver_cache
     vars(metadata).update(vars(node._metadata))
     metadata.flags = dict(metadata.flags)
@@ -57,7 +58,7 @@ def clone(node: Any, parent: Any = None) -> Any:
         state["_content"] = {key: clone(child, twin) for key, child in content.items()}
     elif isinstance(content, list | tuple):
         state["_content"] = type(content)(clone(child, twin) for child in content)
-    elif isinstance(content, Node):  # This is a union's value.
+    elif isinstance(content, Node):  # A union's value.
         state["_content"] = clone(content, twin)
     return twin
 

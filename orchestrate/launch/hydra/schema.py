@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from orchestrate.runs.settings import Settings
 
-# These are filled in after composing, as a config that sets the same value could not otherwise be told apart.
+# Defaults that are filled in after composing. A config that sets the same value would otherwise look unset.
 _LATE_DEFAULTS = {"slurm": {"timeout_min": 60}}
 
 

@@ -19,11 +19,16 @@ _HOPELESS = 8  # With so many failures and no value yet, no more trials start.
 class SearchLoop:
     def __init__(self, sweep: Lock, search: Search, trials: Trials, slots: int, start: Callable[[Lock], Job]) -> None:
         """`start` submits one new trial, under the lock that it is given."""
-        self._sweep, self._run = sweep, sweep.run
-        self._search, self._trials, self._slots, self._start = search, trials, slots, start
+        self._sweep = sweep
+        self._run = sweep.run
+        self._search = search
+        self._trials = trials
+        self._slots = slots
+        self._start = start
         self._live: dict[int, tuple[Job, metrics.Watcher]] = {}
         self._begun = sum(job.trial is not None for job in self._run.jobs())
-        self._failures, self._has_value = 0, trials.any_has_value
+        self._failures = 0
+        self._has_value = trials.any_has_value
         self.was_cancelled = False
 
     @property
@@ -71,7 +76,8 @@ class SearchLoop:
         if job.number not in self._live:
             self.watch(job)
         _, watcher = self._live.pop(job.number)
-        logged, name = metrics.latest(self._run.metrics(job.number)), self._search.metric
+        logged = metrics.latest(self._run.metrics(job.number))
+        name = self._search.metric
         value = None
         if verdict.state is State.COMPLETED:
             value = report.value_of({"metrics": logged, "result": verdict.result}, name)

@@ -7,7 +7,7 @@ from typing import Any
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from orchestrate.launch import sweep
+from orchestrate.launch import compose
 from orchestrate.launch.hydra import hydra_hooks
 from orchestrate.util.configs import key_of
 from orchestrate.util.errors import Refused
@@ -52,7 +52,7 @@ def _distribution(override: Override) -> BaseDistribution:
         raise Refused(f"'{override.input_line}' is a list, which has no scale. Leave out tag(log,...).")
     if isinstance(value, IntervalSweep) and not all(abs(end or 0) < _LARGEST for end in (value.start, value.end)):
         raise Refused(f"'{override.input_line}' cannot be searched. Give it finite bounds, below {_LARGEST:g}.")
-    if not isinstance(value, IntervalSweep) and not sweep.count_of(override):
+    if not isinstance(value, IntervalSweep) and not compose.count_of(override):
         raise Refused(f"'{override.input_line}' has no values. Give it at least one.")
     if not is_numeric:
         return CategoricalDistribution(list(dict.fromkeys(map(str, override.sweep_string_iterator()))))
@@ -71,7 +71,7 @@ def _numbers(override: Override, value: Any, is_log: bool) -> BaseDistribution:
         )
         return kind(value.start, value.end, log=is_log)  # type: ignore[no-any-return]
     start, step = Decimal(str(value.start)), Decimal(str(value.step))  # A sum of floats would miss the last value.
-    low, high = sorted((start, start + (sweep.count_of(override) - 1) * step))  # Hydra's range leaves its end out.
+    low, high = sorted((start, start + (compose.count_of(override) - 1) * step))  # Hydra's range leaves its end out.
     if isinstance(value.start, int) and isinstance(value.step, int):
         return IntDistribution(int(low), int(high), log=is_log, step=abs(value.step))
     return FloatDistribution(float(low), float(high), log=is_log, step=abs(value.step))

@@ -14,7 +14,7 @@ from orchestrate.backends import control
 from orchestrate.backends.protocol import Backend, Submission
 from orchestrate.console import report
 from orchestrate.console.screen import Screen
-from orchestrate.launch import claim, drivers, resume, submit, sweep
+from orchestrate.launch import claim, compose, drivers, resume, submit
 from orchestrate.launch.compose import Planned, counting_from
 from orchestrate.launch.hydra import callbacks
 from orchestrate.launch.pipeline import FromHydra, Launch
@@ -51,7 +51,7 @@ class SearchSweeper:
             self._launch = Launch(self._request, self._backend, self._known, self._origins, hydras)
             if self._launch.setting("detach"):
                 raise Refused("a search does not heed hydra.launcher.detach. Set it to false, and give --detach.")
-            self._space = Space(sweep.parsed(config, hydra_context.config_loader))
+            self._space = Space(compose.sweep_overrides(config, hydra_context.config_loader))
             self.run = self._launch.open(self._begin)
 
     def sweep(self, arguments: list[str]) -> None:
@@ -63,8 +63,10 @@ class SearchSweeper:
                 raise SystemExit(1)
 
     def _begin(self) -> None:
-        """This runs under the run's lock, so no other command changes the search between our reading and writing it."""
-        launch, run, request = self._launch, self._launch.run, self._request
+        """Runs under the run's lock, so no other command changes the search between our reading and writing it."""
+        launch = self._launch
+        run = self._launch.run
+        request = self._request
         if run.job_numbers() and not request.into:
             raise claim.Taken(f"{run} holds a run. Use --into to add trials to it, or another hydra.sweep.dir.")
         typed: Any = OmegaConf.to_container(launch.source.master.hydra.overrides.task)
@@ -88,14 +90,16 @@ class SearchSweeper:
         self._launch.say([f"the search is live, and now has {search.trials} trials. {follow}"])
 
     def _lead(self, run: RunFolder, search: Search) -> None:
-        launch, self._count = self._launch, search.trials
+        launch = self._launch
+        self._count = search.trials
         sweep_lock = launch.lock_sweep()
         if self._asked.resume and not self._asked.resume.current_code:
             launch.number = search.launch
         if launch.setting("dry_run"):
             launch.say(["the search has chosen nothing yet: these jobs are the corners of its space"])
         corners = [each.job for each in self._plan(self._space.corners())]
-        assert sweep_lock and launch.lock
+        assert sweep_lock
+        assert launch.lock
         search = replace(search, launch=corners[0].launch)
         if files.is_listed(run.study) and not run.search():
             raise claim.Taken(f"{shown(run.study)} is not this run's. Move it away, or use another hydra.sweep.dir.")
@@ -125,12 +129,13 @@ class SearchSweeper:
 
     def _take_over(self, run: RunFolder, trials: Trials, loop: SearchLoop) -> None:
         """Deal with the trials that an earlier leader has left: ended unseen, still live, or to be resumed."""
-        again, statuses = [], control.reconcile(run)
+        again = []
+        statuses = control.reconcile(run)
         while any(each.job.trial in trials.unfinished and _ends_with_its_launcher(each) for each in statuses):
             self._launch.say(["waiting for the earlier launcher's trials to stop"])
             time.sleep(0.2)
             statuses = control.reconcile(run)
-        for number in trials.unfinished - {each.job.trial for each in statuses}:  # It was never submitted.
+        for number in trials.unfinished - {each.job.trial for each in statuses}:  # The trial was never submitted.
             trials.finish(number, None, [], is_pruned=False)
         for each in statuses:
             is_open = each.job.trial in trials.unfinished

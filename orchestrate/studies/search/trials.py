@@ -38,7 +38,9 @@ class Trials:
     def __init__(self, sweep: Lock, search: Search, space: Mapping[str, BaseDistribution]) -> None:
         optuna.logging.set_verbosity(logging.ERROR)
         warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
-        self._search, self._space, run = search, dict(space), sweep.run
+        self._search = search
+        self._space = dict(space)
+        run = sweep.run
         if run.study.exists() and not (journal := run.study.read_bytes()).endswith(b"\n"):  # A full disk has cut it.
             with run.study.open("ab") as file:
                 file.truncate(journal.rfind(b"\n") + 1)
@@ -74,7 +76,8 @@ class Trials:
         )
         trial = self._study.ask(self._space)
         trial.set_user_attr("job", job)
-        self._open[trial.number], self._reported[trial.number] = trial, 0
+        self._open[trial.number] = trial
+        self._reported[trial.number] = 0
         return trial.number, trial.params
 
     def should_prune(self, number: int, values: Sequence[float]) -> bool:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from orchestrate.backends.local.allocation import LocalAllocation
+from orchestrate.backends.local.queue import LocalAllocation
 from orchestrate.backends.slurm import nodes, stops
 from orchestrate.backends.slurm.packing import room
 from orchestrate.job.guard import guard
@@ -37,8 +37,10 @@ class PackedAllocation(LocalAllocation):
 
     def __init__(self, run: RunFolder, job: Job, slot: Slot) -> None:
         super().__init__(run, job)
-        self._slot, self._queue = slot, os.getppid()
-        self.handle, self.job_id = slot.allocation, f"{slot.allocation}-{job.number}"
+        self._slot = slot
+        self._queue = os.getppid()
+        self.handle = slot.allocation
+        self.job_id = f"{slot.allocation}-{job.number}"
         if slot.cpus:
             os.sched_setaffinity(0, slot.cpus)
 
@@ -61,14 +63,18 @@ class PackedAllocation(LocalAllocation):
         now = time.monotonic()
         if stop is Stop.TIMEOUT and now >= self._slot.job_warned_at:
             return stop, may_time_out_again(self._run, self._job)
-        fields, left = stops.look(self._slot.allocation)
+        fields, left = stops.describe(self._slot.allocation)
         has_same_limit = fields.get("TimeLimit") in (None, self._slot.time_limit)
         if now >= self._slot.allocation_warned_at and has_same_limit and not room.job_limit_s(self._job):
             if self._seconds_run() > _MOST_ALLOCATIONS * self._slot.allocation_s:
                 return Stop.TIMEOUT, False
-            if self._slot.is_first and not has_saved:  # It has run into the limit, as an unpacked job may.
+            if self._slot.is_first and not has_saved:  # The job has run into the limit, as an unpacked one may.
                 return Stop.TIMEOUT, may_time_out_again(self._run, self._job)
-        elif stop is not Stop.TIMEOUT and os.getppid() == self._queue and stops.settle(stop, fields, left, 0) is stop:
+        elif (
+            stop is not Stop.TIMEOUT
+            and os.getppid() == self._queue
+            and stops.true_reason(stop, fields, left, 0) is stop
+        ):
             return stop, False  # The signal was not Slurm's, and was meant for this job.
         return Stop.EVICT, True
 

@@ -34,7 +34,8 @@ _TRUE_OF_EACH_JOB = ("SLURMD_NODENAME", "SLURM_TMPDIR")
 
 def main(run: str, name: str, slots: str, *_submitits_arguments: str) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)  # One would end us while we import.
-    pool, id = Pool(RunFolder(run), name), os.environ["SLURM_JOB_ID"]
+    pool = Pool(RunFolder(run), name)
+    id = os.environ["SLURM_JOB_ID"]
     pool.enrol(id, int(slots))
     job = room.with_slots(pool.example(), int(slots))
     needed = room.allocation_for(job).size.gpus_per_node
@@ -69,16 +70,20 @@ def _refuse(reason: str) -> int:
 class PoolQueue(Queue):
     def __init__(self, pool: Pool, id: str, slots: int, table: ProcessTable, clock: Clock = REAL_TIME) -> None:
         super().__init__(math.inf, table)  # Slurm has counted the cores.
-        self._pool, self._id, self._clock, self._run = pool, id, clock, pool.run
+        self._pool = pool
+        self._id = id
+        self._clock = clock
+        self._run = pool.run
         self._job = job = room.with_slots(pool.example(), slots)
         self._allocation = room.allocation_for(job)
         self._recovery = Recovery(pool, id, self._allocation, clock)
         self._needs = Needs(job.size.gpus_per_node, job.settings.jobs_per_gpu, 0, slots)
         self._slots: dict[int, Slot] = {}  # The keys here and below are the numbers of jobs.
         self._warned: set[int] = set()
-        self._interrupted: dict[int, int] = {}  # These waited for their next attempt when we last looked.
+        self._interrupted: dict[int, int] = {}  # Jobs that were last seen waiting for their next attempt.
         self._began = self._last_end = clock.now()
-        self._has_ended, self._running_in_all = False, 0
+        self._has_ended = False
+        self._running_in_all = 0
         self._read_all_at = self._ask_limit_at = -math.inf
         self._ends_at = clock.now() + scheduler.minutes_of(self._allocation) * 60
         self._time_limit: str | None = None
@@ -96,7 +101,7 @@ class PoolQueue(Queue):
         """An allocation that was requeued before its jobs had ended may have none to come back for."""
         if not self._is_requeued_early:
             return
-        work = self._pool.work()  # A job that is still ours on record has lost its supervisor, and must go on.
+        work = self._pool.work()  # A job that is still ours on record has lost its supervisor, and must resume.
         if not (work.waiting or self._id in map(members.holder, work.running)):
             with contextlib.suppress(scheduler.Unreachable):
                 self._pool.note_end(self._id, DONE)
@@ -119,7 +124,7 @@ class PoolQueue(Queue):
     def _heed(self, received: set[int]) -> None:
         was_stopping = self._is_stopping
         super()._heed(received)
-        if self._is_stopping and not was_stopping and stops.is_past_limit(stops.look(self._id)[0]):
+        if self._is_stopping and not was_stopping and stops.is_past_limit(stops.describe(self._id)[0]):
             self._requeue()  # Slurm may kill us before the jobs have ended.
             self._is_requeued_early = True
         if signal.SIGUSR2 in received and self._ask_limit():
@@ -139,11 +144,12 @@ class PoolQueue(Queue):
 
     def _ask_limit(self) -> bool:
         """The limit may be changed at any time. Return whether a warning from Slurm would now be about it."""
-        fields, left = stops.look(self._id)
+        fields, left = stops.describe(self._id)
         self._ask_limit_at = self._clock.now() + _ASK_LIMIT_S
         if left is not None:
-            self._ends_at, self._time_limit = self._clock.now() + left, fields.get("TimeLimit")
-        return stops.settle(Stop.TIMEOUT, fields, left, scheduler.warning_s(self._allocation)) is Stop.TIMEOUT
+            self._ends_at = self._clock.now() + left
+            self._time_limit = fields.get("TimeLimit")
+        return stops.true_reason(Stop.TIMEOUT, fields, left, scheduler.warning_s(self._allocation)) is Stop.TIMEOUT
 
     def _refresh_pending(self) -> None:
         self._pending.clear()
@@ -152,9 +158,11 @@ class PoolQueue(Queue):
         free = self._needs.parallelism - len(self._running)
         waiting = self._pool.unbegun() | self._interrupted if free else {}
         if self._clock.now() >= self._read_all_at + self._reading_pause(has_idle_slots=len(waiting) < free):
-            work, self._read_all_at = self._recovery.work(self._slots), self._clock.now()
+            work = self._recovery.work(self._slots)
+            self._read_all_at = self._clock.now()
             self._interrupted = {number: work.waiting[number] for number in work.waiting.keys() - self._pool.unbegun()}
-            waiting, self._running_in_all = work.waiting, len(work.running)
+            waiting = work.waiting
+            self._running_in_all = len(work.running)
         numbers = sorted(waiting.keys() - self._slots.keys())  # Our own may not have begun on record yet.
         if numbers and free and self._may_take():
             self._pending[self._needs] += [Entry(self._pool.run, number, waiting[number]) for number in numbers[:free]]
@@ -191,7 +199,8 @@ class PoolQueue(Queue):
 
     def _admit(self, run: RunFolder, job: Job) -> Job:
         self._interrupted.pop(job.number, None)
-        limit, now = room.job_limit_s(job) or math.inf, self._clock.now()
+        limit = room.job_limit_s(job) or math.inf
+        now = self._clock.now()
         # The job is warned as long before its limit as an unpacked one, whose limit is in whole minutes.
         warning = scheduler.warning_s(job) * min(1, limit / (scheduler.minutes_of(job) * 60))
         length = self._ends_at - self._began
@@ -226,7 +235,8 @@ class PoolQueue(Queue):
 
     def _note_end(self, started: Started, code: int) -> None:
         """Another allocation may have taken the job first, or since."""
-        run, number = started.run, started.job.number
+        run = started.run
+        number = started.job.number
         del self._slots[number]
         self._warned.discard(number)
         self._last_end = self._clock.now()
@@ -234,7 +244,7 @@ class PoolQueue(Queue):
         if found.attempt and found.attempt.handle == self._id and (verdict := found.attempts[-1].own_verdict()):
             self._has_bad_gpu |= bool(verdict.blames_host and verdict.failure and verdict.failure.kind != "lost")
         if found.verdict or found.job.first_attempt != started.job.first_attempt or self._is_stopping:
-            return  # If Slurm has killed the supervisor, the next allocation finds the job lost, and goes on with it.
+            return  # If Slurm has killed the supervisor, the next allocation finds the job lost, and resumes it.
         if members.holder(found) == self._id or (code and not found.is_running):
             ledger.end(run, found, lost_supervisor(run, code))
         elif not found.is_running:

@@ -13,7 +13,8 @@ from orchestrate.runs.records import Failure, Job, State, Stop, Verdict
 from orchestrate.runs.status import JobStatus
 from orchestrate.util.clock import Clock
 
-_ASK_SLURM_S, _MISSED_BEATS_S = 10, 30
+_ASK_SLURM_S = 10
+_MISSED_BEATS_S = 30
 _LOST = Verdict(State.STOPPED, note="Its allocation was lost.", stop=Stop.EVICT, again=True)
 _MOST_LOSSES = 10
 _LOST_TOO_OFTEN = Verdict(
@@ -25,14 +26,17 @@ _LOST_TOO_OFTEN = Verdict(
 
 class Recovery:
     def __init__(self, pool: Pool, id: str, allocation: Job, clock: Clock) -> None:
-        self._pool, self._id, self._allocation, self._clock = pool, id, allocation, clock
+        self._pool = pool
+        self._id = id
+        self._allocation = allocation
+        self._clock = clock
         self._ask_slurm_at = -math.inf
 
     def work(self, own: Collection[int], is_last: bool = False) -> Work:
         """Return the pool's jobs, with those that were lost as waiting. This allocation now runs those in `own`."""
         work = self._pool.work()
         others = [each for each in work.running if each.job.number not in own]
-        lost = [each for each in others if members.holder(each) == self._id]  # They are from before a requeue.
+        lost = [each for each in others if members.holder(each) == self._id]  # Jobs from before a requeue.
         if is_last or self._clock.now() >= self._ask_slurm_at:
             with contextlib.suppress(scheduler.Unreachable):
                 lost += self._ask_slurm(work, others, is_last)

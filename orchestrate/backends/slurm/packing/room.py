@@ -70,7 +70,8 @@ def _other_requests_for_gpus(job: Job, env: Mapping[str, str]) -> list[str]:
 
 def allocation_for(job: Job) -> Job:
     """Return the job that Slurm is asked for, which has room for several like this one."""
-    settings, size = job.settings, job.size
+    settings = job.settings
+    size = job.size
     count = slots(job)
     gpu_sets = math.ceil(count / settings.jobs_per_gpu)
     sharers = math.ceil(count / gpu_sets)
@@ -89,7 +90,8 @@ def allocation_for(job: Job) -> Job:
 
 
 def describe(job: Job) -> str:
-    size, count = allocation_for(job).size, slots(job)
+    size = allocation_for(job).size
+    count = slots(job)
     return f"room for {count} job(s): {size.ranks} task(s) and {size.gpus_per_node} GPU(s), for {_minutes(job)} min"
 
 
@@ -107,6 +109,7 @@ def _gres_times(part: str, jobs: int, gpu_sets: int) -> str:
     """A part is `name`, `name:type`, or either with a count after another colon."""
     name, _, count = part.strip().rpartition(":")
     if not (name and re.fullmatch(r"\d+[kmgtpKMGTP]?", count)):
-        name, count = part.strip(), "1"
+        name = part.strip()
+        count = "1"
     is_gpu = re.match(r"(gres[:/])?gpu(:|$)", name)
     return f"{name}:{_times(count, gpu_sets if is_gpu else jobs)}"

@@ -26,11 +26,11 @@ _SET_BY_SHELLS = ("_", "OLDPWD", "SHLVL")
 
 @dataclass(frozen=True)
 class _Share:
-    """This is one pool's part of a submission."""
+    """One pool's part of a submission."""
 
     jobs: list[Job]
-    slots: list[int]  # It may have one allocation for each of these, which runs so many jobs at once.
-    after: int | None  # It waits for the share at this index, as there are more pools than may run together.
+    slots: list[int]  # Slots per allocation: `[4, 4, 2]` is three allocations.
+    after: int | None  # The index of a share to wait for, where there are more pools than may run together.
 
 
 def with_pools(run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
@@ -92,7 +92,8 @@ def _supply(run: RunFolder, share: _Share, package: Path, after: str | None, mad
     """
     pool = Pool(run, str(share.jobs[0].pool))
     pool.add(share.jobs)
-    live, work = _live(pool, scheduler.place_of(share.jobs[0])), pool.work()
+    live = _live(pool, scheduler.place_of(share.jobs[0]))
+    work = pool.work()
     ids = [member.id for member in live]
     for slots in _lacking(share.slots, live, len(work.waiting) + len(work.running)):
         executor = _executor(run, share.jobs[0], slots, package)
@@ -122,7 +123,8 @@ def _live(pool: Pool, place: scheduler.Place) -> list[Member]:
 
 def _lacking(allowed: list[int], live: list[Member], jobs: int) -> list[int]:
     """Return the slots of each further allocation that so many jobs can use, within what is allowed."""
-    have, lacking = sum(member.slots for member in live), []
+    have = sum(member.slots for member in live)
+    lacking = []
     while have < min(jobs, sum(allowed)):
         lacking.append(min(allowed[0], sum(allowed) - have))
         have += lacking[-1]
@@ -131,7 +133,8 @@ def _lacking(allowed: list[int], live: list[Member], jobs: int) -> list[int]:
 
 def _shares(jobs: list[Job]) -> list[_Share]:
     """Divide `array_parallelism` into lanes of one allocation each, and deal those out among the pools."""
-    groups, allowance = kinds(jobs), jobs[0].settings.array_parallelism
+    groups = kinds(jobs)
+    allowance = jobs[0].settings.array_parallelism
     widths = [room.slots(group[0]) for group in groups]
     lanes = [min(max(widths), allowance - start) for start in range(0, allowance, max(widths))]
     shares = []
@@ -148,7 +151,8 @@ def _executor(run: RunFolder, job: Job, slots: int, package: Path) -> Executor:
 
 
 def _kind(job: Job) -> str:
-    settings, asked = job.settings, options.parameters(room.allocation_for(job), job.settings.exclude)
+    settings = job.settings
+    asked = options.parameters(room.allocation_for(job), job.settings.exclude)
     asked = {key: value for key, value in asked.items() if key not in ("job_name", "comment")}
     is_cold = bool(settings.wrapper or settings.python or not settings.warm_start)
     each = [job.size.tasks_per_node, job.size.gpus_per_node, settings.jobs_per_gpu, room.job_limit_s(job), is_cold]
