@@ -163,7 +163,7 @@ class Launch:
         self.say(record.keep_private(self.run, code, hydra.config))
         number = record.write(self.run, self.source.program, code, hydra.context, hydra.task_function)
         parents_runs = [find.job_in(parent)[0] for parent in request.branch.jobs]
-        parentage.note(self.run, [*map(RunFolder, request.stage.runs), *parents_runs])
+        parentage.note_earlier_runs(self.run, [*map(RunFolder, request.stage.runs), *parents_runs])
         find.remember(self.run)
         if request.origin and self.lock:
             optional.remote.note_arrival(request.origin, self.lock, number)

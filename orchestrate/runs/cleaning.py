@@ -50,8 +50,8 @@ def _needed_by_later_runs(run: RunFolder, dirs: Collection[Path]) -> set[Path]:
     """A stage that has not completed needs its parents. One that has none in this run may read any job's files."""
     own = set(map(real, dirs))
     needed = set()
-    for later in parentage.later(run):
-        if later.is_gone() or all(real(each.path) != real(run.path) for each in parentage.earlier(later)):
+    for later in parentage.later_runs(run):
+        if later.is_gone() or all(real(each.path) != real(run.path) for each in parentage.earlier_runs(later)):
             continue
         statuses = status.read_all(later).values()
         unfinished = [each.job for each in statuses if not each.state.is_done]

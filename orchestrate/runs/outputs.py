@@ -29,7 +29,7 @@ class Outputs:
         """A folder that a job has moved or removed counts for all within it."""
         names = {_name(str(each)) for each in (Path(path), *Path(path).parents)}
         if self._known.isdisjoint(names):
-            self._known.update(*map(_recorded, [self._run, *parentage.earlier(self._run)]))
+            self._known.update(*map(_recorded, [self._run, *parentage.earlier_runs(self._run)]))
         return not self._known.isdisjoint(names)
 
 

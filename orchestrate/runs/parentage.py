@@ -61,23 +61,23 @@ def replacement(job: Job) -> str | None:
     )
 
 
-def note(run: RunFolder, builds_on: Iterable[RunFolder]) -> None:
-    for other in (each for direct in builds_on for each in (direct, *earlier(direct))):
+def note_earlier_runs(run: RunFolder, builds_on: Iterable[RunFolder]) -> None:
+    for other in (each for direct in builds_on for each in (direct, *earlier_runs(direct))):
         if other.path != run.path:
             _point(run.earlier_runs, other)
             with contextlib.suppress(OSError):  # The user has no writable home.
-                _point(_later_runs(other), run)
+                _point(_later_folder(other), run)
 
 
-def earlier(run: RunFolder) -> list[RunFolder]:
+def earlier_runs(run: RunFolder) -> list[RunFolder]:
     return _pointed_to(run.earlier_runs)
 
 
-def later(run: RunFolder) -> list[RunFolder]:
-    return _pointed_to(_later_runs(run))
+def later_runs(run: RunFolder) -> list[RunFolder]:
+    return _pointed_to(_later_folder(run))
 
 
-def _later_runs(run: RunFolder) -> Path:
+def _later_folder(run: RunFolder) -> Path:
     return find.state_of(real(run.path)).with_suffix(".later")
 
 
