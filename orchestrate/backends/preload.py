@@ -7,11 +7,11 @@ import os
 import sys
 
 from orchestrate.job.patches import torch_hooks
-from orchestrate.job.rank import opening
+from orchestrate.job.rank import import_scan
 from orchestrate.job.rank.warm import note_preload
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
-from orchestrate.util import patching, system
+from orchestrate.util import file_descriptors, patching, procfs
 
 # Nothing else: other packages may read their rank when they are imported.
 _ALWAYS = ("encodings.idna", "orchestrate.job.rank.hydra_job", "orchestrate.integrations.interface")
@@ -32,7 +32,7 @@ def suits_slurm(run: RunFolder, job: Job) -> bool:
     settings = job.settings
     if settings.wrapper or settings.python or not settings.warm_start or _BIND_THREADS & os.environ.keys():
         return False
-    return opening.gains_from_warm_torch(run.launch(job.launch).program())
+    return import_scan.gains_from_warm_torch(run.launch(job.launch).program())
 
 
 def preload(with_torch: bool) -> None:
@@ -46,15 +46,15 @@ def preload(with_torch: bool) -> None:
 def prepare_for(jobs: int) -> None:
     """Each job is a dozen forks of this process. Making those cheaper costs about what it saves for a few jobs."""
     if jobs >= _MANY_JOBS and "torch" in sys.modules:
-        system.use_huge_pages()
+        procfs.use_huge_pages()
 
 
 def _import(with_torch: bool) -> None:
     imported_under = dict(os.environ)
-    open_before = system.descriptors()
+    open_before = file_descriptors.of_the_program()
     for module in (*(_WITH_TORCH if with_torch else ()), *_ALWAYS):
         importlib.import_module(module)
     if with_torch:
         torch_hooks.prepare_for_forking()
     sys.modules["orchestrate.job.rank.hydra_job"].warm_up()
-    note_preload(imported_under, system.descriptors() - open_before)
+    note_preload(imported_under, file_descriptors.of_the_program() - open_before)

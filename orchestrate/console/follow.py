@@ -13,7 +13,7 @@ from orchestrate.console.screen import Screen
 from orchestrate.console.stream import AttemptStream
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, State, Verdict
-from orchestrate.util import system
+from orchestrate.util import inotify
 from orchestrate.util.clock import REAL_TIME, Clock
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import duration
@@ -70,7 +70,7 @@ class Follower:
         Jobs on this host need a round only when they have written something, unless `each_round` steers them.
         """
         self._monitor.start()
-        writes = system.Writes()
+        writes = inotify.Writes()
         shortest_pause = _LOCAL_PAUSE_S if is_local else _REMOTE_PAUSE_S
         try:
             while True:
@@ -91,7 +91,7 @@ class Follower:
             self._monitor.close()
             self._screen.show_live([])
 
-    def _hears_of_all(self, writes: system.Writes) -> bool:
+    def _hears_of_all(self, writes: inotify.Writes) -> bool:
         """Return whether the next thing to show will come with a write that wakes us."""
         folders = {self._run.attempts_folder, *(attempts[0].path for attempts in self._backlog.values())}
         is_settled = self._has_listed and all(stream.has_begun for stream in self._streams.values())

@@ -134,7 +134,7 @@ class StopWatch:
         return bool(self._agreement and not stopping.is_in_use() and self._agreement.next_step())
 
     def close(self) -> None:
-        if self._agreement and not (stop_signal.was_told() or stopping.is_in_use()):
+        if self._agreement and not (stop_signal.was_notified() or stopping.is_in_use()):
             self._agreement.leave()
             stop_signal.note_watching(stop_signal.has_arrived())
             for signum, handler in _handlers().items():

@@ -19,12 +19,13 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from orchestrate.integrations import common, stored
 from orchestrate.integrations.loaders import can_skip, end_workers, has_workers, is_stream, roots_of, stateful
+from orchestrate.job import rank_state
 from orchestrate.training import fingerprints
 from orchestrate.training.fingerprints import Fingerprint
 from orchestrate.training.objects import nodes
 from orchestrate.training.objects.tracker import Saved, Tracker
 from orchestrate.training.objects.walk import Root, Rules, Walk
-from orchestrate.util import advances, randomness, wrapping
+from orchestrate.util import patching, randomness
 
 PLACE = "the place in the data"
 # Past this, a map-style loader skips the batches without loading them, and its workers draw other random numbers.
@@ -75,7 +76,7 @@ class Record:
 
 @functools.cache
 def install() -> None:
-    wrapping.wrap_all([(_BaseDataLoaderIter, "_next_index", _next_index)])
+    patching.wrap_all([(_BaseDataLoaderIter, "_next_index", _next_index)])
 
 
 def _next_index(original: Any, iterator: Any) -> Any:
@@ -241,7 +242,7 @@ class DataPlace:
             while epoch.taken < saved.taken:
                 randomness.set_cpu_states(saved.draws.get(epoch.taken, [None] * 3))
                 self.fetch(self._source.next)
-                advances.note()
+                rank_state.note_progress()
                 now = time.monotonic()
                 if epoch.taken == 1:
                     began = now

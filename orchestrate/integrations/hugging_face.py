@@ -33,7 +33,7 @@ from orchestrate.integrations.live_state import MODEL, LiveState
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.training import metrics
-from orchestrate.util import randomness, wrapping
+from orchestrate.util import patching, randomness
 
 # The other arguments say where and how often to report, or differ between ranks and between attempts.
 _SETTINGS = re.compile(
@@ -52,7 +52,7 @@ def install(run: RunFolder, job: Job) -> None:
         getattr(module.Trainer, name)
     handler = module.CallbackHandler
     data_place.install()
-    wrapping.wrap_all(
+    patching.wrap_all(
         [
             (module.Trainer, "train", functools.partial(_train, run, job)),
             (handler, "on_train_begin", _at_event(_Fit.begin)),

@@ -27,7 +27,7 @@ from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.training import group
 from orchestrate.training.metrics import end_fit, record
-from orchestrate.util import patching, randomness, wrapping
+from orchestrate.util import patching, randomness
 
 _LIMITS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "limit_train_batches")
 _running: dict[int, "_Fit"] = {}  # Each trainer that is fitting has an entry, under its `id`.
@@ -61,7 +61,7 @@ def install(run: RunFolder, job: Job, package: str) -> None:
         (find("loggers", "TensorBoardLogger"), "_get_next_version", lightning_loggers.note_numbering),
     ]
     data_place.install()
-    wrapping.wrap_all(wrappers)
+    patching.wrap_all(wrappers)
 
 
 def _fit(

@@ -18,7 +18,7 @@ from orchestrate.backends.local.backend import LocalBackend
 from orchestrate.backends.protocol import Sizing
 from orchestrate.job.guard import rank_environment
 from orchestrate.job.patches import submitit_hooks, torch_hooks
-from orchestrate.job.rank import hydra_job, import_hooks, program
+from orchestrate.job.rank import hydra_job, program
 from orchestrate.job.supervisor import store
 from orchestrate.launch import compose
 from orchestrate.launch.compose import Planned, Planner, Point, Source, counting_from
@@ -27,7 +27,7 @@ from orchestrate.launch.request import LaunchRequest
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Attempt, Job, Program, Size
 from orchestrate.runs.settings import Settings
-from orchestrate.util import environment, gpus, stacks, system
+from orchestrate.util import environment, gpus, patching, stacks, system
 from orchestrate.util.configs import literal
 from orchestrate.util.errors import Refused, exit_on_refusal
 
@@ -57,8 +57,8 @@ class DebugLauncher:
         os.environ.update(submitit_hooks.local_variables("debug", ranks=1, rank=0))
         if any(override.endswith("hydra.launcher.rank_variables=false") for override in request.overrides):
             _drop_rank_variables()
-        import_hooks.after_import("torch", lambda: torch_hooks.install(None, lambda: None))
-        import_hooks.after_import("submitit", submitit_hooks.install)
+        patching.after_import("torch", lambda: torch_hooks.install(None, lambda: None))
+        patching.after_import("submitit", submitit_hooks.install)
 
     def setup(self, *, hydra_context: Any, task_function: Callable[[Any], Any], config: DictConfig) -> None:
         """Run the job and exit, before the sweeper can write to the real run's folder."""

@@ -15,7 +15,7 @@ from typing import Any
 
 from orchestrate import backends, optional
 from orchestrate.backends.protocol import Backend
-from orchestrate.job.rank import opening
+from orchestrate.job.rank import import_scan
 from orchestrate.launch import program as programs
 from orchestrate.launch.request import LaunchRequest
 from orchestrate.runs.folder import LaunchFolder, RunFolder
@@ -82,7 +82,7 @@ def _prepare_early(backend: Backend, request: LaunchRequest, program: Program) -
     starts_no_jobs = request.only_shows or request.dry_run or request.stage.awaited or request.debug_job is not None
     if backend.runs_on_this_machine and not starts_no_jobs:
         may_be_warm = "hydra.launcher.warm_start=false" not in request.overrides
-        backend.prepare(warm=may_be_warm and opening.gains_from_warm_torch(program))
+        backend.prepare(warm=may_be_warm and import_scan.gains_from_warm_torch(program))
 
 
 def _overrides(request: LaunchRequest) -> tuple[list[str], list[str], Mapping[str, str]]:

@@ -20,7 +20,7 @@ from enum import EnumMeta
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from orchestrate.util import system
+from orchestrate.util import file_descriptors, system
 from orchestrate.util.errors import Refused
 
 R = TypeVar("R")
@@ -50,7 +50,7 @@ def read_bytes(path: str | Path, offset: int = 0, most: int | None = None) -> by
 
     def once() -> bytes:
         with open(path, "rb", buffering=0) as file:
-            system.refresh_attributes(file.fileno())
+            file_descriptors.refresh_attributes(file.fileno())
             size = file.seek(0, os.SEEK_END) - offset
             return os.pread(file.fileno(), size if most is None else min(size, most), offset) if size > 0 else b""
 
@@ -64,11 +64,11 @@ def read_unnoticed(path: str | Path, most: int = 0) -> bytes:
     """
     with open(path, "rb", buffering=0) as file:
         if system.IS_LINUX:
-            system.refresh_attributes(file.fileno())
+            file_descriptors.refresh_attributes(file.fileno())
             with (
                 contextlib.suppress(OSError, ValueError),  # The file is empty, or its file system maps none.
                 mmap.mmap(file.fileno(), most, access=mmap.ACCESS_READ) as mapped,
-                open(system.memory_file(), "w+b", buffering=0) as copy,
+                open(file_descriptors.memory_file(), "w+b", buffering=0) as copy,
             ):
                 # The kernel does the copying. We would die of SIGBUS if an editor cut the file short meanwhile.
                 if copy.write(mapped) == len(mapped):
@@ -115,7 +115,7 @@ def modified(path: Path) -> float:
     """Return when a file was last written or touched, as the server has it, or 0 if it is gone."""
     try:
         with open(path, "rb", buffering=0) as file:
-            system.refresh_attributes(file.fileno())
+            file_descriptors.refresh_attributes(file.fileno())
             return os.fstat(file.fileno()).st_mtime
     except OSError:
         return 0

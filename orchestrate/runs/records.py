@@ -208,17 +208,6 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Instruction:
-    """The supervisor sends it, and the guards obey it."""
-
-    stop: Stop | None = None
-    abort: bool = False  # The attempt has failed. A rank whose program has ended may still finish its exit.
-    kill: bool = False  # Not even such a rank is waited for.
-    look: int = 0  # The supervisor raises this number to ask for a Sample.
-    profile_s: float = 0  # With this, the answer is a Profile over that many seconds.
-
-
-@dataclass(frozen=True)
 class Placement:
     host: str
     gpus: list[str]
@@ -277,54 +266,6 @@ class Exit:
     warnings: list[str] = field(default_factory=list)
     used: Resources | None = None
     memory_ran_out: bool = False  # Just before, the kernel has killed some process of this node for memory.
-
-
-@dataclass(frozen=True)
-class Collective:
-    name: str
-    number: int | None = None
-    group: str = ""
-    members: list[int] = field(default_factory=list)  # It is empty for all the job's ranks.
-    peer: int | None = None  # Only a send or a receive has one.
-    sizes: str = ""  # It is set only where the ranks must agree in that.
-    batch: list[tuple[str, int]] = field(default_factory=list)  # It is one of these sends and receives, with peers.
-
-    @property
-    def route(self) -> str:
-        """Return the key by which a rank counts its sends or receives of this kind."""
-        return f"{self.name} {self.peer} {self.group}"
-
-
-@dataclass(frozen=True)
-class Sample:
-    """A guard reports with this what its rank is doing now."""
-
-    look: int = 0
-    where: str = ""  # This is the innermost line of the user's code.
-    stacks: str = ""
-    frozen: bool = False
-    debugged: bool = False
-    joined: bool = False
-    joining: bool = False
-    collective: Collective | None = None
-    finished_collectives: int | None = None
-    entered: dict[str, int] = field(default_factory=dict)  # This is the latest collective's number in each group.
-    transfers: dict[str, int] = field(default_factory=dict)  # It has asked for so many on each `Collective.route`.
-    is_computing: bool = False
-    worker: int | None = None  # It waits for this loader worker.
-    worker_where: str = ""
-    passes: int = 0  # It has taken this many whole passes over a loader.
-    batches: int = 0  # The latest of those had this many batches.
-
-
-@dataclass(frozen=True)
-class Pulse:
-    """A guard reports with this how its rank has fared since the last one."""
-
-    has_advanced: bool  # The main thread has, or what that waits for.
-    has_worked: bool  # There was any sign of work at all.
-    waited_s: float = 0  # It has waited for other ranks at one place for this long.
-    collective: Collective | None = None
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,7 @@ class Settings:
         return max(600, self.stop_grace_s, self.signal_delay_s + 90)
 
     @property
-    def pulse_interval_s(self) -> float:
+    def progress_interval_s(self) -> float:
         """Return how often a guard looks for progress: ten times within the shortest stall limit."""
         limits = [seconds for seconds in (self.stall_report_s, self.stall_kill_s) if seconds]
         return min(5.0, max(0.4, min(limits, default=60) / 10))

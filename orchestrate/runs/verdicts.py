@@ -9,9 +9,7 @@ from dataclasses import dataclass, replace
 
 from orchestrate.runs import hints
 from orchestrate.runs.records import Exit, Failure, Outcome, Placement, Resources, State, Stop, Verdict
-from orchestrate.runs.stall import Diagnosis
-from orchestrate.util.system import how_ended
-from orchestrate.util.words import numbered
+from orchestrate.util.words import how_ended, numbered
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (peer|remote)|gloo.*(Broken pipe|Connection refused|Read error|Socket closed)"
@@ -34,6 +32,17 @@ _WHY = {
     Stop.PRUNE: "it did worse than other trials",
     Stop.EVICT: "its allocation ended",
 }
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Who holds a stalled job up."""
+
+    lines: list[str]  # The report, with the odd one out first.
+    culprit: int | None
+    hopeless: bool  # Some rank is gone, or waits for a peer or a worker, and nobody is debugging.
+    kind: str = "hang"  # The failure's kind, if the job is ended.
+    symptom: str = ""  # What the first line or two say of some ranks.
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from orchestrate.job import rank_state
 from orchestrate.job.patches import torch_hooks
 from orchestrate.job.rank import stop_signal
 from orchestrate.runs import checkpoint_files
@@ -25,7 +26,7 @@ from orchestrate.training import (
 )
 from orchestrate.training.folder_use import FolderUse
 from orchestrate.training.unsaved import Unsaved
-from orchestrate.util import background_saves, caveats, environment, randomness
+from orchestrate.util import caveats, environment, randomness
 
 WHOLE_FORMAT, SHARDED_FORMAT = 1, 2
 _SHARDED_OTHERWISE = {"FlatParameter", "FullyShardedDataParallel", "ShardedTensor", "ZeroRedundancyOptimizer"}
@@ -78,7 +79,7 @@ class Checkpoints:
         is_best = score is not None and float(score) > (-float("inf") if self._best is None else self._best)
         if is_best and score is not None:
             self._best = float(score)
-        is_first, background = group.position()[0] == 0, background and not stop_signal.was_told()
+        is_first, background = group.position()[0] == 0, background and not stop_signal.was_notified()
         states = {name: _without_numpy(part.state_dict()) for name, part in self._parts.items()}
         content["ranks"] = checkpoint_check.of_each_rank(self._parts, states, self._unsaved.state())
         whole, sharded = shards.split(states)
@@ -103,14 +104,14 @@ class Checkpoints:
                 checkpoint_folder.commit(self._folder, content | {"folder": _place_of(self._folder)}, is_best)
 
         if background:
-            background_saves.add(_writer.submit(write).result)
+            rank_state.add_background_save(_writer.submit(write).result)
         else:
             write()
             group.true_everywhere(True)  # No rank leaves before the file is safe.
 
     def wait(self) -> None:
         """Return when this rank's part of any save in the background is written, or raise its error."""
-        background_saves.finish()
+        rank_state.finish_background_saves()
 
     def load(self, path: str | os.PathLike[str] | None = None) -> int:
         """Restore the latest checkpoint, or the one given. Return its step, or 0 if there is none yet."""

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from orchestrate.job import rank_state
 from orchestrate.runs import metrics, reruns
-from orchestrate.util import advances, environment
+from orchestrate.util import environment
 
 
 @dataclass
@@ -36,7 +37,7 @@ def log(step: int | None = None, **values: Any) -> None:
 
 
 def write(step: int | None, values: dict[str, Any], of_latest_fit: bool = False) -> None:
-    advances.note()
+    rank_state.note_progress()
     if (file := _file()) is not None:
         row = {"step": step, "metrics": values, "time": round(time.time(), 3), "attempt": _attempt()}
         if _source.fit and (_source.is_in_fit or of_latest_fit):

@@ -61,7 +61,7 @@ class Loader:
                 self._open_pass, taken = this_pass, 1
                 yield next(self._batches())
         except GeneratorExit:
-            if self._open_pass is this_pass and (self._is_settling or not stop_signal.was_told()):
+            if self._open_pass is this_pass and (self._is_settling or not stop_signal.was_notified()):
                 if taken == 1 and self._looks < _FREE_LOOKS:
                     self._looks += 1
                     self.epoch, self._position, self._open_pass, self._runs_to_the_end = before

@@ -157,7 +157,7 @@ class _SeedEachPass:
             else:
                 randomness.set_state(initial)
 
-        torch_hooks.before_each_pass_in_worker(seed)
+        torch_hooks.before_each_epoch_in_worker(seed)
 
 
 def _with_latest(by_epoch: dict[int, Any], epoch: int, value: Any) -> dict[int, Any]:

@@ -15,7 +15,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orchestrate.util import system
 from orchestrate.util.errors import Refused
 
 CUDA, ROCR, _HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
@@ -99,7 +98,12 @@ def _all_nvidia() -> list[Gpu]:
 
 
 def _all_amd() -> list[Gpu]:
-    return [Gpu(str(index)) for index in range(system.count_amd_gpus())]
+    """The driver lists CPUs too, and GPUs that a container may not open."""
+    count = 0
+    for node in Path("/sys/class/kfd/kfd/topology/nodes").glob("*/properties"):
+        with contextlib.suppress(OSError):
+            count += bool(re.search(r"(?m)^simd_count [1-9]", node.read_text()))
+    return [Gpu(str(index)) for index in range(count)]
 
 
 def describe(ids: list[str]) -> list[Gpu]:

@@ -3,8 +3,10 @@
 import contextlib
 import os
 import select
+import shutil
 import signal
 import sys
+import tempfile
 import time
 import traceback
 import warnings
@@ -14,13 +16,18 @@ from typing import Any, NoReturn
 
 import psutil
 
-from orchestrate.util import system
+from orchestrate.util import procfs, system
 
 
 def engine_command(*args: object, package: Path | None = None) -> list[str]:
     """Return the command line of a helper process; see engine.py. By default it runs the same copy as this one."""
     folder = package or sys.modules["orchestrate"].__path__[0]
     return [sys.executable, "-u", os.path.join(folder, "engine.py"), *map(str, args)]
+
+
+def own_search_path() -> list[str]:
+    """Return the `sys.path` with which this helper's Python began. engine.py has put one entry before it."""
+    return sys.path[1:]
 
 
 def switch_to_copy(package: Path) -> None:
@@ -101,7 +108,7 @@ def reap() -> dict[int, int]:
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
             ended[child[0]] = os.waitstatus_to_exitcode(child[1])
             if ended[child[0]] < 0:
-                system.remove_leftovers(child[0])
+                remove_leftovers(child[0])
     return ended
 
 
@@ -119,7 +126,7 @@ def end_descendants(spare: Collection[int] = ()) -> None:
             with contextlib.suppress(ChildProcessError):
                 while not os.waitpid(child.pid, os.WNOHANG)[0] and time.monotonic() < deadline:
                     time.sleep(0.002)
-            system.remove_leftovers(child.pid)
+            remove_leftovers(child.pid)
 
 
 def has_children() -> bool:
@@ -131,7 +138,25 @@ def has_children() -> bool:
     return True
 
 
-class Reviver:
+def private_folder() -> str:
+    """Return a temporary folder that `remove_leftovers` finds if this process is killed."""
+    return tempfile.mkdtemp(prefix=_folder_prefix(os.getpid()))
+
+
+def _folder_prefix(pid: int) -> str:
+    return f"orchestrate-{os.stat('/proc/self/ns/pid').st_ino}-{pid}-"  # Containers may share /tmp.
+
+
+def remove_leftovers(pid: int) -> None:
+    """Clear up after a killed process. torch names each shared segment for an instant, and a kill may come then."""
+    for path in Path(system.SHARED_MEMORY).glob(f"torch_{pid}_*"):
+        with contextlib.suppress(OSError):
+            path.unlink()
+    for path in Path(tempfile.gettempdir()).glob(f"{_folder_prefix(pid)}*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+class FreezeWatch:
     """Continues helper processes that were left stopped: nothing would watch the job otherwise."""
 
     def __init__(self) -> None:
@@ -142,7 +167,7 @@ class Reviver:
         if time.monotonic() < self._next:
             return
         self._next = time.monotonic() + 2
-        frozen = set(filter(system.is_frozen, pids))
+        frozen = set(filter(procfs.is_frozen, pids))
         for pid in frozen & self._frozen:  # It was frozen twice in a row, so this is not a whole job being suspended.
             send(pid, signal.SIGCONT)
         self._frozen = frozen

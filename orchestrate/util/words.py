@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import signal
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -60,3 +61,12 @@ def command_name() -> str:
     if on_laptop := os.environ.get("ORCHESTRATE_COMMAND"):
         return on_laptop
     return "python launch.py" if any(Path(word).name == "launch.py" for word in sys.orig_argv[1:3]) else "orchestrate"
+
+
+def how_ended(code: int) -> str:
+    """`code` is a process's exit code, and negative for a signal."""
+    if code >= 0:
+        return f"exited with status {code}"
+    if -code in list(signal.Signals):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"was killed by signal {-code}"

@@ -15,7 +15,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from orchestrate.job.patches import python_hooks, torch_hooks
-from orchestrate.util import environment, stacks, system
+from orchestrate.util import environment, file_descriptors, stacks, system
 from orchestrate.workers import evidence, renewal
 from orchestrate.workers.channels import Answer, Sender, Trouble
 
@@ -48,7 +48,7 @@ def work(loop: Callable[..., None], arguments: list[Any], assignment: Assignment
         renewal.open_locks()
     torch_hooks.outlast_stop_signals_in_worker()
     # Tensors travel through a socket, whose path has at most 107 bytes. The guard removes this folder.
-    python_hooks.set_up_this_process(assignment.identity, system.short_path(os.environ[environment.SOCKETS]))
+    python_hooks.set_up_this_process(assignment.identity, file_descriptors.short_path(os.environ[environment.SOCKETS]))
     link = _Link(assignment)
     if assignment.stack_file is not None:
         _prepare_to_be_watched(assignment.stack_file)

@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 
-from orchestrate.util import processes, system
+from orchestrate.util import processes, procfs
 
 fork_lock = threading.Lock()  # The probe works under it too, so that a child finds the probe at rest.
 _harmless_threads: set[int] = set()
@@ -12,14 +12,14 @@ _harmless_threads: set[int] = set()
 
 def expect_threads() -> None:
     """The threads so far are our probe and idle pools that know about fork."""
-    _harmless_threads.update(system.native_threads())
+    _harmless_threads.update(procfs.native_threads())
 
 
 def is_clean() -> bool:
     torch = sys.modules.get("torch")
     if threading.active_count() > 1 or (torch and torch.cuda.is_initialized()):
         return False
-    if system.native_threads() - _harmless_threads:  # OpenBLAS ends its threads at a fork; others stay.
+    if procfs.native_threads() - _harmless_threads:  # OpenBLAS ends its threads at a fork; others stay.
         processes.wait_for(processes.fork(lambda: 0))
         time.sleep(0.005)
-    return not system.native_threads() - _harmless_threads
+    return not procfs.native_threads() - _harmless_threads

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from orchestrate.util import processes, stacks, system
+from orchestrate.util import file_descriptors, processes, stacks
 from orchestrate.workers import clean, server, variables
 from orchestrate.workers.parcel import Parcel, Unsendable
 
@@ -48,17 +48,17 @@ def start_if_clean() -> None:
         if not clean.is_clean():
             return
         if _server:  # It ends when its connection does.
-            system.close_ours(_server.connection)
+            file_descriptors.close_ours(_server.connection)
         ours, theirs = _connections()
         _server = _Server(ours, variables.find(), dict(sys.modules), set(sys.modules), is_fork=True)
 
         def serve() -> None:
-            system.close_ours(ours)
+            file_descriptors.close_ours(ours)
             server.take_leave_of_rank()
             server.serve(theirs, baseline())
 
         processes.fork_detached(serve)  # Its signals stay blocked.
-        system.close_ours(theirs)
+        file_descriptors.close_ours(theirs)
 
 
 def start_unless_running() -> None:
@@ -69,14 +69,14 @@ def start_unless_running() -> None:
     ours, theirs = _connections()
     descriptors = [theirs.fileno(), *_stack_dumps]
     subprocess.run(processes.engine_command("workers", *descriptors), pass_fds=descriptors, check=False)
-    system.close_ours(theirs)
+    file_descriptors.close_ours(theirs)
     users = {module.__name__ for module in stacks.users_modules()} - {"__main__"}
     modules = {name: module for name, module in list(sys.modules.items()) if name not in users}
     _server = _Server(ours, {}, modules, {"__main__"}, is_fork=False)
 
 
 def _connections() -> tuple[Connection, Connection]:
-    ours, theirs = (Connection(system.move_aside(end.detach())) for end in socket.socketpair())
+    ours, theirs = (Connection(file_descriptors.move_aside(end.detach())) for end in socket.socketpair())
     os.set_blocking(ours.fileno(), True)  # The program may have set a default timeout for sockets.
     os.set_blocking(theirs.fileno(), True)
     return ours, theirs
@@ -92,7 +92,7 @@ def let_go() -> None:
     global _server
     if _server:
         os.dup(_server.connection.fileno())
-        system.close_ours(_server.connection)
+        file_descriptors.close_ours(_server.connection)
         _server = None
 
 
@@ -136,7 +136,9 @@ def start_worker(load: server.Load, shared: Parcel, make_own: Callable[[], Any],
 
     With `confirm`, wait until the worker has loaded all that.
     """
-    files = system.duplicate_open_files()  # This comes first, so that the worker's own pipes are not among them.
+    files = (
+        file_descriptors.duplicate_open_files()
+    )  # This comes first, so that the worker's own pipes are not among them.
     status, status_in = multiprocessing.Pipe(duplex=False)
     loaded, loaded_in = multiprocessing.Pipe(duplex=False)
     try:

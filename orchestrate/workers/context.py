@@ -14,8 +14,10 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from orchestrate.job import rank_state
 from orchestrate.job.patches import python_hooks, torch_hooks
-from orchestrate.util import advances, caveats, system
+from orchestrate.util import caveats
+from orchestrate.util.words import how_ended
 from orchestrate.workers import body, channels, clean, client, deadlocks, evidence, startup
 from orchestrate.workers.parcel import Parcel, Unsendable
 from orchestrate.workers.queues import Answers, Tasks
@@ -160,7 +162,7 @@ class Worker:
         if self._process.is_alive() or self._tasks.trouble is not None:
             return True
         if (code := self._process.exitcode or 0) < 0 and not self._is_joined:  # torch often cannot tell how it ended.
-            _warn(f"loader worker {self._process.pid} {system.how_ended(code)}")
+            _warn(f"loader worker {self._process.pid} {how_ended(code)}")
         return False
 
     def join(self, timeout: float | None = None) -> None:
@@ -191,7 +193,7 @@ class Worker:
             self._context.turn_to(_Remedy.FORK_WITH_NEW_LOCKS if self._remedy is _Remedy.FORK else _Remedy.SERVER)
         self._remedy = self._context.remedy
         self._replacements += 1
-        advances.note()
+        rank_state.note_progress()
         with python_hooks.without_counting_processes():
             self._process = _Process(self._launch)
         self._process.start()

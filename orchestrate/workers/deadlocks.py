@@ -11,7 +11,7 @@ import signal
 import time
 from collections.abc import Callable
 
-from orchestrate.util import processes, stacks, system
+from orchestrate.util import file_descriptors, processes, procfs, stacks, system
 
 _LOOK_EVERY_S = 0.2
 _CALM_S = 0.8  # The thread waits this long instead while no worker is new or under suspicion.
@@ -37,17 +37,17 @@ def forget(pid: int) -> None:
 @functools.cache
 def stack_file() -> int:
     """Return the descriptor to which the watched workers write their stacks."""
-    return system.memory_file()
+    return file_descriptors.memory_file()
 
 
 def line_of(pid: int) -> str:
     """Return the line at which a watched worker stands."""
     start, deadline = os.fstat(stack_file()).st_size, time.monotonic() + _STACK_WAIT_S
-    if system.catches(pid, system.DUMP_WORKER_STACK):
+    if procfs.catches(pid, system.DUMP_WORKER_STACK):
         processes.send(pid, system.DUMP_WORKER_STACK)
     while time.monotonic() < deadline:
         time.sleep(0.01)
-        if os.fstat(stack_file()).st_size > start and system.deadlocked_threads(pid):  # It has written all.
+        if os.fstat(stack_file()).st_size > start and procfs.deadlocked_threads(pid):  # It has written all.
             break
     threads = stacks.parse_dump(os.pread(stack_file(), 1 << 20, start).decode(errors="replace"))
     return stacks.where(threads[-1]) if threads else "an unknown line"
@@ -67,7 +67,7 @@ def _look_for_ever() -> None:
         is_calm = not any(before.values()) and time.monotonic() > _newest + _NEW_FOR_S
         time.sleep(_CALM_S if is_calm else _LOOK_EVERY_S)
         # The threads cannot be read at one instant. Two equal readings show that none ran in between.
-        now = {pid: system.deadlocked_threads(pid) for pid in list(_watched)}
+        now = {pid: procfs.deadlocked_threads(pid) for pid in list(_watched)}
         for pid, threads in now.items():
             if threads and threads == before.get(pid) and pid in _watched:
                 _watched.pop(pid, lambda: None)()

@@ -16,7 +16,7 @@ from typing import Any
 import numpy
 import torch
 
-from orchestrate.util import system
+from orchestrate.util import file_descriptors
 
 _SAMPLED_ELEMENTS = 512  # A checksum takes this many from each array, evenly spaced, and as many items of each list.
 _MOST_OBJECTS = 20_000
@@ -65,7 +65,7 @@ def _sample(array: Any) -> bytes:
 def read_offsets() -> Offsets:
     """Return how far each readable file of this process has been read. A forked worker shares these positions."""
     offsets = {}
-    for fd, status in system.open_files().items():
+    for fd, status in file_descriptors.open_files().items():
         with contextlib.suppress(OSError):  # It has been closed meanwhile.
             if stat.S_ISREG(status.st_mode) and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY:
                 offsets[fd, status.st_ino] = os.lseek(fd, 0, os.SEEK_CUR)
@@ -75,7 +75,7 @@ def read_offsets() -> Offsets:
 def moved_file(before: Offsets) -> str | None:
     """Return a file whose position has changed since. What a dead worker had read from it, no new one will get."""
     now = read_offsets()
-    return next((system.path_of(key[0]) for key in before if now.get(key, before[key]) != before[key]), None)
+    return next((file_descriptors.path_of(key[0]) for key in before if now.get(key, before[key]) != before[key]), None)
 
 
 def holds_a_stream(dataset: Any) -> bool:

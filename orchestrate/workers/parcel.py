@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from orchestrate.job.patches import python_hooks, torch_hooks
-from orchestrate.util import system
+from orchestrate.util import file_descriptors, procfs
 from orchestrate.util.pickling import SameProgramPickler
 
 _ALIGNMENT = 64
@@ -49,7 +49,7 @@ class Parcel:
 
     def __init__(self, by_name: Callable[[Any], Any] = lambda obj: None) -> None:
         """`by_name` gives a reduction, or NotImplemented, for objects that the worker already has. Else None."""
-        self.fds = [system.memory_file()]
+        self.fds = [file_descriptors.memory_file()]
         self._stream = io.BytesIO()
         self.pickler = _Pickler(self._stream, by_name)
 
@@ -186,8 +186,8 @@ class _Pickler(SameProgramPickler):
         return _Call(_memory_of_rank, address, size)
 
     @functools.cached_property
-    def _shared_mappings(self) -> list[system.SharedMapping]:
-        return system.shared_mappings()
+    def _shared_mappings(self) -> list[procfs.SharedMapping]:
+        return procfs.shared_mappings()
 
 
 class _Unpickler(pickle.Unpickler):

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from orchestrate.util import processes, system
+from orchestrate.util import file_descriptors, processes, system
 from orchestrate.workers import clean, variables
 from orchestrate.workers.parcel import Unsendable
 
@@ -42,9 +42,9 @@ def main(descriptor: str, stack_dumps: str = "") -> int:
     def serve_anew() -> None:
         sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
         vars(sys.modules["__main__"]).update(__builtins__=builtins)
-        connection = Connection(system.move_aside(int(descriptor)))
+        connection = Connection(file_descriptors.move_aside(int(descriptor)))
         if stack_dumps:
-            dumps = system.move_aside(int(stack_dumps))
+            dumps = file_descriptors.move_aside(int(stack_dumps))
             faulthandler.enable(dumps)
             faulthandler.register(system.DUMP_STACK, dumps)
         take_leave_of_rank()
@@ -61,7 +61,7 @@ def take_leave_of_rank() -> None:
     """
     system.name_own_thread("workers")
     nothing = os.open(os.devnull, os.O_RDWR)
-    for fd in system.open_files().keys() - {1, 2}:
+    for fd in file_descriptors.open_files().keys() - {1, 2}:
         os.dup2(nothing, fd, inheritable=False)
     os.close(nothing)
 
@@ -169,7 +169,7 @@ def _reason(error: Exception) -> str:
 def _report(worker: Any, status: Connection) -> None:
     worker.join()
     if worker.exitcode:
-        system.remove_leftovers(worker.pid)
+        processes.remove_leftovers(worker.pid)
     with status, contextlib.suppress(OSError):
         status.send(worker.exitcode)
     worker.close()

@@ -62,7 +62,10 @@ def test_a_job_that_runs_into_the_end_of_a_whole_allocation_has_its_retries(tmp_
     run = pretend.new_run(tmp_path)
     (one,) = pretend.submit(run, job(pack=2, max_num_timeout=retries))
     slot = Slot("1", [], True, math.inf, math.inf, allocation_warned_at=0, allocation_s=60, time_limit=None)
-    assert PackedAllocation(run, one, slot).settle(Stop.TIMEOUT, has_saved=False) == (Stop.TIMEOUT, bool(retries))
+    assert PackedAllocation(run, one, slot).classify_stop(Stop.TIMEOUT, has_saved=False) == (
+        Stop.TIMEOUT,
+        bool(retries),
+    )
 
 
 def test_a_dry_run_shows_the_allocations(project):

@@ -1,9 +1,10 @@
 import pretend
 
 from orchestrate.console import endings
+from orchestrate.job.messages import Sample
+from orchestrate.job.supervisor.stall_report import diagnose
 from orchestrate.runs import verdicts
-from orchestrate.runs.records import Exit, Outcome, Placement, Sample
-from orchestrate.runs.stall import diagnose
+from orchestrate.runs.records import Exit, Outcome, Placement
 from orchestrate.runs.verdicts import RankEnd
 
 

@@ -95,9 +95,9 @@ def test_every_rank_reaches_the_jobs_log(project, mode):
 def test_a_job_on_several_nodes_locks_its_log_for_each_line(project):
     script = """
         import logging
-        from orchestrate.job.rank import job_log
+        from orchestrate.job.rank import hydra_job
         logging.basicConfig(filename="job.log", format="%(message)s")
-        job_log.lock_each_write()
+        hydra_job.lock_each_write()
         logging.warning("second")
     """
     with (project.path / "job.log").open("a") as log:

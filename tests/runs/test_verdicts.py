@@ -2,8 +2,10 @@ import signal
 
 import pytest
 
-from orchestrate.runs import hints, stall
-from orchestrate.runs.records import Collective, Exit, Outcome, Placement, Sample, State, Stop
+from orchestrate.job.messages import Collective, Sample
+from orchestrate.job.supervisor import stall_report
+from orchestrate.runs import hints
+from orchestrate.runs.records import Exit, Outcome, Placement, State, Stop
 from orchestrate.runs.verdicts import RankEnd, judge
 
 LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:1"
@@ -91,7 +93,7 @@ def test_a_wrong_ordinal_is_not_put_down_to_hiding_when_nothing_is_hidden():
 def test_the_report_puts_the_odd_one_out_first():
     waiting = Sample(where="train.py:88 in step: loss.backward()", joined=True, collective=Collective("all_reduce", 42))
     samples = dict.fromkeys(range(8), waiting) | {1: Sample(worker=0, worker_where="data.py:31 in f: {is}")}
-    assert stall.diagnose(samples, dict.fromkeys(range(8), "node1")) == stall.Diagnosis(
+    assert stall_report.diagnose(samples, dict.fromkeys(range(8), "node1")) == stall_report.Diagnosis(
         [
             "rank 1 (node1) has not entered all_reduce #42. It is waiting for loader worker 0, which is at",
             "  data.py:31 in f: {is}",
@@ -107,17 +109,17 @@ def test_the_report_puts_the_odd_one_out_first():
 @pytest.mark.parametrize(("finished", "transport"), [(0, True), (5, False)])
 def test_all_ranks_in_their_first_collective_point_to_doctor(finished, transport):
     sample = Sample(collective=Collective("all_reduce", finished + 1), finished_collectives=finished)
-    found = stall.diagnose({0: sample, 1: sample}, {})
+    found = stall_report.diagnose({0: sample, 1: sample}, {})
     assert (found.culprit, found.hopeless, "doctor" in found.lines[-1]) == (None, True, transport)
 
 
 def test_a_rank_that_has_finished_is_the_culprit_of_those_that_wait():
-    found = stall.diagnose({0: Sample(collective=Collective("all_reduce", 3))}, {}, finished=[1])
+    found = stall_report.diagnose({0: Sample(collective=Collective("all_reduce", 3))}, {}, finished=[1])
     assert (found.culprit, found.lines[0]) == (1, "rank 1 has already finished")
 
 
 def test_a_rank_that_no_longer_answers_is_lost_even_if_nobody_waits_for_it():
-    found = stall.diagnose({1: None}, {1: "node2"}, finished=[0])
+    found = stall_report.diagnose({1: None}, {1: "node2"}, finished=[0])
     assert found.hopeless
     failure = judge([RankEnd(0), RankEnd(1)], None, found).failure
     assert (failure.rank, failure.kind) == (1, "lost") and "(node2) does not answer" in failure.message

@@ -11,7 +11,7 @@ from orchestrate.backends.local import leases
 from orchestrate.backends.local.queue_handle import QueueHandle
 from orchestrate.backends.local.sizing import Machine, at_once, fit
 from orchestrate.backends.protocol import Backend, Sizing, Submission
-from orchestrate.job.rank import opening
+from orchestrate.job.rank import import_scan
 from orchestrate.runs import files, status
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, Size, State, Verdict
@@ -75,7 +75,7 @@ class LocalBackend(Backend):
 
     def own(self, run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
         launches = {job.launch for job in jobs if job.settings.warm_start and not job.settings.wrapper}
-        warm = any(opening.gains_from_warm_torch(run.launch(launch).program()) for launch in launches)
+        warm = any(import_scan.gains_from_warm_torch(run.launch(launch).program()) for launch in launches)
         if not (self._queue and self._queue.suits(warm)):
             if self._queue:
                 self._queue.close()
@@ -120,7 +120,7 @@ class _Queued(Submission):
         super().__init__(jobs, handles=handles)
         self._run = run
         self._backend = backend
-        self._reviver = processes.Reviver()
+        self._freeze_watch = processes.FreezeWatch()
 
     def signal(self, signum: int) -> None:
         self._backend.queue.signal(signum)
@@ -130,7 +130,7 @@ class _Queued(Submission):
 
     def tend(self) -> None:
         if (process := self._backend.queue.process).poll() is None:
-            self._reviver.check([process.pid])
+            self._freeze_watch.check([process.pid])
 
     def trouble(self) -> str | None:
         queue = self._backend.queue

@@ -25,6 +25,7 @@ from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Verdict
 from orchestrate.util import environment, gpus, processes, system
 from orchestrate.util.errors import Refused
+from orchestrate.util.words import how_ended
 
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, KILL_NOW)
 
@@ -58,7 +59,7 @@ class Started:
 
 
 def lost_supervisor(run: RunFolder, code: int) -> Verdict:
-    how = system.how_ended(code) if code < 0 else "could not write its records"
+    how = how_ended(code) if code < 0 else "could not write its records"
     return status.lost(run, f"its supervisor {how}")
 
 
@@ -110,12 +111,12 @@ class Queue(ABC):
 
     def serve(self, *more_signals: int) -> None:
         signals = processes.Signals(*STOPS, *more_signals)
-        reviver = processes.Reviver()
+        freeze_watch = processes.FreezeWatch()
         system.adopt_orphans()
         self.step(signals.wait(0)[0])
         while not self.is_over:
             self.step(self._wait(signals))
-            reviver.check(self._running)
+            freeze_watch.check(self._running)
         if self._run:
             upgrade.remove_data_links(self._run, status.is_finished)
 

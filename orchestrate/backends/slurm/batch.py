@@ -108,7 +108,7 @@ class _SlurmAllocation(Allocation):
     def is_being_ended(self) -> bool:
         return stops.is_ending(self.job_id)
 
-    def settle(self, stop: Stop, has_saved: bool) -> tuple[Stop, bool]:
+    def classify_stop(self, stop: Stop, has_saved: bool) -> tuple[Stop, bool]:
         stop = stops.true_reason(stop, *stops.describe(self.job_id), scheduler.warning_s(self._job))
         if stop is Stop.TIMEOUT:
             return stop, may_time_out_again(self._run, self._job)
@@ -139,14 +139,14 @@ class _WarmAllocation(_SlurmAllocation):
             self._send(order)
         if self._job.settings.max_restarts and self._job.size.ranks > 1:
             importlib.import_module("torch.distributed")  # Each attempt's store is forked from this process.
-        assert self.lasting
-        return {self.lasting: list(range(self._job.size.ranks))}
+        assert self.keeper_pid
+        return {self.keeper_pid: list(range(self._job.size.ranks))}
 
     def close(self) -> None:
         """The keepers end with their input. If we did not wait for that, Slurm would record their step as cancelled."""
-        if self._orders is not None and self.lasting:
+        if self._orders is not None and self.keeper_pid:
             os.close(self._orders)
-            processes.wait_for(self.lasting)
+            processes.wait_for(self.keeper_pid)
 
     def _send(self, order: bytes) -> bool:
         """Return False if srun has yet to be started, or has ended with a guard that was lost."""
@@ -165,5 +165,5 @@ class _WarmAllocation(_SlurmAllocation):
         if self._orders is not None:
             os.close(self._orders)
         reader, self._orders = os.pipe()
-        self.lasting = self._start_srun(processes.engine_command("keeper", *arguments), in_child, reader)
+        self.keeper_pid = self._start_srun(processes.engine_command("keeper", *arguments), in_child, reader)
         os.close(reader)

@@ -51,7 +51,7 @@ def main(run: str, job: str, tasks_on_node: str, gpus_on_node: str, mode: str) -
 
 def _serve(run: str, job: str, tasks: list[_Task], order: str) -> int:
     signals = processes.Signals(*_PASSED_ON)
-    reviver = processes.Reviver()
+    freeze_watch = processes.FreezeWatch()
     system.adopt_orphans()
     guards: set[int] = set()
     is_open = bool(order)
@@ -72,7 +72,7 @@ def _serve(run: str, job: str, tasks: list[_Task], order: str) -> int:
                 is_open = False
                 fails_at = min(fails_at, time.monotonic() + _BLAME_S)
             guards.discard(pid)
-        reviver.check(guards)
+        freeze_watch.check(guards)
     return int(fails_at < math.inf)  # At a failure, srun ends the job's other tasks.
 
 

@@ -9,7 +9,7 @@ from importlib.metadata import version
 import psutil
 
 from orchestrate.cli.doctor.findings import OK, PROBLEM, WARNING, Finding
-from orchestrate.util import environment, gpus, system
+from orchestrate.util import environment, gpus, procfs, system
 from orchestrate.util.gpus import Gpu
 
 DEADLINE = "ORCHESTRATE_DOCTOR_DEADLINE"  # The test launch must have measured all by this time.
@@ -69,7 +69,7 @@ def limits() -> list[Finding]:
 
 
 def of_sandbox() -> Finding:
-    if system.can_see_deadlocks():
+    if procfs.can_see_deadlocks():
         return Finding(OK, "a forked loader worker that deadlocks can be seen and replaced")
     return Finding(WARNING, "this system hides a loader worker's deadlock: set hydra.launcher.start_method=forkserver")
 

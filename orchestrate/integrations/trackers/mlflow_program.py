@@ -16,7 +16,7 @@ from orchestrate.integrations.trackers import mlflow_outages, mlflow_runs
 from orchestrate.integrations.trackers.job_runs import JobRuns
 from orchestrate.job.rank import stop_signal
 from orchestrate.training import metrics, notices
-from orchestrate.util import wrapping
+from orchestrate.util import patching
 
 
 def install(runs: JobRuns, is_first_rank: bool) -> None:
@@ -33,8 +33,8 @@ def install(runs: JobRuns, is_first_rank: bool) -> None:
     ]
     for owner, name, _ in (*own, *mlflow_outages.wrappers(client)):
         getattr(owner, name)
-    wrapping.wrap_all(mlflow_outages.wrappers(client))
-    wrapping.wrap_all(own)
+    patching.wrap_all(mlflow_outages.wrappers(client))
+    patching.wrap_all(own)
 
 
 class _Program:
@@ -108,4 +108,4 @@ class _Program:
 
 def _set_terminated(original: Any, client: Any, run_id: str, status: Any = None, *args: Any, **kwargs: Any) -> Any:
     """A run that a stop has cut short has neither failed nor finished."""
-    return original(client, run_id, "KILLED" if stop_signal.was_told() else status, *args, **kwargs)
+    return original(client, run_id, "KILLED" if stop_signal.was_notified() else status, *args, **kwargs)

@@ -13,7 +13,7 @@ from typing import Any
 from orchestrate.integrations.trackers import wandb_steps
 from orchestrate.integrations.trackers.job_runs import JobRuns, describe
 from orchestrate.training import metrics, notices
-from orchestrate.util import environment, wrapping
+from orchestrate.util import environment, patching
 
 _STEP_NAMES = ("train/global_step", "trainer/global_step", "global_step", "step")
 
@@ -21,10 +21,10 @@ _STEP_NAMES = ("train/global_step", "trainer/global_step", "global_step", "step"
 def install(runs: JobRuns, is_first_rank: bool) -> None:
     wandb = sys.modules["wandb"]
     init = functools.partial(_init, runs, is_first_rank)
-    wrapping.wrap_all([(wandb, "init", init), (sys.modules["wandb.sdk.wandb_run"].Run, "log", _log)])
+    patching.wrap_all([(wandb, "init", init), (sys.modules["wandb.sdk.wandb_run"].Run, "log", _log)])
     wandb_steps.install()
     if os.environ.get(environment.ATTEMPT, "0") != "0":
-        wrapping.wrap_all([(sys.modules["wandb.sdk.wandb_config"].Config, "_sanitize", _allow_change)])
+        patching.wrap_all([(sys.modules["wandb.sdk.wandb_config"].Config, "_sanitize", _allow_change)])
 
 
 def open_run(init: Any, runs: JobRuns, options: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestrate.job.rank import stop_signal
 from orchestrate.training import notices
-from orchestrate.util import wrapping
+from orchestrate.util import patching
 
 
 def install(is_always_excused: bool) -> None:
@@ -26,7 +26,7 @@ def install(is_always_excused: bool) -> None:
         (find("wandb_run", "Run"), "_finish"),
         (find("lib.service.service_connection", "ServiceConnection"), "teardown"),
     ]
-    wrapping.wrap_all((owner, name, excused) for owner, name in methods)
+    patching.wrap_all((owner, name, excused) for owner, name in methods)
 
 
 def _excused(errors: tuple[type[Exception], ...], is_always: bool, original: Any, *args: Any, **kwargs: Any) -> Any:

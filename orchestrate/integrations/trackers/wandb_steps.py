@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrate.runs import files
-from orchestrate.util import wrapping
+from orchestrate.util import patching
 
 _WIDTH = 20
 
@@ -40,7 +40,7 @@ _counts: dict[str, _Count] = {}
 
 
 def install() -> None:
-    wrapping.wrap_all([(sys.modules["wandb.sdk.wandb_run"].Run, "log", _log)])
+    patching.wrap_all([(sys.modules["wandb.sdk.wandb_run"].Run, "log", _log)])
 
 
 def follow(run: Any, path: Path) -> None:

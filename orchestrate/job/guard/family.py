@@ -6,7 +6,7 @@ import time
 
 import psutil
 
-from orchestrate.util import processes, system
+from orchestrate.util import processes, procfs, system
 
 BUSY_CPU_SHARE = 0.1  # Idle ranks and workers poll, at a few percent at most.
 BUSY_BYTES = 32_768
@@ -63,7 +63,7 @@ class Usage:
             with contextlib.suppress(psutil.Error):
                 io, pid = process.io_counters(), process.pid
                 cpu = sum(process.cpu_times()[:4]) - our_cpu.get(pid, 0)
-                now = self._before[pid] = (cpu, system.seconds_awake(pid), io.read_chars + io.write_chars)
+                now = self._before[pid] = (cpu, procfs.seconds_awake(pid), io.read_chars + io.write_chars)
                 cpu, awake, moved = map(operator.sub, now, before.get(pid, (0, 0, 0)))
                 if cpu > BUSY_CPU_SHARE * elapsed or awake > _BUSY_AWAKE_SHARE * elapsed:
                     computing.add(pid)

@@ -13,7 +13,6 @@ from typing import Any
 
 from orchestrate.job.guard import family, patience, rank_environment, triton_cache
 from orchestrate.job.guard.late_signals import LateSignals
-from orchestrate.job.guard.link import Link
 from orchestrate.job.guard.meter import Meter
 from orchestrate.job.guard.patience import Patience
 from orchestrate.job.guard.profiler import Profiler
@@ -22,12 +21,13 @@ from orchestrate.job.guard.project.server import ProjectWatch
 from orchestrate.job.guard.rank_logs import RankLogs
 from orchestrate.job.guard.rank_watch import RankWatch
 from orchestrate.job.guard.signalling import SPREAD_S, WARNINGS, Signaller
+from orchestrate.job.messages import Instruction, Link
 from orchestrate.job.patches import torch_hooks
 from orchestrate.job.rank import start
 from orchestrate.job.rank.recorder import Recorder
 from orchestrate.runs import files, hints
 from orchestrate.runs.folder import RunFolder
-from orchestrate.runs.records import Attempt, Exit, Instruction, Job, Outcome, Placement, Stop
+from orchestrate.runs.records import Attempt, Exit, Job, Outcome, Placement, Stop
 from orchestrate.util import environment, gpus, processes, system
 from orchestrate.util.errors import Refused
 
@@ -121,7 +121,7 @@ class _Guard:
         self._pid = processes.fork(become_rank)
         os.close(theirs)
         self._watch = RankWatch(self._pid, ours, dumps)
-        self._progress = Progress(self._watch, self._link, self._logs.sizes, self._job.settings.pulse_interval_s)
+        self._progress = Progress(self._watch, self._link, self._logs.sizes, self._job.settings.progress_interval_s)
         self._signaller = Signaller(
             self._pid, self._watch, self._is_scheduled, is_executable, self._job.settings.reaction_s
         )
@@ -153,13 +153,13 @@ class _Guard:
         env[environment.JOB_DIR] = os.path.normpath(self._run.path / attempt.dir)
         env[environment.METRICS] = str(self._run.metrics(self._job.number))
         env["SUBMITIT_FOLDER"] = str(self._run.path / self._job.settings.submitit_folder)
-        env[environment.SOCKETS] = self._sockets = system.private_folder()
+        env[environment.SOCKETS] = self._sockets = processes.private_folder()
         if self._is_scheduled:
             env |= triton_cache.variables({**os.environ, **env}, self._sockets)
         return env if self._job.settings.rank_variables else environment.without_ranks(env)
 
     def run(self, signals: processes.Signals, messages: list[dict[str, Any]]) -> int:
-        interval = self._job.settings.pulse_interval_s
+        interval = self._job.settings.progress_interval_s
         next_pulse = time.monotonic() + interval
         while self._pid not in (codes := processes.reap()):
             for message in messages:
@@ -270,15 +270,15 @@ class _Guard:
             self._meter.look_for_strays()
         elif instruction.stop and self._stop is None:
             self._begin_stop(instruction.stop)
-        elif instruction.look > self._looked and instruction.profile_s:
-            self._looked = instruction.look
-            self._profiler = Profiler(self._watch, self._own_gpus, instruction.look, instruction.profile_s)
-        elif instruction.look > self._looked:
-            self._looked = instruction.look
+        elif instruction.request > self._looked and instruction.profile_s:
+            self._looked = instruction.request
+            self._profiler = Profiler(self._watch, self._own_gpus, instruction.request, instruction.profile_s)
+        elif instruction.request > self._looked:
+            self._looked = instruction.request
             # No client answers this from its cache. If it blocks, the supervisor knows not to blame a rank.
             with self._link.using_files(), contextlib.suppress(OSError):
                 os.statvfs(self._folder.path)
-            self._link.send(sample=self._watch.sample(instruction.look, self._progress.is_computing))
+            self._link.send(sample=self._watch.sample(instruction.request, self._progress.is_computing))
 
     def _warn(self, signum: int) -> None:
         if self._stop is None and self._signaller.warn(signum):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from orchestrate.runs import files
-from orchestrate.util import processes, system
+from orchestrate.util import inotify, processes
 
 _TICK_S = 0.02  # A rank that prints without pause wakes the guard no more often than this.
 _PUBLISH_S = 0.5  # The guard passes new output on after this long.
@@ -17,7 +17,7 @@ class LogTimes:
 
     def __init__(self, path: Path, logs: list[Path], sizes: Callable[[], list[int]]) -> None:
         self._path, self._sizes = path, sizes
-        self._writes = system.Writes()
+        self._writes = inotify.Writes()
         self._writes.watch_only(set(logs))
         self._is_woken = self._writes.watch_only(set(logs))  # Otherwise the user has no watches left.
         self._noted = [0, 0]

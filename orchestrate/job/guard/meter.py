@@ -13,7 +13,7 @@ from typing import Any
 
 from orchestrate.job.guard import family
 from orchestrate.runs.records import Resources
-from orchestrate.util import gpus, system
+from orchestrate.util import gpus, procfs
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 15
 _PAUSE_SHARE = 0.2  # Between those, a pause is this share of the rank's age.
@@ -49,7 +49,7 @@ class Meter:
         self._gpus = {id: _GpuUse() for id in own_gpus}
         self._began = self._gpus_looked = self._memory_due = time.monotonic()
         self._peak_bytes = 0
-        self._kills, self._kill_seen_at = system.kills_for_memory(), -math.inf
+        self._kills, self._kill_seen_at = procfs.kills_for_memory(), -math.inf
         self.strays: list[str] = []  # The rank holds a context on these GPUs of other ranks.
         self.has_seen_a_process = False  # Some process, perhaps a child of the rank, has opened one of its GPUs.
         threading.Thread(target=self._keep_looking, daemon=True).start()
@@ -66,7 +66,7 @@ class Meter:
 
     def memory_ran_out(self) -> bool:
         """Return whether the kernel has just killed some process of this node for memory."""
-        if (kills := system.kills_for_memory()) != self._kills:
+        if (kills := procfs.kills_for_memory()) != self._kills:
             self._kills, self._kill_seen_at = kills, time.monotonic()
         return time.monotonic() - self._kill_seen_at < _RECENT_S
 
@@ -89,7 +89,7 @@ class Meter:
 
     def _look_at_memory(self) -> None:
         before = time.thread_time()
-        self._peak_bytes = max(self._peak_bytes, sum(system.memory_share(each.pid) for each in family.members()))
+        self._peak_bytes = max(self._peak_bytes, sum(map(procfs.memory_share, family.members())))
         self._memory_due = time.monotonic() + (time.thread_time() - before) / _MEMORY_CPU_SHARE
 
     def _look_at_gpus(self) -> None:

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from orchestrate.job.guard.rank_watch import RankWatch
 from orchestrate.job.rank import probe
 from orchestrate.runs.records import Profile
-from orchestrate.util import gpus, stacks, system
+from orchestrate.util import gpus, procfs, stacks
 from orchestrate.util.stacks import Frame
 
 _MEAN_PAUSE_S = 0.02
@@ -32,7 +32,7 @@ class Profiler:
         """Take one sample. Return the profile once the time is up."""
         if self._kinds.total() % _ASK_GPU_EVERY == 0:
             self._loads += filter(None, map(gpus.load, gpus.describe(self._gpus)))
-        is_running, answer = system.is_running(self._watch.pid), self._watch.ask(probe.QUICK)
+        is_running, answer = procfs.is_running(self._watch.pid), self._watch.ask(probe.QUICK)
         stack = [Frame(*frame) for frame in answer["stack"]] if answer else []
         counts: dict[str, list[int]] = answer["collectives"] if answer else {}
         nccls = {group: numbers for group, numbers in counts.items() if group.startswith("nccl")}

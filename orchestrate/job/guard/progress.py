@@ -11,12 +11,11 @@ from typing import Any
 
 from orchestrate.job.guard import loops
 from orchestrate.job.guard.family import BUSY_BYTES, BUSY_CPU_SHARE, Usage
-from orchestrate.job.guard.link import Link
 from orchestrate.job.guard.loops import Loop
 from orchestrate.job.guard.rank_watch import RankWatch, collective_of
+from orchestrate.job.messages import Link, ProgressReport
 from orchestrate.job.rank import probe
-from orchestrate.runs.records import Pulse
-from orchestrate.util import stacks, system
+from orchestrate.util import procfs, stacks
 from orchestrate.util.stacks import Frame
 
 _BUSY_SOCKET_BYTES_PER_S = 4096  # The store's own traffic stays below this.
@@ -64,7 +63,7 @@ class Progress:
         self._waited_s = 0.0
         self.is_computing = False
 
-    def pulse(self) -> Pulse:
+    def pulse(self) -> ProgressReport:
         """Compare with the last call. A rank that finishes collectives is asked only the quick question."""
         elapsed, self._checked = time.monotonic() - self._checked, time.monotonic()
         waited_s, self._waited_s = self._waited_s + min(elapsed, self._interval_s + 0.5), 0.0
@@ -73,13 +72,13 @@ class Progress:
 
         answer = self._watch.ask(probe.QUICK)
         if answer and self._changed("collectives", answer["collectives"]):
-            return Pulse(has_advanced=True, has_worked=True)
+            return ProgressReport(has_advanced=True, has_worked=True)
         answer = answer and self._watch.ask(probe.FULL, 1.0)
         if not answer or "facts" not in answer:
-            return Pulse(bool(signs & _ADVANCES[Situation.UNSEEN]), bool(signs))
+            return ProgressReport(bool(signs & _ADVANCES[Situation.UNSEEN]), bool(signs))
 
         if self._changed("latest call", answer["facts"].get("latest_call")):
-            return Pulse(has_advanced=True, has_worked=True)
+            return ProgressReport(has_advanced=True, has_worked=True)
         stack = [Frame(*frame) for frame in answer["stack"]]
         collective = collective_of(answer, stack)
         signs |= self._signs_from_inside(answer, stack, elapsed, is_waiting=collective is not None)
@@ -91,13 +90,14 @@ class Progress:
             if (uses_nccl and stands_still) or (self.is_computing and stacks.distributed_call(stack)):
                 signs &= ~(Sign.RANK_COMPUTES | Sign.MAIN_COMPUTES)  # NCCL spins while it waits or connects.
         has_advanced = signs & _ADVANCES[_situation(stack, has_threads=bool(answer["threads"]))]
-        return Pulse(bool(has_advanced), bool(signs), self._waited_s, collective)
+        return ProgressReport(bool(has_advanced), bool(signs), self._waited_s, collective)
 
     def _signs_from_outside(self, elapsed: float) -> Sign:
         """Return what the kernel and the logs show."""
         rank = self._watch.pid
         computing, moving = self._usage.look({rank: self._watch.probe_cpu})
-        awake, moved = system.main_thread_usage(rank)
+        awake = procfs.seconds_awake(rank)
+        moved = procfs.main_thread_bytes(rank)
         return _those_shown(
             {
                 Sign.MAIN_COMPUTES: self._growth("awake", awake) > BUSY_CPU_SHARE * elapsed and rank in computing,
@@ -128,7 +128,7 @@ class Progress:
 
     def _loop_that_woke(self, thread: int | None, stack: list[Frame]) -> Loop | None:
         """Return the kind of loop in which a thread stands, if it has woken since the last pulse."""
-        if thread and self._changed(f"wake-ups of {thread}", system.wake_ups(self._watch.pid, thread)):
+        if thread and self._changed(f"wake-ups of {thread}", procfs.wake_ups(thread)):
             with self._link.using_files():  # It reads the program's source.
                 return loops.innermost(stack)
         return None

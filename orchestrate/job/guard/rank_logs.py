@@ -4,13 +4,13 @@ import contextlib
 import os
 import time
 
-from orchestrate.job.guard.link import Link
 from orchestrate.job.guard.log_times import LogTimes
 from orchestrate.job.guard.scraper import Scraper
+from orchestrate.job.messages import Link
 from orchestrate.runs import files, hints, metrics
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job
-from orchestrate.util import system
+from orchestrate.util import file_descriptors
 
 _SAVE_TIMES_S, _TIMES_SAVED_PER_S = 0.3, 10  # The second limit is for all of a job's ranks together.
 
@@ -36,7 +36,7 @@ class RankLogs:
 
     def sizes(self) -> list[int]:
         """The rank shares these descriptors, so their offsets tell without a word to the file server."""
-        return [system.offset_of(fd) for fd in (self.out, self.err)]
+        return [file_descriptors.offset_of(fd) for fd in (self.out, self.err)]
 
     def publish(self, is_last: bool = False) -> None:
         """NFS holds written data back for 30 s, unless a descriptor of the file is closed."""

@@ -7,10 +7,10 @@ import select
 from dataclasses import replace
 from typing import Any
 
+from orchestrate.job.messages import Collective, Sample
 from orchestrate.job.rank import probe
 from orchestrate.runs import files
-from orchestrate.runs.records import Collective, Sample
-from orchestrate.util import processes, stacks, system
+from orchestrate.util import processes, procfs, stacks, system
 from orchestrate.util.stacks import Frame
 
 
@@ -21,9 +21,9 @@ class RankWatch:
         self.probe_cpu = 0.0
         os.set_blocking(connection, False)  # A few hundred unread questions fill it, and must not block the guard.
 
-    def sample(self, look: int, is_computing: bool) -> Sample:
-        if system.is_frozen(self.pid):
-            return Sample(look, frozen=True, stacks="suspended by a signal")
+    def sample(self, request: int, is_computing: bool) -> Sample:
+        if procfs.is_frozen(self.pid):
+            return Sample(request, frozen=True, stacks="suspended by a signal")
         answer = self.ask(probe.FULL, 1.0) or {}
         if "threads" in answer:
             *others, stack = [[Frame(*frame) for frame in s] for s in (*answer["threads"], answer["stack"])]
@@ -33,17 +33,17 @@ class RankWatch:
         worker, worker_where = None, ""
         if stacks.waits_for_worker(stack):
             worker, pid = answer.get("worker") or (0, None)
-            if pid and system.is_frozen(pid):
+            if pid and procfs.is_frozen(pid):
                 worker_where = "a standstill: it is suspended by a signal (SIGSTOP)"
             elif pid and (threads := self._dump(pid)):
                 worker_where = stacks.where(threads[-1])
                 sections.append((f"loader worker {worker}", threads[-1]))
         return replace(
             files.decode(Sample, answer.get("facts", {"joined": True})),
-            look=look,
+            request=request,
             where=stacks.where(stack),
             stacks="\n".join(f"{title}:\n{stacks.render(frames)}" for title, frames in sections),
-            debugged=stacks.in_debugger(stack) or system.is_traced(self.pid),
+            debugged=stacks.in_debugger(stack) or procfs.is_traced(self.pid),
             joining=stacks.distributed_call(stack) == "init_process_group",
             collective=collective_of(answer, stack),
             worker=worker,
@@ -71,7 +71,7 @@ class RankWatch:
         return None
 
     def _dump(self, pid: int) -> list[list[Frame]]:
-        if not system.catches(pid, system.DUMP_STACK):  # The signal would kill it.
+        if not procfs.catches(pid, system.DUMP_STACK):  # The signal would kill it.
             return []
         _read(self._dumps, 0)
         processes.send(pid, system.DUMP_STACK)

@@ -11,7 +11,7 @@ from orchestrate.job.guard import family
 from orchestrate.job.guard.rank_watch import RankWatch
 from orchestrate.job.rank import probe
 from orchestrate.runs.records import Stop
-from orchestrate.util import processes, system
+from orchestrate.util import processes, procfs
 
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # These ask a program to save. One that does not listen runs on.
 SPREAD_S = 0.3  # Slurm signals a task's processes one after another.
@@ -111,7 +111,7 @@ class Signaller:
         if self._canary is None:
             return False
         time.sleep(SPREAD_S)
-        if not system.has_pending_signal(self._canary, signum):
+        if not procfs.has_pending_signal(self._canary, signum):
             return False
         self.close()
         self._canary = self._start_canary()
@@ -124,7 +124,7 @@ class Signaller:
 
 def _caught_by(pid: int) -> list[int]:
     """Ask the kernel. SIGINT is left out, because every Python and every shell catches that."""
-    return [signum for signum in (signal.SIGTERM, *WARNINGS) if system.catches(pid, signum)]
+    return [signum for signum in (signal.SIGTERM, *WARNINGS) if procfs.catches(pid, signum)]
 
 
 def _is_python(pid: int) -> bool:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from orchestrate.util import environment, patching, wrapping
+from orchestrate.util import environment, patching
 
 _FSDP = "torch.distributed.fsdp._init_utils"
 
@@ -23,10 +23,10 @@ def install(gpus_per_node: int, after_import: Callable[[str, Callable[[], object
 
     def patch_subgroups() -> None:
         owners = [sys.modules["torch.distributed"], sys.modules["torch.distributed.distributed_c10d"]]
-        wrapping.wrap_all((owner, "new_subgroups", new_subgroups) for owner in owners)
+        patching.wrap_all((owner, "new_subgroups", new_subgroups) for owner in owners)
 
     def patch_fsdp() -> None:
-        wrapping.wrap_all([(sys.modules[_FSDP], "_init_intra_and_inter_node_groups", hybrid_groups)])
+        patching.wrap_all([(sys.modules[_FSDP], "_init_intra_and_inter_node_groups", hybrid_groups)])
 
     patch("torch.distributed", "subgroups of a whole node", patch_subgroups)
     patch(_FSDP, "FSDP's hybrid sharding over a whole node", patch_fsdp)

@@ -1,5 +1,6 @@
 """Every use of the private names of Python's own library. tests/job/patches/test_internals.py fails when one moves."""
 
+import ctypes
 import itertools
 import multiprocessing
 import multiprocessing.process
@@ -21,6 +22,11 @@ def run_module_as_main(name: str) -> None:
 def skip_finalizers_at_exit() -> None:
     for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
         finalizer.atexit = False
+
+
+def keep_for_ever(value: object) -> None:
+    """Keep an object, and all that it holds, from being destroyed even when Python finalizes."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def identity_of(process: Any) -> tuple[int, ...]:

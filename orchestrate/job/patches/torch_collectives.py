@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from orchestrate.runs.records import Collective
+from orchestrate.job.messages import Collective
 
 _RECORDERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 _EQUAL_ON_ALL_RANKS = re.compile(

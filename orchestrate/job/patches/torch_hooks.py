@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from orchestrate.job import rank_state
 from orchestrate.job.patches import python_hooks, torch_collectives
-from orchestrate.util import background_saves, environment, patching, system
+from orchestrate.util import environment, patching, procfs
 
 
 @dataclass
@@ -23,7 +24,7 @@ class _Seen:
     """The patches note here what the program has done with torch."""
 
     joins: int = 0  # It counts the calls of init_process_group.
-    passes: int = 0  # The program has taken this many whole passes over a loader,
+    epochs: int = 0  # The program has taken this many whole passes over a loader,
     batches: int = 0  # and the latest had this many batches.
     fetching: Any = None  # This is the loader's iterator, while the program waits for a batch.
 
@@ -69,7 +70,7 @@ def unwrap_excepthook(hook: Any) -> Any:
 
 def prepare_for_exit() -> None:
     """Call this before Python's exit handlers."""
-    system.keep_for_ever(_kept_groups)  # See _keep_groups_alive: finalization may drop a DDP model last of all.
+    python_hooks.keep_for_ever(_kept_groups)  # See _keep_groups_alive: finalization may drop a DDP model last of all.
     handler = signal.getsignal(signal.SIGCHLD)
     if getattr(handler, "__module__", "").startswith("torch.utils.data."):  # It would raise as our workers are killed.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -81,7 +82,7 @@ def let_gloo_come_to_rest() -> None:
     A thread of gloo's needs the GIL to drop a collective that has finished, and on a busy machine it may be that late.
     """
     deadline = time.monotonic() + _GLOO_REST_S
-    while _kept_groups and system.has_running_thread("pt_gloo_runloop") and time.monotonic() < deadline:
+    while _kept_groups and procfs.has_running_thread("pt_gloo_runloop") and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
@@ -172,7 +173,7 @@ def _keep_groups_alive(on_join: Callable[[], None]) -> None:
 
     @functools.wraps(destroy)
     def destroy_process_group(*args: Any, **kwargs: Any) -> None:
-        background_saves.finish()  # A save in the background needs its group.
+        rank_state.finish_background_saves()  # A save in the background needs its group.
         destroy(*args, **kwargs)
         _release_unused_groups()
 
@@ -296,7 +297,7 @@ def _count_batches() -> None:
         try:
             return fetch(self)
         except StopIteration:
-            _seen.passes, _seen.batches = _seen.passes + 1, getattr(self, "_num_yielded", 0)
+            _seen.epochs, _seen.batches = _seen.epochs + 1, getattr(self, "_num_yielded", 0)
             raise
         finally:
             _seen.fetching = None
@@ -306,7 +307,7 @@ def _count_batches() -> None:
 
 def facts() -> dict[str, Any]:
     """Return the fields of a Sample that the patches know."""
-    return {"joined": _seen.joins > 0, "passes": _seen.passes, "batches": _seen.batches}
+    return {"joined": _seen.joins > 0, "epochs": _seen.epochs, "batches": _seen.batches}
 
 
 def awaited_worker(iterator: Any = None) -> tuple[int, int] | None:
@@ -337,7 +338,7 @@ def outlast_stop_signals_in_worker() -> None:
     signal_handling._set_worker_signal_handlers = set_handlers
 
 
-def before_each_pass_in_worker(action: Callable[[], None]) -> None:
+def before_each_epoch_in_worker(action: Callable[[], None]) -> None:
     """`worker_init_fn` runs only once, and a wrapper around the dataset would show in `get_worker_info()`."""
     from torch.utils.data.dataloader import _DatasetKind
 

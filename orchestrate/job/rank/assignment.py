@@ -9,7 +9,7 @@ from typing import NoReturn
 from orchestrate.job.view import starting
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Program
-from orchestrate.util import processes, system
+from orchestrate.util import file_descriptors, processes
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Assignment:
 
 def exec_cold(assignment: Assignment, env: Mapping[str, str]) -> NoReturn:
     """Replace this process by a new interpreter, which has imported nothing, and runs the assignment."""
-    carrier = system.memory_file()
+    carrier = file_descriptors.memory_file()
     os.pwrite(carrier, pickle.dumps(assignment), 0)
     for fd in (carrier, assignment.probe, assignment.dumps):
         os.set_inheritable(fd, True)
@@ -41,6 +41,6 @@ def receive(carrier: int) -> Assignment:
     with open(carrier, "rb") as file:
         assignment: Assignment = pickle.load(file)
     for fd in (assignment.probe, assignment.dumps):
-        system.keep_as_ours(fd)
+        file_descriptors.keep_as_ours(fd)
     starting.install([assignment.program.target, *assignment.program.argv])  # The view has not survived the exec.
     return assignment

@@ -2,9 +2,12 @@
 
 import contextlib
 import dataclasses
+import fcntl
+import functools
 import gc
 import importlib
 import io
+import logging
 import os
 import pickle
 from collections.abc import Callable
@@ -15,7 +18,6 @@ import hydra.utils
 from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from orchestrate.job.rank import job_log
 from orchestrate.launch.hydra import callbacks, config_classes, hydra_hooks, omegaconf_hooks
 from orchestrate.launch.hydra.arguments import RESOLVERS, Nothing
 from orchestrate.runs import files
@@ -126,9 +128,9 @@ def run(
         context = dataclasses.replace(context, callbacks=type(context.callbacks)())
         config.hydra.output_subdir = None
     if job.size.ranks > 1:
-        job_log.append_only(config)
+        append_only(config)
     if job.size.nodes > 1:
-        setting_up.callback(job_log.lock_each_write)
+        setting_up.callback(lock_each_write)
 
     def recorded(cfg: DictConfig) -> Any:
         setting_up.close()
@@ -164,3 +166,36 @@ def _save(folder: AttemptFolder, returned: JobReturn, same_program: bool) -> Non
         failed.return_value = TypeError(f"job {folder.job}: {problem}")
         data = pickle.dumps(failed)
     files.write_bytes(folder.result, data)
+
+
+def append_only(config: DictConfig) -> None:
+    """With mode `w`, each rank would empty the file, and then write over the others' lines."""
+    if not OmegaConf.select(config, "hydra.job_logging.handlers"):
+        return
+    for handler in config.hydra.job_logging.handlers.values():
+        if handler and "filename" in handler and handler.get("mode") in ("w", "wt", "w+"):
+            handler.mode = "a"
+
+
+def lock_each_write() -> None:
+    """On NFS, hosts that append to one file overwrite each other, unless each holds a lock as it writes."""
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    handlers = {handler for logger in loggers for handler in getattr(logger, "handlers", ())}
+    for handler in handlers:
+        if isinstance(handler, logging.FileHandler):
+            handler.emit = functools.partial(_emit, handler, handler.emit)  # type: ignore[method-assign]
+
+
+def _emit(handler: logging.FileHandler, emit: Callable[[Any], None], record: logging.LogRecord) -> None:
+    stream = handler.stream
+    _lock(stream, fcntl.LOCK_EX)
+    try:
+        emit(record)
+    finally:
+        _lock(stream, fcntl.LOCK_UN)
+
+
+def _lock(stream: Any, operation: int) -> None:
+    # The file system may have no locks, and the handler may have yet to open its file, or have closed it.
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        fcntl.lockf(stream, operation)

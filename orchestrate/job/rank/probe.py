@@ -17,9 +17,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from orchestrate.job import rank_state
 from orchestrate.job.patches import torch_collectives, torch_hooks
-from orchestrate.job.rank import signal_handlers
-from orchestrate.util import advances, patching, stacks, system
+from orchestrate.job.rank import stop_signal
+from orchestrate.util import file_descriptors, patching, stacks, system
 from orchestrate.util.stacks import Frame
 from orchestrate.workers import clean
 
@@ -92,12 +93,12 @@ def _observe(main_thread: int, full: bool) -> dict[str, Any]:
     answer: dict[str, Any] = {
         "stack": stack,
         "position": [
-            advances.count(),
+            rank_state.progress(),
             *((frame.function, offset) for frame, offset in main if stacks.is_users(frame.file)),
         ],
         "collectives": {},
         "handles": [int(signum) for signum in _STOP_SIGNALS if _has_own_handler(signum)],
-        "has_handled": signal_handlers.noted(),
+        "has_handled": stop_signal.noted(),
     }
     facts = torch_hooks.facts()
 
@@ -112,7 +113,7 @@ def _observe(main_thread: int, full: bool) -> dict[str, Any]:
         answer |= {
             "threads": [[frame for frame, _ in places] for places in threads.values()],
             "thread_ids": [native_ids.get(thread) for thread in threads],
-            "socket_bytes": system.socket_bytes(),
+            "socket_bytes": file_descriptors.socket_bytes(),
             "worker": torch_hooks.awaited_worker(),
             "facts": facts,
         }

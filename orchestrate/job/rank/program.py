@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from orchestrate.job.patches import python_hooks
-from orchestrate.job.rank import executable, import_hooks, shadows
+from orchestrate.job.rank import executable, shadows
 from orchestrate.job.rank.assignment import Assignment
 from orchestrate.job.view import starting
 from orchestrate.runs.records import Program
+from orchestrate.util import patching
 
 
 def task_name(task_function: Any) -> str:
@@ -78,7 +79,7 @@ def execute_job(assignment: Assignment, before_task: Callable[[], None], note: C
 
     if program.kind == "function":
         run_task(None)
-    import_hooks.after_import("hydra", intercept)
+    patching.after_import("hydra", intercept)
     execute(program)
     raise RuntimeError(
         f"{program.target} ended without calling {program.task}. Each rank runs the program again "

@@ -13,12 +13,13 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from orchestrate import optional
+from orchestrate.job import rank_state
 from orchestrate.job.patches import hidden_gpus, submitit_hooks, torch_hooks
-from orchestrate.job.rank import import_hooks, probe, program, shadows, signal_handlers, teardown, warm
+from orchestrate.job.rank import probe, program, shadows, stop_signal, teardown, warm
 from orchestrate.job.rank.assignment import Assignment, exec_cold, receive
 from orchestrate.job.rank.recorder import Recorder, exit_status
 from orchestrate.runs import hints
-from orchestrate.util import advances, caveats, environment, patching, processes, stacks, system
+from orchestrate.util import caveats, environment, patching, processes, stacks, system
 from orchestrate.workers import clean, client
 
 
@@ -86,7 +87,7 @@ class Rank:
     def _withdraw(self) -> None:
         """Whatever we still held at Python's end would be finalized too late, when the modules are half gone."""
         self._until_exit.close()
-        import_hooks.remove_all()
+        patching.remove_import_hooks()
         client.let_go()
         torch_hooks.let_gloo_come_to_rest()
 
@@ -102,7 +103,7 @@ class Rank:
         tempfile.tempdir = None
         signal.signal(signal.SIGINT, signal.default_int_handler)
         if patching.is_on("signals"):
-            self._until_exit.callback(signal_handlers.watch())
+            self._until_exit.callback(stop_signal.watch())
         if patching.is_on("stacks"):
             faulthandler.enable(self._assignment.dumps)
             faulthandler.register(system.DUMP_STACK, self._assignment.dumps)
@@ -119,9 +120,9 @@ class Rank:
         if self._has_warm_torch:
             torch_hooks.refresh_after_fork()
         clean.expect_threads()
-        import_hooks.after_import("torch", self._attach_to_torch)
-        import_hooks.after_import("submitit", submitit_hooks.install)
-        optional.integrations.attach(self._assignment.run, self._assignment.job, import_hooks.after_import)
+        patching.after_import("torch", self._attach_to_torch)
+        patching.after_import("submitit", submitit_hooks.install)
+        optional.integrations.attach(self._assignment.run, self._assignment.job, patching.after_import)
 
     def _attach_to_torch(self) -> None:
         job = self._assignment.job
@@ -138,7 +139,7 @@ class Rank:
         torch_hooks.install(context_for, joining)
         has_own_gpus = job.settings.gpu_visibility == "own" and self._assignment.variables[environment.OWN_GPUS]
         if has_own_gpus and job.size.tasks_per_node > 1:
-            hidden_gpus.install(job.size.gpus_per_node, import_hooks.after_import)
+            hidden_gpus.install(job.size.gpus_per_node, patching.after_import)
 
     def _start_worker_server(self) -> None:
         if self._assignment.job.settings.start_method == "forkserver" and patching.is_on("workers"):
@@ -163,7 +164,7 @@ def _checking(write: Callable[[bytes], int]) -> Callable[[bytes], int]:
     """Count the main thread's output, and note a failed write: loggers swallow the error, and Python a short one."""
 
     def checked(data: bytes) -> int:
-        advances.note()
+        rank_state.note_progress()
         try:
             written = write(data)
         except OSError:

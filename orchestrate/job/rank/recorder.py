@@ -8,11 +8,12 @@ import traceback
 from dataclasses import replace
 from typing import Any
 
-from orchestrate.job.rank import signal_handlers, stop_signal
+from orchestrate.job import rank_state
+from orchestrate.job.rank import stop_signal
 from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder
 from orchestrate.runs.records import Outcome
-from orchestrate.util import background_saves, caveats, environment, processes, stacks, system
+from orchestrate.util import caveats, environment, processes, procfs, stacks, system
 
 
 class Recorder:
@@ -48,7 +49,7 @@ class Recorder:
         if not self.is_in_rank:
             return
         try:
-            background_saves.finish()
+            rank_state.finish_background_saves()
         except Exception as failure:  # A save in the background has failed, so the job has.
             self.note(error=failure)
         if self._outcome:
@@ -66,10 +67,10 @@ class Recorder:
         outcome = replace(
             outcome,
             asks_to_stop=_only_should_stop_has_heard(),
-            told_to_stop=stop_signal.was_told(),
+            told_to_stop=stop_signal.was_notified(),
             warnings=caveats.so_far(),
-            used_cuda=system.has_opened_a_gpu(),
-            handled=signal_handlers.ever_handled(),
+            used_cuda=procfs.has_opened_a_gpu(),
+            handled=stop_signal.ever_handled(),
             job_key=os.environ.get(environment.JOB_KEY, ""),
         )
         files.try_write(self._folder.of_rank(self._number, "outcome"), outcome)
@@ -80,7 +81,7 @@ def _only_should_stop_has_heard() -> bool:
 
     They do not if a handler of the program's own may have ended it, or has kept the signal from ours.
     """
-    return stop_signal.is_watched() and stop_signal.has_arrived() and not signal_handlers.user_has_had_one()
+    return stop_signal.is_watched() and stop_signal.has_arrived() and not stop_signal.user_has_had_one()
 
 
 def exit_status(error: BaseException | None) -> int:

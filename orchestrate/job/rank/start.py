@@ -16,7 +16,7 @@ from orchestrate.job.view import starting
 from orchestrate.runs import packages, parentage
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Program
-from orchestrate.util import environment, processes, system
+from orchestrate.util import environment, file_descriptors, processes, system
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def main(
     system.redirect(0, os.devnull)
     os.dup2(fds.out, 1)
     os.dup2(fds.err, 2)
-    probe, dumps = system.move_aside(fds.probe), system.move_aside(fds.dumps)
+    probe, dumps = file_descriptors.move_aside(fds.probe), file_descriptors.move_aside(fds.dumps)
     guard, inherited = os.getppid(), dict(os.environ)
     os.environ.update(env)
     try:
@@ -92,7 +92,7 @@ def _search_path(program: Program, job: Job, inherited: dict[str, str]) -> list[
     if is_same_python and not (job.settings.python or job.settings.wrapper):
         return path
     launchers = tuple(folder + os.sep for folder in program.python_folders)
-    return [*(entry for entry in path if not (entry + os.sep).startswith(launchers)), *system.own_search_path()]
+    return [*(entry for entry in path if not (entry + os.sep).startswith(launchers)), *processes.own_search_path()]
 
 
 def _python_path(env: dict[str, str]) -> list[str]:

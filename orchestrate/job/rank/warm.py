@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from orchestrate.job.rank import opening, shadows
+from orchestrate.job.rank import import_scan, shadows
 from orchestrate.runs import packages
 from orchestrate.runs.records import Program
-from orchestrate.util import environment, system
+from orchestrate.util import environment, file_descriptors, procfs
 
 # Lightning sets this before it imports torch, which reads it only when it is asked for a GPU.
 _READ_LATE = "PYTORCH_NVML_BASED_CUDA_CHECK"
@@ -41,7 +41,7 @@ def note_preload(env: Mapping[str, str], descriptors: set[int]) -> None:
     torch = sys.modules.get("torch")
     if threading.active_count() == 1 and not (torch and torch.cuda.is_initialized()) and not _is_customized():
         variables, path = environment.read_at_import(env), list(sys.path)
-        modules, libraries = shadows.loaded_by_us(), system.libraries()
+        modules, libraries = shadows.loaded_by_us(), procfs.libraries()
         _preload = _Preload(variables, modules, descriptors, libraries, path, packages.installed(path))
 
 
@@ -59,7 +59,7 @@ def is_exact(program: Program, task: str, env: Mapping[str, str]) -> bool:
         return False
     if packages.changed(_preload.packages, packages.installed(_preload.search_path)):  # We hold the old versions.
         return False
-    found = opening.read(program, task)
+    found = import_scan.read(program, task)
     if "torch" in sys.modules:
         return found.suits_warm_torch
     return program.kind != "script" and not found.steers_imports  # Only Hydra is loaded, which a script does not need.
@@ -69,7 +69,7 @@ def close_descriptors() -> None:
     """Close what an exec would have closed: the descriptors of the queue, the supervisor and the guard."""
     assert _preload
     gc.collect()  # An object that owns a descriptor must close it now. Later that number may be the program's.
-    for fd in system.descriptors() - _preload.descriptors:
+    for fd in file_descriptors.of_the_program() - _preload.descriptors:
         if not os.get_inheritable(fd):
             os.close(fd)
 
@@ -77,7 +77,7 @@ def close_descriptors() -> None:
 def has_loaded_a_library() -> bool:
     """Return whether the program has brought compiled code of its own into the process."""
     assert _preload
-    return not system.libraries() <= _preload.libraries
+    return not procfs.libraries() <= _preload.libraries
 
 
 class HiddenModules:

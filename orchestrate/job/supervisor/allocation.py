@@ -13,7 +13,7 @@ from orchestrate.util import processes
 class Allocation(ABC):
     job_id: str
     handle: str | None = None  # It names the allocation, if other jobs share that.
-    lasting: int | None = None  # This child of `start` outlives its guards, and serves the next attempt too.
+    keeper_pid: int | None = None  # This child of `start` outlives its guards, and serves the next attempt too.
     time_limit_s: float | None = None  # The supervisor has to enforce it.
     has_distant_console = True  # The console sees the job's files over a network, and must be told which have grown.
     starts_guards_itself = False  # Each child of `start` is one guard on this host, or that guard's wrapper.
@@ -37,7 +37,7 @@ class Allocation(ABC):
         """Return whether the scheduler is ending the allocation. Its signal may reach the guards before us."""
         return False
 
-    def settle(self, stop: Stop, has_saved: bool) -> tuple[Stop, bool]:
+    def classify_stop(self, stop: Stop, has_saved: bool) -> tuple[Stop, bool]:
         """Return the true reason for a stop, and whether the job will be started again."""
         return stop, False
 

@@ -9,18 +9,18 @@ import time
 from dataclasses import asdict, replace
 
 from orchestrate import optional
-from orchestrate.job.supervisor import address, store
+from orchestrate.job.supervisor import address, stall_report, store
 from orchestrate.job.supervisor.allocation import Allocation
 from orchestrate.job.supervisor.children import Children
 from orchestrate.job.supervisor.guards import Guards
 from orchestrate.job.supervisor.stall_watch import StallWatch, save_stacks
 from orchestrate.job.supervisor.start_log import StartLog
-from orchestrate.runs import files, hints, ledger, metrics, reruns, stall, verdicts
+from orchestrate.runs import files, hints, ledger, metrics, reruns, verdicts
 from orchestrate.runs.folder import JOB_ID, AttemptFolder, RunFolder
 from orchestrate.runs.records import Attempt, Job, State, Stop, Verdict
 from orchestrate.util import processes, system
 from orchestrate.util.clock import REAL_TIME, Clock
-from orchestrate.util.words import numbered
+from orchestrate.util.words import how_ended, numbered
 
 KILL_NOW = signal.SIGQUIT
 _STOP_SIGNALS = {signal.SIGINT: Stop.INTERRUPT, signal.SIGTERM: Stop.TERMINATE, signal.SIGHUP: Stop.TERMINATE}
@@ -49,7 +49,7 @@ class RunningAttempt:
         self._run, self._job, self._folder, self._allocation, self._signals = run, job, folder, allocation, signals
         self._children, self._clock = children, clock
         self._watch = StallWatch(job.settings, clock)
-        self._hang: stall.Diagnosis | None = None
+        self._hang: verdicts.Diagnosis | None = None
         self._store_pid = self._beats = 0
         self._store_end: int | None = None  # This is the store's exit code, if it died while the job needed it.
         self._disk_was_full = self._was_signalled = False
@@ -113,7 +113,7 @@ class RunningAttempt:
         found = replace(found, warnings=verdicts.warnings(found, ends, self._disk_was_full) + self._sending.warnings)
         if self._store_end is None or found.state is State.COMPLETED:
             return found
-        return verdicts.lost(f"the store through which its ranks meet {system.how_ended(self._store_end)}")
+        return verdicts.lost(f"the store through which its ranks meet {how_ended(self._store_end)}")
 
     def failed_start(self) -> Verdict | None:
         """When a task dies before its guard has called us, srun signals the other ranks. That is no request to stop."""
@@ -190,7 +190,7 @@ class RunningAttempt:
     def _kept(self) -> list[int]:
         """Return the child that serves the next attempt too. It may stay only if each of its guards has ended well."""
         is_done = all(end.exit for end in self._guards.ends)
-        return [pid for pid in self._tasks if pid == self._allocation.lasting and is_done]
+        return [pid for pid in self._tasks if pid == self._allocation.keeper_pid and is_done]
 
     def _check_clock(self) -> None:
         elapsed = self._clock.now() - self._began
@@ -337,7 +337,7 @@ class RunningAttempt:
             with contextlib.suppress(OSError, ValueError):
                 seconds = float(files.read_bytes(self._folder.profile_request))
                 self._guards.profiles.clear()
-                self._guards.instruct(look=self._guards.instruction.look + 1, profile_s=seconds)
+                self._guards.instruct(request=self._guards.instruction.request + 1, profile_s=seconds)
                 self._profile_due = self._clock.now() + seconds + _LOOK_S
         elif is_requested and (self._live() <= self._guards.profiles.keys() or self._clock.now() > self._profile_due):
             self._profile_due = math.inf
@@ -346,23 +346,23 @@ class RunningAttempt:
                 files.write_bytes(self._folder.profile, json.dumps(found).encode())
                 self._folder.profile_request.unlink()
 
-    def _diagnose(self) -> stall.Diagnosis:
-        look = self._guards.instruction.look + 1
-        self._guards.instruct(look=look, profile_s=0)
+    def _diagnose(self) -> verdicts.Diagnosis:
+        request = self._guards.instruction.request + 1
+        self._guards.instruct(request=request, profile_s=0)
         deadline = self._clock.now() + _LOOK_S
         while True:
             self._wait(0.1)
-            answers = {rank: sample for rank, sample in self._guards.samples.items() if sample.look == look}
+            answers = {rank: sample for rank, sample in self._guards.samples.items() if sample.request == request}
             samples = {rank: answers.get(rank) for rank in self._live()}
             if all(samples.values()) or self._clock.now() > deadline:
                 break
         if unready := self._guards.unready & samples.keys() - answers.keys():
             line = f"the guard of {numbered('rank', unready)} has not started, or the file system does not answer it"
-            return stall.Diagnosis([line], culprit=None, hopeless=False)
+            return verdicts.Diagnosis([line], culprit=None, hopeless=False)
         self._read_ranks_own_records()
         save_stacks(self._folder, samples)
         ends = self._guards.ends
-        return stall.diagnose(
+        return stall_report.diagnose(
             {rank: samples[rank] for rank in self._live() & samples.keys()},
             hosts={end.rank: end.placement.host for end in ends if end.placement},
             finished=[end.rank for end in ends if end.finished],

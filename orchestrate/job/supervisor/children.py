@@ -10,7 +10,7 @@ from orchestrate.util import processes
 
 class Children:
     def __init__(self) -> None:
-        self._reviver = processes.Reviver()
+        self._freeze_watch = processes.FreezeWatch()
 
     def start_store(self, listener: socket.socket) -> int:
         return store.start(listener)
@@ -20,7 +20,7 @@ class Children:
         return processes.reap()
 
     def revive(self, pids: Iterable[int]) -> None:
-        self._reviver.check(pids)
+        self._freeze_watch.check(pids)
 
     def terminate(self, pid: int) -> None:
         processes.send(pid, signal.SIGTERM)

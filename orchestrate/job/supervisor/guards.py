@@ -10,21 +10,9 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from orchestrate.job.guard.link import Link
+from orchestrate.job.messages import Collective, Instruction, Link, ProgressReport, Sample
 from orchestrate.runs import files
-from orchestrate.runs.records import (
-    Attempt,
-    Collective,
-    Exit,
-    Instruction,
-    Job,
-    Outcome,
-    Placement,
-    Profile,
-    Pulse,
-    Sample,
-    Stop,
-)
+from orchestrate.runs.records import Attempt, Exit, Job, Outcome, Placement, Profile, Stop
 from orchestrate.runs.verdicts import RankEnd
 from orchestrate.util import environment
 from orchestrate.util.clock import Clock
@@ -39,7 +27,7 @@ class Guards:
         self.samples: dict[int, Sample] = {}
         self.stop: Stop | None = None  # A guard was signalled for this reason.
         self.profiles: dict[int, Profile] = {}
-        self.pulses: dict[int, Pulse] = {}  # This has each rank's latest.
+        self.pulses: dict[int, ProgressReport] = {}  # This has each rank's latest.
         self.advances = self.signs_of_work = 0
         self.reacts_until = 0.0  # Some rank has a handler for the warning that it got.
         self.grown: set[str] = set()
@@ -132,7 +120,7 @@ class Guards:
         if "profile" in message:
             self.profiles[rank] = files.decode(Profile, message["profile"])
         if "pulse" in message and not self.ends[rank].failed:
-            pulse = self.pulses[rank] = files.decode(Pulse, message["pulse"])
+            pulse = self.pulses[rank] = files.decode(ProgressReport, message["pulse"])
             self.advances += pulse.has_advanced
             self.signs_of_work += pulse.has_worked
         self.grown.update(message.get("grown", ()))

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Mapping
 
+from orchestrate.job.messages import Sample
 from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder
-from orchestrate.runs.records import Sample
 from orchestrate.runs.settings import Settings
 from orchestrate.util.clock import Clock
 
@@ -45,7 +45,7 @@ class StallWatch:
         is_confirmed, self._was_hopeless = is_hopeless and self._was_hopeless, is_hopeless
         if is_hopeless:
             self._checked = self._clock.now()
-            self._idle_s = self._settings.stall_kill_s - _PULSES_BETWEEN_LOOKS * self._settings.pulse_interval_s
+            self._idle_s = self._settings.stall_kill_s - _PULSES_BETWEEN_LOOKS * self._settings.progress_interval_s
         return is_confirmed
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orchestrate.runs import files
 from orchestrate.runs.records import Verdict
-from orchestrate.util import system
+from orchestrate.util import file_descriptors
 
 _STDERR = 2
 
@@ -22,7 +22,7 @@ class StartLog:
         """Add the log's new lines to the verdict on a lost rank, as nothing else says what became of that."""
         if not (verdict.failure and verdict.failure.kind == "lost"):
             return verdict
-        path = Path(system.path_of(_STDERR))
+        path = Path(file_descriptors.path_of(_STDERR))
         if not (said := files.tail(path, start=self._start)):
             return verdict
         quote = f"The last lines of {path}:\n{textwrap.indent(said, '  ')}"

@@ -12,7 +12,7 @@ from orchestrate.runs import files, ledger, metrics, parentage, status, upgrade
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Failure, Job, State, Stop, Verdict
 from orchestrate.runs.verdicts import lost
-from orchestrate.util import processes, system
+from orchestrate.util import file_descriptors, processes, system
 
 
 def job_for_allocation(run: RunFolder, number: int, first_attempt: int, id: str) -> Job:
@@ -56,7 +56,7 @@ def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict | Non
             if run.is_cancelled(job):
                 stop = Stop.CANCEL
             else:
-                stop, requeue = allocation.settle(stop, has_saved=found.state is State.STOPPED)
+                stop, requeue = allocation.classify_stop(stop, has_saved=found.state is State.STOPPED)
             found = attempt.judge(stop)
         if stop is Stop.TERMINATE and (failed_start := attempt.failed_start()) and not allocation.is_being_ended():
             stop, found = None, failed_start
@@ -88,7 +88,7 @@ def _crashes(job: Job, earlier: list[AttemptFolder]) -> int:
 def _conclude_elsewhere(anchor: int, run: RunFolder, folder: AttemptFolder) -> Verdict:
     """Leave the verdict in a run folder that has been moved, if it is still on this disk."""
     verdict = lost(f"the run folder was moved away from {run.path}; what the job has saved since is still there")
-    moved = RunFolder(system.path_of(anchor))
+    moved = RunFolder(file_descriptors.path_of(anchor))
     if not moved.is_gone() and moved.created == run.created:  # A folder that was emptied may hold a new run.
         files.try_write(moved.attempt(folder.job, folder.number).verdict_record, replace(verdict, time=time.time()))
     return verdict

@@ -15,9 +15,11 @@ from nccl import Recorder
 from orchestrate.console import profiles
 from orchestrate.job.guard import profiler
 from orchestrate.job.guard.progress import Progress
+from orchestrate.job.messages import Sample
 from orchestrate.job.patches import torch_collectives
-from orchestrate.runs import files, stall
-from orchestrate.runs.records import Profile, Sample
+from orchestrate.job.supervisor import stall_report
+from orchestrate.runs import files
+from orchestrate.runs.records import Profile
 from orchestrate.training import shards
 
 WORLD = "the default group"
@@ -45,7 +47,7 @@ def probe(monkeypatch):
 
 def diagnose(probe, *recorders):
     samples = [replace(files.decode(Sample, probe(each)["facts"]), joined=True) for each in recorders]
-    return stall.diagnose(dict(enumerate(samples)), {})
+    return stall_report.diagnose(dict(enumerate(samples)), {})
 
 
 def watching(probe, recorder):

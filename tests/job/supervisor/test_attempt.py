@@ -7,12 +7,12 @@ import socket
 import pretend
 import pytest
 
-from orchestrate.job.guard.link import Link
+from orchestrate.job.messages import Collective, Link, ProgressReport, Sample
 from orchestrate.job.supervisor.allocation import Allocation
 from orchestrate.job.supervisor.attempt import RunningAttempt
 from orchestrate.job.supervisor.children import Children
 from orchestrate.runs import files, hints, ledger
-from orchestrate.runs.records import Collective, Exit, Outcome, Pulse, Sample, State
+from orchestrate.runs.records import Exit, Outcome, State
 from orchestrate.util import environment
 
 STORE, FIRST_GUARD, TICK_S = 99, 100, 0.125
@@ -25,7 +25,14 @@ class Guard:
     """It reports what its rank is `doing`, and ends that at a stop or an abort unless it is deaf."""
 
     def __init__(self, machine, rank):
-        self.machine, self.rank, self.doing, self.is_deaf, self.link, self.look = machine, rank, AT_WORK, False, None, 0
+        self.machine, self.rank, self.doing, self.is_deaf, self.link, self.request = (
+            machine,
+            rank,
+            AT_WORK,
+            False,
+            None,
+            0,
+        )
 
     def connect(self, host, port, token):
         self.link = Link(socket.create_connection((host, int(port))))
@@ -36,15 +43,15 @@ class Guard:
         while not self.link.is_closed:
             for message in [] if self.is_deaf else self.link.receive():
                 self.obey(message["instruction"])
-            self.link.send(pulse=Pulse(self.doing is AT_WORK, self.doing is AT_WORK))
+            self.link.send(pulse=ProgressReport(self.doing is AT_WORK, self.doing is AT_WORK))
             yield TICK_S
 
     def obey(self, instruction):
         if instruction["abort"] or instruction["stop"]:
             self.end(-signal.SIGKILL, killed=True, signalled=bool(instruction["stop"]))
-        elif instruction["look"] > self.look:
-            self.look = instruction["look"]
-            self.link.send(sample=Sample(**vars(self.doing) | {"look": self.look}))
+        elif instruction["request"] > self.request:
+            self.request = instruction["request"]
+            self.link.send(sample=Sample(**vars(self.doing) | {"request": self.request}))
             self.machine.after_a_look()
 
     def end(self, code=0, error=None, **facts):
@@ -126,7 +133,7 @@ def test_a_rank_that_is_released_during_the_last_look_is_not_ended(tmp_path):
     machine = Machine(tmp_path, stall_report_s=0, stall_kill_s=3)
     machine.after_a_look = lambda: machine.clock.at(machine.clock.time + 0.5, machine.release)
     machine.hang(), machine.clock.at(20, machine.finish)
-    assert machine.play().state is State.COMPLETED and machine.guards[1].look == 1
+    assert machine.play().state is State.COMPLETED and machine.guards[1].request == 1
 
 
 def test_time_in_which_the_whole_job_was_suspended_is_no_stall(tmp_path):

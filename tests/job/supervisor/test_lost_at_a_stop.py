@@ -17,7 +17,7 @@ SUPERVISES = """
         def is_being_ended(self):
             return sys.argv[1] == "True"
 
-        def settle(self, stop, has_saved):
+        def classify_stop(self, stop, has_saved):
             return Stop.PREEMPT, True
 
     run = pretend.new_run("run")

@@ -59,7 +59,7 @@ class PackedAllocation(LocalAllocation):
     def is_being_ended(self) -> bool:
         return stops.is_ending(self._slot.allocation)
 
-    def settle(self, stop: Stop, has_saved: bool) -> tuple[Stop, bool]:
+    def classify_stop(self, stop: Stop, has_saved: bool) -> tuple[Stop, bool]:
         now = time.monotonic()
         if stop is Stop.TIMEOUT and now >= self._slot.job_warned_at:
             return stop, may_time_out_again(self._run, self._job)

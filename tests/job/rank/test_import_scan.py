@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrate.job.rank import opening
+from orchestrate.job.rank import import_scan
 from orchestrate.runs.records import Program
 
 BESIDE = {
@@ -44,9 +44,9 @@ def test_which_programs_start_warm(project, source, is_warm, runner):
         project.write(name, text)
     target = "main" if runner else str(project.path / "main.py")
     program = Program("script", target, [], str(project.path), [str(project.path)], runner=runner)
-    assert opening.gains_from_warm_torch(program) == is_warm
+    assert import_scan.gains_from_warm_torch(program) == is_warm
 
 
 def test_the_built_in_task_starts_warm(tmp_path):
     program = Program("function", str(tmp_path), [], str(tmp_path), [str(tmp_path)])
-    assert opening.read(program, "orchestrate.reference.trainer.train").suits_warm_torch
+    assert import_scan.read(program, "orchestrate.reference.trainer.train").suits_warm_torch

@@ -4,9 +4,11 @@ import signal
 
 import pytest
 
+from orchestrate.job.messages import Collective, Sample
 from orchestrate.job.patches.torch_collectives import read_entries
-from orchestrate.runs import hints, stall
-from orchestrate.runs.records import Collective, Exit, Outcome, Sample
+from orchestrate.job.supervisor import stall_report
+from orchestrate.runs import hints
+from orchestrate.runs.records import Exit, Outcome
 from orchestrate.runs.verdicts import RankEnd, judge
 
 GROUPS = {"0": [0, 1, 2, 3], "a": [0, 1], "b": [1, 3], "c": [3, 2]}
@@ -33,7 +35,7 @@ def rank_with(*calls, finished=1):
 
 
 def diagnose(*samples, **more):
-    return stall.diagnose(dict(enumerate(samples)), {}, **more)
+    return stall_report.diagnose(dict(enumerate(samples)), {}, **more)
 
 
 def test_a_chain_of_waits_is_followed_across_groups_past_a_bystander():

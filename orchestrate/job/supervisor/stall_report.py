@@ -5,11 +5,12 @@ Each rank that waits points to the ranks that have not joined it there. The culp
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
-from orchestrate.runs.records import Collective, Sample
+from orchestrate.job.messages import Collective, Sample
+from orchestrate.runs.verdicts import Diagnosis
 from orchestrate.util.words import numbered
 
 _JOINING = Collective("init_process_group")
@@ -18,15 +19,6 @@ _TRANSPORT = (
     "Every rank is in its first collective, or NCCL is still connecting, so the transport is at fault: often the "
     "network interface, peer-to-peer under ACS or the IOMMU, or a small /dev/shm. Run `doctor`."
 )
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    lines: list[str]  # The odd one out comes first.
-    culprit: int | None
-    hopeless: bool  # Some rank is gone, or waits for a peer or a worker, and nobody is debugging.
-    kind: str = "hang"  # The failure gets this kind, if the job is ended.
-    symptom: str = ""  # The first line or two say this of some ranks.
 
 
 class _Role(IntEnum):
@@ -170,7 +162,7 @@ def _odd_ones_in_a_circle(
         return {}
 
     def oddness(party: list[int]) -> tuple[int, int]:
-        return min(samples[rank].passes if rank in samples else 0 for rank in party), -len(party)
+        return min(samples[rank].epochs if rank in samples else 0 for rank in party), -len(party)
 
     usual, *others = sorted(parties, key=oddness)
     if oddness(usual) == oddness(others[0]):
@@ -228,7 +220,7 @@ def _omission(
     wait = waits[waiter]
     if wait == _JOINING and not sample.joined:
         return "never reached init_process_group"
-    if waiter in samples and sample.worker is None and sample.passes > samples[waiter].passes:
+    if waiter in samples and sample.worker is None and sample.epochs > samples[waiter].epochs:
         return f"ran out of batches after {sample.batches}, before the others"
     if wait.peer is not None:
         return f"{verbs.has} not {'received from' if wait.name == 'send' else 'sent to'} rank {waiter}"
