@@ -22,7 +22,7 @@ import types
 from pathlib import Path
 
 MARK = "TEST_MARK"  # A test finds its processes by this variable, which has 32 characters.
-_OURS = ["cli.main", "cli.verbs", "cli.results", "remote.interface", "launch.experiment"]
+_OURS = ["cli.main", "cli.subcommands", "cli.results", "remote.interface", "launch.experiment"]
 _OURS += [f"backends.local.{name}" for name in ("backend", "executor", "command_queue")]
 _OURS += [f"launch.{name}" for name in ("entry", "start", "launcher", "interception", "resume")]
 _LONGEST_ORDER = 1 << 20

@@ -42,9 +42,9 @@ def add_job(run, overrides, history=(), state="completed", **verdict):
     files.write(run.record, vars(record) | {"jobs": record.jobs + 1})
 
 
-def verb(*words):
-    """Run a verb in this process, and return its stdout."""
+def subcommand(*words):
+    """Run a subcommand in this process, and return its stdout."""
     with contextlib.redirect_stdout(io.StringIO()) as out:
         options = flags.parse(list(words))
-        options.verb(options)
+        options.subcommand(options)
     return out.getvalue()

@@ -38,7 +38,7 @@ class PretendSearch:
     def play(self):
         """Return the study's trials, once the search has ended."""
         screen = Screen()
-        follower = Follower(self.run, self.loop.fill(screen), screen, True, look=lambda *_: [], clock=self.clock)
+        follower = Follower(self.run, self.loop.fill(screen), screen, True, survey=lambda *_: [], clock=self.clock)
         with self._sweep:
             follower.follow(lambda: self.loop.each_round(follower, screen, self.is_stopping))
         return study_in(self.run.path).trials

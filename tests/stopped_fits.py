@@ -29,7 +29,7 @@ import torch.utils.tensorboard
 import transformers.trainer  # noqa: F401
 from programs import changing_fits, generated_fits, model_families, resumed_fits, special_fits
 
-from orchestrate.integrations import attach
+from orchestrate.integrations import interface
 from orchestrate.runs import metrics
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, Size
@@ -57,7 +57,7 @@ def rank_main(folder, parts, attempt, stop_at, frameworks):
     job = Job(
         0, [], ".", "local", Size(1, parts["ranks"], 0), Settings(frameworks=frameworks), launch=parts.get("launch", 0)
     )
-    attach.attach(run, job, patching.after_import)
+    interface.attach(run, job, patching.after_import)
     generated_fits.Stopper.at = stop_at
     generated_fits.Stopper.crashes = parts.get("crashes", False)
     program = model_families.program if "case" in parts else generated_fits.program

@@ -11,15 +11,13 @@ import torch
 import transformers
 
 import orchestrate
-from orchestrate.integrations import (
-    common,
-    hugging_face_data,
-    hugging_face_objects,
-    lightning_data,
-    lightning_objects,
-    stored,
-)
-from orchestrate.integrations.live_state import LiveState
+from orchestrate.integrations import common
+from orchestrate.integrations.hugging_face import batches as trainer_batches
+from orchestrate.integrations.hugging_face import objects as trainer_objects
+from orchestrate.integrations.lightning import batches as lightning_batches
+from orchestrate.integrations.lightning import objects as lightning_objects
+from orchestrate.integrations.resume import stored
+from orchestrate.integrations.resume.live_state import LiveState
 from orchestrate.training import checkpoint_check
 
 
@@ -61,7 +59,7 @@ def of_checkpoints():
 def of_lightning():
     trainer, module = lightning.Trainer(max_steps=1, barebones=True), Module()
     trainer.fit(module, torch.utils.data.DataLoader(words))
-    batches = lightning_data.Batches(trainer, alone, lightning_objects.rules("lightning.pytorch"))
+    batches = lightning_batches.Batches(trainer, alone, lightning_objects.rules("lightning.pytorch"))
     live = LiveState(lightning_objects.of("lightning.pytorch", trainer, module, batches), alone)
     live.note_entry()
     return lambda: record(live, "last.ckpt"), lambda: trainer.save_checkpoint(folder / "last.ckpt")
@@ -71,8 +69,8 @@ def of_trainer():
     arguments = transformers.TrainingArguments(folder, max_steps=1, use_cpu=True, save_strategy="no", disable_tqdm=True)
     trainer = transformers.Trainer(model, arguments, train_dataset=[{"input_ids": words[0], "labels": words[0]}])
     trainer.train()
-    batches = hugging_face_data.Batches(trainer, alone, hugging_face_objects.rules())
-    live = LiveState(hugging_face_objects.of(trainer, batches), alone)
+    batches = trainer_batches.Batches(trainer, alone, trainer_objects.rules())
+    live = LiveState(trainer_objects.of(trainer, batches), alone)
     live.note_entry()
     return lambda: record(live, "checkpoint-1"), lambda: trainer._save_checkpoint(model, None)
 

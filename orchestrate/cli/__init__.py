@@ -1,1 +1,1 @@
-"""The command: flags, verbs and experiment files. Nothing here imports torch."""
+"""The command: flags, subcommands and experiment files. Nothing here imports torch."""

@@ -3,7 +3,7 @@
 import argparse
 
 from orchestrate import __version__, backends
-from orchestrate.cli.options import Parser, Verb, launcher_overrides, where
+from orchestrate.cli.options import Parser, Subcommand, launcher_overrides, where
 from orchestrate.launch.request import (
     APP,
     BUILT_IN,
@@ -27,17 +27,17 @@ _EXAMPLES = """examples:
 """
 
 
-def _verbs() -> dict[str, Verb]:
-    """A launch does not call this, as importing the verbs would delay the start of its queue."""
-    from orchestrate.cli import results, starting, verbs
+def _subcommands() -> dict[str, Subcommand]:
+    """A launch does not call this, as importing the subcommands would delay the start of its queue."""
+    from orchestrate.cli import results, subcommands
 
-    found = [*vars(results).values(), *vars(verbs).values(), *vars(starting).values()]
-    return {each.serve.__name__.removeprefix("do_"): each for each in found if isinstance(each, Verb)}
+    found = [*vars(results).values(), *vars(subcommands).values()]
+    return {each.serve.__name__.removeprefix("do_"): each for each in found if isinstance(each, Subcommand)}
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    if argv and argv[0].isalpha() and argv[0] in (verbs := _verbs()):
-        return verbs[argv[0]].parse(argv[0], argv[1:])
+    if argv and argv[0].isalpha() and argv[0] in (subcommands := _subcommands()):
+        return subcommands[argv[0]].parse(argv[0], argv[1:])
     parser = launch_parser()
     split = argv.index("--") if "--" in argv else len(argv)
     options, unknown = parser.parse_known_intermixed_args(argv[:split])
@@ -50,16 +50,16 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.exit()
     options.script_args, options.command = argv[split + 1 :], argv
     if options.help and not options.app:
-        purposes = "".join(f"  {name:8}{verb.purpose}\n" for name, verb in _verbs().items())
-        parser.epilog = f"verbs (each has its own --help):\n{purposes}\n{_EXAMPLES}"
+        purposes = "".join(f"  {name:8}{subcommand.purpose}\n" for name, subcommand in _subcommands().items())
+        parser.epilog = f"subcommands (each has its own --help):\n{purposes}\n{_EXAMPLES}"
         parser.print_help()
         parser.exit()
     shows = options.help or options.hydra_help or options.cfg or options.info
     for word in options.overrides:
         if "=" not in word and not word.startswith("~"):
-            hint = did_you_mean(word, _verbs()) if word not in _verbs() else " A verb comes first."
+            hint = did_you_mean(word, _subcommands()) if word not in _subcommands() else " A subcommand comes first."
             hint = f" To run it, write --app {word} or --script {word}." if word.endswith(".py") else hint
-            parser.error(f"'{word}' is neither a verb nor an override (key=value).{hint}")
+            parser.error(f"'{word}' is neither a subcommand nor an override (key=value).{hint}")
     if not (options.backend or options.debug or shows):
         parser.error("say where to run: -l (this machine), -g (Slurm) or --debug")
     if options.script_args and not (has_own_program or options.into or options.from_jobs):
@@ -104,13 +104,13 @@ def request_of(options: argparse.Namespace) -> LaunchRequest:
 def launch_parser() -> argparse.ArgumentParser:
     parser = Parser(
         command_name(),
-        usage="%(prog)s (-l | -g | --debug) [options] [key=value ...]\n       %(prog)s VERB [RUN] [options]",
+        usage="%(prog)s (-l | -g | --debug) [options] [key=value ...]\n       %(prog)s SUBCOMMAND [RUN] [options]",
         description="Launch PyTorch jobs from Hydra configs.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,
         allow_abbrev=False,
     )
-    parser.set_defaults(verb=None)
+    parser.set_defaults(subcommand=None)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides; a,b makes a sweep")
     parser.add_argument("-h", "--help", action="store_true", help="show this help, or that of the --app")
     parser.add_argument("--version", action="store_true", help="print the installed version")

@@ -30,7 +30,7 @@ def _serve(argv: list[str]) -> int:
     if argv and argv[0].startswith(FROM_LAPTOP):
         return optional.remote.serve(argv)
     options = flags.parse(argv)
-    if options.verb:
+    if options.subcommand:
         with exit_on_refusal():
             return optional.remote.serve_verb(argv, options)
     request = flags.request_of(options)

@@ -1,4 +1,4 @@
-"""How a verb declares its flags, and the flags that several verbs, or a verb and a launch, share."""
+"""How a subcommand declares its flags, and the flags that several subcommands, or a subcommand and a launch, share."""
 
 import argparse
 import sys
@@ -36,7 +36,7 @@ class Parser(argparse.ArgumentParser):
 
 
 @dataclass(frozen=True)
-class Verb:
+class Subcommand:
     purpose: str
     options: tuple[Option, ...]
     serve: Serve  # It returns the command's exit status.
@@ -46,7 +46,7 @@ class Verb:
 
     def parse(self, name: str, argv: list[str]) -> argparse.Namespace:
         parser = Parser(f"{command_name()} {name}", description=self.purpose, allow_abbrev=False)
-        parser.set_defaults(verb=self)
+        parser.set_defaults(subcommand=self)
         for add_to in self.options:
             add_to(parser)
         parser.add_argument("--on", metavar="HOST[:DIR]", help="work there; a run that is known here needs none")
@@ -56,8 +56,8 @@ class Verb:
         return options
 
 
-def verb(purpose: str, *options: Option) -> Callable[[Serve], Verb]:
-    return lambda serve: Verb(purpose, options, serve)
+def subcommand(purpose: str, *options: Option) -> Callable[[Serve], Subcommand]:
+    return lambda serve: Subcommand(purpose, options, serve)
 
 
 def option(*names: str, **details: Any) -> Option:

@@ -1,4 +1,4 @@
-"""The verbs that read and tidy results. None unpickles anything."""
+"""The subcommands that read and tidy results. None unpickles anything."""
 
 import argparse
 import fnmatch
@@ -15,7 +15,7 @@ from typing import Any
 
 from orchestrate import optional
 from orchestrate.backends import control, stage_status
-from orchestrate.cli.options import JOBS, RUN, RUNS, one_of, option, switch, verb
+from orchestrate.cli.options import JOBS, RUN, RUNS, one_of, option, subcommand, switch
 from orchestrate.console import frames, paper, report, tables
 from orchestrate.console.groups import SEED
 from orchestrate.console.screen import Screen
@@ -94,7 +94,7 @@ def _means_run(word: str, other_runs: list[str]) -> bool:
     return True
 
 
-@verb(
+@subcommand(
     "show a run's jobs, results and metrics",
     RUNS,
     one_of(switch("--json"), switch("--csv"), switch("--markdown"), switch("--latex")),
@@ -161,7 +161,7 @@ def _about(run: RunFolder) -> dict[str, Any]:
     return about
 
 
-@verb("print the history of all metrics, as CSV or JSON", RUNS, _FORMAT)
+@subcommand("print the history of all metrics, as CSV or JSON", RUNS, _FORMAT)
 def do_metrics(options: argparse.Namespace) -> int:
     jobs = [row for run in _runs(options.runs) for row in report.rows(run)]
     _say_warnings(jobs)
@@ -176,7 +176,7 @@ def do_metrics(options: argparse.Namespace) -> int:
     return 0
 
 
-@verb(
+@subcommand(
     "draw a metric's curves",
     RUNS,
     _GROUP,
@@ -207,7 +207,7 @@ def do_plot(options: argparse.Namespace) -> int:
     return 0
 
 
-@verb(
+@subcommand(
     "show how two jobs' configs, code and packages differ",
     option("first", metavar="JOB", help="its folder, or NAME/JOB"),
     option("second", metavar="JOB"),
@@ -231,7 +231,7 @@ def do_diff(options: argparse.Namespace) -> int:
     return 0
 
 
-@verb(
+@subcommand(
     "show a run's size, and remove completed jobs' intermediate checkpoints",
     RUN,
     switch("-y", "--yes", help="do not ask"),
@@ -260,7 +260,7 @@ def _size(count: int) -> str:
     return f"{count / scale:.1f} {unit}"
 
 
-@verb(
+@subcommand(
     "list recent runs",
     option("words", nargs="*", metavar="NAME", help="only runs with this in their name; * and ? are patterns"),
     option("--name", help="the same as NAME"),

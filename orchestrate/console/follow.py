@@ -7,10 +7,9 @@ from collections.abc import Callable, Collection, Sequence
 
 from orchestrate.backends import control
 from orchestrate.console import endings
-from orchestrate.console.monitor import Look, Monitor
-from orchestrate.console.replay import LastLines, Replay
+from orchestrate.console.monitor import Monitor, Survey
 from orchestrate.console.screen import Screen
-from orchestrate.console.stream import AttemptStream
+from orchestrate.console.stream import AttemptStream, LastLines, Replay
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, State, Verdict
 from orchestrate.util import inotify
@@ -35,7 +34,7 @@ class Follower:
         is_sweep: bool,
         ranks: Collection[int] | None = None,
         history: Replay | None = None,
-        look: Look = control.survey,
+        survey: Survey = control.survey,
         clock: Clock = REAL_TIME,
     ) -> None:
         """With `history`, the attempts from before the jobs' latest submission are shown too."""
@@ -52,7 +51,7 @@ class Follower:
         self._last_lines: dict[int, LastLines] = {}
         if history and history.tail is not None:
             self._last_lines = {number: LastLines(history.tail) for number in self.jobs}
-        self._monitor = Monitor(run, self._unfinished, look, clock)
+        self._monitor = Monitor(run, self._unfinished, survey, clock)
         self._waiting, self._files_per_job = "", 2
         self._began = self._clock.now()
 

@@ -13,14 +13,14 @@ from orchestrate.util.clock import Backoff, Clock
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import numbered
 
-Look = Callable[[RunFolder, list[int]], list[JobStatus]]  # It is `control.survey`, or `control.reconcile`.
+Survey = Callable[[RunFolder, list[int]], list[JobStatus]]  # It is `control.survey`, or `control.reconcile`.
 
 
 class Monitor:
-    def __init__(self, run: RunFolder, unfinished: dict[int, Job], look: Look, clock: Clock) -> None:
+    def __init__(self, run: RunFolder, unfinished: dict[int, Job], survey: Survey, clock: Clock) -> None:
         """`unfinished` is the follower's, which removes jobs from it."""
         self.news: queue.SimpleQueue[str | tuple[int, Verdict] | Exception] = queue.SimpleQueue()
-        self._run, self._unfinished, self._look, self._clock = run, unfinished, look, clock
+        self._run, self._unfinished, self._survey, self._clock = run, unfinished, survey, clock
         self._reasons: dict[int, str] = {}
         self._backoff = Backoff(longest_s=0, shortest_s=0, share=1 / 3, clock=clock)
         self._closed = threading.Event()
@@ -43,7 +43,7 @@ class Monitor:
         self._backoff.longest_s = max((backend.longest_pause_s for backend, _ in watched), default=0)
         if self._backoff.is_due():
             try:
-                self._report(self._look(self._run, list(self._unfinished)))
+                self._report(self._survey(self._run, list(self._unfinished)))
             except (Refused, OSError) as problem:
                 self.news.put(problem)
             self._backoff.note_poll()

@@ -1,14 +1,15 @@
 """Streams one attempt's files to the screen."""
 
+import heapq
 import os
 import re
 import time
-from collections import defaultdict
-from collections.abc import Collection
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from orchestrate.console import replay
 from orchestrate.console.lines import LineSplitter
 from orchestrate.console.screen import Screen
 from orchestrate.runs import files
@@ -18,9 +19,29 @@ from orchestrate.util.words import numbered
 _CHUNK = 1 << 20
 _BAR_EVERY_S = 10  # In a pipe, a progress bar is shown this often.
 _MAP_WAIT_S = 0.15
+_ENTRY = re.compile(rb"(?m)^(\d+\.\d+) (\d+) (\d+)\n")
 _ERROR = re.compile(
     r"^(?:.*(?:error|exception|traceback|fatal|critical).*|  File \".*)\n", re.IGNORECASE | re.MULTILINE
 )
+
+
+@dataclass(frozen=True)
+class Replay:
+    """These options say how `logs` shows what has been written already."""
+
+    tail: int | None = None
+    timestamps: bool = False
+
+
+class LastLines:
+    """It keeps the last lines of what it is given, each with where it belongs."""
+
+    def __init__(self, count: int) -> None:
+        self.lines: deque[tuple[str, str, int, str]] = deque(maxlen=count)
+        self._count = count
+
+    def add(self, stream: str, label: str, rank: int, text: str) -> None:
+        self.lines.extend((stream, label, rank, f"{line}\n") for line in text[:-1].rsplit("\n", self._count))
 
 
 class Tail:
@@ -54,19 +75,19 @@ class AttemptStream:
         self._map_since: float | None = time.monotonic()
         self._has_timestamps = False
         self._written_at: float | None = None  # The lines that are being shown have this time, if it is known.
-        self._last_lines: replay.LastLines | None = None
+        self._last_lines: LastLines | None = None
 
     @property
     def has_begun(self) -> bool:
         """Return whether all its ranks have been announced."""
         return self._map_since is None
 
-    def show_past(self, options: replay.Replay, last_lines: replay.LastLines | None, has_ended: bool) -> None:
+    def show_past(self, options: Replay, last_lines: LastLines | None, has_ended: bool) -> None:
         """Show what has been written so far, in the order of time. `last_lines` takes the lines, if given."""
         self._has_timestamps, self._last_lines = options.timestamps, last_lines
         self._show_map()
         names = set(self._folder.names())
-        for written_at, rank, stream, size in replay.writes(self._folder, self._ranks, names):
+        for written_at, rank, stream, size in _timed_writes(self._folder, self._ranks, names):
             if self._tails[rank, stream].name not in names:  # Both streams are in one file.
                 stream = "out"
             tail, self._written_at = self._tails[rank, stream], written_at
@@ -162,3 +183,15 @@ class AttemptStream:
 
 def _timestamp(seconds: float | None) -> str:
     return "time unknown" if seconds is None else datetime.fromtimestamp(seconds).isoformat(" ", "milliseconds")
+
+
+def _timed_writes(folder: AttemptFolder, ranks: int, names: Collection[str]) -> Iterator[tuple[float, int, str, int]]:
+    """Yield the time, the rank, the stream and that stream's new size, in the order of time."""
+
+    def of_rank(rank: int) -> Iterator[tuple[float, int, str, int]]:
+        for entry in _ENTRY.finditer(files.read_bytes(folder.log(rank, "times"))):
+            yield float(entry[1]), rank, "out", int(entry[2])
+            yield float(entry[1]), rank, "err", int(entry[3])
+
+    timed = [rank for rank in range(ranks) if folder.log(rank, "times").name in names]
+    return heapq.merge(*map(of_rank, timed), key=lambda write: write[0])

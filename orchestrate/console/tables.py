@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import shlex
 import shutil
+import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +14,8 @@ from typing import TextIO
 from orchestrate.console import report
 from orchestrate.console.report import Row
 from orchestrate.console.usage import cells_of_gpus, cells_of_job
-from orchestrate.runs.folder import shown
+from orchestrate.runs.folder import RunFolder, shown
+from orchestrate.runs.records import Job
 from orchestrate.util.words import duration, numbered, plain, short
 
 _COLOURS = {"completed": 32, "failed": 31, "running": 36, "stopped": 33, "cancelled": 33}
@@ -159,3 +162,14 @@ def render(table: list[list[str]], stream: TextIO) -> str:
         ]
         column[:] = [shown + " " * (width - cell_len(text)) for shown, text in zip(painted, column, strict=True)]
     return "\n".join("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
+
+
+def print_dry_run(run: RunFolder, jobs: list[Job], arguments: list[list[str]], previews: list[str]) -> None:
+    rows = [
+        [str(job.number), " ".join([*job.parent_overrides, *job.overrides]), str(job.size), job.dir, shlex.join(words)]
+        for job, words in zip(jobs, arguments, strict=True)
+    ]
+    print(f"{len(jobs)} job(s) in {run}; nothing was started")
+    print(render([["job", "overrides", "size", "folder", "arguments"], *rows], sys.stdout))
+    for preview in previews:
+        print(f"\n{preview}")

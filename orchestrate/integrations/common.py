@@ -13,7 +13,8 @@ from typing import Any, NoReturn, TypeVar
 import torch.distributed as dist
 
 from orchestrate.job.rank import stop_signal
-from orchestrate.training import metrics, notices, stopping
+from orchestrate.training import metrics, stopping
+from orchestrate.util import caveats
 
 T = TypeVar("T")
 
@@ -92,7 +93,7 @@ def calling_loggers() -> Iterator[None]:
     except Exception as error:  # Each logger has errors of its own.
         if not stop_signal.explains_an_error():
             raise
-        notices.warn(f"a logger failed during the stop, and may lack the last steps ({type(error).__name__})")
+        caveats.warn(f"a logger failed during the stop, and may lack the last steps ({type(error).__name__})")
 
 
 def leave(saved_step: int | None) -> NoReturn:

@@ -15,7 +15,7 @@ from orchestrate.runs import files
 from orchestrate.runs.folder import MARKER, RunFolder
 from orchestrate.util.system import PACKAGE
 
-_COPIED = (".py", f".{sys.implementation.cache_tag}.pyc", ".in")
+_COPIED = (".py", f".{sys.implementation.cache_tag}.pyc", ".in", ".csv.gz", ".txt")
 _SOURCE = "source.txt"  # Beside a copy: where the package is installed.
 
 

@@ -17,7 +17,7 @@ from omegaconf import DictConfig
 from orchestrate import optional
 from orchestrate.backends import stage_status
 from orchestrate.backends.protocol import Backend, Submission
-from orchestrate.console import dry_run
+from orchestrate.console import tables
 from orchestrate.console.screen import Screen
 from orchestrate.job.rank.program import task_name
 from orchestrate.launch import claim, program, record, stage, submit
@@ -142,7 +142,9 @@ class Launch:
             self.say([obstacle])
         if self._request.stage.awaited and self._request.stage.each:
             self.say(["the parents are not known yet, so that run's first job stands in for them"])
-        dry_run.show(self.run, jobs, [each.arguments for each in planned], self._backend.preview(self.run, jobs))
+        tables.print_dry_run(
+            self.run, jobs, [each.arguments for each in planned], self._backend.preview(self.run, jobs)
+        )
         raise SystemExit(0)
 
     # 4. Snapshot

@@ -85,7 +85,7 @@ def follow(batch: Batch, submission: Submission, steer: Steering | None = None) 
     driver = drivers.of(batch.run)
     ranks = batch.jobs[0].settings.console_ranks if batch.shows_output else []
     follower = Follower(
-        batch.run, batch.jobs if steer else submission.jobs, screen, batch.is_sweep, ranks, look=control.reconcile
+        batch.run, batch.jobs if steer else submission.jobs, screen, batch.is_sweep, ranks, survey=control.reconcile
     )
 
     def each_round() -> None:

@@ -1,7 +1,6 @@
 """The data sets of conf/data, as pairs of an image and its class."""
 
 import gzip
-import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +26,8 @@ class Images(Dataset[tuple[torch.Tensor, int]]):
 
 
 def digits(train: bool, shift: int = 0) -> Images:
-    """scikit-learn's 1,797 digits, of which every fifth is held out. Importing it would take a second."""
-    spec = importlib.util.find_spec("sklearn")
-    assert spec and spec.origin, "the digits come with scikit-learn, which is not installed"
-    table = numpy.loadtxt(Path(spec.origin).parent / "datasets/data/digits.csv.gz", delimiter=",", dtype="float32")
+    """Load 1,797 handwritten digits, of which every fifth is held out. digits.txt says where they are from."""
+    table = numpy.loadtxt(Path(__file__).with_name("digits.csv.gz"), delimiter=",", dtype="float32")
     rows = torch.from_numpy(table[(numpy.arange(len(table)) % 5 != 0) == train])
     return Images(rows[:, :-1].reshape(-1, 1, 8, 8) / 16, rows[:, -1].long().tolist(), shift)
 

@@ -1,8 +1,12 @@
 """The built-in task: training of a classifier, with DDP or FSDP. Copy it as the start of your own."""
 
+import atexit
 import contextlib
+import importlib.util
 import itertools
 import math
+import sys
+import time
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,7 +20,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import orchestrate
 from orchestrate.reference.data import balanced_sampler
-from orchestrate.reference.reporting import Reporter
+from orchestrate.runs import upgrade
+from orchestrate.training.group import Rank
+from orchestrate.training.metrics import log
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CHECK_LOSS_EVERY = 50  # Looking at the loss makes the CPU wait for the GPU, so that is done only every so many steps.
@@ -24,7 +30,9 @@ _CHECK_LOSS_EVERY = 50  # Looking at the loss makes the CPU wait for the GPU, so
 
 def train(cfg: DictConfig) -> float | None:
     """Train, and return the validation accuracy, or None after stopping early to be resumed."""
-    me, task = orchestrate.init(), cfg.task
+    upgrade.add_later_settings(cfg)  # For the runs of earlier releases. A copy of this file can leave it out.
+    me = orchestrate.init()
+    task = cfg.task
     torch.manual_seed(cfg.seed)
     batch_size, rest = divmod(cfg.data.batch_size, me.world_size * task.accumulate)
     if not batch_size:
@@ -46,9 +54,9 @@ def train(cfg: DictConfig) -> float | None:
         Reporter(me, 0).metrics(step, f"step {step}", **scores)
         return scores["val_accuracy"]
 
-    if task.get("init_from"):  # An older run's config lacks these two keys.
+    if task.init_from:
         orchestrate.Checkpoints(model=model).load(_checkpoint(task.init_from, me))
-    is_sharded = _is_sharded(task.get("parallel", "ddp"))
+    is_sharded = _is_sharded(task.parallel)
     parallel = _sharded(model, me) if is_sharded else DistributedDataParallel(model)
     task.total_steps = task.epochs * math.ceil(len(batches) / task.accumulate)  # type: ignore[arg-type]
     optimizer = instantiate(cfg.optimizer, model.parameters(), _convert_="all")
@@ -202,3 +210,28 @@ def _autocast_dtype(precision: str, device: torch.device) -> torch.dtype | None:
     if precision not in _PRECISIONS:
         raise ValueError(f"task.precision is {precision!r}. Set it to auto, {', '.join(_PRECISIONS)}.")
     return _PRECISIONS[precision]
+
+
+class Reporter:
+    def __init__(self, me: Rank, total_steps: int) -> None:
+        self._me, self._total = me, max(1, total_steps)
+        self._drawn = 0.0
+        self._board: Any = None
+        if me.rank == 0 and importlib.util.find_spec("tensorboard"):
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(str(me.job_dir / "tensorboard"))
+            atexit.register(self._board.close)
+
+    def progress(self, step: int) -> None:
+        if time.monotonic() - self._drawn > 0.2:
+            self._drawn = time.monotonic()
+            bar = "#" * (20 * step // self._total)
+            sys.stdout.write(f"\r[{bar:20}] step {step}/{self._total}")
+
+    def metrics(self, step: int, title: str, **values: float) -> None:
+        print("\r" + "  ".join([title, *(f"{name} {value:.4f}" for name, value in values.items())]))
+        if self._me.rank == 0:
+            log(step=step, **values)
+        for name, value in values.items() if self._board else ():
+            self._board.add_scalar(name, value, step)

@@ -55,7 +55,7 @@ def serve_verb(argv: list[str], options: argparse.Namespace) -> int:
         return _serve_for_runs(argv, options, project)
     elif options.on:
         raise Refused(f"`{name}` works on this machine alone. Leave out --on.")
-    return int(options.verb(options))
+    return int(options.subcommand(options))
 
 
 def _look_at_all(project: Project) -> None:
@@ -88,7 +88,7 @@ def _serve_for_runs(argv: list[str], options: argparse.Namespace, project: Proje
     maybe = [run for word in taken for run in find.matching(word)[:1]]
     remote = [run for run in runs + maybe if run and copy_state.is_copy(run)]
     if not remote or None in runs:
-        return int(options.verb(options))
+        return int(options.subcommand(options))
     if given != [None] or options.on:
         paths = [str(run.path) for run in runs if run]
         vars(options).update({"run": paths[0]} if is_single else {"runs": paths})
@@ -101,7 +101,7 @@ def _serve_for_runs(argv: list[str], options: argparse.Namespace, project: Proje
     elif name != "fetch":
         for copy in remote:
             copies.refresh(copy)
-    return int(options.verb(options))
+    return int(options.subcommand(options))
 
 
 def _runs(words: list[str | None], on: str | None, project: Project) -> list[RunFolder | None]:

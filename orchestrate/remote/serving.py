@@ -44,7 +44,7 @@ def _serve_verb(order: wire.Message) -> int:
     """The words are parsed as they were typed. Only the runs have other names here."""
     options = flags.parse(order["argv"])
     vars(options).update(order.get("instead", {}))
-    return int(options.verb(options))
+    return int(options.subcommand(options))
 
 
 def _call(order: wire.Message) -> int:

@@ -55,6 +55,16 @@ def current_name(target: str) -> str:
     return MOVED.get(module, module) + dot + name
 
 
+def add_later_settings(config: Any) -> None:
+    """Give a config of the built-in task the settings that conf/ has gained since it was written."""
+    from omegaconf import OmegaConf
+
+    for key, value in ADDED_TO_CONF.items():
+        group, _, name = key.rpartition(".")
+        if name not in OmegaConf.select(config, group):
+            OmegaConf.update(config, key, value, force_add=True)
+
+
 def spec_of_moved(name: str) -> ModuleSpec | None:
     if name in _FORMER_PACKAGES:
         return ModuleSpec(name, loader=None, is_package=True)
@@ -212,3 +222,80 @@ def _link_targets(launch: LaunchFolder) -> dict[Path, str]:
     code = launch.code.resolve()
     inside = [path for path in links if (code / path).parent.resolve().is_relative_to(code)]
     return {code / path: links[path] for path in inside}
+
+
+# Checkpoints. A rank calls these, once the program has imported torch and its framework.
+
+
+def loader_state(state: dict[str, Any], own_seed: int) -> dict[str, Any]:
+    """Return the state of an `orchestrate.loader`, with a value for each entry that it has gained."""
+    added: dict[str, Any] = {
+        "own_seed": own_seed,
+        "ranks": None,
+        "looks": 0,
+        "runs_to_the_end": None,
+        "is_taken_as_ended": False,
+        "lengths": [],
+        "long_passes": {},
+        "seeds": {},
+    }
+    return added | state
+
+
+def unrecorded_trainer_checkpoint(job_dir: Path) -> str | None:
+    """Release cef3a73 noted only that the Trainer had saved at an interruption, and not for which `train()` call."""
+    note = job_dir / "saving-at-stop.txt"
+    if files.is_listed(note) and files.is_listed(job_dir / "stopped-at-step.txt"):
+        return os.fsdecode(files.read_bytes(note))
+    return None
+
+
+def framework_state(path: Path, rank: int) -> Any:
+    """Release 6a3dd21 wrote one file for all ranks, with the state of the framework's loop and no fingerprint."""
+    return pickle.loads(files.read_bytes(path))[rank]
+
+
+def restore_trainer_state(trainer: Any, saved: dict[str, Any]) -> None:
+    """Release 6a3dd21 saved the best step and the callbacks' own states, in place of the Trainer's whole state."""
+    trainer.state.best_global_step = saved["best_step"]
+    states = list(saved["callbacks"])
+    for callback in trainer.callback_handler.callbacks:
+        found = next((each for each in states if each[0] == type(callback).__name__), None)
+        if found:
+            states.remove(found)
+            vars(callback).update(found[1].get("attributes", {}))
+
+
+def restore_lightning_data(fit_loop: Any, state: dict[str, Any], is_in_epoch: bool) -> None:
+    """Release 6a3dd21 saved the random generators at three moments, in place of a record of the epoch."""
+    combined = fit_loop._combined_loader
+    fetcher = fit_loop._data_fetcher
+    taken = fit_loop.epoch_loop.batch_progress.current.ready
+    if state["loaders"]:
+        combined._load_state_dicts(state["loaders"])
+        iter(fetcher)
+        if is_in_epoch:
+            fetcher.fetched += taken
+    elif is_in_epoch:
+        _set_generators(combined.flattened, state["at_pass"])
+        iter(fetcher)
+        _set_generators(combined.flattened, state["at_first_batch"])
+        for _ in range(taken):
+            next(fetcher, None)
+    _set_generators(combined.flattened, state["now"])
+
+
+def _set_generators(loaders: list[Any], state: dict[str, Any]) -> None:
+    import torch
+
+    from orchestrate.util import randomness
+
+    randomness.set_state(state["global"])
+    owners = []
+    for loader in loaders:
+        owners += [loader, getattr(loader, "sampler", None)]
+        owners.append(getattr(getattr(loader, "batch_sampler", None), "sampler", None))
+    found = [getattr(owner, "generator", None) for owner in owners]
+    generators = [each for each in found if isinstance(each, torch.Generator)]
+    for generator, own in zip(generators, state["own"], strict=False):
+        generator.set_state(own)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from orchestrate.training import buckets, fingerprints, group, shards
+from orchestrate.training.epochs import Loader
 from orchestrate.training.fingerprints import Fingerprint
-from orchestrate.training.passes import Loader
 from orchestrate.util import environment
 
 _OF_A_PLACE = (".seed", ".epoch", ".position", ".order")

@@ -14,16 +14,7 @@ from orchestrate.job import rank_state
 from orchestrate.job.patches import torch_hooks
 from orchestrate.job.rank import stop_signal
 from orchestrate.runs import checkpoint_files
-from orchestrate.training import (
-    checkpoint_check,
-    checkpoint_folder,
-    group,
-    lookups,
-    metrics,
-    new_settings,
-    notices,
-    shards,
-)
+from orchestrate.training import checkpoint_check, checkpoint_folder, group, lookups, metrics, new_settings, shards
 from orchestrate.training.folder_use import FolderUse
 from orchestrate.training.unsaved import Unsaved
 from orchestrate.util import caveats, environment, randomness
@@ -160,7 +151,7 @@ class Checkpoints:
             fix = "give each job an empty folder of its own, as Checkpoints() without a folder does"
             if checkpoint_folder.is_a_siblings(said, place) and environment.PARENT not in os.environ:
                 raise ValueError(f"{problem}. In a sweep, {fix}. To start from that job's, use load({str(latest)!r}).")
-            notices.warn(f"{problem}, and resumes from it. If that is not meant, {fix}")
+            caveats.warn(f"{problem}, and resumes from it. If that is not meant, {fix}")
         return latest
 
     def _read(self, path: Path) -> dict[str, Any]:
@@ -211,7 +202,7 @@ def _warn_of_divergence(path: Path) -> None:
         rest = f"The last checkpoint with finite weights is {finite}: pass that to load()"
     else:
         rest = "No checkpoint in that folder has finite weights"
-    notices.warn(f"the weights in {path} are not finite (NaN or infinite). {rest}")
+    caveats.warn(f"the weights in {path} are not finite (NaN or infinite). {rest}")
 
 
 def _place_of(folder: Path) -> str:

@@ -12,9 +12,8 @@ import numpy
 import torch
 import xxhash
 
-from orchestrate.training import notices
 from orchestrate.training.shards import is_sharded as is_sharded
-from orchestrate.util import environment
+from orchestrate.util import caveats, environment
 
 Fingerprint = dict[str, str]
 _STRETCHES = 8
@@ -36,7 +35,7 @@ def require_same(differing: Iterable[str], checkpoint: os.PathLike[str] | None, 
         named += f" and {len(names) - _NAMED_AT_MOST} more"
     problem = f"the resumed training is not the one that was saved. It differs in {named}"
     if not is_checked():
-        notices.warn(problem)
+        caveats.warn(problem)
         return
     kept = f" The checkpoint is kept: {checkpoint}." if checkpoint else ""
     raise ResumeDiffers(f"{problem}.{kept} To resume regardless, use {regardless}.")

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from orchestrate.training import group, sharding
+from orchestrate.training import group, order
+from orchestrate.training.epochs import Loader
 from orchestrate.training.order import Order, is_stateless
-from orchestrate.training.passes import Loader
 from orchestrate.training.streams import IterableLoader
 from orchestrate.util import environment, randomness
 
@@ -55,7 +55,7 @@ class _MapLoader(Loader):
 
     def __len__(self) -> int:
         size = self._batch_size or 1
-        return sharding.count_steps(len(self._order), size, *self._order.shard(), self._train, self._drop_last)
+        return order.count_steps(len(self._order), size, *self._order.shard(), self._train, self._drop_last)
 
     def _batch_seed(self, position: int) -> int:
         return randomness.derive(self._seed, self.epoch if self._train else 0, position, group.position()[0])
@@ -78,8 +78,8 @@ class _MapLoader(Loader):
         rank, world_size = self._order.shard()
         position = self._position
         self._sizes.clear()
-        order = self._order.of_pass(self._seed, self.epoch, position)
-        for step in sharding.steps(order, self._batch_size or 1, world_size, self._train, self._drop_last):
+        items = self._order.of_pass(self._seed, self.epoch, position)
+        for step in order.steps(items, self._batch_size or 1, world_size, self._train, self._drop_last):
             if mine := step[rank::world_size]:
                 self._sizes.append(len(step))
                 yield _SeededBatch(mine if self._batch_size else mine[0], self._batch_seed(position))
@@ -88,8 +88,8 @@ class _MapLoader(Loader):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | self._order.state(self.epoch) | {"dataset": self._dataset_state.save()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
+    def _load(self, state: dict[str, Any]) -> None:
+        super()._load(state)
         self._order.restore(self.epoch, state)
         if self._has_same_ranks(state):
             self._dataset_state.restore(state["dataset"])

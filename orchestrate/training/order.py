@@ -2,8 +2,8 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DistributedSampler
@@ -11,6 +11,7 @@ from torch.utils.data import DistributedSampler
 from orchestrate.training import group
 from orchestrate.util import randomness
 
+T = TypeVar("T")
 # Any sampler may be endless, so each is drawn in chunks. One with a believable length is drawn whole in the first.
 _CHUNK_OF_INDICES, _CHUNK_OF_BATCHES = 1 << 16, 1 << 10
 _LONGEST_BELIEVED = {False: 2**31 - 2, True: 10**7}  # By whether the sampler yields batches.
@@ -42,7 +43,7 @@ class Order:
         return {"order": None if is_repeatable else order, "long_passes": dict(self._long_passes)}
 
     def restore(self, epoch: int, state: dict[str, Any]) -> None:
-        self._draws, self._long_passes = {}, dict(state.get("long_passes", {}))
+        self._draws, self._long_passes = {}, dict(state["long_passes"])
         self._saved_first_chunk = {} if state["order"] is None else {epoch: state["order"]}
 
     def of_pass(self, seed: int | None, epoch: int, position: int) -> Iterator[Any]:
@@ -146,3 +147,29 @@ def _plain(index: Any) -> Any:
     if type(index) is list:
         return [_plain(item) for item in index]
     return index.tolist() if hasattr(index, "tolist") else index
+
+
+def steps(order: Iterable[T], batch_size: int, world_size: int, even: bool, drop_last: bool) -> Iterator[list[T]]:
+    """Yield the items of each step, for all ranks together. With `even`, no rank is ever left without one."""
+    items, size = iter(order), batch_size * world_size
+    step = list(itertools.islice(items, size))
+    while step:
+        following = list(itertools.islice(items, size))
+        short = world_size - len(following)
+        if even and following and short > 0 and batch_size > 1 and not drop_last:
+            step, following = step[:-short], step[-short:] + following
+        elif drop_last and len(step) < size:
+            return
+        if len(step) >= world_size or not even:
+            yield step
+        step = following
+
+
+def count_steps(items: int, batch_size: int, rank: int, world_size: int, even: bool, drop_last: bool) -> int:
+    """Return how many of those steps have something for this rank."""
+    full, rest = divmod(items, batch_size * world_size)
+    if drop_last or rest == 0:
+        return full
+    if even:  # A short last step borrows items from the one before it, or is dropped.
+        return full + (rest >= world_size or (full > 0 and batch_size > 1))
+    return full + (rest > rank)

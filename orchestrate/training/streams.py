@@ -12,8 +12,7 @@ from torch.utils.data import DataLoader
 
 from orchestrate.job.patches import torch_hooks
 from orchestrate.training import early_exits, group
-from orchestrate.training.dataset_state import DatasetState
-from orchestrate.training.passes import Loader
+from orchestrate.training.epochs import DatasetState, Loader
 from orchestrate.util import randomness
 
 _END = object()
@@ -119,9 +118,9 @@ class IterableLoader(Loader):
             "served": copy.deepcopy(earlier) if may_change else [],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._seeds = state.get("seeds", {})
+    def _load(self, state: dict[str, Any]) -> None:
+        super()._load(state)
+        self._seeds = state["seeds"]
         self._first_batch, self._at_start, self._served, self._resumed = {}, {}, [], None
         if self._has_same_ranks(state):
             self._at_start = {self.epoch: state["dataset"]}

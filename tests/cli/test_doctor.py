@@ -4,16 +4,16 @@ import sys
 import pytest
 from harness import ROOT
 
-from orchestrate.cli.doctor import ladder
+from orchestrate.cli.doctor import checkup
 
 pytestmark = pytest.mark.slow
 
 
 def climb(backend, passes):
     passed = []
-    while trial := ladder.next_trial(backend, ["eth0", "ib0"], passed):
+    while trial := checkup.next_trial(backend, ["eth0", "ib0"], passed):
         passed.append(passes(trial))
-    fix = ladder.fix(backend, ["eth0", "ib0"], passed)
+    fix = checkup.first_fix(backend, ["eth0", "ib0"], passed)
     return fix and fix.env, len(passed)
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from orchestrate.cli.doctor import checkup, command, facts, ladder
+from orchestrate.cli.doctor import checkup, command, facts
 from orchestrate.runs.records import Size, State
 from orchestrate.util import gpus
 
@@ -49,7 +49,7 @@ def test_nccl_may_start_slowly_but_not_hang(monkeypatch, start_s, sum_s, error):
     monkeypatch.setattr(socket.socket, "settimeout", lambda self, s: socket.SocketType.settimeout(self, s / 50))
     monkeypatch.setattr(checkup, "_start", lambda *_: time.sleep(start_s / 50))
     monkeypatch.setattr(checkup, "_all_reduce", lambda *_: time.sleep(sum_s / 50))
-    found = checkup._try(ladder.Trial("nccl"), "first")
+    found = checkup._try(checkup.Trial("nccl"), "first")
     assert error in found if error else found is None
 
 

@@ -6,8 +6,8 @@ import pretend
 import pytest
 
 from orchestrate.console.follow import Follower
-from orchestrate.console.replay import Replay
 from orchestrate.console.screen import Screen
+from orchestrate.console.stream import Replay
 from orchestrate.runs import ledger, status
 from orchestrate.runs.records import Failure, State, Verdict
 from orchestrate.util.errors import Refused
@@ -46,7 +46,7 @@ def test_each_attempt_is_shown_whole_and_in_order_however_quickly_they_follow(ru
 
     jobs = pretend.submit(run, pretend.job(0), pretend.job(1))
     clock.play(restarts(jobs[0], 5)), clock.at(7, lambda: clock.play(restarts(jobs[1], 0)))
-    assert follow(run, jobs, clock, look=as_recorded) == {0: State.COMPLETED, 1: State.COMPLETED}
+    assert follow(run, jobs, clock, survey=as_recorded) == {0: State.COMPLETED, 1: State.COMPLETED}
     out, err = capsys.readouterr()
     for number in range(2):
         lines = [line.partition("] ")[2] for line in out.splitlines() if f"job {number} " in line]
@@ -61,7 +61,7 @@ def test_an_earlier_submission_never_ends_the_following_and_shows_only_as_histor
     (job,) = pretend.submit(run, pretend.job(0))
     clock.at(30, lambda: pretend.say(pretend.begin(run, job), 0, "new\n"))
     clock.at(40, lambda: pretend.end(run.attempt(0, 1), State.COMPLETED))
-    assert follow(run, [job], clock, look=as_recorded, history=history) == {0: State.COMPLETED}
+    assert follow(run, [job], clock, survey=as_recorded, history=history) == {0: State.COMPLETED}
     assert capsys.readouterr().out.splitlines() == [f"[rank 0] {line}" for line in shown]
 
 
@@ -74,7 +74,7 @@ def test_a_job_that_dies_in_silence_is_found_by_looks_that_grow_rare(run, clock,
         (found,) = as_recorded(run, numbers)
         return [status.ended(found, Verdict(State.FAILED, failure=CRASH)) if clock.time > 200 else found]
 
-    assert follow(run, [job], clock, look=look) == {0: State.FAILED} and clock.time < 232
+    assert follow(run, [job], clock, survey=look) == {0: State.FAILED} and clock.time < 232
     assert looks[0] < 2 and len(looks) < 20 and capsys.readouterr().out == "[rank 0] last words\n"
 
 
@@ -82,7 +82,7 @@ def test_why_a_job_waits_is_said_once_for_each_reason(run, clock, capsys):
     (job,) = pretend.submit(run, pretend.job(0))
     clock.at(1, lambda: run.waiting.write_text("no GPU")), clock.at(9, lambda: run.waiting.write_text("no core"))
     clock.at(20, lambda: ledger.end_own(run, job, status.CANCELLED))
-    assert follow(run, [job], clock, look=as_recorded) == {0: State.CANCELLED}
+    assert follow(run, [job], clock, survey=as_recorded) == {0: State.CANCELLED}
     assert capsys.readouterr().err == "no GPU\nno core\n"
 
 
@@ -92,8 +92,8 @@ def test_a_run_folder_that_goes_or_cannot_be_read_ends_the_following(run, clock,
 
     jobs = pretend.submit(run, pretend.job(0))
     with pytest.raises(Refused, match=r"cannot follow .*Stale file handle"):
-        follow(run, jobs, clock, look=refuses)
+        follow(run, jobs, clock, survey=refuses)
     clock.at(10, lambda: shutil.rmtree(run.path))
     with pytest.raises(SystemExit):
-        follow(run, jobs, clock, look=as_recorded)
+        follow(run, jobs, clock, survey=as_recorded)
     assert "was moved or deleted" in capsys.readouterr().err

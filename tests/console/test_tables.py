@@ -11,7 +11,7 @@ import numpy as np
 import pandas
 import pytest
 from harness import ROOT
-from made_runs import add_job, add_launch, make_run, verb
+from made_runs import add_job, add_launch, make_run, subcommand
 from matplotlib.figure import Figure
 
 from orchestrate.console import paper
@@ -46,7 +46,7 @@ def generated(seed):
         failed += [number] * (each == 0 and rng.random() < 0.4)
         overrides = [f"+lr={lr}", f"+fold={fold}", f"+seed={each}"]
         add_job(run, overrides, sorted(history, key=lambda row: row[0]), "failed" if number in failed else "completed")
-    frame = pandas.read_csv(io.StringIO(verb("metrics", "--csv")))
+    frame = pandas.read_csv(io.StringIO(subcommand("metrics", "--csv")))
     return frame[~frame.job.isin(failed)]
 
 
@@ -65,16 +65,16 @@ def test_every_table_is_what_pandas_computes(seed):
     history = generated(seed)
     for at, reference in REFERENCES.items():
         jobs = history.groupby(["lr", "fold", "seed"]).apply(reference).astype(float)
-        ours = pandas.read_csv(io.StringIO(verb("status", "--csv", "--at", at, "--state=completed")))
+        ours = pandas.read_csv(io.StringIO(subcommand("status", "--csv", "--at", at, "--state=completed")))
         np.testing.assert_allclose(ours[METRICS], jobs[METRICS])
         for flags, keys in [(["--group"], ["lr", "fold"]), (["--group=seed", "--group=fold"], ["lr"])]:
-            ours = pandas.read_csv(io.StringIO(verb("status", "--csv", "--at", at, *flags)))
+            ours = pandas.read_csv(io.StringIO(subcommand("status", "--csv", "--at", at, *flags)))
             for name in METRICS:
                 groups = jobs[name].groupby(keys)
                 is_whole = groups.count() == groups.size()
                 for column, wanted in ((name, groups.mean()), (f"{name}.deviation", groups.std())):
                     np.testing.assert_allclose(ours.get(column, math.nan), wanted.where(is_whole), atol=1e-12)
-    assert verb("status", "--group=seed,fold") == verb("status", "--group=seed", "--group=fold")
+    assert subcommand("status", "--group=seed,fold") == subcommand("status", "--group=seed", "--group=fold")
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_every_table_is_what_pandas_computes(seed):
 )
 def test_every_grouped_curve_is_what_pandas_computes(drawn, flags, smooth):
     history = generated(len(flags)).dropna(subset="reward")
-    verb("plot", "--group=seed,fold", "-m", "reward", *flags)
+    subcommand("plot", "--group=seed,fold", "-m", "reward", *flags)
     for (_, group), line, band in zip(history.groupby("lr"), drawn[0].lines, drawn[0].collections, strict=True):
         jobs = {number: smooth(job.set_index("step").reward) for number, job in group.groupby("job")}
         wide = pandas.DataFrame(jobs).sort_index().interpolate("index", limit_area="inside").dropna()
@@ -101,12 +101,12 @@ def test_seeds_that_log_at_different_steps_make_a_level_line(drawn, capsys):
     for seed in range(3):
         add_job(run, [f"+seed={seed}"], [(step, {"reward": 50 * seed}) for step in range(seed, 60, 3)])
     add_job(run, ["+seed=3"], [(0, {"reward": 999})], "failed")
-    verb("plot", "--group")
+    subcommand("plot", "--group")
     (line,) = drawn[0].lines
     assert set(line.get_ydata()) == {50} and "3 of 4 jobs" in line.get_label()
     assert "leaves out 1 failed job" in capsys.readouterr().err
     add_job(run, ["+seed=4"], [(step, {"reward": 50}) for step in range(10)])
-    verb("plot", "--group")
+    subcommand("plot", "--group")
     assert "only from step 2 to 9" in capsys.readouterr().err
 
 
@@ -118,12 +118,12 @@ def test_a_row_says_what_it_mixes_and_leaves_out():
     add_job(run, ["+lr=0.1", "+seed=1"], [(1, {"loss": 185})])
     add_launch(run, checksum="1")
     add_job(run, ["+lr=0.001", "+seed=1"], [(1, {"loss": 2})])
-    notes = [group["note"] for group in json.loads(verb("status", "--group", "--json"))["groups"]]
+    notes = [group["note"] for group in json.loads(subcommand("status", "--group", "--json"))["groups"]]
     assert notes == ["mixes code versions (train.py)", None, "leaves out 1 failed job"]
     for flags in ([], ["--csv"], ["--markdown"], ["--latex"]):
-        said = verb("status", "--group", *flags)
+        said = subcommand("status", "--group", *flags)
         assert notes[0] in said and notes[2] in said
-    assert "93.0 ± 130" in verb("status", "--group")
+    assert "93.0 ± 130" in subcommand("status", "--group")
 
 
 def test_a_table_for_a_paper_keeps_text_as_text_and_has_the_best_in_bold(capsys):
@@ -132,14 +132,14 @@ def test_a_table_for_a_paper_keeps_text_as_text_and_has_the_best_in_bold(capsys)
         for seed in range(2):
             values = {"val_loss": base + seed / 10, "val_acc": base / 4, "odd": 1000 * base + 180 * seed}
             add_job(run, [f"+note={note}", f"+seed={seed}"], [(1, values)])
-    assert verb("status", "--group", "--markdown").splitlines() == [
+    assert subcommand("status", "--group", "--markdown").splitlines() == [
         "| note | n | val_loss ↓ | val_acc ↑ | odd |",
         "| --- | --: | --: | --: | --: |",
         r"| \[a\] & b_c \| \*50%\* | 2 | **1.050 ± 0.071** | 0.25 ± 0 | 1090 ± 127 |".replace("&", r"\&"),
         "| d | 2 | 2.050 ± 0.071 | **0.5 ± 0** | 2090 ± 127 |",
     ]
     assert "nothing is bold under odd" in capsys.readouterr().err
-    assert verb("status", "--group", "--latex", "--metrics=odd:max,val_loss:max").splitlines()[2:6] == [
+    assert subcommand("status", "--group", "--latex", "--metrics=odd:max,val_loss:max").splitlines()[2:6] == [
         r"note & n & odd $\uparrow$ & val\_loss $\uparrow$ \\",
         r"\hline",
         r"{[}a] \& b\_c \textbar{} {*}50\%{*} & 2 & 1090 $\pm$ 127 & 1.050 $\pm$ 0.071 \\",
@@ -148,7 +148,11 @@ def test_a_table_for_a_paper_keeps_text_as_text_and_has_the_best_in_bold(capsys)
 
 
 def bold_rows(*flags):
-    return [number for number, line in enumerate(verb("status", "--markdown", *flags).splitlines()[2:]) if "**" in line]
+    return [
+        number
+        for number, line in enumerate(subcommand("status", "--markdown", *flags).splitlines()[2:])
+        if "**" in line
+    ]
 
 
 @pytest.mark.parametrize(
@@ -179,7 +183,7 @@ def test_a_setting_that_diverged_is_never_bold(end, state):
     for at in ("min", "last", "loss:min"):
         assert bold_rows("--group", f"--at={at}") == [0]
         assert bold_rows(f"--at={at}") == [2]
-        assert "diverged" in verb("status", "--markdown", "--group", f"--at={at}").splitlines()[-1]
+        assert "diverged" in subcommand("status", "--markdown", "--group", f"--at={at}").splitlines()[-1]
 
 
 @pytest.mark.parametrize("grouping", [[], ["--group"]])
@@ -189,7 +193,7 @@ def test_every_table_has_the_warnings_of_every_attempt(style, grouping):
     add_job(run, ["+seed=0"], [(0, {"loss": 1})], warnings=["the last is amiss"])
     add_job(run, ["+seed=1"], [(0, {"loss": 1})], "stopped", warnings=["the first is amiss"], again=True)
     files.create_folder(run.attempt(1, 1).path, {"verdict.json": Verdict(State.COMPLETED)})
-    said = verb("status", style, *grouping)
+    said = subcommand("status", style, *grouping)
     assert "the last is amiss" in said
     assert "in attempt 0, the first is amiss" in said
 
@@ -220,20 +224,20 @@ def test_equal_warnings_are_told_once_and_whole_and_filters_find_the_failures():
     run, warning = make_run("noisy"), "something is amiss. " * 15 + "Set this key."
     for number in range(60):
         add_job(run, [f"+n={number}"], state="failed" if number % 20 == 5 else "completed", warnings=[warning])
-    said = verb("status")
+    said = subcommand("status")
     assert said.count("Set this key.") == 1 and f"warning: jobs 0-59: {warning}" in said and said.count("raised") == 3
     for flags, numbers in ((["--state=failed"], [5, 25, 45]), (["--job=4-6", "--state=completed"], [4, 6])):
-        assert [job["number"] for job in json.loads(verb("status", "--json", *flags))["jobs"]] == numbers
-    assert verb("status", "--state=running", "--group").endswith("57 completed, 3 failed\n")
+        assert [job["number"] for job in json.loads(subcommand("status", "--json", *flags))["jobs"]] == numbers
+    assert subcommand("status", "--state=running", "--group").endswith("57 completed, 3 failed\n")
     for flag, refusal in (("--job=60", "no job 60"), ("--at=mean:0", "mean:N"), ("--at=best", "METRIC:min")):
         with pytest.raises(Refused, match=refusal):
-            verb("status", flag)
+            subcommand("status", flag)
 
 
 def test_a_repeated_flag_keeps_its_last_value_and_says_so(capsys):
     add_job(make_run("twice"), [], [(1, {"loss": 1}), (2, {"loss": 2})])
-    assert "1 @ 1" in verb("status", "--at=min", "--at=min") and not capsys.readouterr().err
-    assert "2 @ 2" in verb("status", "--at=min", "--at=max")
+    assert "1 @ 1" in subcommand("status", "--at=min", "--at=min") and not capsys.readouterr().err
+    assert "2 @ 2" in subcommand("status", "--at=min", "--at=max")
     assert capsys.readouterr().err == "warning: --at is given more than once, so 'max' counts and 'min' does not\n"
 
 
@@ -243,15 +247,15 @@ def test_list_filters_and_shows_commands_and_names_work_from_a_subfolder(tmp_pat
     add_job(tuned, []), add_job(tuned, [], state="failed")
     (tmp_path / "src/other/.git").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "src")
-    assert "-l '+note=a b'" in verb("list")
+    assert "-l '+note=a b'" in subcommand("list")
     for words, names in ((["pr"], ["pre"]), (["t*d"], ["tuned"]), (["--state=failed"], ["tuned"]), (["x"], [])):
-        assert [run["name"] for run in json.loads(verb("list", "--json", *words))] == names
+        assert [run["name"] for run in json.loads(subcommand("list", "--json", *words))] == names
     assert [find.job_in(word)[1].number for word in ("tuned/1", "pre")] == [1, 0]
     for word, refusal in (("tuned/2", "has no job 2"), ("tuned", "as in tuned/0"), ("tunde/0", "no job's folder")):
         with pytest.raises(Refused, match=refusal):
             find.job_in(word)
     monkeypatch.chdir("other")
-    assert "no run" in verb("list")
+    assert "no run" in subcommand("list")
 
 
 def test_json_stays_valid_whatever_was_logged_and_lost_output_is_an_error(project):

@@ -19,7 +19,7 @@ from programs.generated_fits import CountingStream, Module, Net, Rows, digest, t
 from programs.special_fits import QUIET, data, last_in, make, train
 from torch.utils.data import DataLoader, IterableDataset, Subset, random_split
 
-from orchestrate.integrations import data_place
+from orchestrate.integrations.resume import data_place
 
 PLAIN = {"extra": None, "scheduler": "StepLR", "interval": "step"}
 seen = {"batches": 0}

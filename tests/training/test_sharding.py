@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from orchestrate.training import sharding
+from orchestrate.training import order
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -11,7 +11,7 @@ def test_the_steps_deal_an_order_out_fairly(seed):
     for _ in range(200):
         items, batch, world = rng.randrange(80), rng.randrange(1, 7), rng.randrange(1, 7)
         even, drop_last = rng.random() < 0.6, rng.random() < 0.2
-        steps = list(sharding.steps(range(items), batch, world, even, drop_last))
+        steps = list(order.steps(range(items), batch, world, even, drop_last))
         taken = [item for step in steps for item in step]
         assert taken == list(range(len(taken)))
         if drop_last:
@@ -22,5 +22,5 @@ def test_the_steps_deal_an_order_out_fairly(seed):
             assert items - len(taken) < world
         for rank in range(world):
             mine = [part for step in steps if (part := step[rank::world])]
-            assert len(mine) == sharding.count_steps(items, batch, rank, world, even, drop_last)
+            assert len(mine) == order.count_steps(items, batch, rank, world, even, drop_last)
             assert all(len(part) <= batch for part in mine) and (len(mine) == len(steps) or not even)

@@ -5,7 +5,8 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from orchestrate.cli.doctor import facts, ladder
+from orchestrate.cli.doctor import facts
 from orchestrate.cli.doctor.findings import OK, PROBLEM, WARNING, Finding
 from orchestrate.runs import hints
 from orchestrate.util import environment, gpus, processes, system
@@ -23,6 +24,13 @@ from orchestrate.util import environment, gpus, processes, system
 _LIMITS_S = {"gloo": (8, 5), "nccl": (120, 30)}
 _STORE_S = 200  # A rank whose trial has failed at once waits this long for those whose trial hangs.
 _PASSED = b"\n"
+
+
+@dataclass(frozen=True)
+class Trial:
+    backend: str
+    env: dict[str, str] = field(default_factory=dict)
+    cause: str = ""  # Its passing shows this.
 
 
 def check(cfg: Any) -> list[Finding]:
@@ -48,7 +56,7 @@ def check(cfg: Any) -> list[Finding]:
 def _check_backend(backend: str, interfaces: list[str], from_all: Callable[[str, Any], list[Any]]) -> Finding:
     passed: list[bool] = []
     errors = []
-    while trial := ladder.next_trial(backend, interfaces, passed):
+    while trial := next_trial(backend, interfaces, passed):
         name = f"{backend}{len(passed)}"
         errors.append(list(filter(None, from_all(name, _try(trial, name)))))
         passed.append(not errors[-1])
@@ -58,7 +66,7 @@ def _check_backend(backend: str, interfaces: list[str], from_all: Callable[[str,
         return Finding(OK, f"{what} passed")
     error = errors[0][0]
     advice = hints.of_the_machine(error) or "No setting helped: check the firewall, and run with NCCL_DEBUG=INFO"
-    if fix := ladder.fix(backend, interfaces, passed):
+    if fix := first_fix(backend, interfaces, passed):
         advice = f"It passed with {' '.join(f'{k}={v}' for k, v in fix.env.items())}, so {fix.cause}"
     return Finding(PROBLEM, f"{what} failed: {error}\n{advice}")
 
@@ -117,7 +125,7 @@ def _interfaces() -> list[str]:
     return [name for name in usable if not name.startswith((system.LOOPBACK_INTERFACE, "docker", "veth"))]
 
 
-def _try(trial: ladder.Trial, name: str) -> str | None:
+def _try(trial: Trial, name: str) -> str | None:
     """Try one all-reduce, and return its error, if any."""
     reader, writer = socket.socketpair(type=socket.SOCK_SEQPACKET)
 
@@ -163,3 +171,31 @@ def _all_reduce(backend: str) -> None:
     dist.all_reduce(values)
     if not bool((values == dist.get_world_size()).all()):
         raise RuntimeError("the sum came out wrong")
+
+
+def next_trial(backend: str, interfaces: Sequence[str], passed: Sequence[bool]) -> Trial | None:
+    """`passed` has the result of each trial so far. None once there is no more to learn."""
+    trials = _ladder(backend, interfaces, passed)
+    return None if first_fix(backend, interfaces, passed) or len(passed) >= len(trials) else trials[len(passed)]
+
+
+def first_fix(backend: str, interfaces: Sequence[str], passed: Sequence[bool]) -> Trial | None:
+    """Return the first trial of the job's own backend that passed."""
+    results = zip(_ladder(backend, interfaces, passed), passed, strict=False)
+    return next((trial for trial, ok in results if ok and trial.backend == backend), None)
+
+
+def _ladder(backend: str, interfaces: Sequence[str], passed: Sequence[bool]) -> list[Trial]:
+    wrong = "the network interface was wrong"
+    if backend == "gloo":
+        return [Trial("gloo"), *(Trial("gloo", {"GLOO_SOCKET_IFNAME": name}, wrong) for name in interfaces)]
+    first = [Trial("nccl"), Trial("gloo")]
+    of_gpus = [
+        Trial("nccl", {"NCCL_P2P_DISABLE": "1"}, "peer-to-peer is broken, usually by ACS or the IOMMU"),
+        Trial("nccl", {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}, "/dev/shm is too small"),
+        Trial("nccl", {"NCCL_CUMEM_HOST_ENABLE": "0"}, "the container lacks NUMA rights (SYS_NICE)"),
+    ]
+    if len(passed) > 1 and not passed[1]:  # gloo fails too, which points to the network. But it may have its own fault.
+        both = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
+        return [*first, *(Trial("nccl", dict.fromkeys(both, name), wrong) for name in interfaces), *of_gpus]
+    return [*first, *of_gpus, *(Trial("nccl", {"NCCL_SOCKET_IFNAME": name}, wrong) for name in interfaces)]

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,11 @@ from orchestrate.runs.records import Job
 from orchestrate.util.configs import key_of
 
 _LONGEST_NAME = 120
+# By default MLflow tries for over four minutes at each call, and W&B waits without end for its last upload.
+_TIMEOUTS = {
+    "wandb": {"WANDB_INIT_TIMEOUT": "30", "WANDB_FINISH_TIMEOUT": "300"},
+    "mlflow": {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"},
+}
 
 
 @dataclass(frozen=True)
@@ -91,3 +97,15 @@ def _value(text: str) -> Any:
     with contextlib.suppress(ValueError):
         return json.loads(text)
     return text
+
+
+def variables_for_rank(tracker: str, runs: JobRuns, is_first_rank: bool, env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables to set. They also reach a program that is not Python's, or that the rank starts."""
+    defaults = dict(_TIMEOUTS[tracker])
+    if tracker == "wandb":
+        defaults |= {"WANDB_RUN_ID": runs.id_to_give(0), "WANDB_RESUME": "allow"}
+        defaults |= {"WANDB_NAME": runs.name, "WANDB_RUN_GROUP": runs.group}
+    found = {name: value for name, value in defaults.items() if name not in env}
+    if tracker == "wandb" and not is_first_rank and env.get("WANDB_MODE") != "shared":
+        found["WANDB_MODE"] = "disabled"
+    return found

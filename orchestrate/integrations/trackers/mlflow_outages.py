@@ -17,8 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrate.integrations.trackers.job_runs import describe
-from orchestrate.training import notices
-from orchestrate.util import environment
+from orchestrate.util import caveats, environment
 
 _STAND_IN = "0" * 32
 _REST_S = 60  # After a failure, the server is left alone for this long.
@@ -99,7 +98,7 @@ def _excuse(error: Exception) -> None:
     if not (status >= 500 or status == 429 or isinstance(error, sys.modules["requests"].RequestException)):
         raise error
     if not _server.away_until:
-        notices.warn(f"MLflow is not available, and lacks what is logged until it is back ({describe(error)})")
+        caveats.warn(f"MLflow is not available, and lacks what is logged until it is back ({describe(error)})")
     _server.away_until = time.monotonic() + _REST_S
 
 
@@ -107,7 +106,7 @@ def _note_duration(seconds: float) -> None:
     _server.slow_calls = _server.slow_calls + 1 if seconds > _SLOW_S else 0
     if _server.slow_calls > 1 and "MLFLOW_ENABLE_ASYNC_LOGGING" not in os.environ:
         os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "true"
-        notices.warn("MLflow is slow, so it gets the rest of this attempt's metrics in the background")
+        caveats.warn("MLflow is slow, so it gets the rest of this attempt's metrics in the background")
 
 
 def _pass_over(given: dict[str, Any]) -> Any:
@@ -133,7 +132,7 @@ def _keep_artifact(given: dict[str, Any]) -> None:
         shutil.copytree(source, folder, dirs_exist_ok=True)
     else:
         shutil.copy(source, folder)
-    notices.warn(f"the artifacts that MLflow could not take are in {_artifacts()}")
+    caveats.warn(f"the artifacts that MLflow could not take are in {_artifacts()}")
 
 
 def _artifacts() -> Path:

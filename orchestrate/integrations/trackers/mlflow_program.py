@@ -7,16 +7,21 @@ MLFLOW_RUN_ID would not do: the run must exist first, in the store and the exper
 import functools
 import importlib
 import inspect
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from orchestrate.integrations.trackers import mlflow_outages, mlflow_runs
+from orchestrate.integrations.trackers import mlflow_outages
 from orchestrate.integrations.trackers.job_runs import JobRuns
 from orchestrate.job.rank import stop_signal
-from orchestrate.training import metrics, notices
-from orchestrate.util import patching
+from orchestrate.training import metrics
+from orchestrate.util import caveats, patching
+
+_NAME_TAG = "mlflow.runName"
+_NOT_FOUND = 404
+_LONGEST_VALUE = 500
 
 
 def install(runs: JobRuns, is_first_rank: bool) -> None:
@@ -59,7 +64,7 @@ class _Program:
         if "mlflow.parentRunId" in (tags or {}):  # A nested run is one of many, and the program's own matter.
             return create(tags, run_name)
         run = mlflow_outages.open_or_stand_in(
-            lambda: mlflow_runs.open_run(client, create, self._runs, experiment_id, tags or {}, run_name), experiment_id
+            lambda: open_run(client, create, self._runs, experiment_id, tags or {}, run_name), experiment_id
         )
         self._earlier_params[run.info.run_id] = run.data.params
         return run
@@ -80,7 +85,7 @@ class _Program:
         earlier = self._earlier_params.get(run_id, {}).get(key, str(value))
         if earlier == str(value):
             return value
-        notices.warn(f"MLflow keeps the first attempt's value of the parameter {key}, which has changed since")
+        caveats.warn(f"MLflow keeps the first attempt's value of the parameter {key}, which has changed since")
         return earlier
 
     def record_one(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -109,3 +114,42 @@ class _Program:
 def _set_terminated(original: Any, client: Any, run_id: str, status: Any = None, *args: Any, **kwargs: Any) -> Any:
     """A run that a stop has cut short has neither failed nor finished."""
     return original(client, run_id, "KILLED" if stop_signal.was_notified() else status, *args, **kwargs)
+
+
+def open_run(
+    client: Any, create: Callable[..., Any], runs: JobRuns, experiment_id: str, tags: dict[str, Any], name: str | None
+) -> Any:
+    """`create` makes a run in that experiment, from `tags` and `run_name`. `name` is the program's own."""
+    name = name or tags.get(_NAME_TAG)
+    place = runs.place_for(name)
+    run = _earlier_run(client, runs.known_id(place), experiment_id)
+    if run:
+        client.update_run(run.info.run_id, status="RUNNING", name=name)
+        entities = sys.modules["mlflow.entities"]
+        client.log_batch(run.info.run_id, tags=[entities.RunTag(key, str(value)) for key, value in tags.items()])
+    else:
+        run = create(tags={"orchestrate.run": runs.group} | tags, run_name=name or runs.name)
+    runs.note_opened(place, run.info.run_id, name)
+    # A parameter cannot change, so these have a prefix that keeps them apart from the program's.
+    values = {f"overrides.{valid_name(key)}": str(value)[:_LONGEST_VALUE] for key, value in runs.overrides.items()}
+    param = sys.modules["mlflow.entities"].Param
+    client.log_batch(run.info.run_id, params=[param(k, v) for k, v in values.items() if k not in run.data.params])
+    return client.get_run(run.info.run_id)
+
+
+def valid_name(name: str) -> str:
+    return re.sub(r"[^\w./ -]|^[./]|/(?=[./]|$)", "_", name)[:200]
+
+
+def _earlier_run(client: Any, id: str | None, experiment_id: str) -> Any:
+    if id is None:
+        return None
+    try:
+        run = client.get_run(id)
+        if run.info.lifecycle_stage == "active" and run.info.experiment_id == str(experiment_id):
+            return run
+    except sys.modules["mlflow.exceptions"].MlflowException as error:
+        if error.get_http_status_code() != _NOT_FOUND:
+            raise
+    caveats.warn(f"the job's MLflow run {id} is no longer in this experiment, so this attempt has a new one")
+    return None

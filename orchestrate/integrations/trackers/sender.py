@@ -14,7 +14,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from orchestrate.integrations.trackers import outlets, variables
+from orchestrate.integrations.trackers import clients, job_runs
 from orchestrate.integrations.trackers.job_runs import JobRuns, describe
 from orchestrate.runs import files, metrics, splicing
 from orchestrate.runs.folder import RunFolder
@@ -42,7 +42,7 @@ class _Points:
         self._calls: Counter[str] = Counter()  # Values without a step are numbered.
         self._ranks: dict[str, int] = {}
 
-    def read(self, is_last: bool) -> list[outlets.Point]:
+    def read(self, is_last: bool) -> list[clients.Point]:
         """Only at the end is it known which names rank 0 does not log, so the other ranks wait until then."""
         points = []
         for rank in metrics.ranks_in(self._folder):
@@ -60,7 +60,7 @@ class _Points:
     def note_sent(self) -> None:
         files.try_write(self._record, _Sent(dict(self._rows)))
 
-    def _points_of(self, rank: int, row: splicing.Row) -> list[outlets.Point]:
+    def _points_of(self, rank: int, row: splicing.Row) -> list[clients.Point]:
         points, fit = [], splicing.fit_of(row)
         for name, value in row["metrics"].items():
             if isinstance(value, int | float) and self._ranks.setdefault(name, rank) == rank:
@@ -69,7 +69,7 @@ class _Points:
                     step = self._calls[name]
                     self._calls[name] += 1
                 shown = f"fit{fit + 1}/{name}" if fit else name
-                points.append(outlets.Point(shown, value, step, row.get("time") or time.time()))
+                points.append(clients.Point(shown, value, step, row.get("time") or time.time()))
         return points
 
 
@@ -85,7 +85,7 @@ def main(path: str, number: str) -> int:
     program, runs, tracker = run.launch(job.launch).program(), JobRuns(run, job), str(job.settings.tracker)
     with contextlib.suppress(OSError):
         os.chdir(program.cwd)  # There the trackers look for their settings, and MLflow for its local store.
-    os.environ.update(variables.for_rank(tracker, runs, True, os.environ))
+    os.environ.update(job_runs.variables_for_rank(tracker, runs, True, os.environ))
     # We do not see whether a program under `--exec` has the run open, so it gets its metrics at the end.
     _send(tracker, runs, _Points(run.metrics(job.number)), math.inf if program.runner == "exec" else _FIRST_WAIT_S)
     os.write(answers, "\n".join([*caveats.so_far(), ""]).encode() or b"\n")
@@ -93,8 +93,8 @@ def main(path: str, number: str) -> int:
 
 
 def _send(tracker: str, runs: JobRuns, source: _Points, first_wait_s: float) -> None:
-    outlet: outlets.Outlet | None = None
-    waiting: list[outlets.Point] = []
+    outlet: clients.Outlet | None = None
+    waiting: list[clients.Point] = []
     due, state = None, None
     while state is None:
         if select.select([sys.stdin], [], [], _EVERY_S)[0]:
@@ -107,7 +107,7 @@ def _send(tracker: str, runs: JobRuns, source: _Points, first_wait_s: float) -> 
         if state is None and (due is None or time.monotonic() < due):
             continue
         try:
-            outlet = outlet or outlets.KINDS[tracker](runs)
+            outlet = outlet or clients.KINDS[tracker](runs)
             outlet.send(waiting)
             if state:
                 outlet.close(state)

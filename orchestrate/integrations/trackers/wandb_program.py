@@ -12,8 +12,8 @@ from typing import Any
 
 from orchestrate.integrations.trackers import wandb_steps
 from orchestrate.integrations.trackers.job_runs import JobRuns, describe
-from orchestrate.training import metrics, notices
-from orchestrate.util import environment, patching
+from orchestrate.training import metrics
+from orchestrate.util import caveats, environment, patching
 
 _STEP_NAMES = ("train/global_step", "trainer/global_step", "global_step", "step")
 
@@ -38,7 +38,7 @@ def open_run(init: Any, runs: JobRuns, options: dict[str, Any]) -> Any:
             sys.modules["wandb"].teardown()  # Its service would keep the id for the run that failed to open.
     if problem:
         run = init(**options | {"mode": "offline"})  # If the arguments are at fault, this raises too.
-        notices.warn(f"W&B is not available, so this attempt logs offline. `wandb sync` sends it ({describe(problem)})")
+        caveats.warn(f"W&B is not available, so this attempt logs offline. `wandb sync` sends it ({describe(problem)})")
     wandb_steps.follow(run, runs.step_count(run.id))
     if runs.overrides:  # Under a key of their own they cannot clash with what the program adds later.
         run.config.setdefaults({"overrides": runs.overrides})

@@ -9,8 +9,7 @@ import importlib
 from typing import Any
 
 from orchestrate.job.rank import stop_signal
-from orchestrate.training import notices
-from orchestrate.util import patching
+from orchestrate.util import caveats, patching
 
 
 def install(is_always_excused: bool) -> None:
@@ -35,5 +34,5 @@ def _excused(errors: tuple[type[Exception], ...], is_always: bool, original: Any
     except errors:
         if not (is_always or stop_signal.explains_an_error()):
             raise
-        notices.warn("W&B's service has ended, so W&B lacks what this attempt logged from then on")
+        caveats.warn("W&B's service has ended, so W&B lacks what this attempt logged from then on")
         return None

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrate.integrations import identity
-from orchestrate.integrations.identity import Identity
+from orchestrate.integrations.resume import traits
+from orchestrate.integrations.resume.traits import Traits
 from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, State
@@ -22,7 +22,7 @@ class Curves:
         self._run, self._job = run, job
         self._path = run.metrics(job.number) / "fits.json"
 
-    def begin(self, fit: Identity, step: int) -> int:
+    def begin(self, fit: Traits, step: int) -> int:
         """Return the number of the earlier attempt's fit that this one takes up or repeats, or else a new number."""
         fits = self._read()
         if fits and not _used and self._follows_a_completed_attempt():
@@ -33,7 +33,7 @@ class Curves:
         if len(equal) == 1:  # Of several equal fits that have finished, nothing shows that this repeats one.
             candidates += equal
         for number in reversed(unfinished):
-            if step > 0 or fits[number]["identity"][identity.LINES] == fit[identity.LINES]:
+            if step > 0 or fits[number]["identity"][traits.LINES] == fit[traits.LINES]:
                 candidates.append(number)
         number = next((number for number in candidates if number not in _used), len(fits))
         _used.add(number)

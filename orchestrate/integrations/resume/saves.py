@@ -12,7 +12,7 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from orchestrate.integrations import stops
+from orchestrate.integrations.resume import points
 from orchestrate.runs import files
 from orchestrate.training import group, lookups
 
@@ -61,4 +61,4 @@ class Saves:
             taken = files.listing(path.parent)
             names = (f"abandoned-{path.name}.{number}" for number in itertools.count())
             os.rename(path, path.with_name(next(name for name in names if name not in taken)))
-            self.add(Entry(now.training, now.origin, now.attempt, stops.relative(path), step=_SET_ASIDE))
+            self.add(Entry(now.training, now.origin, now.attempt, points.relative(path), step=_SET_ASIDE))

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from orchestrate.integrations import common
-from orchestrate.integrations.data_place import DataPlace
-from orchestrate.integrations.loaders import inner
+from orchestrate.integrations.resume.data_place import DataPlace
+from orchestrate.integrations.resume.loaders import inner
 from orchestrate.training.objects.walk import Rules
 from orchestrate.util import randomness
 

@@ -17,8 +17,9 @@ from typing import Any, Protocol
 from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from orchestrate.integrations import common, stored
-from orchestrate.integrations.loaders import can_skip, end_workers, has_workers, is_stream, roots_of, stateful
+from orchestrate.integrations import common
+from orchestrate.integrations.resume import stored
+from orchestrate.integrations.resume.loaders import can_skip, end_workers, has_workers, is_stream, roots_of, stateful
 from orchestrate.job import rank_state
 from orchestrate.training import fingerprints
 from orchestrate.training.fingerprints import Fingerprint

@@ -10,25 +10,26 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from orchestrate.integrations import common, identity, stops
-from orchestrate.integrations.data_place import DataPlace
-from orchestrate.integrations.identity import Identity
-from orchestrate.integrations.stops import Loaded, Stop
+from orchestrate.integrations import common
+from orchestrate.integrations.resume import points, traits
+from orchestrate.integrations.resume.data_place import DataPlace
+from orchestrate.integrations.resume.points import Loaded, Stop
+from orchestrate.integrations.resume.traits import Traits
 from orchestrate.runs.folder import shown
-from orchestrate.training import lookups, notices
+from orchestrate.training import lookups
 from orchestrate.util import caveats
 
-MEASURED_LATE = {identity.OPTIMIZER, identity.DATA}
+MEASURED_LATE = {traits.OPTIMIZER, traits.DATA}
 # A call that is known by its lines may take its folder from the clock, or draw its seed. It cannot change these.
-_ESSENTIAL = {identity.LINES, identity.RANKS, identity.SHAPES, identity.LIMITS}
+_ESSENTIAL = {traits.LINES, traits.RANKS, traits.SHAPES, traits.LIMITS}
 _ALIKE = "the program runs trainings that cannot be told apart"
 
 
 @dataclass
 class Call:
-    """What is known of the call. Its identity grows as the framework sets the training up."""
+    """What is known of the call. Its traits grow as the framework sets the training up."""
 
-    identity: Identity
+    traits: Traits
     origin: str  # The job and the code that run it.
     is_in_loop: bool
     seed: int | None
@@ -43,17 +44,17 @@ class Call:
         return os.path.realpath(self.named) == os.path.realpath(checkpoint)
 
     def differences(self, stop: Stop) -> list[str]:
-        if stop.identity.keys() - self.identity.keys() - MEASURED_LATE:
+        if stop.identity.keys() - self.traits.keys() - MEASURED_LATE:
             return ["its framework"]
-        if not stops.has_what_it_needs(stop):
+        if not points.has_what_it_needs(stop):
             return ["its best checkpoint, which is gone or replaced"]
-        differences = identity.differences(self.identity, stop.identity)
+        differences = traits.differences(self.traits, stop.identity)
         if self.names(stop.path):  # A program may call from another line once it finds a checkpoint.
-            return [name for name in differences if name != identity.LINES]
+            return [name for name in differences if name != traits.LINES]
         if stop.origin != self.origin or self.is_in_loop or stop.is_in_loop:
             return differences
         if stop.is_periodic:  # The program may have carried on from its own checkpoint, in a way of its own.
-            return [name for name in differences if name != identity.FOLDER]
+            return [name for name in differences if name != traits.FOLDER]
         return [name for name in differences if name in _ESSENTIAL]
 
     def needs_evidence(self, stop: Stop) -> bool:
@@ -82,14 +83,14 @@ class Chooser:
             chosen = fitting[0]
         return self.team.from_first(chosen)
 
-    def choose(self, look_at_data: Callable[[], tuple[Identity, DataPlace]]) -> Stop | None:
+    def choose(self, look_at_data: Callable[[], tuple[Traits, DataPlace]]) -> Stop | None:
         """`look_at_data` runs the program's code ahead of its time, so it is called only where all else agrees."""
         call, usable = self.call, self._usable()
         self._warn_of_unrecorded()
         data = None
-        if self.team.from_first(any(set(call.differences(stop)) <= {identity.DATA} for stop in usable)):
+        if self.team.from_first(any(set(call.differences(stop)) <= {traits.DATA} for stop in usable)):
             measured, data = look_at_data()
-            call.identity |= measured
+            call.traits |= measured
         judged = [(stop, call.differences(stop), call.needs_evidence(stop)) for stop in usable]
         for stop, differences, needs_evidence in self.team.from_first(judged):
             if data and needs_evidence and not differences:
@@ -114,14 +115,14 @@ class Chooser:
         if self.team.rank != 0:
             return []
         usable, self.outdated = [], []
-        for stop in stops.recorded()[0]:
+        for stop in points.recorded()[0]:
             if stop.name in self.used:
                 continue
-            if stop.is_periodic and (stop.origin != self.call.origin or not stops.is_unchanged(stop)):
-                stops.retire(stop)
-            elif not stops.is_unchanged(stop):
-                notices.warn(f"{shown(stop.path)}, which was saved at an interruption, is gone")
-                stops.retire(stop)
+            if stop.is_periodic and (stop.origin != self.call.origin or not points.is_unchanged(stop)):
+                points.retire(stop)
+            elif not points.is_unchanged(stop):
+                caveats.warn(f"{shown(stop.path)}, which was saved at an interruption, is gone")
+                points.retire(stop)
             elif self.call.named_step <= stop.step:
                 usable.append(stop)
             elif not (self.call.differences(stop) or self.call.needs_evidence(stop)):
@@ -138,29 +139,29 @@ class Chooser:
         is_alike = contents == saved.contents and (description == saved.description or not stop.needs_same_paths)
         if all(self.team.gather(is_alike)) and data.has_first_batch(saved):
             return []
-        return [identity.DATA]
+        return [traits.DATA]
 
     def _pass_over(self, stop: Stop, differences: list[str]) -> None:
         """The interrupted call may yet come, and then takes the warning back. So only the job's result shows that."""
         if self.call.names(stop.path):
-            notices.warn(f"the program resumes from {shown(stop.path)}, which may have been saved for another training")
+            caveats.warn(f"the program resumes from {shown(stop.path)}, which may have been saved for another training")
         elif stop.is_periodic:
             return
         elif differences == [_ALIKE]:
-            notices.warn(self._unused(stop.path, _ALIKE))
+            caveats.warn(self._unused(stop.path, _ALIKE))
         else:
             self.passed_over.add(self._unmatched(stop))
             caveats.add(*self.passed_over)
-            if identity.LINES not in differences:
+            if traits.LINES not in differences:
                 text = f"this training is not the one that saved {shown(stop.path)}. It differs in "
                 print(text + ", ".join(differences), file=sys.stderr)
 
     def _warn_of_unrecorded(self) -> None:
         if self.team.rank != 0:
             return
-        for checkpoint in stops.recorded()[1]:
+        for checkpoint in points.recorded()[1]:
             if not self.call.names(checkpoint):
-                notices.warn(self._unused(checkpoint, "nothing records which training it is of"))
+                caveats.warn(self._unused(checkpoint, "nothing records which training it is of"))
 
     def _unmatched(self, stop: Stop) -> str:
         return self._unused(stop.path, "none was shown to be the one that was interrupted")

@@ -18,18 +18,12 @@ from typing import Any
 
 import torch.distributed
 
-from orchestrate.integrations import (
-    common,
-    data_place,
-    fits,
-    hugging_face_checkpoints,
-    hugging_face_objects,
-    identity,
-    stops,
-)
-from orchestrate.integrations.hugging_face_data import Batches
-from orchestrate.integrations.hugging_face_state import Progress
-from orchestrate.integrations.live_state import MODEL, LiveState
+from orchestrate.integrations import common
+from orchestrate.integrations.hugging_face import checkpoints, objects
+from orchestrate.integrations.hugging_face.batches import Batches
+from orchestrate.integrations.hugging_face.loop_state import Progress
+from orchestrate.integrations.resume import data_place, points, training_run, traits
+from orchestrate.integrations.resume.live_state import MODEL, LiveState
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.training import metrics
@@ -61,7 +55,7 @@ def install(run: RunFolder, job: Job) -> None:
             (handler, "on_log", _on_log),
         ]
     )
-    hugging_face_checkpoints.set_aside_partial()
+    checkpoints.set_aside_partial()
 
 
 def _at_event(method: Callable[["_Fit", Callable[[], Any]], Any]) -> Callable[..., Any]:
@@ -107,12 +101,12 @@ class _Fit:
         self.trainer = trainer
         self._trial = trial
         self._team = common.Team(trainer.args.process_index, trainer.args.world_size)
-        self._batches = Batches(trainer, self._team, hugging_face_objects.rules())
-        self._objects = hugging_face_objects.of(trainer, self._batches)
+        self._batches = Batches(trainer, self._team, objects.rules())
+        self._objects = objects.of(trainer, self._batches)
         self._live = LiveState(self._objects, self._team)
         self._live.note_entry()
-        self.record = fits.Fit(self._team, run, job, self._live, "resume_from_checkpoint")
-        self.record.find_needed = functools.partial(hugging_face_checkpoints.state_of_best, trainer)
+        self.record = training_run.Fit(self._team, run, job, self._live, "resume_from_checkpoint")
+        self.record.find_needed = functools.partial(checkpoints.state_of_best, trainer)
         self._progress = Progress(trainer)
         self._watch: common.StopWatch | None = None
         self._first_step: int | None = None
@@ -127,18 +121,18 @@ class _Fit:
         # A recipe such as TRL's adds its own hyperparameters to the arguments, in a subclass.
         standard = sys.modules["transformers.training_args"].TrainingArguments.__dataclass_fields__
         added = {name for name in getattr(args, "__dataclass_fields__", ()) if name not in standard}
-        settings = {name: value for name, value in identity.settings(args).items() if name in added}
+        settings = {name: value for name, value in traits.settings(args).items() if name in added}
         settings |= {name: getattr(args, name) for name in standard if _SETTINGS.fullmatch(name)}
-        self.record.call.identity |= identity.of(
+        self.record.call.traits |= traits.of(
             {
-                "its model": [identity.structure(trainer.model), getattr(trainer.model, "name_or_path", None)],
-                identity.SHAPES: identity.shapes(trainer.model.parameters()),
-                identity.LIMITS: [args.max_steps, args.num_train_epochs, args.gradient_accumulation_steps],
+                "its model": [traits.structure(trainer.model), getattr(trainer.model, "name_or_path", None)],
+                traits.SHAPES: traits.shapes(trainer.model.parameters()),
+                traits.LIMITS: [args.max_steps, args.num_train_epochs, args.gradient_accumulation_steps],
                 "its training arguments": settings,
-                identity.OPTIMIZER: trainer.optimizer and identity.optimizer(trainer.optimizer),
+                traits.OPTIMIZER: trainer.optimizer and traits.optimizer(trainer.optimizer),
                 "its trial": getattr(self._trial, "number", self._trial),
-                identity.FOLDER: os.path.abspath(args.output_dir),
-                identity.DATA: identity.length(trainer.train_dataset),
+                traits.FOLDER: os.path.abspath(args.output_dir),
+                traits.DATA: traits.length(trainer.train_dataset),
             }
         )
         self.record.note_turn([os.path.abspath(args.output_dir)], settings)
@@ -146,11 +140,11 @@ class _Fit:
     def choose(self, named: Any) -> str | None:
         """Return the checkpoint that takes the place of the one which the program has `named`."""
         if named is True:
-            named = hugging_face_checkpoints.last(self.trainer.args.output_dir)
+            named = checkpoints.last(self.trainer.args.output_dir)
         if named:
             self.record.call.named = str(named)
-            self.record.call.named_step = hugging_face_checkpoints.step_of(Path(named))
-        early = Batches(self.trainer, self._team, hugging_face_objects.rules(), self.trainer.get_train_dataloader)
+            self.record.call.named_step = checkpoints.step_of(Path(named))
+        early = Batches(self.trainer, self._team, objects.rules(), self.trainer.get_train_dataloader)
         self.record.choose(lambda: ({}, early.place))
         return str(self.record.loaded.stop.path) if self.record.loaded else None
 
@@ -167,9 +161,9 @@ class _Fit:
         if loaded:
             self._progress.prepare(pickle.loads(loaded.content["framework"]), self._until_resumed, stack)
         if loaded and loaded.stop.has_rank_files and not self._objects.is_sharded_otherwise:
-            hugging_face_checkpoints.tolerate_failed_loads(trainer, self._until_resumed)
+            checkpoints.tolerate_failed_loads(trainer, self._until_resumed)
         elif self.record.is_restarted:
-            hugging_face_checkpoints.convert_renamed_weights(trainer, stack)
+            checkpoints.convert_renamed_weights(trainer, stack)
 
     def begin(self, proceed: Callable[[], Any]) -> Any:
         trainer, loaded = self.trainer, self.record.loaded
@@ -182,7 +176,7 @@ class _Fit:
         folder = os.path.abspath(trainer._get_output_dir(self._trial))
         self.record.begin(trainer.state.global_step, self._batches.place, [folder], overwrites=True)
         if self._first_step == 0 and self._team.rank == 0:
-            hugging_face_checkpoints.warn_of_unrecorded()
+            checkpoints.warn_of_unrecorded()
         if not (self._watch or getattr(trainer.args, "enable_jit_checkpoint", False)):  # With that, it answers itself.
             self._watch = common.StopWatch(self._team)
         control = proceed()
@@ -227,13 +221,13 @@ class _Fit:
         """The program saves. An interruption's checkpoint must not count towards `save_total_limit`."""
         step = self.trainer.state.global_step
         checkpoint = Path(os.path.abspath(self.trainer._get_output_dir(trial)), f"checkpoint-{step}")
-        if self._first_step is None or hugging_face_checkpoints.is_saving_aside(checkpoint):
+        if self._first_step is None or checkpoints.is_saving_aside(checkpoint):
             original(model, trial, *args, **kwargs)
             return
         if self._programs_save is None:
-            self.record.move_aside(checkpoint.parent, hugging_face_checkpoints.ASIDE)
+            self.record.move_aside(checkpoint.parent, checkpoints.ASIDE)
         self.record.note_save(checkpoint, step)
-        with hugging_face_checkpoints.saving(checkpoint, self._team):
+        with checkpoints.saving(checkpoint, self._team):
             original(model, trial, *args, **kwargs)
         self._programs_save = checkpoint, step
         self._is_recorded = False
@@ -273,7 +267,7 @@ class _Fit:
         if checkpoint and not self._is_recorded and not self._objects.is_sharded_otherwise:
             self._is_recorded = True
             self._team.gather(None)  # Each rank has written its part.
-            if self._team.from_first(self._team.rank == 0 and hugging_face_checkpoints.step_of(checkpoint) == step):
+            if self._team.from_first(self._team.rank == 0 and checkpoints.step_of(checkpoint) == step):
                 progress = self._progress.capture(is_in_epoch)
                 self.record.record_periodic(step, checkpoint, lambda: self._capture(checkpoint, progress, is_in_epoch))
 
@@ -281,9 +275,9 @@ class _Fit:
         step = self.trainer.state.global_step
         if step == self._first_step:
             common.leave(None)
-        name = self._team.from_first(stops.free_name(stops.INTERRUPTED))
+        name = self._team.from_first(points.free_name(points.INTERRUPTED))
         progress, random = self._progress.capture(is_in_epoch), randomness.get_state()
-        checkpoint = hugging_face_checkpoints.save(self.trainer, self._trial, self._team, is_programs)
+        checkpoint = checkpoints.save(self.trainer, self._trial, self._team, is_programs)
         randomness.set_state(random)
         self.record.record(name, step, checkpoint, self._capture(checkpoint, progress, is_in_epoch), is_programs)
         common.leave(step)

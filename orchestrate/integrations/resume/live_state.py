@@ -7,7 +7,7 @@ where neither the checkpoint nor rank 0's file holds it.
 import functools
 import os
 import re
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,18 +15,22 @@ from typing import Any
 import torch
 from torch.nn.utils import prune
 
-from orchestrate.integrations import common, hooks, stored
-from orchestrate.integrations.checkpoint_tensors import CheckpointTensors
-from orchestrate.integrations.stops import Loaded
+from orchestrate.integrations import common
+from orchestrate.integrations.resume import stored
+from orchestrate.integrations.resume.checkpoint_tensors import CheckpointTensors
+from orchestrate.integrations.resume.points import Loaded
 from orchestrate.training import buckets, fingerprints
 from orchestrate.training.fingerprints import Fingerprint
 from orchestrate.training.objects import nodes
 from orchestrate.training.objects.nodes import Node
 from orchestrate.training.objects.tracker import Saved, Tracker
+from orchestrate.training.objects.variables import is_programs
 from orchestrate.training.objects.walk import Root, Rules, is_a_clocks
-from orchestrate.util import randomness
+from orchestrate.util import randomness, stacks
 
 MODEL = "model"
+_HOOK_TABLES = ["_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"]
+_HOOK_TABLES += ["_post_accumulate_grad_hooks", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"]
 _PARTS = {  # The first pattern that a path matches says what it is.
     r"^model.*\._parameters\.": "the parameter {}",
     r"^model.*\._buffers\.": "the buffer {}",
@@ -37,6 +41,13 @@ _PARTS = {  # The first pattern that a path matches says what it is.
     r"^checkpoint\.callbacks|stateful_callbacks": "a callback's state ({})",
     r"^checkpoint\.loops|^trainer_state\.json\.(epoch|global_step)": "the place in the data ({})",
 }
+
+
+@dataclass(frozen=True)
+class Hook:
+    function: Any
+    table: dict[int, Any]
+    key: int
 
 
 @dataclass(frozen=True)
@@ -177,10 +188,12 @@ class LiveState:
     def _roots(self) -> dict[str, Root]:
         """A hook may be an object or a closure with a state of its own."""
         roots = dict(self._objects.roots())
-        return roots | {f"hook {name}": Root(hook.function, nodes.VARIABLE) for name, hook in hooks.of(roots).items()}
+        return roots | {
+            f"hook {name}": Root(hook.function, nodes.VARIABLE) for name, hook in _programs_hooks(roots).items()
+        }
 
-    def _hooks(self) -> dict[str, hooks.Hook]:
-        return hooks.of(self._objects.roots())
+    def _hooks(self) -> dict[str, Hook]:
+        return _programs_hooks(self._objects.roots())
 
     def _pruned(self) -> list[tuple[str, str]]:
         return [
@@ -223,3 +236,33 @@ def _local_shards(model: torch.nn.Module) -> dict[str, Any]:
 def _in_words(path: str) -> str:
     shown = re.sub(r"\._(modules|parameters|buffers)\b", "", path)
     return next((words.format(shown) for pattern, words in _PARTS.items() if re.search(pattern, path)), shown)
+
+
+def _programs_hooks(roots: Mapping[str, Root]) -> dict[str, Hook]:
+    """Return each under a name that is the same in every attempt."""
+    found: dict[str, Hook] = {}
+    for place, owner in _hook_owners(roots):
+        for table in filter(None, (getattr(owner, name, None) for name in _HOOK_TABLES)):
+            for key, function in table.items():
+                if name := _programs_name(function):
+                    name = f"{name} of {place}"
+                    while name in found:
+                        name += "'"
+                    found[name] = Hook(function, table, key)
+    return found
+
+
+def _hook_owners(roots: Mapping[str, Root]) -> Iterator[tuple[str, Any]]:
+    for name, root in roots.items():
+        if isinstance(root.value, torch.nn.Module):
+            yield from root.value.named_modules(prefix=name)
+            yield from root.value.named_parameters(prefix=name)
+        elif isinstance(root.value, torch.optim.Optimizer):
+            yield name, root.value
+
+
+def _programs_name(hook: Any) -> str | None:
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    if code := getattr(function, "__code__", None):
+        return code.co_name if stacks.is_users(code.co_filename) else None
+    return type(function).__name__ if is_programs(type(function)) else None

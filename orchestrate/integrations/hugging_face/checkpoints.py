@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestrate.integrations import common
-from orchestrate.runs import files
-from orchestrate.training import group, lookups, notices
+from orchestrate.runs import files, upgrade
+from orchestrate.training import group, lookups
 from orchestrate.util import caveats, patching, randomness
 
 ASIDE = "stopped-"  # The Trainer neither counts nor finds a folder whose name begins so.
@@ -151,10 +151,8 @@ def saving(checkpoint: Path, team: common.Team) -> Iterator[None]:
 
 
 def warn_of_unrecorded() -> None:
-    """An earlier release noted only that it had saved, and not for which fit."""
-    if all(files.is_listed(group.job_dir() / name) for name in (_SAVING, "stopped-at-step.txt")):
-        checkpoint = os.fsdecode(files.read_bytes(group.job_dir() / _SAVING))
-        notices.warn(f"it starts from step 0. To go on from {checkpoint}, pass that as resume_from_checkpoint=")
+    if checkpoint := upgrade.unrecorded_trainer_checkpoint(group.job_dir()):
+        caveats.warn(f"it starts from step 0. To resume from {checkpoint}, pass that as resume_from_checkpoint=")
 
 
 def set_aside_partial() -> None:

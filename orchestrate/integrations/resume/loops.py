@@ -12,7 +12,7 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from orchestrate.integrations import identity
+from orchestrate.integrations.resume import traits
 from orchestrate.training import group
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -24,7 +24,7 @@ Loop = dict[str, Any]  # The plain values of its variables in this turn. A `whil
 
 def around_the_call() -> list[Loop]:
     """Return the loops from the program's first frame on, its own and those of the libraries in between."""
-    programs = identity.program_frames()
+    programs = traits.program_frames()
     found: list[Loop] = []
     for frame, line in traceback.walk_stack(sys._getframe()):
         if not frame.f_globals.get("__name__", "").startswith("orchestrate."):
@@ -45,7 +45,7 @@ def turn(loops: list[Loop], folders: Iterable[str], hyperparameters: Mapping[str
         if not values:
             return None
         shown.append(values)
-    return identity.of({"turn": shown})["turn"]
+    return traits.of({"turn": shown})["turn"]
 
 
 def _shows(name: str, value: Any, folders: str, settings: list[tuple[str, Any]]) -> bool:
@@ -59,7 +59,7 @@ def _shows(name: str, value: Any, folders: str, settings: list[tuple[str, Any]])
 
 
 def _flattened(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in identity.as_dict(settings).items():
+    for key, value in traits.as_dict(settings).items():
         if isinstance(value, numbers.Real | str):
             yield str(key), value
         else:

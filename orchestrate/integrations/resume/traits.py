@@ -22,7 +22,7 @@ import torch
 from orchestrate.training import group
 from orchestrate.util import stacks
 
-Identity = dict[str, str]
+Traits = dict[str, str]
 LINES = "the lines that called it"
 RANKS = "its number of ranks"
 SHAPES = "the shapes of its weights"
@@ -35,11 +35,11 @@ _WORD = re.compile(r"[A-Za-z_-]*")  # A text with digits or slashes is often a d
 _OF_A_CLOCK = re.compile(r"time$|(^|_)(time|timestamp|start|started|t0|tic|pid)(_|$)")
 
 
-def of(parts: Mapping[str, Any]) -> Identity:
+def of(parts: Mapping[str, Any]) -> Traits:
     return {name: hashlib.sha256(repr(_plain(value)).encode()).hexdigest()[:16] for name, value in parts.items()}
 
 
-def differences(one: Identity, other: Identity) -> list[str]:
+def differences(one: Traits, other: Traits) -> list[str]:
     """Return the parts that both have, and that differ."""
     return [name for name in one if name in other and one[name] != other[name]]
 

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from orchestrate.integrations import common, identity
-from orchestrate.integrations.data_place import DataPlace, Record
-from orchestrate.integrations.loaders import stateful
-from orchestrate.training import passes
+from orchestrate.integrations import common
+from orchestrate.integrations.resume import traits
+from orchestrate.integrations.resume.data_place import DataPlace, Record
+from orchestrate.integrations.resume.loaders import stateful
+from orchestrate.runs import upgrade
+from orchestrate.training import epochs
 from orchestrate.training.objects.walk import Rules
 from orchestrate.util import patching, randomness
 
@@ -96,14 +96,14 @@ class Batches:
             iter(self._fetcher)
 
     def sizes(self) -> list[Any]:
-        datasets = [identity.length(getattr(loader, "dataset", None)) for loader in self.loaders()]
+        datasets = [traits.length(getattr(loader, "dataset", None)) for loader in self.loaders()]
         batch_sizes = [getattr(loader, "batch_size", 0) for loader in self.loaders()]
         return [self._trainer.num_training_batches, datasets, batch_sizes]
 
     def state(self, is_in_epoch: bool) -> dict[str, Any]:
         states = []
         for loader, iterator in zip(self.loaders(), self._combined._iterator.iterators, strict=False):
-            if isinstance(loader, passes.Loader):
+            if isinstance(loader, epochs.Loader):
                 # Lightning leaves an epoch only as it begins the next, and the state must show that it has ended.
                 states.append(loader.settled_state(None if is_in_epoch else iterator.close))
             elif stateful([loader]):
@@ -129,7 +129,8 @@ class Batches:
         self._trainer.fit_loop._last_train_dl_reload_epoch = state["made_in"]
         self._start_validators(state.get("validators", []))
         if record is None:
-            return self._resume_unchecked(state, is_in_epoch)
+            upgrade.restore_lightning_data(self._trainer.fit_loop, state, is_in_epoch)
+            return []
         differing: list[str] = []
         if self._keeps_its_own_place():
             restore_datasets()
@@ -146,33 +147,6 @@ class Batches:
                 self._fetcher.batches = state["ahead"]
         return differing
 
-    def _resume_unchecked(self, state: dict[str, Any], is_in_epoch: bool) -> list[str]:
-        """Read a record of release 6a3dd21, which has the generators at three moments."""
-        taken = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        if state["loaders"]:
-            self._combined._load_state_dicts(state["loaders"])
-            iter(self._fetcher)
-            self._fetcher.fetched += taken if is_in_epoch else 0
-        elif is_in_epoch:
-            self._set_generators(state["at_pass"])
-            iter(self._fetcher)
-            self._set_generators(state["at_first_batch"])
-            for _ in range(taken):
-                next(self._fetcher, None)
-        self._set_generators(state["now"])
-        return []
-
-    def _set_generators(self, state: dict[str, Any]) -> None:
-        randomness.set_state(state["global"])
-        owners = []
-        for loader in self.loaders():
-            owners += [loader, getattr(loader, "sampler", None)]
-            owners.append(getattr(getattr(loader, "batch_sampler", None), "sampler", None))
-        found = [getattr(owner, "generator", None) for owner in owners]
-        generators = [each for each in found if isinstance(each, torch.Generator)]
-        for generator, own in zip(generators, state["own"], strict=False):
-            generator.set_state(own)
-
     def _start_validators(self, were_started: list[bool]) -> None:
         """Starting persistent workers draws a number, which later validations do not."""
         validation = self._trainer.fit_loop.epoch_loop.val_loop
@@ -187,7 +161,7 @@ class Batches:
     def _keeps_its_own_place(self) -> bool:
         """Of loaders without a length, the states would not say which have run out."""
         loaders = self.loaders()
-        has_length = len(loaders) == 1 or all(identity.length(each) is not None for each in loaders)
+        has_length = len(loaders) == 1 or all(traits.length(each) is not None for each in loaders)
         return has_length and len(stateful(loaders)) == len(loaders)
 
     @property

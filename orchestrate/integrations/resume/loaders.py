@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from orchestrate.training import passes
+from orchestrate.training import epochs
 from orchestrate.training.objects import nodes
 from orchestrate.training.objects.walk import Root
 
@@ -14,7 +14,7 @@ def roots_of(name: str, loaders: list[Any]) -> dict[str, Root]:
     roots = {}
     for number, loader in enumerate(map(inner, loaders)):
         prefix = f"{name} {number}" if number else name
-        if isinstance(loader, DataLoader | passes.Loader):
+        if isinstance(loader, DataLoader | epochs.Loader):
             for part in ("dataset", "sampler", "batch_sampler", "generator", "collate_fn"):
                 roots[f"{prefix} {part}"] = Root(getattr(loader, part, None), nodes.DATA)
         else:

@@ -1,21 +1,28 @@
 """What every loader has in common: it counts passes, and knows where the current one stands."""
 
 import copy
+import dis
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
 from orchestrate.job.rank import stop_signal
-from orchestrate.training import group, looks
-from orchestrate.training.dataset_state import DatasetState
+from orchestrate.runs import upgrade
+from orchestrate.training import early_exits, group
 from orchestrate.training.early_exits import EarlyExits
+from orchestrate.training.objects import libraries, nodes
+from orchestrate.training.objects.tracker import Saved, Tracker
+from orchestrate.training.objects.walk import Root, Rules, attributes_of
 from orchestrate.util import randomness
 
 # A pass that is left after one batch, as by `next(iter(loader))`, is only a look and is undone. A program that does so
 # more often than this in a row trains that way, and its passes count.
 _FREE_LOOKS = 2
+_LOADS_A_NAME = ("LOAD_NAME", "LOAD_GLOBAL")
 
 
 class Loader:
@@ -55,7 +62,7 @@ class Loader:
                     self._looks = 0
                     self._exits.check()
                 yield batch
-            if not taken and self._position and looks.is_looking(sys._getframe(1)):
+            if not taken and self._position and is_looking(sys._getframe(1)):
                 # The job was resumed after the last batch of a pass. Its loop must find that empty, but a look not.
                 self._end_pass(is_whole=not self._exits.has_reached_limit(self._position))
                 self._open_pass, taken = this_pass, 1
@@ -127,15 +134,72 @@ class Loader:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The keys that are read with `get` are missing from older checkpoints."""
-        self._seed, self.epoch, self._position = state["seed"], state["epoch"], state["position"]
-        self._own_seed = state.get("own_seed", self._own_seed)
-        self._looks, self._runs_to_the_end = state.get("looks", 0), state.get("runs_to_the_end")
+        self._load(upgrade.loader_state(state, self._own_seed))
+
+    def _load(self, state: dict[str, Any]) -> None:
+        self._seed = state["seed"]
+        self._own_seed = state["own_seed"]
+        self.epoch = state["epoch"]
+        self._position = state["position"]
+        self._looks = state["looks"]
+        self._runs_to_the_end = state["runs_to_the_end"]
         self._open_pass = None
-        self._is_taken_as_ended = state.get("is_taken_as_ended", False)
-        self._exits = EarlyExits(list(state.get("lengths", [])))
+        self._is_taken_as_ended = state["is_taken_as_ended"]
+        self._exits = EarlyExits(list(state["lengths"]))
         if self._has_same_ranks(state):
             self._exits.resume(self._position, self._is_taken_as_ended)
 
     def _has_same_ranks(self, state: dict[str, Any]) -> bool:
-        return state.get("ranks") == group.position()[1]
+        return bool(state["ranks"] == group.position()[1])
+
+
+def is_looking(caller: FrameType) -> bool:
+    """Return whether the call that Python is executing in that frame is `next(iter(...))`.
+
+    A call is compiled to its function, its arguments and the call itself, which together leave one value on the stack.
+    """
+    executed = [each for each in dis.get_instructions(caller.f_code) if each.offset <= caller.f_lasti]
+    names: list[str] = []
+    values = 0
+    for instruction in reversed(executed):
+        if instruction.opname in _LOADS_A_NAME:
+            names.insert(0, instruction.argval)
+        values += dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+        if instruction.opname == "JUMP_FORWARD":  # Of the two values of a conditional expression, only one is made.
+            values -= 1
+        if values > 0:
+            break
+    return names[:2] == ["next", "iter"]
+
+
+class DatasetState:
+    def __init__(self, dataset: Any, **others: Any) -> None:
+        """A dataset that can save its own state is left to do that, as one of the parts."""
+        owners = {"dataset": dataset, **others}
+        roots = {name: Root(each, nodes.DATA) for name, each in owners.items() if not _saves_itself(each)}
+        self._caches: dict[int, list[str]] = {}
+        rules = Rules() if isinstance(dataset, IterableDataset) else Rules(hidden=self._caches_of)
+        self._tracker = Tracker(lambda: roots, rules, is_trusted=False)
+
+    def _caches_of(self, owner: Any) -> list[str]:
+        """The collections that a map-style dataset fills from nothing are caches and logs."""
+        if id(owner) not in self._caches:
+            collections = {name: each for name, each in attributes_of(owner).items() if type(each) in (list, dict, set)}
+            self._caches[id(owner)] = [name for name, each in collections.items() if not each]
+        return self._caches[id(owner)]
+
+    @property
+    def contents(self) -> str:
+        return self._tracker.tensors_at_entry
+
+    def save(self) -> dict[str, Any]:
+        return self._tracker.save().copied().plain()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if differing := self._tracker.restore(Saved.from_plain(state)):
+            early_exits.differs(f"{differing[0]} could not be restored")
+
+
+def _saves_itself(owner: Any) -> bool:
+    """A stream of `datasets` has such a method too, but people do not make it one of the parts."""
+    return hasattr(type(owner), "load_state_dict") and not libraries.state_attributes(type(owner))

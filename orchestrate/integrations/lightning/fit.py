@@ -11,18 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from orchestrate.integrations import (
-    common,
-    data_place,
-    fits,
-    identity,
-    lightning_loggers,
-    lightning_objects,
-    lightning_state,
-    stops,
-)
-from orchestrate.integrations.lightning_data import Batches
-from orchestrate.integrations.live_state import MODEL, LiveState
+from orchestrate.integrations import common
+from orchestrate.integrations.lightning import logger_folders, loop_state, objects
+from orchestrate.integrations.lightning.batches import Batches
+from orchestrate.integrations.resume import data_place, points, training_run, traits
+from orchestrate.integrations.resume.live_state import MODEL, LiveState
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.training import group
@@ -57,8 +50,8 @@ def install(run: RunFolder, job: Job, package: str) -> None:
         (fetcher, "__iter__", _of_a_fetcher(Batches.start)),
         (fetcher, "__next__", _of_a_fetcher(Batches.fetch)),
         (loggers, "log_metrics", _log_metrics),
-        (find("loggers", "CSVLogger"), "_get_next_version", lightning_loggers.note_numbering),
-        (find("loggers", "TensorBoardLogger"), "_get_next_version", lightning_loggers.note_numbering),
+        (find("loggers", "CSVLogger"), "_get_next_version", logger_folders.note_numbering),
+        (find("loggers", "TensorBoardLogger"), "_get_next_version", logger_folders.note_numbering),
     ]
     data_place.install()
     patching.wrap_all(wrappers)
@@ -128,21 +121,21 @@ class _Fit:
         self._team = common.Team(0, 1)
         if trainer.world_size > 1:
             self._team = common.Team(*common.job_position())
-        self.batches = Batches(trainer, self._team, lightning_objects.rules(package))
-        self._objects = lightning_objects.of(package, trainer, getattr(model, "_orig_mod", model), self.batches)
+        self.batches = Batches(trainer, self._team, objects.rules(package))
+        self._objects = objects.of(package, trainer, getattr(model, "_orig_mod", model), self.batches)
         self._live = LiveState(self._objects, self._team)
-        self.record = fits.Fit(self._team, run, job, self._live, "ckpt_path")
-        self.record.call.identity |= identity.of(
+        self.record = training_run.Fit(self._team, run, job, self._live, "ckpt_path")
+        self.record.call.traits |= traits.of(
             {
-                "its model": identity.structure(model),
+                "its model": traits.structure(model),
                 "its hyperparameters": model.hparams,
-                identity.SHAPES: identity.shapes(model.parameters()),
-                identity.LIMITS: [getattr(trainer, name) for name in _LIMITS],
+                traits.SHAPES: traits.shapes(model.parameters()),
+                traits.LIMITS: [getattr(trainer, name) for name in _LIMITS],
             }
         )
-        self._unused_loggers = lightning_loggers.unused(trainer)
+        self._unused_loggers = logger_folders.unused(trainer)
         self._watch: common.StopWatch | None = None
-        self._loading: lightning_state.Loading | None = None
+        self._loading: loop_state.Loading | None = None
         self._saved: dict[str, Any] | None = None  # The fit is about to take up this state.
         self._first_step: int | None = None  # It is None until the fit's own loop has begun.
         self._checked_step = -1
@@ -164,8 +157,8 @@ class _Fit:
         self._live.note_entry()
         proceed()
         trainer, call = self._trainer, self.record.call
-        folders = lightning_loggers.folders(trainer)
-        call.identity |= identity.of({identity.FOLDER: folders})
+        folders = logger_folders.folders(trainer)
+        call.traits |= traits.of({traits.FOLDER: folders})
         call.named = trainer.ckpt_path and str(trainer.ckpt_path)
         call.named_step = trainer._checkpoint_connector._loaded_checkpoint.get("global_step", 0)
         self.record.note_turn(folders, trainer.lightning_module.hparams)
@@ -175,8 +168,8 @@ class _Fit:
     def restore_training_state(self, proceed: Callable[[], None]) -> None:
         """The optimizers are still as the program made them, and Lightning has not yet set its signal handlers."""
         if not self._is_staged:
-            optimizers = list(map(identity.optimizer, self._trainer.optimizers))
-            self.record.call.identity |= identity.of({identity.OPTIMIZER: optimizers})
+            optimizers = list(map(traits.optimizer, self._trainer.optimizers))
+            self.record.call.traits |= traits.of({traits.OPTIMIZER: optimizers})
             self._listen()
         proceed()
 
@@ -193,7 +186,7 @@ class _Fit:
         if self._loading is None:
             return proceed()
         self._saved = self._loading.saved
-        self._restore_objects(only=list(lightning_objects.settings(trainer)))
+        self._restore_objects(only=list(objects.settings(trainer)))
         self._loading.training_state()
         self._restore_objects(only=[MODEL] if self._saved["batches"]["made_in"] == 0 else None)
         trainer.fit_loop._combined_loader = None  # The program's loaders may depend on what has just been restored.
@@ -260,11 +253,11 @@ class _Fit:
         trainer = self._trainer
         has_looked = False
 
-        def look_at_data() -> tuple[identity.Identity, data_place.DataPlace]:
+        def look_at_data() -> tuple[traits.Traits, data_place.DataPlace]:
             nonlocal has_looked
             has_looked = trainer.fit_loop._combined_loader is None
             self.batches.set_up()
-            return identity.of({identity.DATA: self.batches.sizes()}), self.batches.place
+            return traits.of({traits.DATA: self.batches.sizes()}), self.batches.place
 
         self.record.choose(look_at_data)
         self._load_modules_and_callbacks()
@@ -281,17 +274,17 @@ class _Fit:
         loaded, trainer = self.record.loaded, self._trainer
         if loaded is None:
             return
-        saved = lightning_state.loads(trainer, loaded.content["framework"])
-        lightning_loggers.restore(trainer, saved["loggers"], self._unused_loggers)
+        saved = loop_state.loads(trainer, loaded.content["framework"])
+        logger_folders.restore(trainer, saved["loggers"], self._unused_loggers)
         is_checked = loaded.stop.has_rank_files and not self._objects.is_sharded_otherwise
-        self._loading = lightning_state.Loading(trainer, loaded.stop.path, saved, is_checked)
+        self._loading = loop_state.Loading(trainer, loaded.stop.path, saved, is_checked)
         self._loading.modules_and_callbacks()
 
     def _begin(self) -> None:
         trainer = self._trainer
         self._first_step = trainer.global_step
-        if identity.DATA not in self.record.call.identity:
-            self.record.call.identity |= identity.of({identity.DATA: self.batches.sizes()})
+        if traits.DATA not in self.record.call.traits:
+            self.record.call.traits |= traits.of({traits.DATA: self.batches.sizes()})
         folders = [str(getattr(saver, "dirpath", "")) for saver in trainer.checkpoint_callbacks]
         self.record.begin(trainer.global_step, self.batches.place, folders, overwrites=False)
         self._live.note_first_step()
@@ -309,7 +302,7 @@ class _Fit:
         differing = self.batches.resume(
             saved["batches"], data, saved["is_in_epoch"], is_same_code, self._restore_objects
         )
-        differing += lightning_state.restore(self._trainer, saved["trainer"])
+        differing += loop_state.restore(self._trainer, saved["trainer"])
         differing += self._live.resume(loaded, is_same_code)
         self.record.check(differing)
 
@@ -328,7 +321,7 @@ class _Fit:
         step = trainer.global_step
         if self.is_tuning or step == self._first_step:
             common.leave(None)
-        name = self._team.from_first(stops.free_name(stops.INTERRUPTED))
+        name = self._team.from_first(points.free_name(points.INTERRUPTED))
         checkpoint = group.job_dir() / f"{name}.ckpt"
         random = randomness.get_state()
         with patching.patched(self, "_is_stopping", True):
@@ -343,8 +336,8 @@ class _Fit:
         saved = {
             "is_in_epoch": is_in_epoch,
             "batches": self.batches.state(is_in_epoch),
-            "trainer": lightning_state.capture(trainer),
-            "loggers": lightning_loggers.capture(trainer),
+            "trainer": loop_state.capture(trainer),
+            "loggers": logger_folders.capture(trainer),
         }
         live = self._live.save(checkpoint)
-        return {"framework": lightning_state.dumps(trainer, saved), "data": self.batches.place.record, "live": live}
+        return {"framework": loop_state.dumps(trainer, saved), "data": self.batches.place.record, "live": live}

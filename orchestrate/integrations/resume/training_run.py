@@ -10,19 +10,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from orchestrate.integrations import common, identity, loops, seeding, stops
-from orchestrate.integrations.checkpoint_tensors import files_of
-from orchestrate.integrations.choosing import MEASURED_LATE, Call, Chooser
-from orchestrate.integrations.curves import Curves
-from orchestrate.integrations.data_place import DataPlace
-from orchestrate.integrations.identity import Identity
-from orchestrate.integrations.live_state import LiveState
-from orchestrate.integrations.saves import Entry, Saves
-from orchestrate.integrations.stops import Loaded, Stop
+from orchestrate.integrations import common
+from orchestrate.integrations.resume import loops, points, seeding, traits
+from orchestrate.integrations.resume.checkpoint_tensors import files_of
+from orchestrate.integrations.resume.choosing import MEASURED_LATE, Call, Chooser
+from orchestrate.integrations.resume.curves import Curves
+from orchestrate.integrations.resume.data_place import DataPlace
+from orchestrate.integrations.resume.live_state import LiveState
+from orchestrate.integrations.resume.points import Loaded, Stop
+from orchestrate.integrations.resume.saves import Entry, Saves
+from orchestrate.integrations.resume.traits import Traits
 from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder, shown
 from orchestrate.runs.records import Job
-from orchestrate.training import fingerprints, metrics, notices
+from orchestrate.training import fingerprints, metrics
 from orchestrate.util import caveats, environment
 
 # The records that follow the program's own saves may take this much CPU time, and then this share of the training's.
@@ -33,7 +34,7 @@ _SPARE_BYTES = 300 << 20  # Such a record may be so much larger than the checkpo
 
 @dataclass(frozen=True)
 class _Begun:
-    identity: Identity
+    traits: Traits
     seed: int | None
     contents: str
 
@@ -59,8 +60,8 @@ class Fit:
         self._saves_file = run.metrics(job.number) / f"saves-{common.job_position()[0]}.txt"
         self._attempt = int(os.environ.get(environment.ATTEMPT, 0))
         self._loops = loops.around_the_call()
-        known = identity.of({identity.LINES: identity.calling_lines(), identity.RANKS: team.size})
-        has_run = any(each.identity[identity.LINES] == known[identity.LINES] for each, _ in _begun)
+        known = traits.of({traits.LINES: traits.calling_lines(), traits.RANKS: team.size})
+        has_run = any(each.traits[traits.LINES] == known[traits.LINES] for each, _ in _begun)
         is_in_loop = bool(self._loops) or has_run
         self.call = Call(known, seeding.origin_of(job), is_in_loop, seeding.programs_seed(), argument)
         self._chooser = Chooser(team, self.call, _used)
@@ -87,7 +88,7 @@ class Fit:
     def choose_early(self) -> None:
         self._take(self._chooser.choose_early())
 
-    def choose(self, look_at_data: Callable[[], tuple[Identity, DataPlace]]) -> None:
+    def choose(self, look_at_data: Callable[[], tuple[Traits, DataPlace]]) -> None:
         self._take(self._chooser.choose(look_at_data))
         self._stops += self._chooser.outdated
 
@@ -100,7 +101,7 @@ class Fit:
             return
         self._template = self._new_template(data)
         if common.job_position()[0] == 0:
-            self._curve = self._curves.begin(self.call.identity, step)
+            self._curve = self._curves.begin(self.call.traits, step)
         self._curve = self._team.from_first(self._curve)
         metrics.begin_fit(self._curve)
         if self._team.rank == 0 and self.is_restarted:
@@ -118,7 +119,7 @@ class Fit:
     def note_save(self, checkpoint: Path, step: int) -> None:
         """The program is about to write a checkpoint."""
         if self._team.rank == 0:
-            self._saves.add(replace(self._entry(), path=stops.relative(checkpoint), step=step))
+            self._saves.add(replace(self._entry(), path=points.relative(checkpoint), step=step))
 
     def record(self, name: str, step: int, checkpoint: Path, content: dict[str, Any], is_programs: bool) -> None:
         """Call it when an interruption's checkpoint is whole. Until the record is written, the earlier one holds."""
@@ -137,7 +138,7 @@ class Fit:
         if self._team.rank == 0 and has_time:
             with contextlib.suppress(OSError):  # It may have gone to a server, or be removed already.
                 size = sum(file.stat().st_size for file in files_of(checkpoint))
-                plan = stops.free_name(stops.PERIODIC), size + _SPARE_BYTES, stops.signature_of(checkpoint)
+                plan = points.free_name(points.PERIODIC), size + _SPARE_BYTES, points.signature_of(checkpoint)
         plan = self._team.from_first(plan)
         if plan is None:
             return
@@ -147,7 +148,7 @@ class Fit:
             if self._team.rank == 0 and is_whole:
                 self._commit(replace(self._stop(name, step, checkpoint, is_programs=True), signature=signature))
             elif self._team.rank == 0:
-                stops.remove_rank_files(name)
+                points.remove_rank_files(name)
         self._recording_s += time.monotonic() - began
         self._computing_s += time.thread_time() - began_computing
 
@@ -167,17 +168,17 @@ class Fit:
         return all(self._team.gather(is_written))
 
     def _write_rank_file(self, name: str, content: dict[str, Any]) -> None:
-        stops.write_rank_file(name, self._team.rank, content)
+        points.write_rank_file(name, self._team.rank, content)
         if not self.call.is_in_loop:  # A loop that draws each turn's settings must not draw the first turn's again.
             seeding.keep(self._run, self._job)
 
     def move_aside(self, folder: Path, prefix: str) -> None:
         """Rename the interruptions' checkpoints in a folder, this call's or a later one's, that are ours alone."""
-        for stop in stops.recorded()[0] if self._team.rank == 0 else []:
+        for stop in points.recorded()[0] if self._team.rank == 0 else []:
             is_in_the_way = stop.path.parent == folder and not stop.path.name.startswith(prefix)
-            if is_in_the_way and stops.is_ours(stop) and stops.is_unchanged(stop):
+            if is_in_the_way and points.is_ours(stop) and points.is_unchanged(stop):
                 path = stop.path.rename(folder / f"{prefix}{os.urandom(4).hex()}-{stop.path.name}")
-                moved = replace(stop, checkpoint=stops.relative(path))
+                moved = replace(stop, checkpoint=points.relative(path))
                 files.write(stop.file("json"), moved)
                 self._stops = [moved if each.name == stop.name else each for each in self._stops]
                 self._chooser.note_move(stop, moved)
@@ -187,10 +188,10 @@ class Fit:
         """The training has run to its end, so no other may take its checkpoints."""
         if self._team.rank == 0:
             for stop in self._stops:
-                stops.retire(stop)
+                points.retire(stop)
             if self._template and self._saves.entries:
                 self._saves.add(self._entry())
-        if self._team.from_first(self._team.rank == 0 and not stops.recorded()[0]):
+        if self._team.from_first(self._team.rank == 0 and not points.recorded()[0]):
             seeding.drop(self._run, self._job)
         if self._template and common.job_position()[0] == 0:
             self._curves.finish(self._curve)
@@ -210,27 +211,27 @@ class Fit:
         metrics.note_resume()
         if self._team.rank != 0:
             return
-        others = [each for each in stops.recorded()[0] if each.name != stop.name]
+        others = [each for each in points.recorded()[0] if each.name != stop.name]
         self._stops += [each for each in others if stop.name == each.follows or each.name == stop.follows]
         for each in self._stops:
             _used.add(each.name)
             self._chooser.withdraw_warning(each)
         print(f"resuming after step {stop.step}, from {shown(stop.path)}", file=sys.stderr)
-        changed = [name for name in identity.differences(self.call.identity, stop.identity) if name != identity.LINES]
+        changed = [name for name in traits.differences(self.call.traits, stop.identity) if name != traits.LINES]
         if changed:
-            notices.warn(
+            caveats.warn(
                 f"the training has resumed, although this attempt gave it other values in {', '.join(changed)}"
             )
 
     def _new_template(self, data: DataPlace) -> Stop:
         call = self.call
         contents, description = data.describe()
-        begun = _Begun(call.identity, call.seed, contents)
+        begun = _Begun(call.traits, call.seed, contents)
         of_twins = [theirs for each, theirs in _begun if each == begun]
         _begun.append((begun, description))
         return Stop(
             name="",
-            identity=call.identity,
+            identity=call.traits,
             step=0,
             checkpoint="",
             first_rank=common.job_position()[0],
@@ -249,9 +250,9 @@ class Fit:
             self._template,
             name=name,
             step=step,
-            checkpoint=stops.relative(checkpoint),
+            checkpoint=points.relative(checkpoint),
             is_programs=is_programs,
-            needs={stops.relative(file): stops.checksum_of(file) for file in self.find_needed()},
+            needs={points.relative(file): points.checksum_of(file) for file in self.find_needed()},
             saves=len(self._saves.entries),
             follows=next((each.name for each in self._stops if not each.is_periodic), None),
         )
@@ -265,18 +266,18 @@ class Fit:
             if stop.is_periodic and not each.is_periodic:
                 self._stops.append(each)
             else:
-                stops.retire(each)
+                points.retire(each)
 
     def _entry(self) -> Entry:
-        parts = {identity.LINES}
+        parts = {traits.LINES}
         if self.call.is_in_loop:
-            parts = self.call.identity.keys() - MEASURED_LATE
-        return Entry("".join(self.call.identity[name] for name in sorted(parts)), self.call.origin, self._attempt)
+            parts = self.call.traits.keys() - MEASURED_LATE
+        return Entry("".join(self.call.traits[name] for name in sorted(parts)), self.call.origin, self._attempt)
 
     def _clear_the_way(self, step: int, folders: Collection[str], overwrites: bool) -> None:
         """Set aside the checkpoints that an earlier attempt has saved past the place where this one begins."""
         call = self.call
-        waiting = [stop for stop in stops.recorded()[0] if stop.name not in _used and not stop.is_periodic]
+        waiting = [stop for stop in points.recorded()[0] if stop.name not in _used and not stop.is_periodic]
         if any(call.needs_evidence(stop) and not call.differences(stop) for stop in waiting):
             return  # Another turn of the loop may yet resume, and need those files.
         is_known = not call.is_in_loop or call.turn is not None

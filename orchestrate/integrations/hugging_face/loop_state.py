@@ -11,6 +11,7 @@ import time
 from typing import Any
 
 from orchestrate.integrations import common
+from orchestrate.runs import upgrade
 from orchestrate.training.objects import nodes
 from orchestrate.util import patching
 
@@ -127,16 +128,7 @@ class Progress:
         self._next_epoch = epoch + bool(steps)
         self._epochs_first_step = trainer.state.global_step - steps
         if "state" not in saved:
-            self._restore_from_earlier_release()
-
-    def _restore_from_earlier_release(self) -> None:
-        """Release 6a3dd21 saved these two in place of the whole state and the callbacks' attributes."""
-        self._trainer.state.best_global_step = self._saved["best_step"]
-        states = list(self._saved["callbacks"])
-        for callback in self._trainer.callback_handler.callbacks:
-            if found := next((each for each in states if each[0] == type(callback).__name__), None):
-                states.remove(found)
-                vars(callback).update(found[1].get("attributes", {}))
+            upgrade.restore_trainer_state(trainer, saved)
 
     def _note_sizes(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         sizes = original(*args, **kwargs)

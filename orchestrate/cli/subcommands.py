@@ -1,8 +1,9 @@
-"""The verbs that follow or steer a run. Only `resume` unpickles anything."""
+"""The subcommands that follow or steer a run. Only `resume` unpickles anything."""
 
 import argparse
 import json
 import os
+import shlex
 import sys
 import textwrap
 import time
@@ -18,14 +19,14 @@ from orchestrate.cli.options import (
     launcher_overrides,
     numbers,
     option,
+    subcommand,
     switch,
-    verb,
     where,
 )
 from orchestrate.console import endings, profiles, report, tables
 from orchestrate.console.follow import Follower
-from orchestrate.console.replay import Replay
 from orchestrate.console.screen import Screen
+from orchestrate.console.stream import Replay
 from orchestrate.launch.request import ResumeRequest
 from orchestrate.runs import files, find
 from orchestrate.runs.folder import AttemptFolder, shown
@@ -38,13 +39,16 @@ from orchestrate.util.words import numbered, plain
 _ANSWER_S, _CANCEL_S = 15, 5
 _LONGEST_PROFILE_S = 600
 _STAGE_LINES = 40
+_TEMPLATES = Path(__file__).with_name("starter")
+_FILES = ("conf/config.yaml", "train.py")
+_FIRST_COMMANDS = ("orchestrate -l --app train.py lr=0.001,0.01 seed=0,1", "orchestrate status --group")
 
 
 def _print(text: str) -> None:
     Screen(is_the_result=True).table(text, "out")
 
 
-@verb(
+@subcommand(
     "show or follow a run's output",
     RUN,
     JOBS,
@@ -91,7 +95,7 @@ def do_logs(options: argparse.Namespace) -> int:
     return int(options.follow and not all(each.state.is_done for each in follower.verdicts.values()))
 
 
-@verb("wait for a run to end, and exit as its launch would have", RUN)
+@subcommand("wait for a run to end, and exit as its launch would have", RUN)
 def do_wait(options: argparse.Namespace) -> int:
     run = find.find(options.run)
     if not stage_status.follow(run, Screen().say):
@@ -116,7 +120,7 @@ def do_wait(options: argparse.Namespace) -> int:
     return int(not all(each.state.is_done for each in statuses))
 
 
-@verb("show what each rank of a live run is doing", RUN, JOBS)
+@subcommand("show what each rank of a live run is doing", RUN, JOBS)
 def do_stacks(options: argparse.Namespace) -> int:
     requests = {folder: folder.report_request for folder in _running(options)}
     answered = _ask(requests, "", _ANSWER_S)
@@ -126,7 +130,7 @@ def do_stacks(options: argparse.Namespace) -> int:
     return int(len(answered) < len(requests))
 
 
-@verb(
+@subcommand(
     "show where each rank's time goes, and which rank the others wait for",
     RUN,
     JOBS,
@@ -175,7 +179,7 @@ def _ask(requests: dict[AttemptFolder, Path], text: str, seconds: float) -> list
     return answered
 
 
-@verb("cancel a run, or some of its jobs", RUN, JOBS)
+@subcommand("cancel a run, or some of its jobs", RUN, JOBS)
 def do_cancel(options: argparse.Namespace) -> int:
     run = find.find(options.run)
     if control.cancel_stage(run, options.job):
@@ -200,7 +204,7 @@ def _live_numbers(statuses: list[JobStatus]) -> list[int]:
     return [each.job.number for each in statuses if each.verdict is None]
 
 
-@verb(
+@subcommand(
     "run the jobs that did not complete",
     RUN,
     JOBS,
@@ -219,14 +223,14 @@ def do_resume(options: argparse.Namespace) -> int:
     return 0
 
 
-@verb("bring a run home from its host", RUN, switch("--all", help="all its files, with the checkpoints"))
+@subcommand("bring a run home from its host", RUN, switch("--all", help="all its files, with the checkpoints"))
 def do_fetch(options: argparse.Namespace) -> int:
     run = Run(options.run).fetch(all=options.all)
     _print(plain(shown(run.dir)))
     return 0
 
 
-@verb(
+@subcommand(
     "check this machine (-l) or an allocation (-g)",
     where,
     LAUNCHER_KEYS,
@@ -236,3 +240,22 @@ def do_doctor(options: argparse.Namespace) -> int:
     from orchestrate.cli.doctor.command import doctor
 
     return doctor(options)
+
+
+@subcommand("write a small project to start from", option("folder", nargs="?", default=".", help="by default this one"))
+def do_init(options: argparse.Namespace) -> int:
+    folder = Path(options.folder)
+    if taken := [str(folder / name) for name in _FILES if os.path.lexists(folder / name)]:
+        raise Refused(f"there is already {' and '.join(taken)}, so nothing was written. Give `init` a new folder.")
+    contents = {name: (_TEMPLATES / f"{os.path.basename(name)}.in").read_bytes() for name in _FILES}
+    if not os.path.lexists(folder / ".gitignore"):
+        contents[".gitignore"] = b"outputs/\n__pycache__/\n"
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with (folder / name).open("xb") as file:
+            file.write(content)
+    commands = list(_FIRST_COMMANDS)
+    if not folder.samefile("."):
+        commands.insert(0, plain(f"cd {shlex.quote(str(folder))}"))
+    Screen().table("\n  ".join([f"wrote {', '.join(contents)}. Try:", *commands]), "out")
+    return 0

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from orchestrate.integrations.trackers import mlflow_runs, wandb_program, wandb_steps
+from orchestrate.integrations.trackers import mlflow_program, wandb_program, wandb_steps
 from orchestrate.integrations.trackers.job_runs import JobRuns
 from orchestrate.runs.records import State
 from orchestrate.util import environment
@@ -57,13 +57,15 @@ class _Mlflow:
             if name := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
                 experiment_id = mlflow.set_experiment(name).experiment_id
             create = functools.partial(self._client.create_run, experiment_id)
-            self._id = mlflow_runs.open_run(self._client, create, runs, experiment_id, {}, None).info.run_id
+            self._id = mlflow_program.open_run(self._client, create, runs, experiment_id, {}, None).info.run_id
 
     def send(self, points: list[Point]) -> None:
         from mlflow.entities import Metric
 
         while batch := points[:_BATCH]:
-            values = [Metric(mlflow_runs.valid_name(p.name), p.value, int(p.time * 1000), int(p.step)) for p in batch]
+            values = [
+                Metric(mlflow_program.valid_name(p.name), p.value, int(p.time * 1000), int(p.step)) for p in batch
+            ]
             self._client.log_batch(self._id, values, synchronous=True)
             del points[:_BATCH]
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from orchestrate.integrations import common
-from orchestrate.integrations.hugging_face_data import Batches
-from orchestrate.integrations.live_state import MODEL, Objects, gradients_of, settings_of
-from orchestrate.integrations.loaders import roots_of
+from orchestrate.integrations.hugging_face.batches import Batches
+from orchestrate.integrations.resume.live_state import MODEL, Objects, gradients_of, settings_of
+from orchestrate.integrations.resume.loaders import roots_of
 from orchestrate.training.objects.walk import Root, Rules
 
 _THE_TRAINERS = {"TrainingArguments", "TrainerState", "TrainerControl", "CallbackHandler", "PreTrainedTokenizerBase"}

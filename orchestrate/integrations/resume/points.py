@@ -15,10 +15,11 @@ from typing import Any
 
 import torch
 
-from orchestrate.integrations import common, stored
-from orchestrate.integrations.checkpoint_tensors import CheckpointTensors, files_of
-from orchestrate.integrations.identity import Identity
-from orchestrate.runs import files
+from orchestrate.integrations import common
+from orchestrate.integrations.resume import stored
+from orchestrate.integrations.resume.checkpoint_tensors import CheckpointTensors, files_of
+from orchestrate.integrations.resume.traits import Traits
+from orchestrate.runs import files, upgrade
 from orchestrate.training import fingerprints, group, lookups
 from orchestrate.training.objects.nodes import Node
 from orchestrate.util import environment
@@ -30,7 +31,7 @@ _periodic_numbers = itertools.count()
 @dataclass(frozen=True)
 class Stop:
     name: str
-    identity: Identity
+    identity: Traits
     step: int
     checkpoint: str  # Relative to the job's folder, if it lies inside that.
     first_rank: int  # Ranks that each train a model of their own have records of their own.
@@ -71,7 +72,7 @@ class Loaded:
     def content(self) -> dict[str, Any]:
         if self.stop.has_rank_files:
             return self._read(self._rank)
-        return {"framework": pickle.loads(files.read_bytes(self.stop.file("state")))[self._rank]}
+        return {"framework": upgrade.framework_state(self.stop.file("state"), self._rank)}
 
     def find_tensor(self, node: Node) -> torch.Tensor | None:
         if self._rank and node.checksum in self._of_first_rank:
