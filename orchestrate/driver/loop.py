@@ -28,6 +28,7 @@ from orchestrate.util.errors import Refused, RefusedExit, exit_on_refusal
 from orchestrate.util.system import ProcessId
 
 _IDLE_PAUSE_S = 60
+_GONE = "gone"  # In the place of a message: the command has closed the connection.
 
 
 def main(first_step: str, path: str = "") -> int:
@@ -74,7 +75,7 @@ class Driver:
         assert self._run
         message = None
         while not self._run.is_gone():
-            self.tend(everything=message == drivers.CATCH_UP)
+            self.tend(everything=message in (drivers.CATCH_UP, _GONE))
             if message == drivers.CATCH_UP:
                 self._answer(None)
             for step in self._steps:
@@ -115,7 +116,7 @@ class Driver:
             return str(self._command.recv())
         except (EOFError, OSError):  # The command has ended, perhaps just after it has submitted more.
             self._command.close()
-            return None
+            return _GONE
 
     def _answer(self, answer: Path | Refused | None) -> None:
         with contextlib.suppress(OSError):  # The command has gone.

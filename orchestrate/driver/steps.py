@@ -58,6 +58,10 @@ class Feeding(Step):
         self._backend = functools.cache(backends.create)
         self._has_fed = False
 
+    def wake(self) -> None:
+        super().wake()
+        self.backoff.reset()
+
     def advance(self) -> bool:
         me = ProcessId.own()
         while True:

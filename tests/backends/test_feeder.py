@@ -51,6 +51,8 @@ def test_only_jobs_that_slurm_still_has_count_against_the_runs_parallelism(tmp_p
     monkeypatch.setattr(scheduler, "cluster_name", lambda: None)
     monkeypatch.setattr(scheduler, "states", lambda ids, _: dict.fromkeys(ids, scheduler.Entry(others)))
     monkeypatch.setattr(ends, "LATE_RECORD_S", 0)
-    monkeypatch.setattr(arrays, "submit_one", lambda _, __, some: ledger.note_handle(run, [some[0].with_handle("8")]))
+    monkeypatch.setattr(
+        arrays, "submit_one", lambda _, __, some: not ledger.note_handle(run, [some[0].with_handle("8")])
+    )
     assert Feeding(run, Path()).advance() == is_held_up
     assert run.job(2).handle == (None if is_held_up else "8")
