@@ -19,7 +19,8 @@ _SMALL = 256 * 1024  # A larger file is data, unless it is Python or YAML.
 _NEVER = {"__pycache__", "node_modules", "site-packages"}
 _OUTPUTS = {"outputs", "multirun", "wandb", "lightning_logs", "mlruns"}
 _CONFIG_FOLDERS = {"conf", "confs", "config", "configs", "cfg", "cfgs", "params", "hparams", "settings", "bin"}
-_SIGNS_OF_OTHER_THINGS = {"pyvenv.cfg", "conda-meta", MARKER, ".hydra", "multirun.yaml"}
+_ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")
+_SIGNS_OF_OTHER_THINGS = {*_ENVIRONMENTS, MARKER, ".hydra", "multirun.yaml"}
 _LOOK_AT_MOST = 2000  # A folder with no source among this many entries counts as data.
 
 
@@ -34,8 +35,15 @@ def is_installed(folder: Path) -> bool:
 
 
 def under(root: Path, also: Collection[Path] = ()) -> Iterator[Path]:
-    """Yield the sources, the files in `also` whatever they are, and each link to a folder of code."""
-    return _walk(root, {each for file in also for each in (file, *file.parents)})
+    """Yield the sources, the files in `also` unless they are installed ones, and each link to a folder of code."""
+    own = [file for file in also if not _is_in_an_environment(file, root)]
+    return _walk(root, {each for file in own for each in (file, *file.parents)})
+
+
+def _is_in_an_environment(file: Path, root: Path) -> bool:
+    """A virtual environment may lie within the project. On the way to one of its files, we would copy them all."""
+    folders = [folder for folder in file.parents if root in folder.parents]
+    return any(folder.name in _NEVER or (folder / sign).exists() for folder in folders for sign in _ENVIRONMENTS)
 
 
 def is_compiled(path: Path) -> bool:

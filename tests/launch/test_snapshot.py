@@ -4,6 +4,8 @@ import sysconfig
 
 import pytest
 
+from orchestrate.launch import sources
+
 BODY = """
     print("started")
     while not os.path.exists("go"):
@@ -86,3 +88,11 @@ def test_a_file_that_is_removed_while_the_code_is_copied_is_named_and_nothing_st
     assert "old.py was removed while the code was being copied" in project.refused(*launch)
     assert not list(project.path.glob("outputs/*/*"))
     project.run(*launch)
+
+
+@pytest.mark.parametrize("named", [".venv/bin/train", "env/lib/site-packages/tool/train.py"])
+def test_a_program_in_the_projects_own_environment_does_not_get_that_copied(project, named):
+    for name in ("own.py", ".venv/pyvenv.cfg", ".venv/bin/other.py", "env/lib/site-packages/other/__init__.py", named):
+        project.write(name, "")
+    found = sources.under(project.path, also=[project.path / named])
+    assert [path.name for path in found] == ["own.py"]
