@@ -37,11 +37,11 @@ def main(first_step: str, path: str = "") -> int:
     system.redirect(0, os.devnull)
     Screen.gives_advice = False
     if first_step == drivers.SEARCH:
-        driver.run_program(driver.launch_search)
+        driver.run_program(driver.launch_search, then=drivers.WATCH)
     driver.attach(RunFolder(path), system.PACKAGE)
     if first_step == drivers.STAGE:
         driver.wait_for_stage()
-    driver.loop()
+    driver.loop(message=first_step)
     return 0
 
 
@@ -71,16 +71,16 @@ class Driver:
             self._steps.append(StageStart(self._run, is_attached=False))
         self._answer(None)
 
-    def loop(self) -> None:
+    def loop(self, message: str | None) -> None:
         assert self._run
-        message = None
         while not self._run.is_gone():
             self.tend(everything=message in (drivers.CATCH_UP, _GONE))
-            if message == drivers.CATCH_UP:
-                self._answer(None)
             for step in self._steps:
                 if step.program:
-                    self.run_program(step.program)
+                    then = drivers.CATCH_UP if message == drivers.CATCH_UP else drivers.WATCH
+                    self.run_program(step.program, then)
+            if message == drivers.CATCH_UP:
+                self._answer(None)
             pauses = [step.backoff.pause_s() for step in self._steps if step.has_work]
             if self._command.closed and not pauses:
                 break
@@ -122,20 +122,20 @@ class Driver:
         with contextlib.suppress(OSError):  # The command has gone.
             self._command.send(answer)
 
-    def run_program(self, action: Callable[[], None]) -> NoReturn:
+    def run_program(self, action: Callable[[], None], then: str) -> NoReturn:
         """Python ends the program as it ends any other, and our handler, which is the last, then starts over."""
-        atexit.register(self._start_over)
+        atexit.register(self._start_over, then)
         action()
         raise SystemExit(0)
 
-    def _start_over(self) -> None:
+    def _start_over(self, first_step: str) -> None:
         if self._run is None:
             return
         locks.release_own(self._run, locks.Role.SWEEP)
         system.flush_output()
         if not self._command.closed:  # Otherwise the input stays empty, which reads as a command that has ended.
             os.dup2(self._command.fileno(), 0)
-        processes.become(processes.engine_command("driver", drivers.WATCH, self._run.path, package=self._package))
+        processes.become(processes.engine_command("driver", first_step, self._run.path, package=self._package))
 
     def launch_search(self) -> None:
         from orchestrate.launch import start
