@@ -55,3 +55,9 @@ def test_the_first_sweep(project):
 def test_every_launcher_key_is_listed():
     listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/keys.md").read_text()))
     assert [key.name for key in dataclasses.fields(Settings) if key.name not in listed] == []
+
+
+def test_every_source_that_the_architecture_page_names_is_there():
+    named = re.findall(r"`((?:\w+/)+(?:\w+\.py)?)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 50
+    assert [name for name in named if not (ROOT / "orchestrate" / name).exists() and name != "tests/"] == []
