@@ -9,7 +9,8 @@ import sys
 import torch
 import transformers
 
-MODEL, LENGTH = "distilbert/distilgpt2", 32
+MODEL = "distilbert/distilgpt2"
+LENGTH = 32
 
 transformers.set_seed(0)
 text = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[:20_000]

@@ -27,7 +27,8 @@ ConfigStore.instance().store("config", Config)
 class Classifier(lightning.LightningModule):
     def __init__(self, lr):
         super().__init__()
-        self.lr, self.layer = lr, torch.nn.Linear(1, 2)
+        self.lr = lr
+        self.layer = torch.nn.Linear(1, 2)
         self.seen = []
 
     def train_dataloader(self):

@@ -28,7 +28,8 @@ def add_launch(run, checksum="0"):
 def add_job(run, overrides, history=(), state="completed", **verdict):
     """`history` has a step and a dict of metrics for each call of `orchestrate.log`."""
     record = run.read()
-    size, launch = records.Size(1, 1, 0), run.launch_numbers()[-1]
+    size = records.Size(1, 1, 0)
+    launch = run.launch_numbers()[-1]
     job = records.Job(record.jobs, overrides, str(record.jobs), "local", size, Settings(), launch=launch)
     files.write(run.submission(job.number, 0), job)
     if state == "failed":

@@ -44,7 +44,8 @@ class BecomeRank(BaseException):
 
 
 def rank_main(folder, parts, attempt, stop_at, frameworks):
-    run, rank = RunFolder(folder), os.environ["RANK"]
+    run = RunFolder(folder)
+    rank = os.environ["RANK"]
     os.chdir(folder)
     log = os.open(f"{attempt}.{rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
@@ -84,7 +85,8 @@ def run_attempt(folder, parts, attempt=0, stop_at=None, frameworks=True):
     pids = []
     for rank in range(parts["ranks"]):
         sys.stdout.flush()
-        if (pid := os.fork()) == 0:
+        pid = os.fork()
+        if pid == 0:
             os.setpgrp()
             signal.alarm(200)
             os.environ |= {name: str(value) for name, value in (env | {"RANK": rank, "LOCAL_RANK": rank}).items()}
@@ -121,7 +123,8 @@ def differences(outcome, plain, ignored=()):
 
 def check(folder, seed, **changes):
     """Return `equal`, `ended before the stop`, or what differs."""
-    parts, chance = generated_fits.parts_of(seed, model_families.CASES) | changes, random.Random(-seed)
+    parts = generated_fits.parts_of(seed, model_families.CASES) | changes
+    chance = random.Random(-seed)
     plain = run_attempt(folder / "plain", parts, frameworks=False)
     if plain["error"]:
         return f"DIFFERS, as it fails by itself: {plain['error']}"
@@ -139,13 +142,16 @@ def check(folder, seed, **changes):
     is_anew = any(words in said for words in STARTS_AGAIN) or said.count("resuming after step") < attempt
     # A Lightning fit that starts again has new versions of its loggers, and its files lie in those.
     ignored = ("files", "tables") if is_anew and parts.get("logger") else ()
-    if names := differences(outcome, plain, ignored):
+    names = differences(outcome, plain, ignored)
+    if names:
         return f"DIFFERS in {names}, stopped at {stops}"
     if history(folder / "stopped") != history(folder / "unbroken"):
         return f"DIFFERS in its history, stopped at {stops}"
     if not attempt:
         return "ended before the stop"
-    return "equal" if "resuming after step" in said else "equal, from step 0"
+    if "resuming after step" in said:
+        return "equal"
+    return "equal, from step 0"
 
 
 def main(folder, first, count, stride=1):

@@ -53,9 +53,11 @@ def wandb_runs(project):
 
 def _records(data):
     """The file is a LevelDB log behind a header of 7 bytes. A record may be split over blocks."""
-    offset, record = 7, b""
+    offset = 7
+    record = b""
     while offset + 7 <= len(data):
-        if (room := -offset % _BLOCK) and room < 7:
+        room = -offset % _BLOCK
+        if room and room < 7:
             offset += room
             continue
         _, size, kind = struct.unpack_from("<IHB", data, offset)

@@ -65,14 +65,16 @@ def _runs(words: list[str]) -> list[RunFolder]:
     for word in words or [None]:  # type: ignore[list-item]
         run = find.find(word)
         runs[run.path] = run
-        if older := len(find.matching(word)) - 1:
+        older = len(find.matching(word)) - 1
+        if older:
             Screen().say(f"{word} is {run}; {older} older run(s) have that name too. `list` shows them.")
     return list(runs.values())
 
 
 def _runs_and_keys(options: argparse.Namespace) -> tuple[list[RunFolder], str]:
     """`--group` takes the word after it, which may have been meant as the run."""
-    words, keys = list(options.runs), []
+    words = list(options.runs)
+    keys = []
     for word in options.group:
         if _means_run(word, words):
             words.insert(0, word)
@@ -156,7 +158,8 @@ def _about(run: RunFolder) -> dict[str, Any]:
         "created": record.created,
     }
     about |= {"git_commit": record.git_commit, "git_dirty": record.git_dirty, "command": _command(run), "stage": None}
-    if found := stage_status.of(run):
+    found = stage_status.of(run)
+    if found:
         about["stage"] = {"state": found.state.value, "note": found.note, "awaited": found.stage.awaited}
     return about
 
@@ -199,9 +202,11 @@ def do_plot(options: argparse.Namespace) -> int:
     try:
         smooth = float(options.smooth)
     except ValueError:  # `--smooth` has taken the word after it, which is a run.
-        options.runs, smooth = [options.smooth, *options.runs], float(_SMOOTHING)
+        options.runs = [options.smooth, *options.runs]
+        smooth = float(_SMOOTHING)
     runs, over = _runs_and_keys(options)
-    jobs, output = [row for run in runs for row in report.rows(run)], options.output and Path(options.output)
+    jobs = [row for run in runs for row in report.rows(run)]
+    output = options.output and Path(options.output)
     _say_warnings(jobs)
     _print(plain(shown(plot.draw(runs, jobs, options.metric, output, over, smooth))))
     return 0
@@ -243,7 +248,8 @@ def do_clean(options: argparse.Namespace) -> int:
     if not paths:
         _print("it has no intermediate checkpoint of a completed job")
         return 0
-    count, size = sum(path.is_file() for path in paths), _size(sum(map(cleaning.size, paths)))
+    count = sum(path.is_file() for path in paths)
+    size = _size(sum(map(cleaning.size, paths)))
     _print(f"{count} intermediate checkpoint(s) of completed jobs take {size}. The last and the best ones stay.")
     if not options.yes:
         print("Remove them? [y/N] ", end="", flush=True)
@@ -283,7 +289,8 @@ def do_list(options: argparse.Namespace) -> int:
         else:
             started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run["created"]))
             states = ", ".join(f"{count} {state}" for state, count in run["states"].items()) or "no jobs"
-            if (stage := run["stage"]) and not run["states"]:
+            stage = run["stage"]
+            if stage and not run["states"]:
                 states = stage["state"]
             states += f" on {run['host']}" if run["host"] else ""
             command = tables.cut(shlex.join(run["command"]), _LONGEST_COMMAND)
@@ -315,11 +322,14 @@ def _listed(run: RunFolder) -> dict[str, Any]:
 
 def _command(run: RunFolder) -> list[str]:
     """Where it is not on record, as from the plugin, the program and its arguments must do."""
-    if command := run.read().command:
+    command = run.read().command
+    if command:
         return command
     program = files.read_if_whole(Program, run.launch(0).record) if run.launch_numbers() else None
     if program is None:
         return []
     words = [word for word in program.argv if word != "--multirun"]
     is_built_in = program.target == program.cwd
-    return words if is_built_in else [shown(Path(program.target)), *words]
+    if is_built_in:
+        return words
+    return [shown(Path(program.target)), *words]

@@ -36,7 +36,8 @@ from orchestrate.util.clock import Backoff
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import numbered, plain
 
-_ANSWER_S, _CANCEL_S = 15, 5
+_ANSWER_S = 15
+_CANCEL_S = 5
 _LONGEST_PROFILE_S = 600
 _STAGE_LINES = 40
 _TEMPLATES = Path(__file__).with_name("starter")
@@ -58,17 +59,20 @@ def _print(text: str) -> None:
     option("-r", "--rank", type=numbers, action="extend", metavar="N"),
 )
 def do_logs(options: argparse.Namespace) -> int:
-    run, screen = find.find(options.run), Screen(is_the_result=True)
+    run = find.find(options.run)
+    screen = Screen(is_the_result=True)
     if options.follow:
         stage_status.follow(run, screen.say)
     if files.is_listed(run.stage_record) and (said := report.driver_log(run, _STAGE_LINES)):
         screen.say(f"Its launch, after the wait, said:\n{textwrap.indent(said, '  ')}")
-    if found := stage_status.of(run):
+    found = stage_status.of(run)
+    if found:
         screen.say(f"{run} {found.state.value}: {found.note}")
         return int(options.follow)
     run.require_jobs()
     statuses = control.survey(run, options.job)
-    jobs, is_sweep = [each.job for each in statuses], len(run.job_numbers()) > 1
+    jobs = [each.job for each in statuses]
+    is_sweep = len(run.job_numbers()) > 1
     most = max(job.size.ranks for job in jobs)
     if options.rank and max(options.rank) >= most:
         raise Refused(f"there is no rank {max(options.rank)}. Give a --rank from 0 to {most - 1}.")
@@ -80,7 +84,8 @@ def do_logs(options: argparse.Namespace) -> int:
 
     def add_new_jobs() -> bool:
         may_grow = control.may_grow(run)  # This comes first, or the last jobs could be added unseen.
-        if new := list(run.jobs(len(jobs))):
+        new = list(run.jobs(len(jobs)))
+        if new:
             jobs.extend(new)
             follower.add(new)
         return may_grow
@@ -168,7 +173,8 @@ def _ask(requests: dict[AttemptFolder, Path], text: str, seconds: float) -> list
     """Leave a request for each supervisor, which removes it when it has answered. Return those that have."""
     for request in requests.values():
         files.write_bytes(request, text.encode())
-    deadline, answered = time.monotonic() + seconds, []
+    deadline = time.monotonic() + seconds
+    answered = []
     for folder, request in requests.items():
         while request.name in folder.names() and not folder.verdict() and time.monotonic() < deadline:
             time.sleep(0.1)
@@ -188,7 +194,8 @@ def do_cancel(options: argparse.Namespace) -> int:
     if not options.job and control.cancel_search(run):
         _print("the search starts no more trials")
     statuses = control.reconcile(run, options.job)
-    if not (live := _live_numbers(statuses)):
+    live = _live_numbers(statuses)
+    if not live:
         _print(f"nothing to cancel: {'those jobs' if options.job else 'all jobs'} of {run} have ended")
         return 0
     left = control.cancel(run, statuses)
@@ -216,7 +223,8 @@ def _live_numbers(statuses: list[JobStatus]) -> list[int]:
 def do_resume(options: argparse.Namespace) -> int:
     from orchestrate.launch import entry
 
-    run, overrides = options.run, [*options.overrides, *launcher_overrides(options)]
+    run = options.run
+    overrides = [*options.overrides, *launcher_overrides(options)]
     if run and "=" in run and not os.path.exists(run):
         run, overrides = None, [run, *overrides]
     entry.serve(ResumeRequest(run, options.backend, overrides, options.job, options.current_code, options.detach))
@@ -245,7 +253,8 @@ def do_doctor(options: argparse.Namespace) -> int:
 @subcommand("write a small project to start from", option("folder", nargs="?", default=".", help="by default this one"))
 def do_init(options: argparse.Namespace) -> int:
     folder = Path(options.folder)
-    if taken := [str(folder / name) for name in _FILES if os.path.lexists(folder / name)]:
+    taken = [str(folder / name) for name in _FILES if os.path.lexists(folder / name)]
+    if taken:
         raise Refused(f"there is already {' and '.join(taken)}, so nothing was written. Give `init` a new folder.")
     contents = {name: (_TEMPLATES / f"{os.path.basename(name)}.in").read_bytes() for name in _FILES}
     if not os.path.lexists(folder / ".gitignore"):

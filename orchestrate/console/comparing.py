@@ -17,7 +17,8 @@ def differences(first: str | os.PathLike[str], second: str | os.PathLike[str]) -
     """Return a pair of values for each config key and package that differs, and a patch for each source file."""
     sides = [find.job_in(first), find.job_in(second)]
     launches = [run.launch(job.launch) for run, job in sides]
-    configs, records = [_config(*side) for side in sides], [provenance.recorded(launch) for launch in launches]
+    configs = [_config(*side) for side in sides]
+    records = [provenance.recorded(launch) for launch in launches]
     names = provenance.changed(records[0].files, records[1].files)
     copies = [provenance.copies(launch) if names else {} for launch in launches]
     installed = [packages.of_attempts(*side) for side in sides]

@@ -80,7 +80,8 @@ def _with_parents(rows: Sequence[Row], found: list[dict[str, str]]) -> list[dict
         parents[(row.get("run"), *sorted(own.values()))].add(row.get("parent"))
     if any(len(several) > 1 for several in parents.values()):
         for row, own in zip(rows, found, strict=True):
-            if parent := row.get("parent"):
+            parent = row.get("parent")
+            if parent:
                 own["parent.dir"] = _as_override("parent.dir", shown(Path(parent)))
     return found
 
@@ -95,13 +96,17 @@ def value_in(override: str) -> Any:
     from hydra.core.override_parser.overrides_parser import OverridesParser
 
     value = OverridesParser.create().parse_overrides([f"key={override.partition('=')[2] or 'null'}"])[0].value()
-    return json.dumps(value) if isinstance(value, list | dict) else value
+    if isinstance(value, list | dict):
+        return json.dumps(value)
+    return value
 
 
 def text_in(override: str) -> str:
     """Return an override's value as it was typed, but without the quotes or the backslashes of a text."""
     text = override.partition("=")[2]
-    return str(value_in(override)) if text.startswith(("'", '"')) or "\\" in text else text
+    if text.startswith(("'", '"')) or "\\" in text:
+        return str(value_in(override))
+    return text
 
 
 def _changed_between_launches(

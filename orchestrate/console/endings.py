@@ -19,7 +19,9 @@ def headline(job: Job, verdict: Verdict) -> str:
     if verdict.has_moved:
         return f"job {job.number}: {verdict.note}"
     if verdict.state is State.COMPLETED:
-        return text if verdict.result is None else f"{text}: {short(verdict.result, 200)}"
+        if verdict.result is None:
+            return text
+        return f"{text}: {short(verdict.result, 200)}"
     return f"{text}: {verdict.failure.message if verdict.failure else verdict.note}"
 
 
@@ -55,7 +57,8 @@ def summary(
             warned[warning].append(job.number)
     texts = [(f"warning: {numbered('job', numbers)}: {warning}", True) for warning, numbers in warned.items()]
     for first, *others in alike.values():
-        verdict, ran = found[first.number], [a for a in run.attempts_of(first) if a.has_started()]
+        verdict = found[first.number]
+        ran = [a for a in run.attempts_of(first) if a.has_started()]
         text = _in_full(first, verdict, shown(ran[-1].path) if ran and verdict.failure else str(run))
         if others:
             text += f"\n{numbered('job', (job.number for job in others))} failed in the same way."

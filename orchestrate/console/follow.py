@@ -17,9 +17,12 @@ from orchestrate.util.clock import REAL_TIME, Clock
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import duration
 
-_LOCAL_PAUSE_S, _REST_S, _LONGEST_PAUSE_S = 0.1, 1, 3
+_LOCAL_PAUSE_S = 0.1
+_REST_S = 1
+_LONGEST_PAUSE_S = 3
 _REMOTE_PAUSE_S = 0.25  # A supervisor on a cluster tells of new output no more often than this.
-_JOBS_PER_S, _FILES_PER_S = 20, 30
+_JOBS_PER_S = 20
+_FILES_PER_S = 30
 _LOOK_S = 3e-5  # Looking at one rank takes this long. A round that takes longer had something to show.
 _LIST_S = 1e-6  # Listing one attempt takes this long.
 _IDLE_SHARE = 0.01  # This share of a core is spent on looking when nothing is new.
@@ -39,12 +42,17 @@ class Follower:
     ) -> None:
         """With `history`, the attempts from before the jobs' latest submission are shown too."""
         self.verdicts: dict[int, Verdict] = {}
-        self._run, self._screen, self._is_sweep, self._ranks, self._history = (run, screen, is_sweep, ranks, history)
+        self._run = run
+        self._screen = screen
+        self._is_sweep = is_sweep
+        self._ranks = ranks
+        self._history = history
         self._clock = clock
         self.jobs = {job.number: job for job in jobs}
         self._unfinished = dict(self.jobs)
         self._names: set[str] = set()
-        self._listing_due, self._has_listed = 0.0, False
+        self._listing_due = 0.0
+        self._has_listed = False
         # These attempts of each job have not been shown to their end.
         self._backlog: dict[int, list[AttemptFolder]] = {}
         self._streams: dict[int, AttemptStream] = {}
@@ -52,7 +60,8 @@ class Follower:
         if history and history.tail is not None:
             self._last_lines = {number: LastLines(history.tail) for number in self.jobs}
         self._monitor = Monitor(run, self._unfinished, survey, clock)
-        self._waiting, self._files_per_job = "", 2
+        self._waiting = ""
+        self._files_per_job = 2
         self._began = self._clock.now()
 
     def add(self, jobs: Sequence[Job]) -> None:
@@ -158,7 +167,8 @@ class Follower:
         folder, *later = self._backlog[number]
         names = set(folder.names())
         verdict = folder.verdict(names)  # It is read first: once there is one, the logs are complete.
-        if stream := self._streams.get(number):
+        stream = self._streams.get(number)
+        if stream:
             stream.mark_time()
         elif attempt := folder.read(names):
             self._streams[number] = self._open(folder, attempt.ranks)
@@ -191,7 +201,8 @@ class Follower:
         return AttemptStream(folder, ranks, title, label, self._ranks, self._screen)
 
     def _close(self, number: int) -> None:
-        if stream := self._streams.pop(number, None):
+        stream = self._streams.pop(number, None)
+        if stream:
             stream.close()
 
     def _conclude(self, number: int, verdict: Verdict, folder: AttemptFolder | None) -> None:
@@ -205,8 +216,10 @@ class Follower:
         if not self._is_sweep:
             return []
         counts = Counter(verdict.state for verdict in self.verdicts.values())
-        running, left = len(self._streams), len(self._unfinished)
-        done, failed = counts[State.COMPLETED] + counts[State.PRUNED], counts[State.FAILED]
+        running = len(self._streams)
+        left = len(self._unfinished)
+        done = counts[State.COMPLETED] + counts[State.PRUNED]
+        failed = counts[State.FAILED]
         text = f"{done} done, {running} running, {left - running} queued, {failed} failed"
         if self.verdicts:
             text += f", about {duration((self._clock.now() - self._began) / len(self.verdicts) * left)} left"

@@ -20,7 +20,8 @@ _OWN_COLUMNS = ("run", "job", "state", "step", "time", "attempt", "result", "fai
 
 def table(jobs: list[Row]) -> list[Row]:
     """Return a row for each job. All have the same columns."""
-    rows, (leads, keys) = [], _leads(jobs)
+    rows = []
+    (leads, keys) = _leads(jobs)
     for job, lead in zip(jobs, leads, strict=True):
         row = {name: lead[name] for name in ("run", "job") if name in lead} | {"state": job["state"]} | lead
         row |= _metrics(job["metrics"], keys)
@@ -81,7 +82,9 @@ def _as_text(value: Any) -> Any:
     """A spreadsheet takes a text that begins with one of these signs for a formula."""
     if not isinstance(value, str):
         return value
-    return f"'{plain(value)}" if value.lstrip().startswith(("=", "+", "-", "@")) else plain(value)
+    if value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{plain(value)}"
+    return plain(value)
 
 
 def config(run: RunFolder, job: Row) -> dict[str, Any]:
@@ -99,7 +102,8 @@ def config(run: RunFolder, job: Row) -> dict[str, Any]:
 
 def _leads(jobs: list[Row]) -> tuple[list[Row], set[str]]:
     """Return the first cells of each row, which say whose it is, and the names of all those columns."""
-    leads, with_run = [], report.has_several_runs(jobs)
+    leads = []
+    with_run = report.has_several_runs(jobs)
     for job, overrides in zip(jobs, distinctions.of(jobs), strict=True):
         lead = {"run": shown(Path(job["run"]))} if with_run else {}
         lead |= {"job": job["number"]} if "number" in job else {}

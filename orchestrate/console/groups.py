@@ -83,12 +83,15 @@ def caveats(members: list[Row], used: list[Row]) -> str:
     numbers = {row["number"] for row in used}
     left_out = Counter(row["state"] for row in members if row["number"] not in numbers)
     notes = [f"leaves out {count} {state} job{'s' if count > 1 else ''}" for state, count in left_out.items()]
-    if lost := [row["number"] for row in members if row["diverged"] and row["number"] not in numbers]:
+    lost = [row["number"] for row in members if row["diverged"] and row["number"] not in numbers]
+    if lost:
         notes.append(f"{numbered('job', lost)} diverged")
-    if names := _changed_files(used):
+    names = _changed_files(used)
+    if names:
         more = ", ..." if len(names) > _MOST_FILES_NAMED else ""
         notes.append(f"mixes code versions ({', '.join(names[:_MOST_FILES_NAMED])}{more})")
-    if names := _changed_packages(used):
+    names = _changed_packages(used)
+    if names:
         more = ", ..." if len(names) > _MOST_FILES_NAMED else ""
         notes.append(f"mixes package versions ({', '.join(names[:_MOST_FILES_NAMED])}{more})")
     if len(used) > 1 and (resumed := [row["number"] for row in used if row["launch"] is None]):

@@ -17,25 +17,29 @@ class LineSplitter:
             if b"\r" in rest:  # A bar that never ends must not pile up.
                 del self._rest[: max(0, self._rest.rstrip(b"\r ").rfind(b"\r"))]
             return self.close() if len(self._rest) > LONGEST_LINE else ""
-        lines, self._rest = self._rest + whole + newline, bytearray(rest)
+        lines = self._rest + whole + newline
+        self._rest = bytearray(rest)
         if b"\r" in lines:
             lines = bytearray(b"\n".join(map(_last_state, lines.split(b"\n"))))
         return self._not_taken(_text(lines))
 
     def close(self) -> str:
         """Return a last line that has no newline."""
-        rest, self._rest = _last_state(self._rest), bytearray()
+        rest = _last_state(self._rest)
+        self._rest = bytearray()
         return self._not_taken(_text(rest) + "\n" if rest else "")
 
     def take_unfinished(self) -> str:
         """Return the unfinished line as if it were whole, unless it has not changed since it was last taken."""
-        if (text := self.unfinished + "\n") in ("\n", self._taken):
+        text = self.unfinished + "\n"
+        if text in ("\n", self._taken):
             return ""
         self._taken = text
         return text
 
     def _not_taken(self, lines: str) -> str:
-        taken, self._taken = self._taken, ""
+        taken = self._taken
+        self._taken = ""
         return lines.removeprefix(taken)
 
     @property

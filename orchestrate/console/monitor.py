@@ -20,7 +20,10 @@ class Monitor:
     def __init__(self, run: RunFolder, unfinished: dict[int, Job], survey: Survey, clock: Clock) -> None:
         """`unfinished` is the follower's, which removes jobs from it."""
         self.news: queue.SimpleQueue[str | tuple[int, Verdict] | Exception] = queue.SimpleQueue()
-        self._run, self._unfinished, self._survey, self._clock = run, unfinished, survey, clock
+        self._run = run
+        self._unfinished = unfinished
+        self._survey = survey
+        self._clock = clock
         self._reasons: dict[int, str] = {}
         self._backoff = Backoff(longest_s=0, shortest_s=0, share=1 / 3, clock=clock)
         self._closed = threading.Event()

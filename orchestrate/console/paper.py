@@ -16,7 +16,9 @@ _BETTER_IF_LOWER = {"loss", "error", "err", "perplexity", "ppl", "mse", "rmse", 
 _BETTER_IF_HIGHER = {"acc", "accuracy", "reward", "f1", "auc", "auroc", "bleu", "recall", "iou", "miou", "psnr"}
 # These say where a metric was measured. Any other word, such as `neg`, may turn its meaning round.
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "epoch", "step"}
-_DIGITS_OF_DEVIATION, _DIGITS_ALONE, _MOST_DIGITS = 2, 4, 8
+_DIGITS_OF_DEVIATION = 2
+_DIGITS_ALONE = 4
+_MOST_DIGITS = 8
 _PLAIN_EXPONENTS = range(-4, 7)
 _IN_LATEX = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -68,7 +70,8 @@ def aim_by_name(name: str) -> str | None:
 
 def _labels(rows: list[Row]) -> list[list[str]]:
     """Return the columns that tell the rows apart, each with its heading."""
-    found, columns = distinctions.of(rows), []
+    found = distinctions.of(rows)
+    columns = []
     if report.has_several_runs(rows):
         columns.append(["run", *(shown(Path(row["run"])) for row in rows)])
     if "number" in rows[0]:

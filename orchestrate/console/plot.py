@@ -17,7 +17,8 @@ from orchestrate.runs.records import State
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import numbered, plain
 
-_MOST_IN_LEGEND, _LONGEST_LABEL = 20, 70
+_MOST_IN_LEGEND = 20
+_LONGEST_LABEL = 70
 _PIXELS = 1000
 _NEARLY_ALL = 0.9
 Points = NDArray[np.float64]  # Each row has a step, and then its value or its two bounds.
@@ -34,7 +35,8 @@ def draw(
     """With `over`, the jobs that differ only in those keys make one curve."""
     if not (0 <= smooth < 1 or (1 <= smooth < 1e9 and smooth == int(smooth))):
         raise Refused(f"smooth is {smooth:g}. Give a weight from 0 to below 1, or a whole number of points.")
-    if not (names := report.metric_names(jobs)):
+    names = report.metric_names(jobs)
+    if not names:
         raise Refused(f"no job of {runs[0]} has logged a metric. Call orchestrate.log(step=..., loss=...).")
     report.require_metric(jobs, name := name or names[0])
     try:
@@ -51,7 +53,8 @@ def draw(
         if over:
             label, means, band = _averaged(label, members, curves)
         else:
-            means, band = curves[members[0]["number"]], np.empty((0, 3))
+            means = curves[members[0]["number"]]
+            band = np.empty((0, 3))
         if len(means):
             marker = "." if len(means) < 50 else ""
             dashes = "--" if index // 10 % 2 else "-"  # The colours repeat after ten curves.
@@ -77,7 +80,9 @@ def draw(
 def _default_output(run: RunFolder, metric: str) -> Path:
     """Outside the run folder, the name holds the run's too, so that it is not the name of a figure of the user's."""
     name = re.sub(r"[/\\]", "_", plain(metric))[:200] + ".png"
-    return run.path / name if os.access(run.path, os.W_OK) else Path(f"{run.path.name[:40]}-{name}")
+    if os.access(run.path, os.W_OK):
+        return run.path / name
+    return Path(f"{run.path.name[:40]}-{name}")
 
 
 def _curves(jobs: list[Row], over: str | None) -> list[tuple[str, list[Row]]]:
@@ -108,7 +113,8 @@ def smoothed(points: Points, amount: float) -> Points:
     if not amount:
         return points
     is_finite = np.isfinite(points[:, 1])
-    values, result = points[is_finite, 1], points.copy()
+    values = points[is_finite, 1]
+    result = points.copy()
     if not len(values):
         return points
     if amount < 1:
@@ -130,14 +136,16 @@ def _averaged(label: str, members: list[Row], curves: dict[int, Points]) -> tupl
     chosen = [curves[row["number"]] for row in used]
     means, band = mean_and_band(chosen)
     notes = [groups.caveats(members, used)]
-    if states := sorted({row["state"] for row in used} - {State.COMPLETED}):
+    states = sorted({row["state"] for row in used} - {State.COMPLETED})
+    if states:
         notes.append(f"its jobs are {' or '.join(states)}")
     span = max(each[-1, 0] for each in chosen) - min(each[0, 0] for each in chosen)
     if not len(means):
         notes.append("is not drawn, as its jobs have no range of steps in common")
     elif means[-1, 0] - means[0, 0] < _NEARLY_ALL * span:
         notes.append(f"is drawn only from step {means[0, 0]:g} to {means[-1, 0]:g}, which all its jobs cover")
-    if note := "; ".join(filter(None, notes)):
+    note = "; ".join(filter(None, notes))
+    if note:
         Screen().say(f"the curve of {numbered('job', (row['number'] for row in members))}: {note}")
     count = f"{len(used)} of {len(members)}" if len(used) < len(members) else len(used)
     mixed = ", mixed code" if groups.mixes_code(used) else ""
@@ -168,7 +176,8 @@ def _thinned(points: Points) -> Points:
         return points
     kept = set()
     for column in np.array_split(np.arange(len(points)), _PIXELS):
-        low, high = points[column, 1], points[column, -1]
+        low = points[column, 1]
+        high = points[column, -1]
         kept |= {column[np.where(np.isnan(low), np.inf, low).argmin()]}
         kept |= {column[np.where(np.isnan(high), -np.inf, high).argmax()]}
     return points[sorted(kept)]

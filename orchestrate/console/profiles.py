@@ -29,7 +29,8 @@ def table(profiles: Mapping[int, Profile], hosts: Mapping[int, str]) -> list[lis
 def conclusion(profiles: Mapping[int, Profile], hosts: Mapping[int, str]) -> str:
     uses_nccl = any(each.uses_nccl for each in profiles.values())
     slowest = min(profiles, key=lambda rank: (profiles[rank].ranks, -profiles[rank].data))
-    own, others = profiles[slowest], [each for rank, each in profiles.items() if rank != slowest]
+    own = profiles[slowest]
+    others = [each for rank, each in profiles.items() if rank != slowest]
     lead = statistics.mean(each.ranks for each in others) - own.ranks if others else 0
     if uses_nccl and others:  # The others' waits for a slow loader may be too short to be seen.
         lead = max(lead, own.data - statistics.mean(each.data for each in others))

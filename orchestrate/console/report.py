@@ -57,9 +57,12 @@ def _warn_of_shared_folders(jobs: list[Row]) -> None:
 
 def statuses(run: RunFolder) -> list[JobStatus]:
     """A stage that has not started shows the jobs that it will have, where those are known."""
-    if (found := stage_status.of(run)) is None:
+    found = stage_status.of(run)
+    if found is None:
         return survey(run)
-    stage, size, settings = found.stage, Size(1, 1, 0), Settings()
+    stage = found.stage
+    size = Size(1, 1, 0)
+    settings = Settings()
     points = enumerate(zip(stage.points, stage.dirs, strict=True))
     jobs = [Job(number, overrides, dir, "", size, settings, launch=stage.launch) for number, (overrides, dir) in points]
     return [JobStatus(job, found.state, [], reason=found.note) for job in jobs]
@@ -71,7 +74,8 @@ def _chooser(at: str) -> Callable[[Path], dict[str, tuple[Any, Any]]]:
         return lambda folder: metrics.at(folder, at)
     if aim:
         return lambda folder: metrics.at_best(folder, name, aim)
-    if mean := re.fullmatch(r"mean:([1-9][0-9]{0,8})", at):
+    mean = re.fullmatch(r"mean:([1-9][0-9]{0,8})", at)
+    if mean:
         return lambda folder: metrics.mean_of_last(folder, int(mean[1]))
     raise Refused(f"at is {at!r}. Set it to last, max, min, METRIC:min, METRIC:max or mean:N, with N from 1.")
 
@@ -107,13 +111,15 @@ def require_metric(jobs: Sequence[Row], name: str) -> None:
 
 
 def row_of(run: RunFolder, status: JobStatus) -> Row:
-    job, verdict = status.job, status.verdict
+    job = status.job
+    verdict = status.verdict
     ran = [folder for folder in status.attempts if folder.has_started()]
     attempt = status.attempt or (ran[-1].read() if ran else None)
     latest = metrics.latest(run.metrics(job.number)) if status.attempts or verdict else {}
     is_suspect = any(isinstance(value, float) and not is_finite(value) for value in latest.values())
     diverged = metrics.diverged(run.metrics(job.number)) if is_suspect else []
-    seconds, note = None, status.reason
+    seconds = None
+    note = status.reason
     if attempt and verdict and verdict.time:
         seconds = round(verdict.time - attempt.started, 1)
     elif status.attempt and not verdict:
@@ -173,7 +179,9 @@ def _finite(value: Any) -> Any:
         return list(map(_finite, value))
     if isinstance(value, dict):
         return {key: _finite(inner) for key, inner in value.items()}
-    return None if isinstance(value, int | float) and not is_finite(value) else value
+    if isinstance(value, int | float) and not is_finite(value):
+        return None
+    return value
 
 
 def is_finite(value: Any) -> bool:
@@ -230,7 +238,8 @@ def headline(run: RunFolder, jobs: list[Row]) -> str:
 
 def best_of_search(run: RunFolder, jobs: list[Row]) -> str | None:
     """Describe the best trial of the run's search, with overrides that a shell can take, if it has one."""
-    if (search := run.search()) is None:
+    search = run.search()
+    if search is None:
         return None
     values = {row["number"]: value_of(row, search.metric) for row in jobs if row["state"] == State.COMPLETED}
     values = {number: value for number, value in values.items() if is_finite(value)}

@@ -60,11 +60,14 @@ class Screen:
             self._live = shown
 
     def _erase(self) -> str:
-        rows, self._live = len(self._live), []
+        rows = len(self._live)
+        self._live = []
         return f"\x1b[{rows}F\x1b[J" if rows else ""
 
     def _paint(self, stream: str, text: str, colour: int) -> str:
-        return f"\x1b[{colour}m{text}\x1b[0m" if self._terminal[stream] and not os.environ.get("NO_COLOR") else text
+        if self._terminal[stream] and not os.environ.get("NO_COLOR"):
+            return f"\x1b[{colour}m{text}\x1b[0m"
+        return text
 
     def _write(self, stream: str, text: str) -> None:
         if self._live:

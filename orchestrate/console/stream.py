@@ -48,7 +48,9 @@ class Tail:
     """It opens its file for each read. That holds no descriptor, and makes NFS show what is new."""
 
     def __init__(self, path: Path) -> None:
-        self.name, self._path, self.offset = path.name, os.fspath(path), 0
+        self.name = path.name
+        self._path = os.fspath(path)
+        self.offset = 0
         self.splitter = LineSplitter()
         self.bar_due = 0.0
 
@@ -65,11 +67,16 @@ class AttemptStream:
     def __init__(
         self, folder: AttemptFolder, ranks: int, title: str, label: str, shown: Collection[int] | None, screen: Screen
     ) -> None:
-        self._folder, self._ranks, self._title, self._label = folder, ranks, title, label
-        self._shown, self._screen = shown, screen
+        self._folder = folder
+        self._ranks = ranks
+        self._title = title
+        self._label = label
+        self._shown = shown
+        self._screen = screen
         self._tails = {(r, name): Tail(folder.log(r, name)) for r in range(ranks) for name in ("out", "err")}
         self._keys = {tail.name: key for key, tail in self._tails.items()}
-        self._notes, self._growth = Tail(folder.notes), Tail(folder.growth)
+        self._notes = Tail(folder.notes)
+        self._growth = Tail(folder.growth)
         self._to_read: dict[str, None] = {}  # These logs may have grown. They take turns.
         self._unfinished: dict[tuple[int, str], Tail] = {}
         self._map_since: float | None = time.monotonic()
@@ -84,13 +91,15 @@ class AttemptStream:
 
     def show_past(self, options: Replay, last_lines: LastLines | None, has_ended: bool) -> None:
         """Show what has been written so far, in the order of time. `last_lines` takes the lines, if given."""
-        self._has_timestamps, self._last_lines = options.timestamps, last_lines
+        self._has_timestamps = options.timestamps
+        self._last_lines = last_lines
         self._show_map()
         names = set(self._folder.names())
         for written_at, rank, stream, size in _timed_writes(self._folder, self._ranks, names):
             if self._tails[rank, stream].name not in names:  # Both streams are in one file.
                 stream = "out"
-            tail, self._written_at = self._tails[rank, stream], written_at
+            tail = self._tails[rank, stream]
+            self._written_at = written_at
             while tail.name in names and tail.offset < size and (data := tail.read(min(_CHUNK, size - tail.offset))):
                 self._show(rank, stream, tail.splitter.feed(data))
         # The rest was written a moment ago, or by a release that kept no times.
@@ -110,19 +119,22 @@ class AttemptStream:
         if most_files is not None and self._growth.name in names:
             self._to_read |= dict.fromkeys(self._growth.splitter.feed(self._growth.read()).split())
         else:
-            self._to_read, most_files = dict.fromkeys(self._keys), None
+            self._to_read = dict.fromkeys(self._keys)
+            most_files = None
         more = False
         for name in [name for name in self._to_read if name in names and name in self._keys][:most_files]:
             del self._to_read[name]
             if self._read(self._keys[name]) == _CHUNK:
-                self._to_read[name], more = None, True
+                self._to_read[name] = None
+                more = True
         if self._notes.name in names and (notes := self._notes.splitter.feed(self._notes.read())):
             self._screen.say(notes.rstrip("\n"), alarm=True)
         return more
 
     def _read(self, key: tuple[int, str]) -> int:
         tail = self._tails[key]
-        if data := tail.read():
+        data = tail.read()
+        if data:
             self._show(*key, tail.splitter.feed(data))
             self._unfinished[key] = tail
             self._thin(key, tail)
@@ -182,7 +194,9 @@ class AttemptStream:
 
 
 def _timestamp(seconds: float | None) -> str:
-    return "time unknown" if seconds is None else datetime.fromtimestamp(seconds).isoformat(" ", "milliseconds")
+    if seconds is None:
+        return "time unknown"
+    return datetime.fromtimestamp(seconds).isoformat(" ", "milliseconds")
 
 
 def _timed_writes(folder: AttemptFolder, ranks: int, names: Collection[str]) -> Iterator[tuple[float, int, str, int]]:

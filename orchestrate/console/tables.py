@@ -20,8 +20,10 @@ from orchestrate.util.words import duration, numbered, plain, short
 
 _COLOURS = {"completed": 32, "failed": 31, "running": 36, "stopped": 33, "cancelled": 33}
 _PIPE_COLUMNS = 200
-_WRAPPED, _NARROWEST = ("run", "overrides"), 22
-_LONGEST_NOTE, _LONGEST_LONE_OVERRIDES = 80, 60
+_WRAPPED = ("run", "overrides")
+_NARROWEST = 22
+_LONGEST_NOTE = 80
+_LONGEST_LONE_OVERRIDES = 60
 
 
 def job_table(jobs: list[Row], names: Sequence[str], has_warnings: bool = True) -> list[list[str]]:
@@ -30,7 +32,8 @@ def job_table(jobs: list[Row], names: Sequence[str], has_warnings: bool = True) 
     def cell(row: Row, name: str) -> str:
         if name not in row.get("steps", {}):
             return _metric(row, name, "not finite")
-        if (step := row["steps"][name]) is None:
+        step = row["steps"][name]
+        if step is None:
             return _metric(row, name, "not at that step")
         return f"{_metric(row, name, 'not finite')} @ {step}"
 
@@ -92,7 +95,9 @@ def _merged(rows: list[Row], texts: list[list[str]]) -> list[str]:
 def _metric(row: Row, name: str, for_null: str) -> str:
     if name not in row["metrics"]:
         return ""
-    return for_null if row["metrics"][name] is None else short(row["metrics"][name], 20)
+    if row["metrics"][name] is None:
+        return for_null
+    return short(row["metrics"][name], 20)
 
 
 def _runs(rows: list[Row]) -> list[str]:
@@ -101,7 +106,9 @@ def _runs(rows: list[Row]) -> list[str]:
 
 
 def cut(text: str, width: int) -> str:
-    return text if len(text) <= width else text[: width - 3] + "..."
+    if len(text) <= width:
+        return text
+    return text[: width - 3] + "..."
 
 
 def results(rows: list[Row], stream: TextIO, first: str | None = None, has_all: bool = False) -> str:

@@ -10,7 +10,8 @@ _MEMORY_KEYS = ("mem_gb", "mem_per_cpu", "mem_per_gpu")
 
 def of(job: Job, verdict: Verdict | None) -> dict[str, Any]:
     """Return the `usage` of `status --json`."""
-    size, used = job.size, verdict.used if verdict else None
+    size = job.size
+    used = verdict.used if verdict else None
     memory = {key: value for key in _MEMORY_KEYS if (value := getattr(job.settings, key))}
     asked = {"cores": size.cores_per_task and size.cores_per_task * size.ranks, "gpus": size.gpus_per_node * size.nodes}
     found: dict[str, Any] = {"asked": asked | memory, "cores": None, "peak_bytes": None, "gpus": [], "notes": []}
@@ -20,7 +21,8 @@ def of(job: Job, verdict: Verdict | None) -> dict[str, Any]:
     if verdict and verdict.memory_note:
         key = next(iter(memory), "mem_gb")
         found["notes"].append(f"{verdict.memory_note}. Use less, or on Slurm raise hydra.launcher.{key}")
-    if idle := [f"{gpu['id']} of {gpu['host']}" for gpu in found["gpus"] if gpu["is_idle"]]:
+    idle = [f"{gpu['id']} of {gpu['host']}" for gpu in found["gpus"] if gpu["is_idle"]]
+    if idle:
         found["notes"].append(hints.idle_gpus(idle))
     if not used:
         found["notes"].append("its use is not on record: it has not ended, or a rank left no record")

@@ -27,7 +27,8 @@ class View:
 
     def of(self, every: list[Row]) -> tuple[list[Row], list[Row]]:
         """Return those of the jobs that are wanted, and their groups."""
-        if missing := set(self.numbers) - {row["number"] for row in every}:
+        missing = set(self.numbers) - {row["number"] for row in every}
+        if missing:
             raise Refused(f"there is no {numbered('job', missing)}. `status` without --job shows the jobs.")
         jobs = [row for row in every if not self.numbers or row["number"] in self.numbers]
         jobs = [row for row in jobs if not self.states or row["state"] in self.states]
@@ -40,18 +41,21 @@ class View:
         if self.metrics:
             for name in set(self.names) - {"result", *report.value_names(every)}:
                 report.require_metric(every, name)
-            jobs, found = report.only(jobs, self.names), report.only(found, self.names)
+            jobs = report.only(jobs, self.names)
+            found = report.only(found, self.names)
         return jobs, found
 
     def for_paper(self, runs: Sequence[RunFolder], style: paper.Style) -> str:
         jobs, found = self.of([row for run in runs for row in report.rows(run, self.at)])
-        if not (rows := found or jobs):
+        rows = found or jobs
+        if not rows:
             raise Refused("there is no job to make a table of. `status` without options shows the jobs.")
         names = self.names or [
             name for name in report.value_names(rows) if any(report.is_finite(report.value_of(r, name)) for r in rows)
         ]
         aims = {name: aim for name in names if (aim := self._aim(name, runs))}
-        if unknown := [name for name in names if name not in aims]:
+        unknown = [name for name in names if name not in aims]
+        if unknown:
             fix = f"Say which is best, as in --metrics {unknown[0]}:max or {unknown[0]}:min"
             Screen().say(f"nothing is bold under {', '.join(unknown)}. {fix}")
         return paper.table(rows, style, names, aims)

@@ -10,7 +10,8 @@ from orchestrate.training import metrics
 
 def install() -> None:
     writer = sys.modules["torch.utils.tensorboard.writer"].SummaryWriter
-    add_one, add_several = writer.add_scalar, writer.add_scalars
+    add_one = writer.add_scalar
+    add_several = writer.add_scalars
 
     @functools.wraps(add_one)
     def add_scalar(self: Any, tag: str, scalar_value: Any, global_step: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -24,7 +25,8 @@ def install() -> None:
         add_several(self, main_tag, tag_scalar_dict, global_step, *args, **kwargs)
         _record(global_step, {f"{main_tag}/{tag}": value for tag, value in tag_scalar_dict.items()})
 
-    writer.add_scalar, writer.add_scalars = add_scalar, add_scalars
+    writer.add_scalar = add_scalar
+    writer.add_scalars = add_scalars
 
 
 def _record(step: Any, values: dict[str, Any]) -> None:

@@ -13,7 +13,9 @@ class Images(Dataset[tuple[torch.Tensor, int]]):
     """With `shift`, each image is moved at random by up to that many pixels."""
 
     def __init__(self, images: torch.Tensor, targets: list[int], shift: int) -> None:
-        self.images, self.targets, self.shift = images, targets, shift
+        self.images = images
+        self.targets = targets
+        self.shift = shift
 
     def __len__(self) -> int:
         return len(self.targets)

@@ -40,7 +40,8 @@ def train(cfg: DictConfig) -> float | None:
     if rest and me.rank == 0:
         print(f"data.batch_size does not divide among the ranks; using {cfg.data.batch_size - rest}")
     with orchestrate.rank_zero_first():
-        train_set, val_set = instantiate(cfg.data.train), instantiate(cfg.data.val)
+        train_set = instantiate(cfg.data.train)
+        val_set = instantiate(cfg.data.val)
     sampler = balanced_sampler(train_set) if cfg.data.balanced else None
     batches = orchestrate.loader(train_set, batch_size, sampler, num_workers=cfg.data.workers)
     val_batches = orchestrate.loader(val_set, batch_size, train=False, num_workers=cfg.data.workers)
@@ -70,21 +71,29 @@ def train(cfg: DictConfig) -> float | None:
     keys = {"lr", "initial_lr", *cfg.optimizer}
     groups = [{key: value for key, value in group.items() if key in keys} for group in optimizer.param_groups]
     schedule = scheduler and scheduler.state_dict()
-    if step := checkpoints.load():
+    step = checkpoints.load()
+    if step:
         print(f"resuming from step {step}")
         if me.parent:
             _follow_new_config(optimizer, groups, scheduler, schedule, step)
 
     # Read once: a config look-up takes as long as a small layer.
-    accumulate, clip, every, epochs = task.accumulate, task.clip, task.checkpoint_every, task.epochs
+    accumulate = task.accumulate
+    clip = task.clip
+    every = task.checkpoint_every
+    epochs = task.epochs
     # Each item weighs the same in every step and at any world size. DDP divides by the world size.
     weight = 1 / (batch_size * accumulate)
-    reporter, scores = Reporter(me, task.total_steps), {}
+    reporter = Reporter(me, task.total_steps)
+    scores = {}
     while (epoch := batches.epoch) < epochs:
-        loss_sum, items, remaining = torch.zeros((), device=me.device), 0, iter(batches)
+        loss_sum = torch.zeros((), device=me.device)
+        items = 0
+        remaining = iter(batches)
         while parts := list(itertools.islice(remaining, accumulate)):
             for index, (inputs, targets) in enumerate(parts, 1):
-                inputs, targets = (inputs.to(me.device, non_blocking=True), targets.to(me.device, non_blocking=True))
+                inputs = inputs.to(me.device, non_blocking=True)
+                targets = targets.to(me.device, non_blocking=True)
                 with parallel.no_sync() if index < len(parts) and not is_sharded else contextlib.nullcontext():
                     with autocast:
                         loss = cross_entropy(forward(inputs), targets, reduction="sum")
@@ -152,7 +161,8 @@ def _evaluate(model: Any, batches: Any, device: torch.device, autocast: Any) -> 
     sums = torch.zeros(3, dtype=torch.float64, device=device)
     for inputs, targets in batches:
         with autocast:
-            scores, targets = model(inputs.to(device)).float(), targets.to(device)
+            scores = model(inputs.to(device)).float()
+            targets = targets.to(device)
         sums[0] += cross_entropy(scores, targets, reduction="sum")
         sums[1] += (scores.argmax(1) == targets).sum()
         sums[2] += len(targets)
@@ -214,7 +224,8 @@ def _autocast_dtype(precision: str, device: torch.device) -> torch.dtype | None:
 
 class Reporter:
     def __init__(self, me: Rank, total_steps: int) -> None:
-        self._me, self._total = me, max(1, total_steps)
+        self._me = me
+        self._total = max(1, total_steps)
         self._drawn = 0.0
         self._board: Any = None
         if me.rank == 0 and importlib.util.find_spec("tensorboard"):

@@ -58,7 +58,8 @@ def states_of_this_rank(content: Mapping[str, Any], parts: Mapping[str, Any]) ->
 def finish_resume(content: Mapping[str, Any], parts: Mapping[str, Any], states: Mapping[str, Any], path: Path) -> None:
     """Call it when the parts have loaded these states, of the job's own latest checkpoint."""
     for name, model in _models(parts):
-        if order := of_this_rank(content).get("buckets", {}).get(name):
+        order = of_this_rank(content).get("buckets", {}).get(name)
+        if order:
             buckets.restore(buckets.wrapper_of(model), order)
     differing = []
     for name, part in parts.items():

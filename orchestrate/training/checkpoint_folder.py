@@ -77,7 +77,8 @@ def _prune(folder: Path, series: dict[str, int], place: str) -> None:
         newer.update(keeps.keys())
         if not (is_kept or path == last_finite or checkpoint_files.is_linked(path, linked)):
             path.unlink()
-    if shards := checkpoint_files.own_shards(folder):
+    shards = checkpoint_files.own_shards(folder)
+    if shards:
         needed = checkpoint_files.shards_needed_by(folder.iterdir())
         for path in shards:
             if path.name not in needed and not checkpoint_files.is_linked(path, linked):
@@ -141,7 +142,8 @@ def _write(path: Path, content: dict[str, Any]) -> None:
                 raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
             file.flush()
             os.fsync(file.fileno())
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(temporary):
+        unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(temporary)
+        if unsafe:
             raise TypeError(
                 f"the checkpoint holds {', '.join(unsafe)}, which could not be loaded safely. "
                 "Have state_dict() return tensors and plain Python values."

@@ -19,7 +19,8 @@ from orchestrate.training.folder_use import FolderUse
 from orchestrate.training.unsaved import Unsaved
 from orchestrate.util import caveats, environment, randomness
 
-WHOLE_FORMAT, SHARDED_FORMAT = 1, 2
+WHOLE_FORMAT = 1
+SHARDED_FORMAT = 2
 _SHARDED_OTHERWISE = {"FlatParameter", "FullyShardedDataParallel", "ShardedTensor", "ZeroRedundancyOptimizer"}
 _writer = ThreadPoolExecutor(1, "orchestrate-save")  # One thread keeps all background saves in order.
 
@@ -50,7 +51,8 @@ class Checkpoints:
 
         With `background`, return once the state is copied. The next save, and the program's end, wait for the rest.
         """
-        if (step := int(step)) < 0:
+        step = int(step)
+        if step < 0:
             raise ValueError(f"step is {step}. Give a step of 0 or more.")
         self.wait()
         self._refuse_other_sharding()
@@ -70,7 +72,8 @@ class Checkpoints:
         is_best = score is not None and float(score) > (-float("inf") if self._best is None else self._best)
         if is_best and score is not None:
             self._best = float(score)
-        is_first, background = group.position()[0] == 0, background and not stop_signal.was_notified()
+        is_first = group.position()[0] == 0
+        background = background and not stop_signal.was_notified()
         states = {name: _without_numpy(part.state_dict()) for name, part in self._parts.items()}
         content["ranks"] = checkpoint_check.of_each_rank(self._parts, states, self._unsaved.state())
         whole, sharded = shards.split(states)
@@ -112,7 +115,8 @@ class Checkpoints:
         chosen = Path(path) if path else None
         if chosen is None and group.position()[0] == 0:
             chosen = self._latest()
-        if (chosen := group.from_rank_zero(chosen)) is None:
+        chosen = group.from_rank_zero(chosen)
+        if chosen is None:
             return 0
         content = self._read(chosen)
         folder = chosen.resolve().parent / content["shards"] if "shards" in content else None
@@ -145,7 +149,8 @@ class Checkpoints:
             if self._is_named and not lookups.exists(self._folder):
                 caveats.add(self._never_used)
             return None
-        said, place = checkpoint_files.header(latest), _place_of(self._folder)
+        said = checkpoint_files.header(latest)
+        place = _place_of(self._folder)
         if said and checkpoint_folder.is_another_jobs(said, place):
             problem = f"load() finds step {said.step} in {self._folder}, which another job has written"
             fix = "give each job an empty folder of its own, as Checkpoints() without a folder does"
@@ -162,7 +167,8 @@ class Checkpoints:
             raise ValueError(f"{path} has format {content['format']}, which is newer. Upgrade hydra-orchestrate.")
         if "shards" in content and not (path.resolve().parent / content["shards"]).is_dir():
             raise ValueError(f"{path} needs the folder {content['shards']} beside it. Copy that too.")
-        if problems := [p for name, part in self._parts.items() for p in _differences(name, part, content["parts"])]:
+        problems = [p for name, part in self._parts.items() for p in _differences(name, part, content["parts"])]
+        if problems:
             more = f", and {len(problems) - 4} more" if len(problems) > 4 else ""
             raise ValueError(
                 f"{path} is of another model: {'; '.join(problems[:4])}{more}. "
@@ -207,7 +213,8 @@ def _warn_of_divergence(path: Path) -> None:
 
 def _place_of(folder: Path) -> str:
     """Return where a checkpoint is written, by which `clean` tells it from a user's copy in another folder."""
-    real, job_dir = folder.resolve(), group.job_dir().resolve()
+    real = folder.resolve()
+    job_dir = group.job_dir().resolve()
     if environment.JOB_DIR in os.environ and real.is_relative_to(job_dir):
         return str(real.relative_to(job_dir))
     return str(real)
@@ -235,7 +242,8 @@ def _differences(name: str, part: Any, saved_parts: Mapping[str, Any]) -> list[s
         return [f"it has no {name}"]
     if not isinstance(part, torch.nn.Module):
         return []
-    here, saved = part.state_dict(), saved_parts[name]
+    here = part.state_dict()
+    saved = saved_parts[name]
     found = [f"it has no {name}.{key}" for key in here if key not in saved]
     found += [f"it has an extra {name}.{key}" for key in saved if key not in here]
     for key in here.keys() & saved.keys():

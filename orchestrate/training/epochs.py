@@ -30,8 +30,10 @@ class Loader:
 
     def __init__(self, dataset: Any, train: bool, args: dict[str, Any], one_seed: bool, sampler: Any = None) -> None:
         """With `one_seed`, all ranks take rank 0's seed."""
-        self.dataset, self.epoch = dataset, 0
-        self._train, self._one_seed = train, one_seed
+        self.dataset = dataset
+        self.epoch = 0
+        self._train = train
+        self._one_seed = one_seed
         self._own_seed = int(torch.randint(2**62, (), generator=args.pop("generator", None), device="cpu"))
         self._seed: int | None = None
         self._generator = torch.Generator()  # Without it, the DataLoader would draw from the program's stream.
@@ -65,7 +67,8 @@ class Loader:
             if not taken and self._position and is_looking(sys._getframe(1)):
                 # The job was resumed after the last batch of a pass. Its loop must find that empty, but a look not.
                 self._end_pass(is_whole=not self._exits.has_reached_limit(self._position))
-                self._open_pass, taken = this_pass, 1
+                self._open_pass = this_pass
+                taken = 1
                 yield next(self._batches())
         except GeneratorExit:
             if self._open_pass is this_pass and (self._is_settling or not stop_signal.was_notified()):
@@ -108,7 +111,9 @@ class Loader:
 
     def _end_pass(self, is_whole: bool) -> None:
         self._exits.note_end(self._position, is_whole)
-        self.epoch, self._position, self._open_pass = self.epoch + 1, 0, None
+        self.epoch = self.epoch + 1
+        self._position = 0
+        self._open_pass = None
         self._runs_to_the_end = is_whole
 
     def settled_state(self, leave_pass: Callable[[], object] | None) -> dict[str, Any]:
@@ -196,7 +201,8 @@ class DatasetState:
         return self._tracker.save().copied().plain()
 
     def restore(self, state: dict[str, Any]) -> None:
-        if differing := self._tracker.restore(Saved.from_plain(state)):
+        differing = self._tracker.restore(Saved.from_plain(state))
+        if differing:
             early_exits.differs(f"{differing[0]} could not be restored")
 
 

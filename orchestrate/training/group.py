@@ -74,7 +74,9 @@ def position() -> tuple[int, int]:
     """This rank and the world size. Joins the group if there are other ranks and the program has not."""
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         init()
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    if dist.is_initialized():
+        return (dist.get_rank(), dist.get_world_size())
+    return (0, 1)
 
 
 @functools.cache

@@ -48,7 +48,8 @@ class _MapLoader(Loader):
         # Any other sampler comes to its state by going through the earlier epochs again.
         plain = sampler if is_stateless(sampler) else None
         super().__init__(dataset, train, args, one_seed=train or (shuffle and sampler is None), sampler=plain)
-        self._order, self._batch_size = Order(dataset, sampler, shuffle, yields_batches=batch_size is None), batch_size
+        self._order = Order(dataset, sampler, shuffle, yields_batches=batch_size is None)
+        self._batch_size = batch_size
         self._drop_last = args.pop("drop_last", False)
         self._sizes: deque[int] = deque()  # These are of the steps that the DataLoader has taken ahead of us.
         self._loader = DataLoader(dataset, batch_sampler=_Plan(self), generator=self._generator, **args)
@@ -80,7 +81,8 @@ class _MapLoader(Loader):
         self._sizes.clear()
         items = self._order.of_pass(self._seed, self.epoch, position)
         for step in order.steps(items, self._batch_size or 1, world_size, self._train, self._drop_last):
-            if mine := step[rank::world_size]:
+            mine = step[rank::world_size]
+            if mine:
                 self._sizes.append(len(step))
                 yield _SeededBatch(mine if self._batch_size else mine[0], self._batch_seed(position))
             position += len(step)

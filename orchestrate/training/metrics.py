@@ -38,7 +38,8 @@ def log(step: int | None = None, **values: Any) -> None:
 
 def write(step: int | None, values: dict[str, Any], of_latest_fit: bool = False) -> None:
     rank_state.note_progress()
-    if (file := _file()) is not None:
+    file = _file()
+    if file is not None:
         row = {"step": step, "metrics": values, "time": round(time.time(), 3), "attempt": _attempt()}
         if _source.fit and (_source.is_in_fit or of_latest_fit):
             row["fit"] = _source.fit
@@ -66,7 +67,8 @@ def record(step: int | None, values: Mapping[str, Any], of_latest_fit: bool = Fa
 
 @contextlib.contextmanager
 def already_recorded() -> Iterator[None]:
-    earlier, _source.is_recorded = _source.is_recorded, True
+    earlier = _source.is_recorded
+    _source.is_recorded = True
     try:
         yield
     finally:
@@ -74,7 +76,8 @@ def already_recorded() -> Iterator[None]:
 
 
 def begin_fit(number: int) -> None:
-    _source.fit, _source.is_in_fit = number, True
+    _source.fit = number
+    _source.is_in_fit = True
 
 
 def end_fit() -> None:
@@ -100,7 +103,8 @@ _encode = json.JSONEncoder(default=_number).encode
 def _file() -> int | None:
     """Outside a launch, rank 0 writes metrics.jsonl in the job's folder or the working directory."""
     rank = int(os.environ.get("RANK", 0))
-    if folder := os.environ.get(environment.METRICS):
+    folder = os.environ.get(environment.METRICS)
+    if folder:
         os.makedirs(folder, exist_ok=True)
         path = metrics.file_of(Path(folder), rank)
     elif rank == 0:
@@ -108,6 +112,7 @@ def _file() -> int | None:
     else:
         return None
     file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-    if (size := os.fstat(file).st_size) and os.pread(file, 1, size - 1) != b"\n":  # A full disk has cut the last line.
+    size = os.fstat(file).st_size
+    if size and os.pread(file, 1, size - 1) != b"\n":  # A full disk has cut the last line.
         os.write(file, b"\n")
     return file

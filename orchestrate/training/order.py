@@ -13,13 +13,17 @@ from orchestrate.util import randomness
 
 T = TypeVar("T")
 # Any sampler may be endless, so each is drawn in chunks. One with a believable length is drawn whole in the first.
-_CHUNK_OF_INDICES, _CHUNK_OF_BATCHES = 1 << 16, 1 << 10
+_CHUNK_OF_INDICES = 1 << 16
+_CHUNK_OF_BATCHES = 1 << 10
 _LONGEST_BELIEVED = {False: 2**31 - 2, True: 10**7}  # By whether the sampler yields batches.
 
 
 class Order:
     def __init__(self, dataset: Any, sampler: Any, shuffle: bool, yields_batches: bool) -> None:
-        self._dataset, self._sampler, self._shuffle, self._yields_batches = dataset, sampler, shuffle, yields_batches
+        self._dataset = dataset
+        self._sampler = sampler
+        self._shuffle = shuffle
+        self._yields_batches = yields_batches
         self._samplers: list[Any] = [sampler, getattr(sampler, "sampler", None)]  # A batch sampler has one inside.
         self._is_sharded = any(map(_is_distributed, self._samplers))
         savable = [each for each in self._samplers if hasattr(each, "load_state_dict")]
@@ -43,7 +47,8 @@ class Order:
         return {"order": None if is_repeatable else order, "long_passes": dict(self._long_passes)}
 
     def restore(self, epoch: int, state: dict[str, Any]) -> None:
-        self._draws, self._long_passes = {}, dict(state["long_passes"])
+        self._draws = {}
+        self._long_passes = dict(state["long_passes"])
         self._saved_first_chunk = {} if state["order"] is None else {epoch: state["order"]}
 
     def of_pass(self, seed: int | None, epoch: int, position: int) -> Iterator[Any]:
@@ -92,7 +97,8 @@ class Order:
         for sampler in self._samplers:
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
-        size, items = self._chunk_size(), None
+        size = self._chunk_size()
+        items = None
         for index in itertools.count():
             with randomness.seeded(randomness.derive(seed, epoch, "draw", index)):
                 items = items or iter(self._sampler)
@@ -107,7 +113,9 @@ class Order:
             length = len(self._sampler)
         except (TypeError, NotImplementedError, OverflowError):  # A BatchSampler asks the sampler inside it.
             return usual
-        return max(usual, length + 1) if length <= _LONGEST_BELIEVED[self._yields_batches] else usual
+        if length <= _LONGEST_BELIEVED[self._yields_batches]:
+            return max(usual, length + 1)
+        return usual
 
 
 class _Draw:
@@ -121,7 +129,8 @@ class _Draw:
     def items(self, position: int) -> Iterator[Any]:
         while True:
             while position >= self._end:
-                if not (chunk := next(self._source, [])):
+                chunk = next(self._source, [])
+                if not chunk:
                     return
                 self.chunks = {start: self.chunks[start] for start in (0, max(self.chunks))} | {self._end: chunk}
                 self._end += len(chunk)
@@ -151,7 +160,8 @@ def _plain(index: Any) -> Any:
 
 def steps(order: Iterable[T], batch_size: int, world_size: int, even: bool, drop_last: bool) -> Iterator[list[T]]:
     """Yield the items of each step, for all ranks together. With `even`, no rank is ever left without one."""
-    items, size = iter(order), batch_size * world_size
+    items = iter(order)
+    size = batch_size * world_size
     step = list(itertools.islice(items, size))
     while step:
         following = list(itertools.islice(items, size))

@@ -21,7 +21,9 @@ def is_sharded(value: Any) -> bool:
 def shape_of(value: Any) -> list[int] | None:
     if _is_placeholder(value):
         return list(value["shape"])
-    return list(value.shape) if isinstance(value, torch.Tensor) else None
+    if isinstance(value, torch.Tensor):
+        return list(value.shape)
+    return None
 
 
 def _is_placeholder(value: Any) -> bool:
@@ -129,7 +131,9 @@ def _counterpart(part: Any, state: Any, key: Key) -> Any:
     """Return the tensor whose layout a saved one must take. A new optimizer has only its parameters to go by."""
     if isinstance(part, torch.optim.Optimizer) and len(key) > 2 and key[0] == "state":
         parameters = [parameter for each in part.param_groups for parameter in each["params"]]
-        return parameters[key[1]] if key[1] < len(parameters) else None
+        if key[1] < len(parameters):
+            return parameters[key[1]]
+        return None
     try:
         for name in key:
             state = state[name]

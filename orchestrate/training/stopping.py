@@ -44,18 +44,21 @@ def _agreement() -> "Agreement":
 
 class Agreement:
     def __init__(self, rank: int, world_size: int) -> None:
-        self._rank, self._world_size = rank, world_size
+        self._rank = rank
+        self._world_size = world_size
         self._calls = 0
         self._holding = False
         self._stop_at: int | None = None
-        self._counting, self._decided = threading.Lock(), threading.Event()
+        self._counting = threading.Lock()
+        self._decided = threading.Event()
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()  # Unlike an event, it is safe in a signal handler.
         stop_signal.note_watching(True)
         for signum in SIGNALS:
             signal.signal(signum, functools.partial(self._on_signal, signal.getsignal(signum)))
         if world_size > 1:
             self._store = dist.PrefixStore(f"orchestrate/stop{next(_agreements)}", torch_hooks.default_store())
-            self._leaving, self._has_left = threading.Event(), threading.Event()
+            self._leaving = threading.Event()
+            self._has_left = threading.Event()
             _thread.start_new_thread(self._run_thread, ())
             atexit.register(self.leave)
 

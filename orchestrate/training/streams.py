@@ -121,7 +121,10 @@ class IterableLoader(Loader):
     def _load(self, state: dict[str, Any]) -> None:
         super()._load(state)
         self._seeds = state["seeds"]
-        self._first_batch, self._at_start, self._served, self._resumed = {}, {}, [], None
+        self._first_batch = {}
+        self._at_start = {}
+        self._served = []
+        self._resumed = None
         if self._has_same_ranks(state):
             self._at_start = {self.epoch: state["dataset"]}
             self._resumed = self.epoch, state["served"]
@@ -142,7 +145,8 @@ class _SeedEachPass:
     def __call__(self, worker: int) -> None:
         if self._programs_own:
             self._programs_own(worker)
-        initial, fingerprints = randomness.get_state(), randomness.fingerprints()
+        initial = randomness.get_state()
+        fingerprints = randomness.fingerprints()
 
         info = torch.utils.data.get_worker_info()
         dataset = DatasetState(info and info.dataset)
@@ -151,7 +155,8 @@ class _SeedEachPass:
         def seed() -> None:
             if not dataset.save()["nodes"].equal(at_first):
                 self._has_changed.fill_(True)
-            if epoch := int(self._epoch):
+            epoch = int(self._epoch)
+            if epoch:
                 randomness.seed_each([randomness.derive(each, epoch) for each in fingerprints])
             else:
                 randomness.set_state(initial)

@@ -50,7 +50,8 @@ def _note_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 
 def _has_unused_gradients(optimizer: torch.optim.Optimizer) -> bool:
-    gradient, used = _first_gradient(optimizer), _used.get(optimizer)
+    gradient = _first_gradient(optimizer)
+    used = _used.get(optimizer)
     if gradient is None:
         return False
     return used is None or used[0]() is not gradient or used[1] != gradient._version

@@ -43,7 +43,8 @@ def test_a_sound_set_up_takes_one_trial():
 def test_a_sound_machine_passes_and_the_users_run_stays_the_latest(project):
     project.run("-l", "--script", project.write("mine.py", "pass"))
     said = project.run("doctor", "-l", env={"RANK": "3"}).out
-    assert "an all-reduce over 2 rank(s) with gloo passed" in said and "another job's variables (RANK)" in said
+    assert "an all-reduce over 2 rank(s) with gloo passed" in said
+    assert "another job's variables (RANK)" in said
     assert project.status()["name"] == "mine"
 
 

@@ -27,19 +27,22 @@ def problems(monkeypatch, error_of):
 
 def test_gloo_is_checked_although_nccl_passes(monkeypatch):
     (found,) = problems(monkeypatch, lambda trial: None if trial.backend == "nccl" or trial.env else "connectFullMesh")
-    assert "with gloo failed" in found and "It passed with GLOO_SOCKET_IFNAME=ib0" in found
+    assert "with gloo failed" in found
+    assert "It passed with GLOO_SOCKET_IFNAME=ib0" in found
 
 
 def test_a_fault_of_gloos_own_does_not_hide_one_of_the_gpus(monkeypatch):
     needs = {"gloo": "GLOO_SOCKET_IFNAME", "nccl": "NCCL_P2P_DISABLE"}
     of_gloo, of_nccl = problems(monkeypatch, lambda trial: None if needs[trial.backend] in trial.env else "no")
-    assert "GLOO_SOCKET_IFNAME=ib0" in of_gloo and "NCCL_P2P_DISABLE=1" in of_nccl
+    assert "GLOO_SOCKET_IFNAME=ib0" in of_gloo
+    assert "NCCL_P2P_DISABLE=1" in of_nccl
 
 
 def test_an_old_driver_is_not_taken_for_a_firewall(monkeypatch):
     error = "The NVIDIA driver on your system is too old (found version 12040)."
     (found,) = problems(monkeypatch, lambda trial: error if trial.backend == "nccl" else None)
-    assert "newer driver" in found and "firewall" not in found
+    assert "newer driver" in found
+    assert "firewall" not in found
 
 
 @pytest.mark.parametrize(("start_s", "sum_s", "error"), [(60, 0, None), (0, 600, "its sum had not ended")])
@@ -74,4 +77,6 @@ def test_nvml_without_persistence_mode_is_slow_and_not_stuck(monkeypatch):
     monkeypatch.setattr(gpus, "available", lambda: time.sleep(0.05) or [gpus.Gpu("0")])
     monkeypatch.setattr(facts, "of_gpu", lambda _: ("ok", "idle"))
     idle, slow = command._gpus()
-    assert idle == ("ok", "idle") and slow.level == "warning" and "persistence mode" in slow.text
+    assert idle == ("ok", "idle")
+    assert slow.level == "warning"
+    assert "persistence mode" in slow.text

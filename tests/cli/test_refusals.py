@@ -114,4 +114,5 @@ def test_a_ctrl_c_that_a_library_turns_into_an_error_is_still_a_ctrl_c(project):
         omegaconf.OmegaConf.register_new_resolver("interrupted", interrupted)
     """
     done = project.run("-l", "--app", project.app("pass", top), "hydra.sweep.subdir=${interrupted:}", code=130)
-    assert "half-built" not in done.err and not list(project.path.glob("outputs/*/*"))
+    assert "half-built" not in done.err
+    assert not list(project.path.glob("outputs/*/*"))

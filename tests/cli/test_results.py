@@ -31,7 +31,8 @@ def runs(shared_project):
     launch = ["-l", "--app", project.app(LOGS), *(f"+shared.key_{n}={'x' * 40}" for n in range(30))]
     project.run(*launch, "--name=lr", "+lr=3", "+seed=5")
     project.run(*launch, "--name=lr", "+lr=1,2", "+seed=0,2", code=1)
-    project.write("again", ""), project.run("resume")
+    project.write("again", "")
+    project.run("resume")
     project.run(*launch, "--name=other", "+seed=4", "+lr=1")
     return project
 
@@ -45,14 +46,16 @@ def rows(done):
 def test_the_table_fits_and_names_every_metric(runs, words, width):
     said = runs.run("status", *words, env={"COLUMNS": str(width)}).out
     assert max(map(len, said.splitlines())) <= width
-    assert all(f"a_rather_long_name_{n}" in said for n in range(8)) and ("key_1" in said) <= (words == ["other"])
+    assert all(f"a_rather_long_name_{n}" in said for n in range(8))
+    assert ("key_1" in said) <= (words == ["other"])
 
 
 def test_several_runs_at_their_best(runs):
     done = runs.run("status", "lr", "other", "--csv", "--at=max", "--metrics=accuracy,said")
     found = [(row["lr"], row["seed"], row["accuracy"], row["accuracy.step"], row["said"]) for row in rows(done)]
     assert found[1:] == [(lr, s, str(0.9 + int(s) / 100), "2", "'=1+1") for lr, s in ("12", "20", "22", "14")]
-    assert "1 older run(s) have that name" in done.err and len({row["run"] for row in rows(done)}) == 2
+    assert "1 older run(s) have that name" in done.err
+    assert len({row["run"] for row in rows(done)}) == 2
     assert "0.94 @ 2" in runs.run("status", "--at=max").out
     assert "Did you mean 'accuracy'" in runs.refused("status", "--metrics=acuracy")
 
@@ -66,7 +69,8 @@ def test_a_run_after_group_is_not_taken_for_a_key(runs):
 def test_the_history_has_each_step_once_with_its_time_and_attempt(runs):
     found = json.loads(runs.run("metrics", "lr", "--json").out)
     assert [(row["step"], row["attempt"]) for row in found[:6]] == [(1, 1), (2, 1), (3, 1), (1, 0), (2, 0), (3, 0)]
-    assert found[0]["time"] > found[5]["time"] and len(rows(runs.run("metrics", "lr", "other"))) == 15
+    assert found[0]["time"] > found[5]["time"]
+    assert len(rows(runs.run("metrics", "lr", "other"))) == 15
 
 
 def test_plot_draws_means_with_bands(runs):
@@ -81,7 +85,8 @@ def test_a_long_curve_keeps_its_spikes_and_the_later_of_two_values(tmp_path):
     rows = [{"step": step, "metrics": {"loss": value}} for step, value in [(5001, 99), *values.items()]]
     (tmp_path / "0.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     drawn = plot._thinned(plot.curve(tmp_path, "loss")).tolist()
-    assert len(drawn) <= 2000 and [point for point in drawn if point[1] != 1] == [[5001, 9], [12_003, -9]]
+    assert len(drawn) <= 2000
+    assert [point for point in drawn if point[1] != 1] == [[5001, 9], [12_003, -9]]
 
 
 @pytest.mark.slow
@@ -108,7 +113,8 @@ def test_logs_are_in_the_order_of_time(project):
     assert [int(number) for _, number in lines()] == list(range(20))
     last = lines("--tail=3", "--timestamps")
     times = [datetime.fromisoformat(time.strip()) for time, _ in last]
-    assert [number for _, number in last] == ["17", "18", "19"] and began < times[0] < times[1] < times[2]
+    assert [number for _, number in last] == ["17", "18", "19"]
+    assert began < times[0] < times[1] < times[2]
 
 
 @pytest.mark.slow
@@ -126,13 +132,13 @@ def test_clean_removes_only_our_intermediate_checkpoints_of_completed_jobs(proje
     done, live = (run.dir / f"{job}/checkpoints" for job in (0, 1))
     wait_for(lambda: run.jobs[0].state == "completed" and (live / "step-000000005.pt").exists())
     torch.save({"step": 0}, done / "step-000000000.pt")
-    (
-        shutil.copy(done / "step-000000001.pt", done / "keep.pt"),
-        (run.dir / "paper.pt").symlink_to(done / "step-000000003.pt"),
-    )
+    shutil.copy(done / "step-000000001.pt", done / "keep.pt")
+    (run.dir / "paper.pt").symlink_to(done / "step-000000003.pt")
     before = set(run.dir.glob("*/checkpoints/*"))
-    assert "nothing was removed" in project.run("clean").out and set(run.dir.glob("*/checkpoints/*")) == before
-    project.run("clean", "--yes"), project.run("cancel")
+    assert "nothing was removed" in project.run("clean").out
+    assert set(run.dir.glob("*/checkpoints/*")) == before
+    project.run("clean", "--yes")
+    project.run("cancel")
     assert before - set(run.dir.glob("*/checkpoints/*")) == {done / f"step-00000000{step}.pt" for step in (1, 2, 4)}
 
 

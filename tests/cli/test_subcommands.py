@@ -29,7 +29,8 @@ def test_one_failure_does_not_end_a_sweep(shared_project, sweep):
     jobs = shared_project.jobs("grid")
     assert [job["state"] for job in jobs] == ["completed"] * 4 + ["failed"] * 2
     assert (jobs[1]["metrics"], jobs[1]["result"], jobs[1]["failure"]) == ({"loss": 3}, {"version": 1}, None)
-    assert "job 5 failed in the same way" in sweep.err and "python launch.py resume outputs/grid/" in sweep.err
+    assert "job 5 failed in the same way" in sweep.err
+    assert "python launch.py resume outputs/grid/" in sweep.err
     assert "\x1b" not in sweep.err
 
 
@@ -51,7 +52,8 @@ def test_the_public_fields_are_these(shared_project, sweep):
     status = shared_project.status("--group")
     assert status.keys() >= {"name", "dir", "format", "created", "git_commit", "git_dirty", "jobs", "groups"}
     fields = {"number", "state", "overrides", "dir", "result", "metrics", "failure", "attempts", "seconds", "logs"}
-    assert status["jobs"][0].keys() >= fields and status["jobs"][0]["note"] is status["jobs"][0]["slurm_id"] is None
+    assert status["jobs"][0].keys() >= fields
+    assert status["jobs"][0]["note"] is status["jobs"][0]["slurm_id"] is None
     assert status["groups"][0].keys() >= {"overrides", "jobs", "completed", "metrics", "deviations"}
     assert shared_project.run("--version").out.strip() == importlib.metadata.version("hydra-orchestrate")
 
@@ -80,8 +82,10 @@ def test_a_sweep_that_was_recorded_only_in_part_has_no_jobs(project):
     (in_the_way := project.path / "run/.orchestrate/submissions/2.0.json").mkdir(parents=True)
     project.refused(*launch)
     in_the_way.rmdir()
-    assert (in_the_way.parent / "1.0.json").exists() and project.jobs("run") == []
-    assert "launch again" in project.refused("resume", "run") and "launch again" in project.refused("logs", "run")
+    assert (in_the_way.parent / "1.0.json").exists()
+    assert project.jobs("run") == []
+    assert "launch again" in project.refused("resume", "run")
+    assert "launch again" in project.refused("logs", "run")
     project.run(*launch)
     assert [job["state"] for job in project.jobs("run")] == ["completed"] * 3
 
@@ -132,7 +136,8 @@ def test_a_run_of_format_1_resumes(project, old_run):
 )
 def test_a_newer_or_truncated_run_gets_a_clear_message(project, old_run, file, content, words):
     (old_run / ".orchestrate" / file).write_text(content)
-    assert words in project.refused("status", old_run) and words in project.refused("logs", old_run)
+    assert words in project.refused("status", old_run)
+    assert words in project.refused("logs", old_run)
 
 
 def test_the_reading_verbs_unpickle_nothing(project, old_run):
@@ -141,7 +146,9 @@ def test_the_reading_verbs_unpickle_nothing(project, old_run):
     for path in run.rglob("*.pkl"):
         path.write_bytes(trap)
     assert "1 completed, 1 failed" in project.run("list").out
-    project.run("status"), project.run("logs"), project.run("wait", code=1)
+    project.run("status")
+    project.run("logs")
+    project.run("wait", code=1)
     assert not (project.path / "unpickled").exists()
     pickle.loads(trap)
     assert (project.path / "unpickled").exists()

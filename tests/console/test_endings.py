@@ -24,4 +24,5 @@ def test_failures_that_differ_only_in_their_rank_and_host_are_told_once(tmp_path
     jobs = [pretend.job(number) for number in range(len(found))]
     texts = [text for text, _ in endings.summary(pretend.new_run(tmp_path), jobs, dict(enumerate(found)), True)]
     assert [text.split()[1] for text in texts] == ["0", "2", "3", "5"]
-    assert "job 1 failed in the same way" in texts[0] and "job 4 failed in the same way" in texts[2]
+    assert "job 1 failed in the same way" in texts[0]
+    assert "job 4 failed in the same way" in texts[2]

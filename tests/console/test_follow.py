@@ -41,11 +41,13 @@ def test_each_attempt_is_shown_whole_and_in_order_however_quickly_they_follow(ru
             pretend.say(folder := pretend.begin(run, job), 0, f"begins {attempt}\n")
             yield from [pause_s] * bool(pause_s)
             pretend.say(folder, 0, f"ends {attempt}")
-            pretend.end(folder, State.FAILED, failure=CRASH, again=True) if attempt < 2 else None
+            if attempt < 2:
+                pretend.end(folder, State.FAILED, failure=CRASH, again=True)
         pretend.end(folder, State.COMPLETED)
 
     jobs = pretend.submit(run, pretend.job(0), pretend.job(1))
-    clock.play(restarts(jobs[0], 5)), clock.at(7, lambda: clock.play(restarts(jobs[1], 0)))
+    clock.play(restarts(jobs[0], 5))
+    clock.at(7, lambda: clock.play(restarts(jobs[1], 0)))
     assert follow(run, jobs, clock, survey=as_recorded) == {0: State.COMPLETED, 1: State.COMPLETED}
     out, err = capsys.readouterr()
     for number in range(2):
@@ -66,7 +68,8 @@ def test_an_earlier_submission_never_ends_the_following_and_shows_only_as_histor
 
 
 def test_a_job_that_dies_in_silence_is_found_by_looks_that_grow_rare(run, clock, capsys):
-    (job,), looks = pretend.submit(run, pretend.job(0, backend="slurm")), []
+    (job,) = pretend.submit(run, pretend.job(0, backend="slurm"))
+    looks = []
     pretend.say(pretend.begin(run, job), 0, "last words")
 
     def look(run, numbers):
@@ -74,13 +77,17 @@ def test_a_job_that_dies_in_silence_is_found_by_looks_that_grow_rare(run, clock,
         (found,) = as_recorded(run, numbers)
         return [status.ended(found, Verdict(State.FAILED, failure=CRASH)) if clock.time > 200 else found]
 
-    assert follow(run, [job], clock, survey=look) == {0: State.FAILED} and clock.time < 232
-    assert looks[0] < 2 and len(looks) < 20 and capsys.readouterr().out == "[rank 0] last words\n"
+    assert follow(run, [job], clock, survey=look) == {0: State.FAILED}
+    assert clock.time < 232
+    assert looks[0] < 2
+    assert len(looks) < 20
+    assert capsys.readouterr().out == "[rank 0] last words\n"
 
 
 def test_why_a_job_waits_is_said_once_for_each_reason(run, clock, capsys):
     (job,) = pretend.submit(run, pretend.job(0))
-    clock.at(1, lambda: run.waiting.write_text("no GPU")), clock.at(9, lambda: run.waiting.write_text("no core"))
+    clock.at(1, lambda: run.waiting.write_text("no GPU"))
+    clock.at(9, lambda: run.waiting.write_text("no core"))
     clock.at(20, lambda: ledger.end_own(run, job, status.CANCELLED))
     assert follow(run, [job], clock, survey=as_recorded) == {0: State.CANCELLED}
     assert capsys.readouterr().err == "no GPU\nno core\n"

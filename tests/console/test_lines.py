@@ -8,7 +8,8 @@ from orchestrate.util import words
 
 
 def split(data, cuts):
-    splitter, edges = LineSplitter(), [0, *sorted(cuts), len(data)]
+    splitter = LineSplitter()
+    edges = [0, *sorted(cuts), len(data)]
     return "".join(splitter.feed(data[a:b]) for a, b in zip(edges, edges[1:], strict=False)) + splitter.close()  # noqa: RUF007
 
 
@@ -32,7 +33,8 @@ def test_where_the_chunks_end_makes_no_difference(seed):
     data = b"".join(rng.choices([b"\n", b"\r", b"\r\n", b" ", b"word", "é✓".encode(), b"\xff", b"[b]"], k=60))
     whole = split(data, [])
     assert split(data, rng.sample(range(len(data)), rng.randrange(30))) == whole
-    assert whole.count("\n") - data.count(b"\n") in (0, 1) and "\r" not in whole
+    assert whole.count("\n") - data.count(b"\n") in (0, 1)
+    assert "\r" not in whole
 
 
 @pytest.mark.parametrize(

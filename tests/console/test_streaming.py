@@ -27,7 +27,8 @@ def test_every_kind_of_output_arrives_unflushed_while_the_job_runs(project):
     for label in ("[rank 0] ", "[rank 1] "):
         assert [line.removeprefix(label) for line in launch.out.splitlines() if line.startswith(label)] == lines
         assert f"{label}complaint\n" in launch.err
-    assert len(launch.out.splitlines()) == 12 and "\x1b" not in launch.out + launch.err
+    assert len(launch.out.splitlines()) == 12
+    assert "\x1b" not in launch.out + launch.err
     assert log_of(project.jobs()[0], "rank1.out").endswith("y\nno newline")
     assert project.run("logs", "--rank", "1").out.splitlines() == [f"[rank 1] {line}" for line in lines]
 
@@ -54,7 +55,8 @@ BAR = """
 
 def test_in_a_pipe_a_bar_is_thinned(project):
     lines = [line for line in project.run("-l", "--app", project.app(BAR)).err.splitlines() if "%" in line]
-    assert lines[-1] == "[rank 0] 100%" and len(lines) <= 3
+    assert lines[-1] == "[rank 0] 100%"
+    assert len(lines) <= 3
 
 
 @pytest.mark.slow
@@ -75,10 +77,12 @@ def test_on_a_terminal_bars_and_the_summary_update_in_place(project):
     screen = b""
     while launch.poll() is None or select.select([master], [], [], 0)[0]:
         screen += os.read(master, 65536) if select.select([master], [], [], 0.1)[0] else b""
-    os.close(master), os.close(terminal)
+    os.close(master)
+    os.close(terminal)
     assert launch.returncode == 0
     assert screen.count(b"\x1b[3F\x1b[J") > 3  # two bars and the summary, erased and drawn again
-    assert b"1 done, 1 running, 0 queued, 0 failed, about" in screen and b"\x1b[36m[job 0 rank 0]" in screen
+    assert b"1 done, 1 running, 0 queued, 0 failed, about" in screen
+    assert b"\x1b[36m[job 0 rank 0]" in screen
 
 
 FLOOD = "for n in range(40_000):\n    print(n)\nopen('done', 'w').close()"

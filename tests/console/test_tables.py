@@ -39,7 +39,9 @@ def drawn(monkeypatch):
 
 def generated(seed):
     """Make a run in which each job logs at steps of its own, and return its completed jobs' history."""
-    rng, run, failed = random.Random(seed), make_run("made"), []
+    rng = random.Random(seed)
+    run = make_run("made")
+    failed = []
     for number, (lr, fold, each) in enumerate(itertools.product((0.1, 0.2), (0, 1), range(3))):
         history = [(s, {"reward": rng.gauss(s, 30)}) for s in rng.sample(range(200), rng.randint(20, 40))]
         history += [(s, {"val_loss": rng.randint(1, 6), "test_acc": rng.random()}) for s in rng.sample(range(200), 8)]
@@ -103,7 +105,8 @@ def test_seeds_that_log_at_different_steps_make_a_level_line(drawn, capsys):
     add_job(run, ["+seed=3"], [(0, {"reward": 999})], "failed")
     subcommand("plot", "--group")
     (line,) = drawn[0].lines
-    assert set(line.get_ydata()) == {50} and "3 of 4 jobs" in line.get_label()
+    assert set(line.get_ydata()) == {50}
+    assert "3 of 4 jobs" in line.get_label()
     assert "leaves out 1 failed job" in capsys.readouterr().err
     add_job(run, ["+seed=4"], [(step, {"reward": 50}) for step in range(10)])
     subcommand("plot", "--group")
@@ -122,7 +125,8 @@ def test_a_row_says_what_it_mixes_and_leaves_out():
     assert notes == ["mixes code versions (train.py)", None, "leaves out 1 failed job"]
     for flags in ([], ["--csv"], ["--markdown"], ["--latex"]):
         said = subcommand("status", "--group", *flags)
-        assert notes[0] in said and notes[2] in said
+        assert notes[0] in said
+        assert notes[2] in said
     assert "93.0 ± 130" in subcommand("status", "--group")
 
 
@@ -221,11 +225,14 @@ def test_a_mean_has_the_digits_that_its_deviation_allows(value, deviation, text)
 
 
 def test_equal_warnings_are_told_once_and_whole_and_filters_find_the_failures():
-    run, warning = make_run("noisy"), "something is amiss. " * 15 + "Set this key."
+    run = make_run("noisy")
+    warning = "something is amiss. " * 15 + "Set this key."
     for number in range(60):
         add_job(run, [f"+n={number}"], state="failed" if number % 20 == 5 else "completed", warnings=[warning])
     said = subcommand("status")
-    assert said.count("Set this key.") == 1 and f"warning: jobs 0-59: {warning}" in said and said.count("raised") == 3
+    assert said.count("Set this key.") == 1
+    assert f"warning: jobs 0-59: {warning}" in said
+    assert said.count("raised") == 3
     for flags, numbers in ((["--state=failed"], [5, 25, 45]), (["--job=4-6", "--state=completed"], [4, 6])):
         assert [job["number"] for job in json.loads(subcommand("status", "--json", *flags))["jobs"]] == numbers
     assert subcommand("status", "--state=running", "--group").endswith("57 completed, 3 failed\n")
@@ -236,7 +243,8 @@ def test_equal_warnings_are_told_once_and_whole_and_filters_find_the_failures():
 
 def test_a_repeated_flag_keeps_its_last_value_and_says_so(capsys):
     add_job(make_run("twice"), [], [(1, {"loss": 1}), (2, {"loss": 2})])
-    assert "1 @ 1" in subcommand("status", "--at=min", "--at=min") and not capsys.readouterr().err
+    assert "1 @ 1" in subcommand("status", "--at=min", "--at=min")
+    assert not capsys.readouterr().err
     assert "2 @ 2" in subcommand("status", "--at=min", "--at=max")
     assert capsys.readouterr().err == "warning: --at is given more than once, so 'max' counts and 'min' does not\n"
 
@@ -244,7 +252,8 @@ def test_a_repeated_flag_keeps_its_last_value_and_says_so(capsys):
 def test_list_filters_and_shows_commands_and_names_work_from_a_subfolder(tmp_path, monkeypatch):
     add_job(make_run("pre", ["-l", "+note=a b"]), [])
     tuned = make_run("tuned")
-    add_job(tuned, []), add_job(tuned, [], state="failed")
+    add_job(tuned, [])
+    add_job(tuned, [], state="failed")
     (tmp_path / "src/other/.git").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "src")
     assert "-l '+note=a b'" in subcommand("list")
@@ -262,7 +271,8 @@ def test_json_stays_valid_whatever_was_logged_and_lost_output_is_an_error(projec
     logs = "import math, orchestrate\nprint('said')\norchestrate.log(step=math.inf, each=[1, math.nan], loss=1)"
     project.run("-l", "--script", project.write("s.py", logs))
     (job,) = json.loads(project.run("status", "--json", "--at=last").out, parse_constant=pytest.fail)["jobs"]
-    assert job["metrics"]["loss"] == 1 and job["steps"]["loss"] is None
+    assert job["metrics"]["loss"] == 1
+    assert job["steps"]["loss"] is None
     assert project.jobs()[0]["metrics"]["each"] == [1, None]
     for word in ("logs", "status"):
         full = project.spawn("sh", "-c", 'exec "$@" >/dev/full', "sh", sys.executable, ROOT / "launch.py", word)

@@ -27,8 +27,10 @@ def ask(tmp_path_factory):
 
 class Job:
     def __init__(self, ask, folder, program, **parts):
-        self._ask, self._parts = ask, {"special": program, "ranks": 1, **parts}
-        self.folder, self._attempts = folder / "job", 0
+        self._ask = ask
+        self._parts = {"special": program, "ranks": 1, **parts}
+        self.folder = folder / "job"
+        self._attempts = 0
 
     def attempt(self, stop_at=None, **parts):
         """Return the outcome of the next attempt, with its output. It is signalled in that forward pass."""

@@ -87,7 +87,8 @@ def test_the_trainers_runtime_counts_all_attempts(job):
 
 def test_a_program_without_a_seed_resumes_and_keeps_its_split(job):
     fit = job("unseeded")
-    first, second = fit.attempt(stop_at=4), fit.attempt()
+    first = fit.attempt(stop_at=4)
+    second = fit.attempt()
     rows = " ".join(re.findall(r"(?m)^rows (.*)", first["output"] + second["output"])).split()
     assert (second["result"], second["passes"]) == (12, 8)
     assert len(set(rows[:12])) == 12
@@ -96,7 +97,8 @@ def test_a_program_without_a_seed_resumes_and_keeps_its_split(job):
 
 def test_a_program_without_a_seed_draws_again_what_it_drew_before_its_training(job):
     fit = job("unseeded_split")
-    first, second = fit.attempt(stop_at=4), fit.attempt()
+    first = fit.attempt(stop_at=4)
+    second = fit.attempt()
     assert second["passes"] == 8
     assert re.findall("held out .*", first["output"]) == re.findall("held out .*", second["output"])
     assert re.findall("held out .*", first["output"]) != re.findall("held out .*", fit.attempt()["output"])
@@ -127,7 +129,8 @@ def test_an_earlier_training_in_the_same_folder_removes_no_interruptions_checkpo
 
 def test_frozen_weights_that_were_drawn_without_a_seed_come_back(job):
     fit = job("unseeded_adapter")
-    first, second = fit.attempt(stop_at=4), fit.attempt()
+    first = fit.attempt(stop_at=4)
+    second = fit.attempt()
     assert second["passes"] == 4
     assert re.findall("frozen .*", first["output"]) == re.findall("frozen .*", second["output"])
 
@@ -237,7 +240,8 @@ def edit(path, keys):
         (safetensors.torch.save_file if path.suffix == ".safetensors" else torch.save)(content, path)
 
 
-OURS, TRAINERS = Path("stopped-0.ckpt"), Path("out/checkpoint-6")
+OURS = Path("stopped-0.ckpt")
+TRAINERS = Path("out/checkpoint-6")
 EARLY_STOPPING = ["stateful_callbacks", "EarlyStoppingCallback", "attributes", "early_stopping_patience_counter"]
 CORRUPTIONS = [
     ("lightning", OURS, ["current_model_state", "net.head.bias"], "the parameter model.net.head.bias"),

@@ -37,7 +37,8 @@ def test_any_program_runs_as_ranks_and_patterns_read_its_metrics(project):
     (project.path / project.write("train.sh", script)).chmod(0o755)
     patterns = r"['iter (?P<step>\d+): loss (?P<loss>[^,]+)', 'step (?P<step>\d+):.*val loss (?P<val>\S+)']"
     done = project.run("-l", "-n2", "--exec", "train.sh", f"hydra.launcher.metric_patterns={patterns}", "--", "a $b")
-    assert "[rank 1] 1 of 2: a $b\n" in done.out and "warning" not in done.err
+    assert "[rank 1] 1 of 2: a $b\n" in done.out
+    assert "warning" not in done.err
     assert history(project) == [{"job": 0, "step": 1, "loss": 4.25}, {"job": 0, "step": 2, "loss": 0.01, "val": 3.5}]
     project.run("-l", "-n2", "--exec", "false", code=1)
     assert project.jobs()[0]["failure"]["kind"] == "exit"

@@ -16,7 +16,8 @@ def test_the_next_trial_of_a_programs_own_study_does_not_get_the_stopped_trials_
     assert "saved at step 5" in study.attempt(stop_at=5)["output"]
     second = study.attempt()
     (warning,) = second["warnings"]
-    assert second["result"] == study.unbroken() and re.search(r"stopped-0\.ckpt|out/checkpoint-5", warning)
+    assert second["result"] == study.unbroken()
+    assert re.search(r"stopped-0\.ckpt|out/checkpoint-5", warning)
 
 
 @pytest.mark.parametrize("program", ["own_checkpoints", "own_trainer_checkpoints"])
@@ -26,8 +27,10 @@ def test_the_later_of_a_stops_checkpoint_and_the_programs_counts(job, program, f
     fit.attempt(stop_at=6)
     assert fit.attempt()["steps"][0] == 6
     last = fit.attempt()
-    assert last["steps"] == list(range(goes_on_from, 40)) and not last["warnings"]
-    assert not list(fit.folder.glob("stopped-*")) and not (fit.folder / "out/checkpoint-6").exists()
+    assert last["steps"] == list(range(goes_on_from, 40))
+    assert not last["warnings"]
+    assert not list(fit.folder.glob("stopped-*"))
+    assert not (fit.folder / "out/checkpoint-6").exists()
 
 
 def test_a_trainer_that_is_called_from_another_line_to_go_on_gets_everything_back(job):
@@ -52,9 +55,11 @@ def test_a_checkpoint_without_a_record_is_named_and_can_be_passed(job):
     for name in ("stopped-0.json", "stopped-0.rank0.state"):
         (fit.folder / name).unlink()
     second = fit.attempt()
-    assert second["steps"][0] == 0 and "stopped-0.ckpt" in second["warnings"][0]
+    assert second["steps"][0] == 0
+    assert "stopped-0.ckpt" in second["warnings"][0]
     third = fit.attempt(ckpt_path="stopped-0.ckpt")
-    assert third["steps"] == list(range(4, 12)) and not third["warnings"]
+    assert third["steps"] == list(range(4, 12))
+    assert not third["warnings"]
 
 
 def test_a_trainers_checkpoint_of_an_earlier_release_is_named(job):
@@ -98,7 +103,8 @@ def test_a_stop_in_a_fits_last_step_stops_the_next_fit_and_one_trainer_may_fit_t
 @pytest.mark.parametrize("framework", ["lightning", "trainer"])
 def test_a_handler_that_the_program_sets_as_the_training_begins_runs(job, framework):
     outcome = job("own_handler", framework=framework).attempt(stop_at=5)
-    assert outcome["result"] is True and "saved at step" not in outcome["output"]
+    assert outcome["result"] is True
+    assert "saved at step" not in outcome["output"]
 
 
 @pytest.mark.parametrize("framework", ["lightning", "trainer"])
@@ -106,5 +112,6 @@ def test_a_handler_that_the_program_sets_as_the_training_begins_runs(job, framew
 def test_a_fit_saves_although_the_stop_has_ended_its_loggers_process(job, framework, helper):
     fit = job("dying_helper", framework=framework, helper=helper)
     first = fit.attempt()
-    assert "saved at step 6" in first["output"] and first["warnings"]
+    assert "saved at step 6" in first["output"]
+    assert first["warnings"]
     assert fit.attempt()["passes"] == 6

@@ -61,11 +61,14 @@ with mlflow.start_run():
     assert attempt or os.environ["RANK"] == "1"
 """
     launch(project, "mlflow", TWO_ATTEMPTS + script, RESTART, "-n2")
-    (run,), (job,) = mlflow_runs(project), project.jobs()
+    (run,) = mlflow_runs(project)
+    (job,) = project.jobs()
     assert (run["name"], run["status"], run["metrics"]["loss"]) == ("study/0", "FINISHED", LOSSES)
     assert run["params"] == {"lr": "own", "attempt": "0", "overrides.lr": "0.1"}
-    assert run["tags"]["orchestrate.run"].startswith("study/") and run["metrics"]["rank"] == [(2, 0), (5, 0)]
-    assert job["metrics"] == {"loss": 2.5, "rank": 0} and any("parameter attempt" in each for each in job["warnings"])
+    assert run["tags"]["orchestrate.run"].startswith("study/")
+    assert run["metrics"]["rank"] == [(2, 0), (5, 0)]
+    assert job["metrics"] == {"loss": 2.5, "rank": 0}
+    assert any("parameter attempt" in each for each in job["warnings"])
 
 
 def test_a_programs_wandb_run_continues_and_two_ranks_make_one(project):
@@ -78,27 +81,34 @@ assert attempt or os.environ["RANK"] == "1"
 """
     launch(project, "wandb", TWO_ATTEMPTS + script, RESTART, "-n2", env={"WANDB_API_KEY": SECRET})
     first, second = wandb_runs(project)
-    assert first["id"] == second["id"] and (second["name"], second["group"]) == ("study/0", "own")
-    assert second["config"]["lr"] == 5 and second["config"]["overrides"] == {"lr": 0.1}
+    assert first["id"] == second["id"]
+    assert (second["name"], second["group"]) == ("study/0", "own")
+    assert second["config"]["lr"] == 5
+    assert second["config"]["overrides"] == {"lr": 0.1}
     assert [(row["_step"], row["loss"]) for row in first["rows"] + second["rows"]] == LOSSES
-    assert project.jobs()[0]["metrics"] == {"loss": 2.5, "val.a": 1} and not holds_secret(project)
+    assert project.jobs()[0]["metrics"] == {"loss": 2.5, "val.a": 1}
+    assert not holds_secret(project)
 
 
 def test_a_program_that_never_mentions_mlflow_has_its_metrics_sent(project):
     launch(project, "mlflow", SILENT, RESTART, env={"MLFLOW_EXPERIMENT_NAME": "named"})
     (run,) = mlflow_runs(project)
     assert (run["name"], run["status"], run["metrics"]) == ("study/0", "FINISHED", {"loss": LOSSES})
-    assert run["params"] == {"overrides.lr": "0.1"} and not project.jobs()[0]["warnings"]
+    assert run["params"] == {"overrides.lr": "0.1"}
+    assert not project.jobs()[0]["warnings"]
 
 
 @pytest.mark.long
 def test_a_program_that_never_mentions_wandb_has_its_metrics_sent(project):
     launch(project, "wandb", SILENT, RESTART, env={"WANDB_API_KEY": SECRET})
     first, second = wandb_runs(project)
-    assert first["id"] == second["id"] and second["name"] == "study/0" and second["group"].startswith("study/")
+    assert first["id"] == second["id"]
+    assert second["name"] == "study/0"
+    assert second["group"].startswith("study/")
     for axis in ("step", "_step"):
         assert [(row[axis], row["loss"]) for row in first["rows"] + second["rows"]] == LOSSES
-    assert not project.jobs()[0]["warnings"] and not holds_secret(project)
+    assert not project.jobs()[0]["warnings"]
+    assert not holds_secret(project)
 
 
 @pytest.mark.long
@@ -108,7 +118,8 @@ def test_metrics_are_sent_while_the_job_runs(project):
     )
     running = project.start("-l", "--script", project.write("s.py", script), "hydra.launcher.tracker=mlflow")
     wait_for(lambda: list(project.path.glob("store/*/*/metrics/a")))
-    project.run("cancel"), running.ends(None)
+    project.run("cancel")
+    running.ends(None)
     assert [(run["status"], run["metrics"]) for run in mlflow_runs(project)] == [("KILLED", {"a": [(1, 2)]})]
 
 
@@ -141,18 +152,23 @@ def test_a_frameworks_logger_continues_one_run_after_a_stop(project, kind, track
     keys = ["--script", project.copy("stacks.py"), f"hydra.launcher.tracker={tracker}", "--", kind, tracker]
     running = project.start("-l", "-n2", *keys)
     running.shows("crawling", timeout=200)
-    project.run("cancel"), running.ends(None)
+    project.run("cancel")
+    running.ends(None)
     if tracker == "mlflow":
         assert [run["status"] for run in mlflow_runs(project)] == ["KILLED"]
-    project.write("go", ""), project.run("resume")
+    project.write("go", "")
+    project.run("resume")
     if tracker == "mlflow":
         (run,) = mlflow_runs(project)
-        assert run["status"] == "FINISHED" and len(run["metrics"]["loss"]) == 40
+        assert run["status"] == "FINISHED"
+        assert len(run["metrics"]["loss"]) == 40
     else:
         first, second = wandb_runs(project)
         losses = [row for row in first["rows"] + second["rows"] if row.keys() & {"loss", "train/loss"}]
-        assert first["id"] == second["id"] and len(losses) == 40
-    assert "loss" in (metrics := project.jobs()[0]["metrics"]) and "train/loss" not in metrics
+        assert first["id"] == second["id"]
+        assert len(losses) == 40
+    assert "loss" in (metrics := project.jobs()[0]["metrics"])
+    assert "train/loss" not in metrics
 
 
 @pytest.mark.long
@@ -193,7 +209,9 @@ def test_a_tracker_that_is_down_costs_a_warning(project, tracker, script):
         env |= {"WANDB_BASE_URL": f"http://127.0.0.1:{port}", "WANDB_MODE": None, "WANDB_INIT_TIMEOUT": "3"}
         launch(project, tracker, script, env=env | {"WANDB_API_KEY": SECRET})
     (job,) = project.jobs()
-    assert job["state"] == "completed" and job["metrics"] == {"loss": 2.5} and not holds_secret(project)
+    assert job["state"] == "completed"
+    assert job["metrics"] == {"loss": 2.5}
+    assert not holds_secret(project)
     assert any(words in each for each in job["warnings"] for words in ("is not available", "lacks some or all"))
     if script == OWN_MLFLOW:
         assert [path.read_text() for path in project.path.glob("outputs/**/notes/text.txt")] == ["kept"]
@@ -269,7 +287,9 @@ class SlowMlflow(http.server.BaseHTTPRequestHandler):
         self.server.steps += steps
         info = {"run_id": "a" * 32, "experiment_id": "0", "lifecycle_stage": "active", "status": "RUNNING"}
         answer = json.dumps({"run": {"info": info, "data": {}}, "run_info": info}).encode()
-        self.send_response(200), self.send_header("Content-Length", len(answer)), self.end_headers()
+        self.send_response(200)
+        self.send_header("Content-Length", len(answer))
+        self.end_headers()
         self.wfile.write(answer)
 
     do_POST = do_GET
@@ -290,4 +310,5 @@ with mlflow.start_run():
         threading.Thread(target=server.serve_forever, daemon=True).start()
         launch(project, "mlflow", script, env={"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{server.server_port}"})
         server.shutdown()
-    assert sorted(server.steps) == list(range(40)) and "MLflow is slow" in project.jobs()[0]["warnings"][0]
+    assert sorted(server.steps) == list(range(40))
+    assert "MLflow is slow" in project.jobs()[0]["warnings"][0]

@@ -15,7 +15,9 @@ def test_the_default_task_trains_on_two_ranks(project):
     done = project.run("-l")
     (job,) = project.jobs()
     assert job["result"] == job["metrics"]["val_accuracy"] >= 0.96
-    assert "[rank 0] epoch 1/" in done.out and "[rank 1] epoch 1/" in done.out and "[rank" not in done.err
+    assert "[rank 0] epoch 1/" in done.out
+    assert "[rank 1] epoch 1/" in done.out
+    assert "[rank" not in done.err
     assert list(Path(job["dir"], "tensorboard").glob("events.*"))
     project.run("-l", "-n3", f"task.evaluate={job['dir']}/checkpoints/best.pt")
     assert project.jobs()[0]["result"] >= job["result"]
@@ -34,7 +36,8 @@ def stop_in_mid_epoch(project, *args):
     launch = project.start("-l", *args)
     launch.shows("at the gate")
     launch.send_signal(signal.SIGINT)
-    assert "saved at step" in launch.ends(130).out and project.jobs()[0]["state"] == "stopped"
+    assert "saved at step" in launch.ends(130).out
+    assert project.jobs()[0]["state"] == "stopped"
     project.write("go", "")
 
 
@@ -55,7 +58,8 @@ def test_at_another_world_size_no_item_is_lost_or_repeated(project):
     stop_in_mid_epoch(project, *RANDOM_EVERYTHING, "data.workers=0", "task.epochs=1", "data.train.gate=100", "-n2")
     project.run("resume", "-n1")
     before, after = ((project.path / f"loaded-{n}").read_text().split() for n in (2, 1))
-    assert after and sorted(map(int, before + after)) == list(range(1437))
+    assert after
+    assert sorted(map(int, before + after)) == list(range(1437))
 
 
 @pytest.mark.long
@@ -75,10 +79,12 @@ def test_the_models_and_options_run_and_a_diverging_job_says_so(project):
         code=1,
     )
     trained, missing = project.jobs()
-    assert trained["metrics"]["loss"] < 2.3 and "dataset-fashion-mnist" in missing["failure"]["message"]
+    assert trained["metrics"]["loss"] < 2.3
+    assert "dataset-fashion-mnist" in missing["failure"]["message"]
     project.run(*quick, "model=custom", "model._target_=mine.net", "optimizer=sgd", "optimizer.lr=0.1,1e30", code=1)
     trained, diverged = project.jobs()
-    assert trained["result"] > 0.5 and "the loss is not finite" in diverged["failure"]["message"]
+    assert trained["result"] > 0.5
+    assert "the loss is not finite" in diverged["failure"]["message"]
 
 
 @pytest.mark.long
@@ -97,7 +103,8 @@ def test_the_mlp_reaches_the_published_accuracy_on_fashion_mnist(project):
 def test_the_digits_are_scikit_learns_and_the_split_is_clean():
     from sklearn.datasets import load_digits
 
-    expected, held_out = load_digits(), data.digits(train=False)
+    expected = load_digits()
+    held_out = data.digits(train=False)
     assert (held_out.images.flatten(1) * 16).tolist() == expected.data[::5].tolist()
     assert data.digits(train=True).targets == [t for i, t in enumerate(expected.target) if i % 5]
 

@@ -12,7 +12,8 @@ from orchestrate.util import caveats, environment
 
 class Average:
     def __init__(self, forgets=False):
-        self.weights, self.forgets = torch.zeros(3), forgets
+        self.weights = torch.zeros(3)
+        self.forgets = forgets
 
     def state_dict(self):
         return {"weights": self.weights, "seconds": time.perf_counter()}
@@ -96,7 +97,8 @@ def test_weights_may_be_loaded_in_another_precision(saved):
 
 
 def test_an_optimizers_state_keeps_its_precision(tmp_path):
-    first, second = parts(torch.bfloat16), parts(torch.bfloat16)
+    first = parts(torch.bfloat16)
+    second = parts(torch.bfloat16)
     first["model"](torch.randn(2, 3, dtype=torch.bfloat16)).sum().backward()
     first["optimizer"].step()
     orchestrate.Checkpoints(tmp_path, **first).save(1)

@@ -67,7 +67,8 @@ def test_state_that_could_not_be_loaded_is_refused_when_it_is_saved(tmp_path):
 
 def test_a_failed_write_leaves_the_last_good_one(tmp_path):
     checkpoints = saved(tmp_path, [1], width=300)
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
         with pytest.raises(OSError, match="too large"):
@@ -75,7 +76,8 @@ def test_a_failed_write_leaves_the_last_good_one(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    assert loaded(tmp_path, width=300) == 1 and len(list(tmp_path.iterdir())) == 1
+    assert loaded(tmp_path, width=300) == 1
+    assert len(list(tmp_path.iterdir())) == 1
 
 
 def save_for_ever(folder):
@@ -86,23 +88,27 @@ def save_for_ever(folder):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
-    rng, steps = random.Random(0), [1]
+    rng = random.Random(0)
+    steps = [1]
     saved(tmp_path, [1], width=500)
     for _ in range(25):
         saver = multiprocessing.get_context("fork").Process(target=save_for_ever, args=(tmp_path,))
         saver.start()
         wait_for(lambda: max(tmp_path.glob("step-*.pt")).name > f"step-{steps[-1]:09}.pt", "a save")
         time.sleep(rng.uniform(0, 0.1))
-        saver.kill(), saver.join()
+        saver.kill()
+        saver.join()
         steps.append(loaded(tmp_path, width=500))
     assert steps == sorted(set(steps))
 
 
 def test_a_checkpoint_of_format_1_written_on_cuda_0_loads_through_the_cpu():
     """The fixture's tensors are tagged cuda:0, so a plain torch.load of it asks for that GPU."""
-    path, places = ROOT / "tests/fixtures/checkpoint-format-1.pt", set()
+    path = ROOT / "tests/fixtures/checkpoint-format-1.pt"
+    places = set()
     torch.load(path, map_location=lambda storage, place: places.add(place) or storage)
-    assert "cuda:0" in places and loaded(None, path) == 7
+    assert "cuda:0" in places
+    assert loaded(None, path) == 7
 
 
 def test_the_latest_save_wins_after_going_back_to_the_best(tmp_path):

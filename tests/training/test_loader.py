@@ -44,7 +44,8 @@ def test_a_deterministic_sampler_keeps_its_order(seen):
 @pytest.mark.slow
 def test_the_weights_hold(seen):
     drawn = items(seen["weighted"])
-    assert len(drawn) == 3000 and 0.45 < drawn.count(0) / 3000 < 0.55
+    assert len(drawn) == 3000
+    assert 0.45 < drawn.count(0) / 3000 < 0.55
 
 
 @pytest.mark.slow
@@ -61,7 +62,8 @@ def test_uneven_iterables_end_together_in_training_only(seen):
 
 @pytest.mark.slow
 def test_an_endless_sampler_is_shared_out(seen):
-    assert len(items(seen["endless"])) == 60 and seen["endless"][0] != seen["endless"][1]
+    assert len(items(seen["endless"])) == 60
+    assert seen["endless"][0] != seen["endless"][1]
 
 
 @pytest.mark.slow
@@ -93,16 +95,21 @@ def test_a_resume_gives_the_same_batches_and_loads_no_others(seed):
         sampler = torch.utils.data.RandomSampler(range(20), generator=torch.Generator().manual_seed(seed))
         return orchestrate.loader(Augmented(), 4, sampler if seed % 2 else None, num_workers=0)
 
-    unbroken, stop, states, batches = make(), random.Random(seed).randrange(15), [], []
+    unbroken = make()
+    stop = random.Random(seed).randrange(15)
+    states = []
+    batches = []
     while unbroken.epoch < 3:
         for batch in unbroken:
             batches.append(batch.tolist())
             states.append(unbroken.state_dict())
-    resumed, rest = make(), []
+    resumed = make()
+    rest = []
     resumed.load_state_dict(states[stop])
     while resumed.epoch < 3:
         rest += [batch.tolist() for batch in resumed]
-    assert rest == batches[stop + 1 :] and len(resumed.dataset.loaded) == 4 * len(rest)
+    assert rest == batches[stop + 1 :]
+    assert len(resumed.dataset.loaded) == 4 * len(rest)
 
 
 LOOKS = [

@@ -39,7 +39,8 @@ Pair = collections.namedtuple("Pair", "first second")
 
 def resumed(make, train, prepare=lambda box: None):
     """Return the trained object, the next attempt's, and what the check has found."""
-    first, second = make(), make()
+    first = make()
+    second = make()
     tracker = Tracker(lambda: {"box": Root(first)})
     prepare(first)
     tracker.note_first_step()
@@ -155,10 +156,14 @@ def test_what_is_of_the_attempt_stays_the_attempts(tmp_path, monkeypatch):
     numbers = iter(range(99))
 
     def prepare(box):
-        box.folder, box.port, box.started = f"/tmp/{next(numbers)}", next(numbers), time.monotonic()
+        box.folder = f"/tmp/{next(numbers)}"
+        box.port = next(numbers)
+        box.started = time.monotonic()
 
     def train(box):
-        box.last_save, box.lock, box.seconds = time.time(), threading.Lock(), 0.25
+        box.last_save = time.time()
+        box.lock = threading.Lock()
+        box.seconds = 0.25
 
     first, second, differing = resumed(lambda: Box(limit=next(numbers)), train, prepare)
     assert (second.limit, second.folder, second.port, second.seconds, differing) == (1, "/tmp/4", 5, 0.25, [])

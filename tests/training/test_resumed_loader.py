@@ -95,13 +95,16 @@ ENDLESS = {
 
 def job(make, folder, stop=None, limit=None, look=""):
     """Return the batches of three passes. With a `limit` passes are left early, and saves come only between them."""
-    torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
+    torch.manual_seed(0)
+    random.seed(0)
+    numpy.random.seed(0)
     batches = make()
     sampler = getattr(getattr(batches, "_order", None), "_sampler", None)
     checkpoints = orchestrate.Checkpoints(
         folder, batches=batches, sampler=sampler if type(sampler) is Savable else None
     )
-    step, seen = checkpoints.load(), []
+    step = checkpoints.load()
+    seen = []
     for _ in range(look.count("first")):
         next(iter(batches))
     while batches.epoch < 3:
@@ -128,7 +131,8 @@ def resumed(make, folder, stop, **options):
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_resume_at_any_step_is_exact_and_a_look_changes_nothing(tmp_path, name, look):
     whole = job(LOADERS[name], tmp_path / "whole")
-    assert len(whole) == 18 and [batch for batch, _ in whole[:6]] != [batch for batch, _ in whole[6:12]]
+    assert len(whole) == 18
+    assert [batch for batch, _ in whole[:6]] != [batch for batch, _ in whole[6:12]]
     for stop in {6, random.Random(name + look).randrange(1, 18)}:
         assert resumed(LOADERS[name], tmp_path / str(stop), stop, look=look) == whole
 
@@ -200,7 +204,8 @@ class Paired(Augmented):
     """It draws new partners after each twelve items."""
 
     def __init__(self):
-        self.partners, self.count = list(range(12)), 0
+        self.partners = list(range(12))
+        self.count = 0
 
     def __getitem__(self, index):
         self.count += 1
@@ -249,7 +254,8 @@ def test_a_stream_that_nothing_seeds_resumes(tmp_path, launched):
 def limited_job(folder, stop=None):
     """Four epochs of four batches, of six. It saves in the middle of an epoch."""
     torch.manual_seed(0)
-    batches, seen = LOADERS["map"](), []
+    batches = LOADERS["map"]()
+    seen = []
     checkpoints = orchestrate.Checkpoints(folder, batches=batches)
     step = checkpoints.load()
     while batches.epoch < 4:
@@ -298,5 +304,6 @@ def test_a_pass_that_is_left_in_order_to_stop_is_continued(project):
         checkpoints.save(step)
     """
     first, second = (project.python(project.write("stops.py", script)) for _ in range(2))
-    assert len(first.out.split()) == 6 and sorted(map(int, (first.out + second.out).split())) == list(range(12))
+    assert len(first.out.split()) == 6
+    assert sorted(map(int, (first.out + second.out).split())) == list(range(12))
     assert "may differ" not in second.err

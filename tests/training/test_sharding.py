@@ -9,8 +9,11 @@ from orchestrate.training import order
 def test_the_steps_deal_an_order_out_fairly(seed):
     rng = random.Random(seed)
     for _ in range(200):
-        items, batch, world = rng.randrange(80), rng.randrange(1, 7), rng.randrange(1, 7)
-        even, drop_last = rng.random() < 0.6, rng.random() < 0.2
+        items = rng.randrange(80)
+        batch = rng.randrange(1, 7)
+        world = rng.randrange(1, 7)
+        even = rng.random() < 0.6
+        drop_last = rng.random() < 0.2
         steps = list(order.steps(range(items), batch, world, even, drop_last))
         taken = [item for step in steps for item in step]
         assert taken == list(range(len(taken)))
@@ -23,4 +26,5 @@ def test_the_steps_deal_an_order_out_fairly(seed):
         for rank in range(world):
             mine = [part for step in steps if (part := step[rank::world])]
             assert len(mine) == order.count_steps(items, batch, rank, world, even, drop_last)
-            assert all(len(part) <= batch for part in mine) and (len(mine) == len(steps) or not even)
+            assert all(len(part) <= batch for part in mine)
+            assert len(mine) == len(steps) or not even

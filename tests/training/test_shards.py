@@ -48,7 +48,9 @@ def test_a_checkpoint_loads_under_any_sharding_and_number_of_ranks(project):
 
 @pytest.mark.long
 def test_a_kill_of_any_rank_at_any_moment_leaves_a_whole_checkpoint(project):
-    app, rng, kills = project.copy("sharded.py"), random.Random(0), 8
+    app = project.copy("sharded.py")
+    rng = random.Random(0)
+    kills = 8
     launch = project.start(
         "-l", "-n2", "--app", app, "+kind=fsdp", "+steps=9999", f"hydra.launcher.max_restarts={kills}"
     )
@@ -63,8 +65,10 @@ def test_a_kill_of_any_rank_at_any_moment_leaves_a_whole_checkpoint(project):
         time.sleep(rng.uniform(0, 0.2))
         os.kill(rng.choice(live), signal.SIGKILL)
         launch.shows("restarts", kill + 1)
-    project.run("cancel"), launch.ends(1)
-    assert "unreadable" not in launch.err and launch.err.count("killed by SIGKILL") == kills
+    project.run("cancel")
+    launch.ends(1)
+    assert "unreadable" not in launch.err
+    assert launch.err.count("killed by SIGKILL") == kills
     digests = {row["step"]: row["digest"] for row in orchestrate.Run(project.status()["dir"]).metrics()}
     project.run("-l", "--app", app, "+kind=whole,zero", "+steps=0", code=1)
     whole, zero = project.jobs()

@@ -34,7 +34,8 @@ class Trial:
 
 
 def check(cfg: Any) -> list[Finding]:
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank = int(os.environ["RANK"])
+    world_size = int(os.environ["WORLD_SIZE"])
     store = _store("doctor")
 
     def from_all(name: str, value: Any) -> list[Any]:
@@ -66,7 +67,8 @@ def _check_backend(backend: str, interfaces: list[str], from_all: Callable[[str,
         return Finding(OK, f"{what} passed")
     error = errors[0][0]
     advice = hints.of_the_machine(error) or "No setting helped: check the firewall, and run with NCCL_DEBUG=INFO"
-    if fix := first_fix(backend, interfaces, passed):
+    fix = first_fix(backend, interfaces, passed)
+    if fix:
         advice = f"It passed with {' '.join(f'{k}={v}' for k, v in fix.env.items())}, so {fix.cause}"
     return Finding(PROBLEM, f"{what} failed: {error}\n{advice}")
 
@@ -75,7 +77,8 @@ def _lateness(from_all: Callable[[str, Any], list[Any]]) -> Finding:
     """Measure how late the last rank's node sees a file that the first rank's has made."""
     if os.environ["GROUP_WORLD_SIZE"] == "1":
         return Finding(OK, "to measure how late one node sees another's files, use -g --nodes 2")
-    rank, last = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]) - 1
+    rank = int(os.environ["RANK"])
+    last = int(os.environ["WORLD_SIZE"]) - 1
     folder = Path(os.environ[environment.JOB_DIR])
     tests: list[Callable[[], bool]] = [lambda: "lateness" in os.listdir(folder), (folder / "lateness").exists]
     if rank == last:
@@ -84,7 +87,8 @@ def _lateness(from_all: Callable[[str, Any], list[Any]]) -> Finding:
     if rank == 0:
         (folder / "lateness").touch()
     from_all("made", None)
-    began, delays = time.time(), []
+    began = time.time()
+    delays = []
     deadline = max(began + 2, float(os.environ[facts.DEADLINE]))
     for is_shown in tests if rank == last else ():
         while not (shown := is_shown()) and time.time() < deadline:
@@ -101,13 +105,15 @@ def _lateness(from_all: Callable[[str, Any], list[Any]]) -> Finding:
 def _store(prefix: str) -> Any:
     if os.environ["WORLD_SIZE"] == "1":
         return dist.HashStore()
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    address = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
     return dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=timedelta(seconds=_STORE_S)))
 
 
 def _node_facts(workers: Any) -> list[Finding]:
     """On this machine the command has looked for itself, at every GPU and not only the job's."""
-    is_elsewhere, first = bool(os.environ[facts.ELSEWHERE]), os.environ[environment.LOCAL_RANK] == "0"
+    is_elsewhere = bool(os.environ[facts.ELSEWHERE])
+    first = os.environ[environment.LOCAL_RANK] == "0"
     own = gpus.describe(gpus.parse_visible(os.environ[environment.OWN_GPUS])) if is_elsewhere else []
     findings = [*map(facts.of_gpu, own), *(facts.limits() if is_elsewhere and first else [])]
     if first:
@@ -141,7 +147,8 @@ def _try(trial: Trial, name: str) -> str | None:
         time.sleep(0.3)  # Its peers may still be reading.
 
     with reader:
-        pid, error = processes.fork(child), None
+        pid = processes.fork(child)
+        error = None
         writer.close()
         for step, seconds in zip(("start", "sum"), _LIMITS_S[trial.backend], strict=True):
             reader.settimeout(seconds)
@@ -160,7 +167,8 @@ def _try(trial: Trial, name: str) -> str | None:
 def _start(backend: str, store: Any) -> None:
     """Given a device, NCCL makes its communicator now, and not in the first collective."""
     device = torch.device("cuda", environment.own_device_index(os.environ) or 0) if backend == "nccl" else None
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank = int(os.environ["RANK"])
+    world_size = int(os.environ["WORLD_SIZE"])
     if device:
         torch.cuda.set_device(device)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, device_id=device)
@@ -176,7 +184,9 @@ def _all_reduce(backend: str) -> None:
 def next_trial(backend: str, interfaces: Sequence[str], passed: Sequence[bool]) -> Trial | None:
     """`passed` has the result of each trial so far. None once there is no more to learn."""
     trials = _ladder(backend, interfaces, passed)
-    return None if first_fix(backend, interfaces, passed) or len(passed) >= len(trials) else trials[len(passed)]
+    if first_fix(backend, interfaces, passed) or len(passed) >= len(trials):
+        return None
+    return trials[len(passed)]
 
 
 def first_fix(backend: str, interfaces: Sequence[str], passed: Sequence[bool]) -> Trial | None:

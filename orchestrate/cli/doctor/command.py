@@ -21,16 +21,19 @@ from orchestrate.util import gpus, system
 from orchestrate.util.configs import quoted
 from orchestrate.util.errors import Refused
 
-_SLOW_NVML_S, _STUCK_NVML_S = 3, 60  # Without persistence mode, NVML takes up to 3 s for each GPU.
+_SLOW_NVML_S = 3
+_STUCK_NVML_S = 60  # Without persistence mode, NVML takes up to 3 s for each GPU.
 _LAUNCH_S = 52
-_CPU_LIMIT_MIN, _GPU_LIMIT_MIN = 5, 20  # The second has room for each of NCCL's trials to hang.
+_CPU_LIMIT_MIN = 5
+_GPU_LIMIT_MIN = 20  # The second has room for each of NCCL's trials to hang.
 
 
 def doctor(options: argparse.Namespace) -> int:
     if not options.backend:
         raise Refused("say what to check: doctor -l (this machine) or doctor -g (an allocation).")
     findings = [facts.versions(), facts.stale_variables()]
-    if is_here := backends.create(options.backend).runs_on_this_machine:
+    is_here = backends.create(options.backend).runs_on_this_machine
+    if is_here:
         findings += [*_gpus(), *facts.limits()]
     show(findings)
     show(launched := _launch(options, is_here))
@@ -47,12 +50,14 @@ def _gpus() -> list[Finding]:
         except Refused as refusal:
             found.append([Finding(PROBLEM, str(refusal))])
 
-    thread, began = threading.Thread(target=look, daemon=True), time.monotonic()
+    thread = threading.Thread(target=look, daemon=True)
+    began = time.monotonic()
     thread.start()
     thread.join(_STUCK_NVML_S)
     if not found:
         return [Finding(PROBLEM, f"NVML has not answered in {_STUCK_NVML_S} s: the driver or a GPU is stuck")]
-    if (seconds := time.monotonic() - began) > _SLOW_NVML_S:
+    seconds = time.monotonic() - began
+    if seconds > _SLOW_NVML_S:
         slow = f"NVML took {seconds:.0f} s to start, as every launch will. Is persistence mode on (nvidia-smi -pm 1)?"
         return [*found[0], Finding(WARNING, slow)]
     return found[0]

@@ -55,8 +55,10 @@ def _user_of(pid: int) -> str:
 
 
 def limits() -> list[Finding]:
-    free, files = shutil.disk_usage(system.SHARED_MEMORY).free, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    memory, opened = f"{system.SHARED_MEMORY} has {free >> 20:,} MB free", f"a process may open {files:,} files"
+    free = shutil.disk_usage(system.SHARED_MEMORY).free
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    memory = f"{system.SHARED_MEMORY} has {free >> 20:,} MB free"
+    opened = f"a process may open {files:,} files"
     return [
         Finding(OK, memory)
         if free >= _LEAST_SHARED_MEMORY

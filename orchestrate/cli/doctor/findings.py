@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from orchestrate.console.screen import Screen
 
-OK, WARNING, PROBLEM = "ok", "warning", "PROBLEM"
+OK = "ok"
+WARNING = "warning"
+PROBLEM = "PROBLEM"
 
 
 class Finding(NamedTuple):

@@ -38,7 +38,9 @@ def step_of(checkpoint: Path) -> int:
 def state_of_best(trainer: Any) -> list[Path]:
     """Return a file that shows if the best checkpoint is still this training's, which it will load at its end."""
     best = trainer.state.best_model_checkpoint
-    return [Path(best, _STATE).absolute()] if best and trainer.args.load_best_model_at_end else []
+    if best and trainer.args.load_best_model_at_end:
+        return [Path(best, _STATE).absolute()]
+    return []
 
 
 def save(trainer: Any, trial: Any, team: common.Team, is_programs: bool) -> Path:
@@ -46,7 +48,8 @@ def save(trainer: Any, trial: Any, team: common.Team, is_programs: bool) -> Path
 
     It is written aside and then moved, so that a kill leaves no part of it, and `save_total_limit` deletes nothing.
     """
-    state, name = trainer.state, f"checkpoint-{trainer.state.global_step}"
+    state = trainer.state
+    name = f"checkpoint-{trainer.state.global_step}"
     output_dir = Path(os.path.abspath(trainer._get_output_dir(trial)))
     aside = output_dir / f"{ASIDE}{os.urandom(4).hex()}"
     if team.rank == 0:  # Ranks that make it together would each look it up first, and NFS remembers that.
@@ -151,7 +154,8 @@ def saving(checkpoint: Path, team: common.Team) -> Iterator[None]:
 
 
 def warn_of_unrecorded() -> None:
-    if checkpoint := upgrade.unrecorded_trainer_checkpoint(group.job_dir()):
+    checkpoint = upgrade.unrecorded_trainer_checkpoint(group.job_dir())
+    if checkpoint:
         caveats.warn(f"it starts from step 0. To resume from {checkpoint}, pass that as resume_from_checkpoint=")
 
 
@@ -160,7 +164,8 @@ def set_aside_partial() -> None:
     if not files.is_listed(group.job_dir() / _SAVING):
         return
     checkpoint = Path(os.fsdecode(files.read_bytes(group.job_dir() / _SAVING)))
-    if (names := lookups.listing(checkpoint)) and _STATE not in names:
+    names = lookups.listing(checkpoint)
+    if names and _STATE not in names:
         with contextlib.suppress(FileNotFoundError):  # Another rank has done it.
             checkpoint.rename(checkpoint.with_name(f"partial-{checkpoint.name}-{os.urandom(4).hex()}"))
             caveats.add(f"it was killed while it saved {checkpoint.name}, which was set aside")

@@ -53,7 +53,8 @@ class Progress:
         return step != self._step_of_batches and 0 < step - self._epochs_first_step < self._steps_per_epoch
 
     def attach(self, stack: contextlib.ExitStack) -> None:
-        trainer, module = self._trainer, sys.modules["transformers.trainer"]
+        trainer = self._trainer
+        module = sys.modules["transformers.trainer"]
         stack.enter_context(common.shadowed(trainer, "set_initial_training_values", self._note_sizes))
         stack.enter_context(common.shadowed(trainer, "_maybe_log_save_evaluate", self._note_loss))
         measure = module.speed_metrics
@@ -97,7 +98,8 @@ class Progress:
         self, saved: dict[str, Any], until_resumed: contextlib.ExitStack, until_end: contextlib.ExitStack
     ) -> None:
         """Call it before the Trainer loads the checkpoint."""
-        trainer, module = self._trainer, sys.modules["transformers.trainer"]
+        trainer = self._trainer
+        module = sys.modules["transformers.trainer"]
         self._saved = saved
         self._earlier_s = saved.get("seconds", 0)
         until_resumed.enter_context(patching.patched(trainer.args, "eval_on_start", False))
@@ -114,7 +116,8 @@ class Progress:
             until_resumed.enter_context(patching.patched(module, "skip_first_batches", lambda *_: []))
 
     def restore(self) -> None:
-        trainer, saved = self._trainer, self._saved
+        trainer = self._trainer
+        saved = self._saved
         vars(trainer).update({name: value for name, value in saved["sums"].items() if name != "_tr_loss"})
         state = pickle.loads(pickle.dumps(saved.get("state", {})))
         if state.get("best_model_checkpoint"):
@@ -152,4 +155,6 @@ class Progress:
         """transformers 4 keeps the sum in a local variable, so it comes back with the first step's loss."""
         loss = original(*args, **kwargs)
         saved = self._saved["sums"].pop("_tr_loss", None)
-        return loss if saved is None else saved.to(loss.device) + loss.to(saved.dtype)
+        if saved is None:
+            return loss
+        return saved.to(loss.device) + loss.to(saved.dtype)

@@ -22,7 +22,9 @@ _OF_A_SERVER = {"_last_loaded_step"}  # TRL notes which weights its vLLM has, an
 
 def rules() -> Rules:
     def hidden(value: Any) -> Container[str]:
-        return _set_by_the_trainer() if isinstance(value, sys.modules["transformers.trainer"].Trainer) else ()
+        if isinstance(value, sys.modules["transformers.trainer"].Trainer):
+            return _set_by_the_trainer()
+        return ()
 
     return Rules(lambda value: common.inherits(value, _THE_TRAINERS, ("transformers.", "accelerate.")), hidden)
 

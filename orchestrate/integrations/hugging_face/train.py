@@ -86,7 +86,8 @@ def _train(run: RunFolder, job: Job, original: Any, trainer: Any, *args: Any, **
     call = inspect.signature(original).bind(trainer, *args, **kwargs)
     fit = _Fit(run, job, trainer, call.arguments.get("trial"))
     with contextlib.ExitStack() as stack:
-        if checkpoint := fit.choose(call.arguments.get("resume_from_checkpoint")):
+        checkpoint = fit.choose(call.arguments.get("resume_from_checkpoint"))
+        if checkpoint:
             call.arguments["resume_from_checkpoint"] = checkpoint
         fit.attach(stack)
         result = original(*call.args, **call.kwargs)
@@ -117,7 +118,8 @@ class _Fit:
         self._describe()
 
     def _describe(self) -> None:
-        trainer, args = self.trainer, self.trainer.args
+        trainer = self.trainer
+        args = self.trainer.args
         # A recipe such as TRL's adds its own hyperparameters to the arguments, in a subclass.
         standard = sys.modules["transformers.training_args"].TrainingArguments.__dataclass_fields__
         added = {name for name in getattr(args, "__dataclass_fields__", ()) if name not in standard}
@@ -146,7 +148,9 @@ class _Fit:
             self.record.call.named_step = checkpoints.step_of(Path(named))
         early = Batches(self.trainer, self._team, objects.rules(), self.trainer.get_train_dataloader)
         self.record.choose(lambda: ({}, early.place))
-        return str(self.record.loaded.stop.path) if self.record.loaded else None
+        if self.record.loaded:
+            return str(self.record.loaded.stop.path)
+        return None
 
     def attach(self, stack: contextlib.ExitStack) -> None:
         trainer = self.trainer
@@ -166,7 +170,8 @@ class _Fit:
             checkpoints.convert_renamed_weights(trainer, stack)
 
     def begin(self, proceed: Callable[[], Any]) -> Any:
-        trainer, loaded = self.trainer, self.record.loaded
+        trainer = self.trainer
+        loaded = self.record.loaded
         self._batches.loader = trainer.callback_handler.train_dataloader
         if loaded:
             self._progress.restore()
@@ -244,7 +249,8 @@ class _Fit:
             self._live.restore(self.record.loaded, self.record.is_same_code, only)
 
     def _take_up(self, is_in_epoch: bool) -> None:
-        loaded, is_same_code = self.record.loaded, self.record.is_same_code
+        loaded = self.record.loaded
+        is_same_code = self.record.is_same_code
         assert loaded
         self._checked_step = self.trainer.state.global_step
         self._progress.restore()
@@ -276,7 +282,8 @@ class _Fit:
         if step == self._first_step:
             common.leave(None)
         name = self._team.from_first(points.free_name(points.INTERRUPTED))
-        progress, random = self._progress.capture(is_in_epoch), randomness.get_state()
+        progress = self._progress.capture(is_in_epoch)
+        random = randomness.get_state()
         checkpoint = checkpoints.save(self.trainer, self._trial, self._team, is_programs)
         randomness.set_state(random)
         self.record.record(name, step, checkpoint, self._capture(checkpoint, progress, is_in_epoch), is_programs)

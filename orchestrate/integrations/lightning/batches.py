@@ -80,7 +80,8 @@ class Batches:
 
     def set_up(self, saved: dict[str, Any] | None = None) -> None:
         """Have Lightning make the loaders, as it did for a `saved` fit, and leave them unstarted."""
-        loop, saved = self._trainer.fit_loop, saved or {}
+        loop = self._trainer.fit_loop
+        saved = saved or {}
         randomness.set_cpu_states(saved.get("random_at_making") or [None] * 3)
         with (
             patching.patched(self, "_is_held", True),

@@ -99,7 +99,8 @@ def _of_a_fetcher(method: Callable[[Batches, Any, Callable[[], Any]], Any]) -> C
 
 
 def _save_checkpoint(original: Any, trainer: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
-    if fit := _running.get(id(trainer)):
+    fit = _running.get(id(trainer))
+    if fit:
         fit.note_save(filepath)
     original(trainer, filepath, *args, **kwargs)
 
@@ -156,7 +157,8 @@ class _Fit:
             return
         self._live.note_entry()
         proceed()
-        trainer, call = self._trainer, self.record.call
+        trainer = self._trainer
+        call = self.record.call
         folders = logger_folders.folders(trainer)
         call.traits |= traits.of({traits.FOLDER: folders})
         call.named = trainer.ckpt_path and str(trainer.ckpt_path)
@@ -271,7 +273,8 @@ class _Fit:
                     )  # There it rebuilds the optimizer's groups.
 
     def _load_modules_and_callbacks(self) -> None:
-        loaded, trainer = self.record.loaded, self._trainer
+        loaded = self.record.loaded
+        trainer = self._trainer
         if loaded is None:
             return
         saved = loop_state.loads(trainer, loaded.content["framework"])
@@ -294,7 +297,8 @@ class _Fit:
             self._live.restore(self.record.loaded, self.record.is_same_code, only)
 
     def _take_up(self, saved: dict[str, Any]) -> None:
-        loaded, is_same_code = self.record.loaded, self.record.is_same_code
+        loaded = self.record.loaded
+        is_same_code = self.record.is_same_code
         assert loaded
         self._saved = self._loading = None
         self._checked_step = self._trainer.global_step
@@ -309,7 +313,8 @@ class _Fit:
     def _between_steps(self, is_in_epoch: bool) -> None:
         trainer = self._trainer
         self._checked_step = step = trainer.global_step
-        programs_save, self._programs_save = self._programs_save, None
+        programs_save = self._programs_save
+        self._programs_save = None
         if self._listen().should_stop():
             self._stop(is_in_epoch)
         if programs_save and programs_save[1] == step and not self._objects.is_sharded_otherwise:

@@ -64,7 +64,8 @@ def restore(trainer: Any, states: list[dict[str, Any]], unused_loggers: list[Any
 
 
 def _move(logger: Any, version: int, is_unused: bool) -> None:
-    opened, writer = Path(logger.log_dir), logger._experiment
+    opened = Path(logger.log_dir)
+    writer = logger._experiment
     logger._version = version
     if hasattr(writer, "metrics_keys"):
         writer.log_dir = logger.log_dir
@@ -98,4 +99,6 @@ def _passing_version(logger: Any) -> str | None:
 
 def _with_part_replaced(path: str, old: str, new: str) -> str:
     before, found, after = f"{path}/".rpartition(f"/{old}/")
-    return f"{before}/{new}/{after}".removesuffix("/") if found else path
+    if found:
+        return f"{before}/{new}/{after}".removesuffix("/")
+    return path

@@ -52,7 +52,8 @@ class Loading:
         self._checkpoint: dict[str, Any] = {}
 
     def modules_and_callbacks(self) -> None:
-        trainer, connector = self._trainer, self._trainer._checkpoint_connector
+        trainer = self._trainer
+        connector = self._trainer._checkpoint_connector
         options = {}
         if "weights_only" in inspect.signature(connector.resume_start).parameters:
             options["weights_only"] = False  # It is the job's own file, and may hold its config.
@@ -71,7 +72,8 @@ class Loading:
     def training_state(self) -> None:
         """The program may have saved the checkpoint within a step, while our loops are of the place between two."""
         connector = self._trainer._checkpoint_connector
-        if loops := self.saved["trainer"].get("loops"):
+        loops = self.saved["trainer"].get("loops")
+        if loops:
             self._checkpoint.setdefault("loops", {})["fit_loop"] = loops
         with self._as_ours():
             connector._loaded_checkpoint = self._checkpoint
@@ -88,7 +90,8 @@ class Loading:
     @contextlib.contextmanager
     def _as_ours(self) -> Iterator[None]:
         """`trainer.ckpt_path` stays the program's. DeepSpeed has saved shards, whatever the program's own file is."""
-        strategy, connector = self._trainer.strategy, self._trainer._checkpoint_connector
+        strategy = self._trainer.strategy
+        connector = self._trainer._checkpoint_connector
         programs_path = connector._ckpt_path
         with contextlib.ExitStack() as stack:
             if getattr(strategy, "load_full_weights", False):

@@ -41,7 +41,8 @@ class CheckpointTensors:
         found: list[tuple[str, Any]] = []
         for file in files_of(self._checkpoint):
             name = "checkpoint" if file == self._checkpoint else str(file.relative_to(self._checkpoint))
-            if (content := self._read(file)) is not None:
+            content = self._read(file)
+            if content is not None:
                 found += _within(name, content)
         return found
 

@@ -85,7 +85,8 @@ class Chooser:
 
     def choose(self, look_at_data: Callable[[], tuple[Traits, DataPlace]]) -> Stop | None:
         """`look_at_data` runs the program's code ahead of its time, so it is called only where all else agrees."""
-        call, usable = self.call, self._usable()
+        call = self.call
+        usable = self._usable()
         self._warn_of_unrecorded()
         data = None
         if self.team.from_first(any(set(call.differences(stop)) <= {traits.DATA} for stop in usable)):
@@ -114,7 +115,8 @@ class Chooser:
         """Return the records that some call may resume from, the furthest first."""
         if self.team.rank != 0:
             return []
-        usable, self.outdated = [], []
+        usable = []
+        self.outdated = []
         for stop in points.recorded()[0]:
             if stop.name in self.used:
                 continue

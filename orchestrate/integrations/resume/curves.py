@@ -19,7 +19,8 @@ class _Record:
 
 class Curves:
     def __init__(self, run: RunFolder, job: Job) -> None:
-        self._run, self._job = run, job
+        self._run = run
+        self._job = job
         self._path = run.metrics(job.number) / "fits.json"
 
     def begin(self, fit: Traits, step: int) -> int:

@@ -126,7 +126,8 @@ class DataPlace:
         _watching.clear()
 
     def note_indices(self, iterator: Any, indices: Any) -> None:
-        if epoch := self.record.current:
+        epoch = self.record.current
+        if epoch:
             token = ascii(fingerprints.of(indices) if not _is_flat(indices) else indices)
             epoch.indices = fingerprints.of_bytes(f"{epoch.indices}{token}".encode())
             epoch.first_indices = epoch.first_indices or epoch.indices
@@ -138,7 +139,8 @@ class DataPlace:
         epoch = self.record.current
         if epoch is None:
             return take()
-        number, loaders = epoch.taken, self._known
+        number = epoch.taken
+        loaders = self._known
         only_workers_draw = number > 0 and len(loaders) == 1 and has_workers(loaders[0])
         before = None if only_workers_draw or len(epoch.draws) >= _MOST_DRAWS else randomness.cpu_states()
         _watching[:] = [self]
@@ -235,7 +237,8 @@ class DataPlace:
 
     def _read(self, saved: Epoch, deadline: float) -> None:
         self._begin(saved, restores_objects=True)
-        epoch, began = self.record.current, 0.0
+        epoch = self.record.current
+        began = 0.0
         assert epoch
         if saved.objects_at_first_batch:
             self._tracker.restore(saved.objects_at_first_batch, self._is_same_code)
@@ -289,7 +292,8 @@ class DataPlace:
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:
-        random, objects = randomness.cpu_states(), self._tracker.save(is_all_changed=True).copied()
+        random = randomness.cpu_states()
+        objects = self._tracker.save(is_all_changed=True).copied()
         states = [loader.state_dict() for loader in stateful(self._known)]
         try:
             yield

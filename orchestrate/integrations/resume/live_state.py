@@ -101,9 +101,11 @@ class LiveState:
         """Call it once the framework has written the checkpoint, and then `share`. The other ranks take no part."""
         random = randomness.get_state()
         self._reshard()
-        files, written = CheckpointTensors(checkpoint), {}
+        files = CheckpointTensors(checkpoint)
+        written = {}
         if self._team.rank == 0 and not self._objects.is_sharded_otherwise:
-            saved, written = self._tracker.save(files.holds), files.fingerprint()
+            saved = self._tracker.save(files.holds)
+            written = files.fingerprint()
         else:
             saved = self._tracker.save()
         state_dicts = fingerprints.lasting(self._state_dicts(), self._state_dicts)
@@ -244,7 +246,8 @@ def _programs_hooks(roots: Mapping[str, Root]) -> dict[str, Hook]:
     for place, owner in _hook_owners(roots):
         for table in filter(None, (getattr(owner, name, None) for name in _HOOK_TABLES)):
             for key, function in table.items():
-                if name := _programs_name(function):
+                name = _programs_name(function)
+                if name:
                     name = f"{name} of {place}"
                     while name in found:
                         name += "'"
@@ -263,6 +266,11 @@ def _hook_owners(roots: Mapping[str, Root]) -> Iterator[tuple[str, Any]]:
 
 def _programs_name(hook: Any) -> str | None:
     function = hook.func if isinstance(hook, functools.partial) else hook
-    if code := getattr(function, "__code__", None):
-        return code.co_name if stacks.is_users(code.co_filename) else None
-    return type(function).__name__ if is_programs(type(function)) else None
+    code = getattr(function, "__code__", None)
+    if code:
+        if stacks.is_users(code.co_filename):
+            return code.co_name
+        return None
+    if is_programs(type(function)):
+        return type(function).__name__
+    return None

@@ -24,7 +24,8 @@ from orchestrate.training import fingerprints, group, lookups
 from orchestrate.training.objects.nodes import Node
 from orchestrate.util import environment
 
-INTERRUPTED, PERIODIC = "stopped", "saved"
+INTERRUPTED = "stopped"
+PERIODIC = "saved"
 _periodic_numbers = itertools.count()
 
 
@@ -112,7 +113,9 @@ def free_name(kind: str) -> str:
 
 def recorded() -> tuple[list[Stop], list[Path]]:
     """Return this rank's stops, the furthest first, and the checkpoints whose record is lost."""
-    folder, stops, unrecorded = group.job_dir(), [], []
+    folder = group.job_dir()
+    stops = []
+    unrecorded = []
     names = files.listing(folder, rf"({INTERRUPTED}|{PERIODIC})-[0-9-]+\.(json|ckpt|state)")
     for name in sorted({name.partition(".")[0] for name in names}):
         stop = files.read_if_whole(Stop, folder / f"{name}.json") if f"{name}.json" in names else None
@@ -137,7 +140,9 @@ def signature_of(checkpoint: Path) -> str:
 
 
 def checksum_of(file: Path) -> str:
-    return fingerprints.of_bytes(files.read_bytes(file)) if lookups.exists(file) else ""
+    if lookups.exists(file):
+        return fingerprints.of_bytes(files.read_bytes(file))
+    return ""
 
 
 def has_what_it_needs(stop: Stop) -> bool:

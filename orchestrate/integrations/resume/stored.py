@@ -37,4 +37,6 @@ def from_plain(value: Any) -> Any:
     if value.get(_CLASS) == "Saved":
         return Saved.from_plain(value)
     fields = {key: from_plain(item) for key, item in value.items() if key != _CLASS}
-    return _classes[value[_CLASS]](**fields) if _CLASS in value else fields
+    if _CLASS in value:
+        return _classes[value[_CLASS]](**fields)
+    return fields

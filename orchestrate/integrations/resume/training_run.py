@@ -132,7 +132,8 @@ class Fit:
 
     def record_periodic(self, step: int, checkpoint: Path, capture: Callable[[], dict[str, Any]]) -> None:
         """Make one of the program's own checkpoints fit for an exact resume, where that costs little."""
-        began, began_computing = time.monotonic(), time.thread_time()
+        began = time.monotonic()
+        began_computing = time.thread_time()
         has_time = self._computing_s < _FREE_S or self._recording_s < _SHARE * (began - self._began)
         plan = None
         if self._team.rank == 0 and has_time:
@@ -261,7 +262,8 @@ class Fit:
         """An interruption's checkpoint outlasts the periodic records, as the program may replace their files."""
         files.write(stop.file("json"), stop)
         _used.add(stop.name)
-        earlier, self._stops = self._stops, [stop]
+        earlier = self._stops
+        self._stops = [stop]
         for each in earlier:
             if stop.is_periodic and not each.is_periodic:
                 self._stops.append(each)

@@ -30,7 +30,8 @@ LIMITS = "the Trainer's settings"
 FOLDER = "its checkpoint folder"
 OPTIMIZER = "its optimizer"
 DATA = "its data"
-_DEEPEST, _MOST_ITEMS = 6, 1000
+_DEEPEST = 6
+_MOST_ITEMS = 1000
 _WORD = re.compile(r"[A-Za-z_-]*")  # A text with digits or slashes is often a date, an id or a temporary path.
 _OF_A_CLOCK = re.compile(r"time$|(^|_)(time|timestamp|start|started|t0|tic|pid)(_|$)")
 
@@ -127,11 +128,15 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, Mapping):
         return sorted((str(key), repr(_plain(item, depth + 1))) for key, item in value.items())
     if isinstance(value, torch.Tensor | numpy.ndarray | numpy.generic):
-        return value.item() if value.shape == () else tuple(value.shape)
+        if value.shape == ():
+            return value.item()
+        return tuple(value.shape)
     if isinstance(value, set | frozenset):
         return sorted(repr(_plain(item, depth + 1)) for item in value)
     if isinstance(value, Sequence):
         return [len(value), *(_plain(item, depth + 1) for item in itertools.islice(value, _MOST_ITEMS))]
     if isinstance(value, functools.partial):  # Hydra makes optimizers and schedulers so.
         return _plain([value.func, value.keywords], depth + 1)
-    return value.__qualname__ if isinstance(value, type | types.FunctionType) else type(value).__qualname__
+    if isinstance(value, type | types.FunctionType):
+        return value.__qualname__
+    return type(value).__qualname__

@@ -54,7 +54,8 @@ class _Mlflow:
         self._id = os.environ.get("MLFLOW_RUN_ID", "")
         if not self._id:
             experiment_id = os.environ.get("MLFLOW_EXPERIMENT_ID", "0")
-            if name := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+            name = os.environ.get("MLFLOW_EXPERIMENT_NAME")
+            if name:
                 experiment_id = mlflow.set_experiment(name).experiment_id
             create = functools.partial(self._client.create_run, experiment_id)
             self._id = mlflow_program.open_run(self._client, create, runs, experiment_id, {}, None).info.run_id

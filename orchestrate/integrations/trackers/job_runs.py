@@ -72,11 +72,13 @@ class JobRuns:
     def note_opened(self, place: int, id: str, name: str | None) -> None:
         self._opened.add(place)
         record = self._read()
-        record.ids[place : place + 1], record.names[place : place + 1] = [id], [name]
+        record.ids[place : place + 1] = [id]
+        record.names[place : place + 1] = [name]
         files.try_write(self._path, record)
 
     def note_program_reports(self) -> None:
-        if not (record := self._read()).is_programs:
+        record = self._read()
+        if not record.is_programs:
             files.try_write(self._path, replace(record, is_programs=True))
 
     def program_reports(self) -> bool:

@@ -76,7 +76,8 @@ def stand_in_run(experiment_id: str, id: str = _STAND_IN) -> Any:
 def _call(substitute: Callable[[dict[str, Any]], Any], original: Any, *args: Any, **kwargs: Any) -> Any:
     if _server.is_opening:
         return original(*args, **kwargs)
-    given, began = inspect.signature(original).bind(*args, **kwargs).arguments, time.monotonic()
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    began = time.monotonic()
     # The run's end is tried even in an outage, or the run would show as running for ever.
     is_due = began >= _server.away_until or original.__name__ == "set_terminated"
     if given.get("run_id") == _STAND_IN or not is_due:
@@ -126,7 +127,8 @@ def _keep_artifact(given: dict[str, Any]) -> None:
     """The file may be a temporary one, so a copy stays in the job's folder."""
     if os.environ.get("RANK", "0") != "0":
         return
-    source, folder = given.get("local_path") or given["local_dir"], _artifacts() / (given.get("artifact_path") or "")
+    source = given.get("local_path") or given["local_dir"]
+    folder = _artifacts() / (given.get("artifact_path") or "")
     folder.mkdir(parents=True, exist_ok=True)
     if os.path.isdir(source):
         shutil.copytree(source, folder, dirs_exist_ok=True)

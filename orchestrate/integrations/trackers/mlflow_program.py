@@ -44,7 +44,8 @@ def install(runs: JobRuns, is_first_rank: bool) -> None:
 
 class _Program:
     def __init__(self, runs: JobRuns, is_first_rank: bool) -> None:
-        self._runs, self._is_first_rank = runs, is_first_rank
+        self._runs = runs
+        self._is_first_rank = is_first_rank
         self._earlier_params: dict[str, dict[str, str]] = {}  # Each run that was opened had these parameters then.
         self._note_use = functools.cache(runs.note_program_reports)
 

@@ -35,7 +35,8 @@ class _Points:
     """It reads the job's metrics bit by bit. Where several ranks log a name, the lowest counts."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._record = folder, folder / "tracker-sent.json"
+        self._folder = folder
+        self._record = folder / "tracker-sent.json"
         self._sent = (files.read_if_whole(_Sent, self._record) if files.is_listed(self._record) else None) or _Sent()
         self._offsets: Counter[int] = Counter()
         self._rows: Counter[str] = Counter()
@@ -61,7 +62,8 @@ class _Points:
         files.try_write(self._record, _Sent(dict(self._rows)))
 
     def _points_of(self, rank: int, row: splicing.Row) -> list[clients.Point]:
-        points, fit = [], splicing.fit_of(row)
+        points = []
+        fit = splicing.fit_of(row)
         for name, value in row["metrics"].items():
             if isinstance(value, int | float) and self._ranks.setdefault(name, rank) == rank:
                 step = row["step"]
@@ -82,7 +84,9 @@ def main(path: str, number: str) -> int:
     system.redirect(1, os.devnull)
     run = RunFolder(path)
     job = run.job(int(number))
-    program, runs, tracker = run.launch(job.launch).program(), JobRuns(run, job), str(job.settings.tracker)
+    program = run.launch(job.launch).program()
+    runs = JobRuns(run, job)
+    tracker = str(job.settings.tracker)
     with contextlib.suppress(OSError):
         os.chdir(program.cwd)  # There the trackers look for their settings, and MLflow for its local store.
     os.environ.update(job_runs.variables_for_rank(tracker, runs, True, os.environ))
@@ -95,7 +99,8 @@ def main(path: str, number: str) -> int:
 def _send(tracker: str, runs: JobRuns, source: _Points, first_wait_s: float) -> None:
     outlet: clients.Outlet | None = None
     waiting: list[clients.Point] = []
-    due, state = None, None
+    due = None
+    state = None
     while state is None:
         if select.select([sys.stdin], [], [], _EVERY_S)[0]:
             state = State(sys.stdin.readline().strip())

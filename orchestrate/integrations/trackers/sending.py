@@ -19,7 +19,9 @@ class Sending:
     """For a job without a tracker it does nothing."""
 
     def __init__(self, run: RunFolder, job: Job, job_dir: Path) -> None:
-        self._run, self._job, self._job_dir = run, job, job_dir
+        self._run = run
+        self._job = job
+        self._job_dir = job_dir
         self._process: subprocess.Popen[bytes] | None = None
         self.warnings: list[str] = []
 

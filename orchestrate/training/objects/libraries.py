@@ -28,7 +28,8 @@ def state_attributes(kind: type) -> frozenset[str] | None:
 
 def token_of_table(value: Any) -> str | None:
     """Return a checksum of some rows of pandas' or Arrow's, or None for any other value."""
-    pandas, arrow = sys.modules.get("pandas"), sys.modules.get("datasets.table")
+    pandas = sys.modules.get("pandas")
+    arrow = sys.modules.get("datasets.table")
     if pandas and issubclass(type(value), pandas.DataFrame | pandas.Series):
         rows = value.iloc[_positions(len(value))].to_numpy().tolist()
     elif arrow and issubclass(type(value), arrow.Table):

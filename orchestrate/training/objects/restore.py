@@ -98,7 +98,9 @@ class Restorer:
     def _leaf(self, node: Node, live: Any) -> Any:
         content = node.content
         if node.kind == nodes.VALUE:
-            return numpy.dtype(content[1]).type(content[0]) if content[1] else content[0]
+            if content[1]:
+                return numpy.dtype(content[1]).type(content[0])
+            return content[0]
         if node.kind == nodes.PID:
             return os.getpid()
         if node.kind == nodes.TEXT and content:
@@ -273,7 +275,9 @@ def _view(base: torch.Tensor, is_parameter: bool, live: Any) -> torch.Tensor:
     if isinstance(live, torch.nn.Parameter) and is_parameter:
         live.data = base.detach()
         return live
-    return torch.nn.Parameter(base.detach(), base.requires_grad) if is_parameter else base.detach()
+    if is_parameter:
+        return torch.nn.Parameter(base.detach(), base.requires_grad)
+    return base.detach()
 
 
 def _blank(kind: Any) -> Any:
@@ -311,7 +315,9 @@ def _are_the_same(before: dict[Any, Any], after: dict[Any, Any]) -> bool:
 
 
 def _tuple(kind: Any, items: list[Any]) -> Any:
-    return torch.Size(items) if kind is torch.Size else tuple.__new__(kind, items)
+    if kind is torch.Size:
+        return torch.Size(items)
+    return tuple.__new__(kind, items)
 
 
 def _refilled(collection: Any, items: list[Any]) -> Any:

@@ -142,7 +142,8 @@ class Tracker:
         for path in roots:
             if path in live:
                 restorer.restore_root(path, live[path])
-        now, differing = self._walk(), []
+        now = self._walk()
+        differing = []
         for path in roots:
             if path in live:
                 differing += _differences(path, saved, wanted, now, checksums)
@@ -202,7 +203,8 @@ def _is_wanted(path: str, node: Node, is_same_code: bool) -> bool:
 
 
 def _differences(path: str, saved: Saved, wanted: set[str], now: Walk, checksums: Checksums) -> list[str]:
-    then, node = saved.nodes[path], now.nodes.get(path)
+    then = saved.nodes[path]
+    node = now.nodes.get(path)
     if node is not None and node.kind == nodes.OPAQUE and then.kind != nodes.TENSOR:
         return []
     if then.kind == nodes.PICKLED and node is not None and node.kind == nodes.PICKLED:

@@ -91,7 +91,8 @@ class Walk:
             scope = nodes.DATA
         node = self.nodes[path] = Node(nodes.OPAQUE, scope, "")
         self.values[path] = value
-        known_nodes, known_paths = len(self.nodes), len(self._paths)
+        known_nodes = len(self.nodes)
+        known_paths = len(self._paths)
         self._depth += 1
         try:
             if self._depth < _DEEPEST:
@@ -192,7 +193,8 @@ class Walk:
         if isinstance(items, collections.defaultdict) and hasattr(items.default_factory, "__qualname__"):
             form["factory"] = nodes.name_of(items.default_factory)
         node.content = form
-        if token := self._token_of_bulk(items, node.scope):
+        token = self._token_of_bulk(items, node.scope)
+        if token:
             node.kind = nodes.BULK
             node.token = token
             return
@@ -218,7 +220,8 @@ class Walk:
             if all(type(each) in (str, int, float, tuple) for each in items):
                 return fingerprints.of_bytes(ascii(sorted(map(ascii, items))).encode())
             return None
-        if token := fingerprints.of_plain_values(items):
+        token = fingerprints.of_plain_values(items)
+        if token:
             return token
         if len(items) <= _LONGEST_WALKED[scope] or isinstance(next(iter(items)), torch.nn.Parameter):
             return None
@@ -249,7 +252,8 @@ class Walk:
         if self._library_limit is not None:
             self._describe_object(path, value, node)
             return
-        known_nodes, known_paths = len(self.nodes), len(self._paths)
+        known_nodes = len(self.nodes)
+        known_paths = len(self._paths)
         try:
             with self._limited(known_nodes + _LARGEST_OF_A_LIBRARY):
                 self._describe_object(path, value, node)
@@ -270,7 +274,8 @@ class Walk:
         hidden = self._rules.hidden(value)
         attributes = attributes_of(value)
         names = [name for name in attributes if name not in hidden and not _is_unwalked(name)]
-        if only := libraries.state_attributes(kind):
+        only = libraries.state_attributes(kind)
+        if only:
             names = [name for name in names if name in only]
         if issubclass(kind, torch.nn.Module):
             names.sort(
@@ -383,6 +388,7 @@ def _position(iterator: Any) -> tuple[str, bytes | None]:
         return ascii(frame and (frame.f_lasti, fingerprints.of(dict(frame.f_locals)))), None
     if hasattr(iterator, "_num_yielded"):  # A DataLoader's.
         return str(iterator._num_yielded), None
-    if data := nodes.pickled(iterator, _MOST_PICKLED_BYTES, {}):
+    data = nodes.pickled(iterator, _MOST_PICKLED_BYTES, {})
+    if data:
         return "", data
     return os.urandom(8).hex(), None  # Nothing shows that it stands where it stood.
