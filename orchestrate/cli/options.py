@@ -10,12 +10,12 @@ from orchestrate import backends
 from orchestrate.util.configs import quoted
 from orchestrate.util.words import command_name, plain
 
-Option = Callable[[Any], object]  # It adds itself to a parser, or to a group of one.
+Option = Callable[[Any], object]  # An option adds itself to a parser, or to a group of one.
 Serve = Callable[[argparse.Namespace], int]
 
 
 class _KeepLast(argparse.Action):
-    """It stores a value as argparse does, but not in silence where that replaces another."""
+    """Stores a value as argparse does, but not in silence where that replaces another."""
 
     _earlier: Any = None
 
@@ -39,7 +39,7 @@ class Parser(argparse.ArgumentParser):
 class Subcommand:
     purpose: str
     options: tuple[Option, ...]
-    serve: Serve  # It returns the command's exit status.
+    serve: Serve  # Returns the command's exit status.
 
     def __call__(self, options: argparse.Namespace) -> int:
         return self.serve(options)
@@ -111,4 +111,4 @@ numbers.__name__ = "list of numbers"  # argparse puts this in its messages.
 RUN = option("run", nargs="?", help="its folder or name; by default the latest")
 RUNS = option("runs", nargs="*", metavar="run", help="their folders or names; by default the latest")
 JOBS = option("-j", "--job", type=numbers, action="extend", metavar="N", help="such as 3, 0,2 or 4-7")
-LAUNCHER_KEYS = option("overrides", nargs="*", metavar="hydra.launcher.key=value")
+LAUNCHER_SETTINGS = option("overrides", nargs="*", metavar="hydra.launcher.key=value")

@@ -37,7 +37,7 @@ _GROUP = option(
     action="append",
     default=[],
     metavar="A,B",
-    help=f"average over these keys ({SEED})",
+    help=f"average over these settings ({SEED})",
 )
 
 
@@ -85,14 +85,17 @@ def _runs_and_keys(options: argparse.Namespace) -> tuple[list[RunFolder], str]:
 
 
 def _means_run(word: str, other_runs: list[str]) -> bool:
-    if word == SEED or not (named := find.matching(word)):
+    if word == SEED:
+        return False
+    named = find.matching(word)
+    if not named:
         return False
     runs = list(map(find.find, other_runs)) or [find.find(None)]
     if word not in report.overridden_keys([row for run in runs for row in report.rows(run)]):
         return True
     if other_runs or SEED not in report.overridden_keys(report.rows(named[0])):
         return False
-    Screen().say(f"{word} is taken for a run. To average over that key, name the run first: {word} --group {word}")
+    Screen().say(f"{word} is taken for a run. To average over that setting, name the run first: {word} --group {word}")
     return True
 
 
@@ -122,10 +125,14 @@ def do_status(options: argparse.Namespace) -> int:
     every = [row for run in runs for row in report.rows(run, options.at)]
     jobs, groups = view.of(every)
     if options.json:
-        found = [
-            _about(run) | {"jobs": _of(run, jobs)} | ({"groups": _of(run, groups)} if over else {}) for run in runs
-        ]
-        print(json.dumps(found if len(options.runs) > 1 or len(runs) > 1 else found[0], indent=1))
+        found = []
+        for run in runs:
+            about = _about(run) | {"jobs": _of(run, jobs)}
+            if over:
+                about["groups"] = _of(run, groups)
+            found.append(about)
+        is_list = len(options.runs) > 1 or len(runs) > 1
+        print(json.dumps(found if is_list else found[0], indent=1))
     elif options.usage and options.csv:
         frames.write_csv(frames.usage(jobs), sys.stdout)
     elif options.usage:
@@ -140,8 +147,10 @@ def do_status(options: argparse.Namespace) -> int:
         for run in runs:
             for warning in report.driver_warnings(run):
                 Screen().say(warning, alarm=True)
-        if len(runs) == 1 and not options.at and (best := report.best_of_search(runs[0], every)):
-            _print(best)
+        if len(runs) == 1 and not options.at:
+            best = report.best_of_search(runs[0], every)
+            if best:
+                _print(best)
     return 0
 
 
@@ -193,11 +202,11 @@ def do_metrics(options: argparse.Namespace) -> int:
         const=_SMOOTHING,
         default="0",
         metavar="AMOUNT",
-        help=f"an exponential average with this weight ({_SMOOTHING}), or the mean of so many points",
+        help=f"an exponential average with this weight ({_SMOOTHING}), or the mean of this many points",
     ),
 )
 def do_plot(options: argparse.Namespace) -> int:
-    from orchestrate.console import plot  # It imports numpy.
+    from orchestrate.console import plot  # Plotting imports numpy.
 
     try:
         smooth = float(options.smooth)
@@ -224,11 +233,13 @@ def do_diff(options: argparse.Namespace) -> int:
     found = comparing.differences(options.first, options.second)
     lines = []
     for part in ("config", "packages"):
-        lines += [f"{part}:"] if found[part] else []
+        if found[part]:
+            lines.append(f"{part}:")
         lines += [
             f"  {key}: {identity.in_words(old)} -> {identity.in_words(new)}" for key, (old, new) in found[part].items()
         ]
-    lines += ["code:"] if found["code"] else []
+    if found["code"]:
+        lines.append("code:")
     for name, patch in found["code"].items():
         lines += [f"  {name}", *textwrap.indent(patch.expandtabs(), "    ").splitlines()]
     same = "nothing on record differs" if found["unknown"] else "their configs, code and packages are the same"

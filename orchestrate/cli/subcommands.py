@@ -1,4 +1,7 @@
-"""The subcommands that follow or steer a run. Only `resume` unpickles anything."""
+"""The subcommands that follow or steer a run, and `doctor` and `init`. `results.py` has the others.
+
+Only `resume` unpickles anything.
+"""
 
 import argparse
 import json
@@ -13,7 +16,7 @@ from orchestrate.api import Run
 from orchestrate.backends import control, stage_status
 from orchestrate.cli.options import (
     JOBS,
-    LAUNCHER_KEYS,
+    LAUNCHER_SETTINGS,
     RUN,
     count,
     launcher_overrides,
@@ -63,8 +66,10 @@ def do_logs(options: argparse.Namespace) -> int:
     screen = Screen(is_the_result=True)
     if options.follow:
         stage_status.follow(run, screen.say)
-    if files.is_listed(run.stage_record) and (said := report.driver_log(run, _STAGE_LINES)):
-        screen.say(f"Its launch, after the wait, said:\n{textwrap.indent(said, '  ')}")
+    if files.is_listed(run.stage_record):
+        said = report.driver_log(run, _STAGE_LINES)
+        if said:
+            screen.say(f"Its launch, after the wait, said:\n{textwrap.indent(said, '  ')}")
     found = stage_status.of(run)
     if found:
         screen.say(f"{run} {found.state.value}: {found.note}")
@@ -83,7 +88,7 @@ def do_logs(options: argparse.Namespace) -> int:
     follower = Follower(run, jobs, screen, is_sweep, options.rank, Replay(options.tail, options.timestamps))
 
     def add_new_jobs() -> bool:
-        may_grow = control.may_grow(run)  # This comes first, or the last jobs could be added unseen.
+        may_grow = control.may_grow(run)  # Ask first, or the last jobs could be added unseen.
         new = list(run.jobs(len(jobs)))
         if new:
             jobs.extend(new)
@@ -216,7 +221,7 @@ def _live_numbers(statuses: list[JobStatus]) -> list[int]:
     RUN,
     JOBS,
     where,
-    LAUNCHER_KEYS,
+    LAUNCHER_SETTINGS,
     switch("--current-code", help="today's code, not the snapshot"),
     switch("--detach"),
 )
@@ -226,7 +231,8 @@ def do_resume(options: argparse.Namespace) -> int:
     run = options.run
     overrides = [*options.overrides, *launcher_overrides(options)]
     if run and "=" in run and not os.path.exists(run):
-        run, overrides = None, [run, *overrides]
+        overrides.insert(0, run)
+        run = None
     entry.serve(ResumeRequest(run, options.backend, overrides, options.job, options.current_code, options.detach))
     return 0
 
@@ -241,7 +247,7 @@ def do_fetch(options: argparse.Namespace) -> int:
 @subcommand(
     "check this machine (-l) or an allocation (-g)",
     where,
-    LAUNCHER_KEYS,
+    LAUNCHER_SETTINGS,
     option("-cd", "--config-dir", metavar="DIR", help="add a folder of configs, for site=NAME"),
 )
 def do_doctor(options: argparse.Namespace) -> int:

@@ -46,16 +46,18 @@ def _packages(first: list[dict[str, str]], second: list[dict[str, str]]) -> dict
 
 
 def _config(run: RunFolder, job: Job) -> dict[str, Any]:
-    """Of the launcher's keys only the size counts, as results depend on it."""
+    """Of the launcher's settings only the size counts, as results depend on it."""
     found = stored(run, job)
-    if found is None and (values := upgrade.config_from_yaml(find.dir_of(run, job, run.attempts_of(job)))) is not None:
-        found = identity.of_values(values, job.env, run.launch(job.launch).program())
+    if found is None:
+        values = upgrade.config_from_yaml(find.dir_of(run, job, run.attempts_of(job)))
+        if values is not None:
+            found = identity.of_values(values, job.env, run.launch(job.launch).program())
     size = {f"hydra.launcher.{key}": value for key, value in asdict(job.size).items() if key != "cores_per_task"}
     return flat(found) | size if found else {}
 
 
 def _patch(name: str, copies: list[dict[str, Path]], launches: list[LaunchFolder]) -> str:
-    """It is empty where a job has no snapshot to read the text from, or where the text may be a secret."""
+    """Return a file's diff, or nothing if a job has no snapshot or if the text may be a secret."""
     if not all(copies):
         return ""
     if any(name in side and _is_private(side[name], launch) for side, launch in zip(copies, launches, strict=True)):

@@ -46,7 +46,7 @@ def _readable_jobs(run: RunFolder, numbers: Iterable[int]) -> dict[int, Job]:
     jobs = {}
     submissions = run.submissions()
     for number in numbers:
-        with contextlib.suppress(Refused):  # Its record is damaged, or its stage has not started.
+        with contextlib.suppress(Refused):  # The job's record is damaged, or its stage has not started.
             jobs[number] = run.job(number, submissions)
     return jobs
 

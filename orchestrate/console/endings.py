@@ -43,7 +43,7 @@ def interim(job: Job, verdict: Verdict | None, folder: AttemptFolder) -> str:
 def summary(
     run: RunFolder, jobs: Sequence[Job], found: Mapping[int, Verdict], is_sweep: bool
 ) -> list[tuple[str, bool]]:
-    """Return the closing texts, and whether each is an alarm. Jobs that failed alike are told once."""
+    """Return the closing texts, and whether each is an alarm. Jobs that failed alike are reported once."""
     alike = defaultdict(list)
     for job in jobs:
         verdict = found[job.number]

@@ -20,12 +20,12 @@ from orchestrate.util.words import duration
 _LOCAL_PAUSE_S = 0.1
 _REST_S = 1
 _LONGEST_PAUSE_S = 3
-_REMOTE_PAUSE_S = 0.25  # A supervisor on a cluster tells of new output no more often than this.
+_REMOTE_PAUSE_S = 0.25  # A supervisor on a cluster reports new output no more often than this.
 _JOBS_PER_S = 20
 _FILES_PER_S = 30
-_LOOK_S = 3e-5  # Looking at one rank takes this long. A round that takes longer had something to show.
+_RANK_POLL_S = 3e-5  # Polling one rank takes this long. A round that takes longer had something to show.
 _LIST_S = 1e-6  # Listing one attempt takes this long.
-_IDLE_SHARE = 0.01  # This share of a core is spent on looking when nothing is new.
+_IDLE_SHARE = 0.01  # The share of a core that polling may take when nothing is new.
 
 
 class Follower:
@@ -53,7 +53,7 @@ class Follower:
         self._names: set[str] = set()
         self._listing_due = 0.0
         self._has_listed = False
-        # These attempts of each job have not been shown to their end.
+        # Each job's attempts that have not been shown to their end.
         self._backlog: dict[int, list[AttemptFolder]] = {}
         self._streams: dict[int, AttemptStream] = {}
         self._last_lines: dict[int, LastLines] = {}
@@ -91,7 +91,7 @@ class Follower:
                     self._screen.show_live([*live, *self._summary()])
                 if not more:
                     self._clock.sleep(self._pause(time.thread_time() - began, shortest_pause))
-                if not more and is_local and not is_steered and self._hears_of_all(writes):
+                if not more and is_local and not is_steered and self._is_woken_by_writes(writes):
                     select.select([writes.fd], [], [], _REST_S)
                 writes.clear()
         finally:
@@ -99,16 +99,16 @@ class Follower:
             self._monitor.close()
             self._screen.show_live([])
 
-    def _hears_of_all(self, writes: inotify.Writes) -> bool:
+    def _is_woken_by_writes(self, writes: inotify.Writes) -> bool:
         """Return whether the next thing to show will come with a write that wakes us."""
         folders = {self._run.attempts_folder, *(attempts[0].path for attempts in self._backlog.values())}
-        is_settled = self._has_listed and all(stream.has_begun for stream in self._streams.values())
-        return writes.watch_only(folders) and is_settled
+        is_up_to_date = self._has_listed and all(stream.has_begun for stream in self._streams.values())
+        return writes.watch_only(folders) and is_up_to_date
 
     def _pause(self, round_s: float, shortest: float) -> float:
-        """Look less often at many ranks or jobs, to spare a core and the file server."""
+        """Poll less often with many ranks or jobs, to spare a core and the file server."""
         ranks = sum(self.jobs[number].size.ranks for number in self._streams)
-        for_core = min(round_s, _LOOK_S * ranks) / _IDLE_SHARE
+        for_core = min(round_s, _RANK_POLL_S * ranks) / _IDLE_SHARE
         pause = min(_LONGEST_PAUSE_S, max(shortest, for_core, len(self._streams) / _JOBS_PER_S))
         self._files_per_job = max(2, int(_FILES_PER_S * pause / max(1, len(self._streams))))
         return pause
@@ -166,15 +166,15 @@ class Follower:
     def _advance(self, number: int) -> bool:
         folder, *later = self._backlog[number]
         names = set(folder.names())
-        verdict = folder.verdict(names)  # It is read first: once there is one, the logs are complete.
+        verdict = folder.verdict(names)  # The verdict comes first: once there is one, the logs are complete.
         stream = self._streams.get(number)
         if stream:
             stream.mark_time()
         elif attempt := folder.read(names):
             self._streams[number] = self._open(folder, attempt.ranks)
             self._show_past(number, has_ended=bool(verdict or later))
-        if not later and (last_lines := self._last_lines.pop(number, None)):
-            for line in last_lines.lines:
+        if not later and number in self._last_lines:
+            for line in self._last_lines.pop(number).lines:
                 self._screen.lines(*line)
         if not (verdict or later):
             return number in self._streams and self._streams[number].pump(names, self._files_per_job)

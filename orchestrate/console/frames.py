@@ -13,21 +13,23 @@ from orchestrate.console.report import Row
 from orchestrate.runs import files, metrics, upgrade
 from orchestrate.runs.folder import RunFolder, shown
 from orchestrate.runs.records import Identity
+from orchestrate.util import configs
 from orchestrate.util.words import plain
 
+# A setting or a metric with one of these names gets a prefix.
 _OWN_COLUMNS = ("run", "job", "state", "step", "time", "attempt", "result", "failure", "seconds", "dir")
 
 
 def table(jobs: list[Row]) -> list[Row]:
     """Return a row for each job. All have the same columns."""
     rows = []
-    (leads, keys) = _leads(jobs)
-    for job, lead in zip(jobs, leads, strict=True):
-        row = {name: lead[name] for name in ("run", "job") if name in lead} | {"state": job["state"]} | lead
+    (labels, keys) = _labels(jobs)
+    for job, label in zip(jobs, labels, strict=True):
+        row = {name: label[name] for name in ("run", "job") if name in label} | {"state": job["state"]} | label
         row |= _metrics(job["metrics"], keys)
         row |= {f"{name}.step": job["steps"][name] for name in job["metrics"] if "steps" in job}
         failure = job["failure"] and job["failure"]["message"]
-        row |= _flat("result", job["result"])
+        row |= _cells("result", job["result"])
         row |= {"failure": failure, "seconds": job["seconds"], "dir": job["dir"], "job.warnings": _warnings(job)}
         rows.append(row)
     columns = dict.fromkeys(name for row in rows for name in row)
@@ -37,23 +39,23 @@ def table(jobs: list[Row]) -> list[Row]:
 def usage(jobs: list[Row]) -> list[Row]:
     """Return a row for each job, with a set of columns for each of its GPUs."""
     rows = []
-    for job, lead in zip(jobs, _leads(jobs)[0], strict=True):
+    for job, label in zip(jobs, _labels(jobs)[0], strict=True):
         found = job["usage"] | {"gpus": dict(enumerate(job["usage"]["gpus"])) or None}
         found["notes"] = ". ".join(found["notes"])
-        rows.append(lead | {name: job[name] for name in ("state", "seconds")} | _flat("usage", found))
+        rows.append(label | {name: job[name] for name in ("state", "seconds")} | _cells("usage", found))
     return rows
 
 
 def groups(found: list[Row]) -> list[Row]:
     """Return a row for each group of jobs, with each metric's mean and deviation."""
-    leads, keys = _leads(found)
+    labels, keys = _labels(found)
     return [
-        lead
+        label
         | {"completed": group["completed"]}
         | _metrics(group["metrics"], keys)
         | {f"{name}.deviation": value for name, value in group["deviations"].items()}
         | {"group.note": group["note"], "group.warnings": _warnings(group)}
-        for group, lead in zip(found, leads, strict=True)
+        for group, label in zip(found, labels, strict=True)
     ]
 
 
@@ -63,10 +65,10 @@ def _warnings(row: Row) -> str | None:
 
 def history(jobs: list[Row]) -> list[Row]:
     """Return a row for each job and step."""
-    leads, keys = _leads(jobs)
+    labels, keys = _labels(jobs)
     return [
-        lead | {name: logged[name] for name in ("step", "time", "attempt")} | _metrics(logged["metrics"], keys)
-        for job, lead in zip(jobs, leads, strict=True)
+        label | {name: logged[name] for name in ("step", "time", "attempt")} | _metrics(logged["metrics"], keys)
+        for job, label in zip(jobs, labels, strict=True)
         for logged in metrics.history(RunFolder(job["run"]).metrics(job["number"]))
     ]
 
@@ -100,16 +102,16 @@ def config(run: RunFolder, job: Row) -> dict[str, Any]:
     return dict(raw)
 
 
-def _leads(jobs: list[Row]) -> tuple[list[Row], set[str]]:
+def _labels(jobs: list[Row]) -> tuple[list[Row], set[str]]:
     """Return the first cells of each row, which say whose it is, and the names of all those columns."""
-    leads = []
+    labels = []
     with_run = report.has_several_runs(jobs)
     for job, overrides in zip(jobs, distinctions.of(jobs), strict=True):
-        lead = {"run": shown(Path(job["run"]))} if with_run else {}
-        lead |= {"job": job["number"]} if "number" in job else {}
+        label = {"run": shown(Path(job["run"]))} if with_run else {}
+        label |= {"job": job["number"]} if "number" in job else {}
         values = {key: distinctions.value_in(override) for key, override in overrides.items()}
-        leads.append(lead | {f"config.{key}" if key in _OWN_COLUMNS else key: value for key, value in values.items()})
-    return leads, {name for lead in leads for name in lead}
+        labels.append(label | {f"config.{key}" if key in _OWN_COLUMNS else key: value for key, value in values.items()})
+    return labels, {name for label in labels for name in label}
 
 
 def _metrics(values: Mapping[str, Any], taken: Collection[str]) -> Row:
@@ -117,7 +119,10 @@ def _metrics(values: Mapping[str, Any], taken: Collection[str]) -> Row:
     return {f"metric.{name}" if name in taken or name in _OWN_COLUMNS else name: v for name, v in values.items()}
 
 
-def _flat(name: str, value: Any) -> Row:
-    if isinstance(value, dict) and value:
-        return {column: each for key, inner in value.items() for column, each in _flat(f"{name}.{key}", inner).items()}
-    return {name: json.dumps(value) if isinstance(value, list | dict) else value}
+def _cells(name: str, value: Any) -> Row:
+    """Return a column for each value within a dict. A list or an empty dict is JSON text."""
+    cells = configs.flatten({name: value})
+    for column, each in cells.items():
+        if isinstance(each, list | dict):
+            cells[column] = json.dumps(each)
+    return cells

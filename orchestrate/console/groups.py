@@ -38,7 +38,7 @@ def _known_key(key: str, keys: set[str]) -> str:
     if key == SEED and inherited:
         return min(inherited, key=len)
     if key not in keys:
-        raise Refused(f"no job overrides '{key}'.{did_you_mean(key, keys)} Name the key of the seed.")
+        raise Refused(f"no job overrides '{key}'.{did_you_mean(key, keys)} Name the setting that holds the seed.")
     return key
 
 
@@ -94,7 +94,8 @@ def caveats(members: list[Row], used: list[Row]) -> str:
     if names:
         more = ", ..." if len(names) > _MOST_FILES_NAMED else ""
         notes.append(f"mixes package versions ({', '.join(names[:_MOST_FILES_NAMED])}{more})")
-    if len(used) > 1 and (resumed := [row["number"] for row in used if row["launch"] is None]):
+    resumed = [row["number"] for row in used if row["launch"] is None]
+    if len(used) > 1 and resumed:
         notes.append(f"may mix code versions ({numbered('job', resumed)} resumed without a snapshot)")
     return "; ".join(notes)
 
@@ -114,5 +115,6 @@ def _changed_files(jobs: list[Row]) -> list[str]:
     if len(launches) < 2:
         return []
     run = RunFolder(jobs[0]["run"])
-    versions = [files for number in launches if (files := provenance.recorded(run.launch(number)).files)]
+    recorded = [provenance.recorded(run.launch(number)).files for number in launches]
+    versions = [files for files in recorded if files]
     return sorted({name for version in versions for name in provenance.changed(versions[0], version)})

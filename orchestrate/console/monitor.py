@@ -13,7 +13,7 @@ from orchestrate.util.clock import Backoff, Clock
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import numbered
 
-Survey = Callable[[RunFolder, list[int]], list[JobStatus]]  # It is `control.survey`, or `control.reconcile`.
+Survey = Callable[[RunFolder, list[int]], list[JobStatus]]  # `control.survey` or `control.reconcile`
 
 
 class Monitor:
@@ -29,7 +29,7 @@ class Monitor:
         self._closed = threading.Event()
 
     def start(self) -> None:
-        self._clock.repeat(self._look_if_due, 1, until=self._closed)
+        self._clock.repeat(self._survey_if_due, 1, until=self._closed)
 
     def close(self) -> None:
         self._closed.set()
@@ -38,7 +38,7 @@ class Monitor:
         """Something has happened, so the next changes are near."""
         self._backoff.reset()
 
-    def _look_if_due(self) -> None:
+    def _survey_if_due(self) -> None:
         samples = {(job.backend, job.owner): job for job in list(self._unfinished.values()) if job.backend}
         watched = [(backends.create(job.backend), job) for job in samples.values()]
         if watched and all(backend.reports_own_end(job) for backend, job in watched):

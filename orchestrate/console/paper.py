@@ -14,7 +14,7 @@ from orchestrate.util.words import plain
 
 _BETTER_IF_LOWER = {"loss", "error", "err", "perplexity", "ppl", "mse", "rmse", "mae", "nll", "wer", "cer", "fid"}
 _BETTER_IF_HIGHER = {"acc", "accuracy", "reward", "f1", "auc", "auroc", "bleu", "recall", "iou", "miou", "psnr"}
-# These say where a metric was measured. Any other word, such as `neg`, may turn its meaning round.
+# Words that say where a metric was measured. Any other word, such as `neg`, may turn its meaning round.
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "epoch", "step"}
 _DIGITS_OF_DEVIATION = 2
 _DIGITS_ALONE = 4
@@ -35,8 +35,8 @@ _IN_LATEX = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
 
 @dataclass(frozen=True)
 class Style:
-    text: Callable[[str], str]  # It keeps a user's text from being read as markup.
-    lay_out: Callable[[list[list[str]], str], str]  # It takes the cells, and an l or an r for each column.
+    text: Callable[[str], str]  # Keeps a user's text from being read as markup.
+    lay_out: Callable[[list[list[str]], str], str]  # Takes the cells, and an l or an r for each column.
     plus_minus: str
     times_ten_to: str
     bold: str
@@ -52,7 +52,8 @@ def table(rows: list[Row], style: Style, names: Sequence[str], aims: Mapping[str
         columns.append(["n", *(str(row["completed"]) for row in rows)])
     columns += [_column(rows, style, name, aims.get(name)) for name in names]
     alignment = "l" * len(labels) + "r" * (len(columns) - len(labels))
-    if any(notes := list(map(_note, rows))):
+    notes = list(map(_note, rows))
+    if any(notes):
         columns.append(["note", *(style.text(plain(note)) for note in notes)])
         alignment += "l"
     return style.lay_out([list(cells) for cells in zip(*columns, strict=True)], alignment)
@@ -92,7 +93,7 @@ def _note(row: Row) -> str:
 
 
 def _may_win(row: Row, value: object) -> bool:
-    """The best value of a job that went on to diverge is no result that a reader could use."""
+    """The best value of a job that later diverged is no result that a reader could use."""
     return report.is_finite(value) and row.get("state", State.COMPLETED) == State.COMPLETED and not row["diverged"]
 
 
@@ -130,7 +131,7 @@ def _number(style: Style, value: float, deviation: float | None) -> str:
 
 
 def _exponent(number: float, digits: int) -> int:
-    """Return the place of a number's first digit, once it is rounded to so many."""
+    """Return the place of a number's first digit, once it is rounded to `digits`."""
     return int(f"{number:.{digits - 1}e}".partition("e")[2])
 
 

@@ -38,7 +38,8 @@ def draw(
     names = report.metric_names(jobs)
     if not names:
         raise Refused(f"no job of {runs[0]} has logged a metric. Call orchestrate.log(step=..., loss=...).")
-    report.require_metric(jobs, name := name or names[0])
+    name = name or names[0]
+    report.require_metric(jobs, name)
     try:
         from matplotlib.figure import Figure
     except ImportError:

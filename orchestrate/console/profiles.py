@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from orchestrate.runs.records import Profile
 
 _MOST_ROWS = 8
-_CLEAR_LEAD = 0.3  # The others must wait this much more of their time than a rank, before it is blamed.
+_CLEAR_GAP = 0.3  # The others must wait this much more of their time than a rank, before it is blamed.
 _MUCH = 0.3
 
 
@@ -17,7 +17,7 @@ def table(profiles: Mapping[int, Profile], hosts: Mapping[int, str]) -> list[lis
         data, waits = (statistics.median(getattr(p, kind) for p in profiles.values()) for kind in ("data", "ranks"))
         distances = {rank: abs(each.data - data) + abs(each.ranks - waits) for rank, each in profiles.items()}
         typical, *others = sorted(ranks, key=distances.__getitem__)
-        ranks = sorted([typical, *(rank for rank in others[1 - _MOST_ROWS :] if distances[rank] > _CLEAR_LEAD / 2)])
+        ranks = sorted([typical, *(rank for rank in others[1 - _MOST_ROWS :] if distances[rank] > _CLEAR_GAP / 2)])
     rows = [["rank", "host", "data", "other ranks", "computing", "GPU", "busiest line"]]
     for rank in ranks:
         each = profiles[rank]
@@ -31,14 +31,14 @@ def conclusion(profiles: Mapping[int, Profile], hosts: Mapping[int, str]) -> str
     slowest = min(profiles, key=lambda rank: (profiles[rank].ranks, -profiles[rank].data))
     own = profiles[slowest]
     others = [each for rank, each in profiles.items() if rank != slowest]
-    lead = statistics.mean(each.ranks for each in others) - own.ranks if others else 0
+    gap = statistics.mean(each.ranks for each in others) - own.ranks if others else 0
     if uses_nccl and others:  # The others' waits for a slow loader may be too short to be seen.
-        lead = max(lead, own.data - statistics.mean(each.data for each in others))
-    if lead > _CLEAR_LEAD:
-        opening = f"rank {slowest} ({hosts.get(slowest, '?')}) holds the others back"
+        gap = max(gap, own.data - statistics.mean(each.data for each in others))
+    if gap > _CLEAR_GAP:
+        blame = f"rank {slowest} ({hosts.get(slowest, '?')}) holds the others back"
         if own.data > own.computing:
-            return f"{opening}: it waits for its loader {own.data:.0%} of the time; raise data.workers (num_workers)"
-        return f"{opening}: it computes {own.computing:.0%} of the time, most of it at {own.busiest_line}"
+            return f"{blame}: it waits for its loader {own.data:.0%} of the time; raise data.workers (num_workers)"
+        return f"{blame}: it computes {own.computing:.0%} of the time, most of it at {own.busiest_line}"
     data, waits = (statistics.mean(getattr(p, kind) for p in profiles.values()) for kind in ("data", "ranks"))
     if data > _MUCH:
         return f"the ranks wait for their loaders {data:.0%} of the time; raise data.workers (num_workers)"

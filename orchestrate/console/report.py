@@ -105,7 +105,8 @@ def value_names(jobs: Sequence[Row]) -> list[str]:
 
 
 def require_metric(jobs: Sequence[Row], name: str) -> None:
-    if name not in (names := metric_names(jobs)):
+    names = metric_names(jobs)
+    if name not in names:
         choices = f" Choose from: {plain(', '.join(names))}." if names else ""
         raise Refused(f"no job has logged '{name}'.{did_you_mean(name, names)}{choices}")
 
@@ -161,7 +162,10 @@ def _warnings(run: RunFolder, status: JobStatus, diverged: list[str]) -> list[st
         found.append("its metrics include those of an earlier attempt, which ran other code")
     earlier: dict[str, int] = {}
     for folder in status.attempts:
-        if folder.number >= cut.first_attempt and (verdict := folder.verdict()):
+        if folder.number < cut.first_attempt:
+            continue
+        verdict = folder.verdict()
+        if verdict:
             earlier |= {text: folder.number for text in verdict.warnings if text not in found}
     return found + [f"in attempt {number}, {text}" for text, number in earlier.items()]
 
@@ -231,8 +235,10 @@ def tally(jobs: list[Row]) -> str:
 
 
 def headline(run: RunFolder, jobs: list[Row]) -> str:
-    if not jobs and (found := stage_status.of(run)):
-        return plain(f"{run} {found.state.value}: {found.note}")
+    if not jobs:
+        found = stage_status.of(run)
+        if found:
+            return plain(f"{run} {found.state.value}: {found.note}")
     return f"{plain(str(run))}: {tally(jobs)}"
 
 

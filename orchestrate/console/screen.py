@@ -1,5 +1,6 @@
 """The launcher's stdout and stderr, and on a terminal, a few lines under them that update in place."""
 
+import io
 import os
 import re
 import sys
@@ -17,7 +18,7 @@ class Screen:
     gives_advice = True  # False in a process whose caller is a program, which types no commands.
 
     def __init__(self, is_the_result: bool = False) -> None:
-        """A launch goes on without its console. But where the output `is_the_result`, its loss is an error."""
+        """A launch survives without its console. But where the output `is_the_result`, its loss is an error."""
         self._is_the_result = is_the_result
         self._streams = {"out": sys.stdout, "err": sys.stderr}
         dumb = os.environ.get("TERM") == "dumb"
@@ -79,13 +80,11 @@ class Screen:
 
 def _put(stream: TextIO, text: str) -> OSError | None:
     try:
-        stream.write(text if text.isascii() else _encodable(text, stream.encoding or "utf-8"))
+        if not text.isascii() and isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # The locale may lack some characters.
+        stream.write(text)
         stream.flush()
     except OSError as error:  # Mostly the reader has gone, as in `| head -1`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         return error
     return None
-
-
-def _encodable(text: str, encoding: str) -> str:
-    return text.encode(encoding, "backslashreplace").decode(encoding)

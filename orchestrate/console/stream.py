@@ -1,4 +1,4 @@
-"""Streams one attempt's files to the screen."""
+"""Streams one attempt's files to the screen, and for `logs` replays its past in the order of time."""
 
 import heapq
 import os
@@ -27,14 +27,14 @@ _ERROR = re.compile(
 
 @dataclass(frozen=True)
 class Replay:
-    """These options say how `logs` shows what has been written already."""
+    """How `logs` shows what has been written already."""
 
     tail: int | None = None
     timestamps: bool = False
 
 
 class LastLines:
-    """It keeps the last lines of what it is given, each with where it belongs."""
+    """Keeps the last lines of what it is given, each with where it belongs."""
 
     def __init__(self, count: int) -> None:
         self.lines: deque[tuple[str, str, int, str]] = deque(maxlen=count)
@@ -45,7 +45,7 @@ class LastLines:
 
 
 class Tail:
-    """It opens its file for each read. That holds no descriptor, and makes NFS show what is new."""
+    """A growing file. Opening it for each read holds no descriptor, and makes NFS show what is new."""
 
     def __init__(self, path: Path) -> None:
         self.name = path.name
@@ -77,7 +77,7 @@ class AttemptStream:
         self._keys = {tail.name: key for key, tail in self._tails.items()}
         self._notes = Tail(folder.notes)
         self._growth = Tail(folder.growth)
-        self._to_read: dict[str, None] = {}  # These logs may have grown. They take turns.
+        self._to_read: dict[str, None] = {}  # The logs that may have grown, the next to read first.
         self._unfinished: dict[tuple[int, str], Tail] = {}
         self._map_since: float | None = time.monotonic()
         self._has_timestamps = False
@@ -100,7 +100,10 @@ class AttemptStream:
                 stream = "out"
             tail = self._tails[rank, stream]
             self._written_at = written_at
-            while tail.name in names and tail.offset < size and (data := tail.read(min(_CHUNK, size - tail.offset))):
+            while tail.name in names and tail.offset < size:
+                data = tail.read(min(_CHUNK, size - tail.offset))
+                if not data:
+                    break
                 self._show(rank, stream, tail.splitter.feed(data))
         # The rest was written a moment ago, or by a release that kept no times.
         for stream in ("err", "out"):
@@ -127,8 +130,10 @@ class AttemptStream:
             if self._read(self._keys[name]) == _CHUNK:
                 self._to_read[name] = None
                 more = True
-        if self._notes.name in names and (notes := self._notes.splitter.feed(self._notes.read())):
-            self._screen.say(notes.rstrip("\n"), alarm=True)
+        if self._notes.name in names:
+            notes = self._notes.splitter.feed(self._notes.read())
+            if notes:
+                self._screen.say(notes.rstrip("\n"), alarm=True)
         return more
 
     def _read(self, key: tuple[int, str]) -> int:
@@ -169,13 +174,19 @@ class AttemptStream:
         label = f"{self._label}rank {rank}"
         if self._has_timestamps:
             label = f"{_timestamp(self._written_at)} {label}"
-        (self._last_lines.add if self._last_lines else self._screen.lines)(stream, label, rank, text)
+        if self._last_lines:
+            self._last_lines.add(stream, label, rank, text)
+        else:
+            self._screen.lines(stream, label, rank, text)
 
     def _thin(self, key: tuple[int, str], tail: Tail) -> None:
         if self._screen.is_terminal or not tail.splitter.is_bar:
             return
         tail.bar_due = tail.bar_due or time.monotonic() + _BAR_EVERY_S / 5
-        if time.monotonic() >= tail.bar_due and (text := tail.splitter.take_unfinished()):
+        if time.monotonic() < tail.bar_due:
+            return
+        text = tail.splitter.take_unfinished()
+        if text:
             tail.bar_due = time.monotonic() + _BAR_EVERY_S
             self._show(*key, text)
 

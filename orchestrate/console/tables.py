@@ -1,4 +1,4 @@
-"""Lays out tables for the terminal."""
+"""Lays out tables for the terminal: those of `status`, and the plan of a dry run."""
 
 import itertools
 import os
@@ -7,7 +7,7 @@ import shutil
 import sys
 import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -26,25 +26,39 @@ _LONGEST_NOTE = 80
 _LONGEST_LONE_OVERRIDES = 60
 
 
+# What `status` shows of a job between its overrides and its metrics: each heading, and how a row gives the cell.
+# A new column takes a line here, its field in `report.row_of`, and for `--csv` its name in `frames.py`.
+_JOB_COLUMNS: dict[str, Callable[[Row], str]] = {
+    "state": lambda row: row["state"],
+    "attempts": lambda row: str(row["attempts"]),
+    "time": lambda row: duration(row["seconds"]),
+    "result": lambda row: short(row["result"], 30),
+}
+
+
 def job_table(jobs: list[Row], names: Sequence[str], has_warnings: bool = True) -> list[list[str]]:
     """Return a table with a column for each of those metrics."""
-
-    def cell(row: Row, name: str) -> str:
-        if name not in row.get("steps", {}):
-            return _metric(row, name, "not finite")
-        step = row["steps"][name]
-        if step is None:
-            return _metric(row, name, "not at that step")
-        return f"{_metric(row, name, 'not finite')} @ {step}"
-
-    table = [["run", "job", "overrides", "state", "attempts", "time", "result", *names, "note"]]
+    table = [["run", "job", "overrides", *_JOB_COLUMNS, *names, "note"]]
     for row, run, overrides in zip(jobs, _runs(jobs), report.differing(jobs), strict=True):
-        note = cut(_note(row), _LONGEST_NOTE) or ("; ".join(row["warnings"]) if has_warnings else "")
-        if len(jobs) == 1:  # They tell it from no other job.
+        if len(jobs) == 1:  # A lone job shows all its overrides, which may be many.
             overrides = cut(overrides, _LONGEST_LONE_OVERRIDES)
-        lead = [run, str(row["number"]), overrides, row["state"], str(row["attempts"]), duration(row["seconds"])]
-        table.append([*lead, short(row["result"], 30), *(cell(row, n) for n in names), note])
+        cells = [cell_of(row) for cell_of in _JOB_COLUMNS.values()]
+        cells += [_metric_with_step(row, name) for name in names]
+        note = cut(_note(row), _LONGEST_NOTE)
+        if has_warnings and not note:
+            note = "; ".join(row["warnings"])
+        table.append([run, str(row["number"]), overrides, *cells, note])
     return table
+
+
+def _metric_with_step(row: Row, name: str) -> str:
+    """Only under `--at` does a row have steps."""
+    if name not in row.get("steps", {}):
+        return _metric(row, name, "not finite")
+    step = row["steps"][name]
+    if step is None:
+        return _metric(row, name, "not at that step")
+    return f"{_metric(row, name, 'not finite')} @ {step}"
 
 
 def _note(row: Row) -> str:
@@ -70,11 +84,11 @@ def usage(jobs: list[Row], stream: TextIO) -> str:
     """Lay out what each job has used and asked for. Each GPU has a line of its own."""
     table = [["run", "job", "overrides", "state", "time", "cores", "peak memory", "GPU", "mean use", "peak GPU memory"]]
     for row, run, overrides in zip(jobs, _runs(jobs), report.differing(jobs), strict=True):
-        lead = [run, str(row["number"]), cut(overrides, _LONGEST_LONE_OVERRIDES), row["state"]]
-        lead += [duration(row["seconds"]), *cells_of_job(row["usage"])]
+        of_job = [run, str(row["number"]), cut(overrides, _LONGEST_LONE_OVERRIDES), row["state"]]
+        of_job += [duration(row["seconds"]), *cells_of_job(row["usage"])]
         for cells in cells_of_gpus(row["usage"]):
-            table.append([*lead, *cells])
-            lead = [""] * len(lead)
+            table.append([*of_job, *cells])
+            of_job = [""] * len(of_job)
     return "\n".join([render(table, stream), *_merged(jobs, [row["usage"]["notes"] for row in jobs])])
 
 
@@ -135,11 +149,16 @@ def results(rows: list[Row], stream: TextIO, first: str | None = None, has_all: 
     ]
     below = _merged(rows, unshown)
     left_out: list[str] = []
-    for index in () if has_all else reversed(range(start + 1, start + len(names))):
-        if excess([min(each, _NARROWEST) if i in wrapped else each for i, each in enumerate(widths)]) > 0:
-            left_out.insert(0, columns[index][0])
-            widths[index] = 0
-    while excess(widths) > 0 and widths[widest := max(wrapped, key=widths.__getitem__)] > _NARROWEST // 2:
+    if not has_all:
+        for index in reversed(range(start + 1, start + len(names))):
+            narrowest = [min(each, _NARROWEST) if i in wrapped else each for i, each in enumerate(widths)]
+            if excess(narrowest) > 0:
+                left_out.insert(0, columns[index][0])
+                widths[index] = 0
+    while excess(widths) > 0:
+        widest = max(wrapped, key=widths.__getitem__)
+        if widths[widest] <= _NARROWEST // 2:
+            break
         widths[widest] -= 1
     kept = [(column, each) for column, each in zip(columns, widths, strict=True) if each]
     cells = [[[t] if len(t) <= each else textwrap.wrap(t, each) for t in column] for column, each in kept]
@@ -147,7 +166,9 @@ def results(rows: list[Row], stream: TextIO, first: str | None = None, has_all: 
     if left_out:
         advice = f"No room for {', '.join(left_out)}. Choose with --metrics, or see all with --csv."
         below.append(textwrap.fill(advice, width))
-    return "\n".join([render(lines, stream) if lines else "", *below, *([] if are_groups else warnings(rows))])
+    if not are_groups:
+        below += warnings(rows)
+    return "\n".join([render(lines, stream) if lines else "", *below])
 
 
 def without_empty_columns(table: list[list[str]]) -> list[list[str]]:
@@ -156,7 +177,7 @@ def without_empty_columns(table: list[list[str]]) -> list[list[str]]:
 
 
 def render(table: list[list[str]], stream: TextIO) -> str:
-    """Aligned, without its empty columns. rich's own tables take a second for a thousand rows."""
+    """Return the table aligned, without its empty columns. rich's own tables take a second for a thousand rows."""
     from rich.cells import cell_len
 
     columns = [list(map(plain, column)) for column in zip(*without_empty_columns(table), strict=True)]

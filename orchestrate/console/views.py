@@ -63,6 +63,9 @@ class View:
     def _aim(self, name: str, runs: Sequence[RunFolder]) -> str | None:
         """Return whether a metric's `min` or its `max` is the best. What the user has said of it goes first."""
         said = [report.name_and_aim(word) for word in (*self.metrics, self.at or "")]
-        said += [(search.metric, "max" if search.maximizes else "min") for run in runs if (search := run.search())]
+        for run in runs:
+            search = run.search()
+            if search:
+                said.append((search.metric, "max" if search.maximizes else "min"))
         said.append((name, paper.aim_by_name(name)))
         return next((aim for metric, aim in said if metric == name and aim), None)

@@ -35,7 +35,7 @@ def _convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> n
 
 
 class _Residual(nn.Module):
-    """This block halves the image where it adds channels."""
+    """A residual block, which halves the image where it adds channels."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()

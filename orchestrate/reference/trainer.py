@@ -22,10 +22,9 @@ import orchestrate
 from orchestrate.reference.data import balanced_sampler
 from orchestrate.runs import upgrade
 from orchestrate.training.group import Rank
-from orchestrate.training.metrics import log
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-_CHECK_LOSS_EVERY = 50  # Looking at the loss makes the CPU wait for the GPU, so that is done only every so many steps.
+_CHECK_LOSS_EVERY = 50  # Steps. Reading the loss makes the CPU wait for the GPU.
 
 
 def train(cfg: DictConfig) -> float | None:
@@ -86,7 +85,8 @@ def train(cfg: DictConfig) -> float | None:
     weight = 1 / (batch_size * accumulate)
     reporter = Reporter(me, task.total_steps)
     scores = {}
-    while (epoch := batches.epoch) < epochs:
+    while batches.epoch < epochs:
+        epoch = batches.epoch
         loss_sum = torch.zeros((), device=me.device)
         items = 0
         remaining = iter(batches)
@@ -94,7 +94,8 @@ def train(cfg: DictConfig) -> float | None:
             for index, (inputs, targets) in enumerate(parts, 1):
                 inputs = inputs.to(me.device, non_blocking=True)
                 targets = targets.to(me.device, non_blocking=True)
-                with parallel.no_sync() if index < len(parts) and not is_sharded else contextlib.nullcontext():
+                syncs = index == len(parts) or is_sharded
+                with contextlib.nullcontext() if syncs else parallel.no_sync():
                     with autocast:
                         loss = cross_entropy(forward(inputs), targets, reduction="sum")
                     scaler.scale(loss * weight).backward()
@@ -124,10 +125,11 @@ def train(cfg: DictConfig) -> float | None:
         _require_finite(loss_sum, step)
         total, count = _sum_over_ranks([loss_sum.item(), items], me.device)
         scores = _evaluate(model, val_batches, me.device, autocast)
-        reporter.metrics(step, f"epoch {epoch + 1}/{epochs}", **({"loss": total / count} if count else {}), **scores)
+        losses = {"loss": total / count} if count else {}
+        reporter.metrics(step, f"epoch {epoch + 1}/{epochs}", **losses, **scores)
         checkpoints.save(step, score=scores["val_accuracy"])
 
-    if not scores:  # It was resumed at its very end.
+    if not scores:  # The job was resumed at its very end.
         scores = _evaluate(model, val_batches, me.device, autocast)
         reporter.metrics(step, f"step {step}", **scores)
     return scores["val_accuracy"]
@@ -182,7 +184,8 @@ def _sum_over_ranks(values: list[float], device: torch.device) -> list[float]:
 
 
 def _most_over_ranks(value: int, device: torch.device) -> int:
-    dist.all_reduce(most := torch.tensor(value, device=device), dist.ReduceOp.MAX)
+    most = torch.tensor(value, device=device)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
     return int(most)
 
 
@@ -198,9 +201,10 @@ def _sharded(model: torch.nn.Module, me: Any) -> Any:
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh(me.device.type, (me.world_size,))
-    for layer in model.children() if isinstance(model, torch.nn.Sequential) else ():
-        if next(layer.parameters(), None) is not None:
-            fully_shard(layer, mesh=mesh)
+    if isinstance(model, torch.nn.Sequential):
+        for layer in model.children():
+            if next(layer.parameters(), None) is not None:
+                fully_shard(layer, mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
 
@@ -223,6 +227,8 @@ def _autocast_dtype(precision: str, device: torch.device) -> torch.dtype | None:
 
 
 class Reporter:
+    """Shows a bar and a line an epoch on each rank, and logs the metrics on rank 0."""
+
     def __init__(self, me: Rank, total_steps: int) -> None:
         self._me = me
         self._total = max(1, total_steps)
@@ -243,6 +249,7 @@ class Reporter:
     def metrics(self, step: int, title: str, **values: float) -> None:
         print("\r" + "  ".join([title, *(f"{name} {value:.4f}" for name, value in values.items())]))
         if self._me.rank == 0:
-            log(step=step, **values)
-        for name, value in values.items() if self._board else ():
-            self._board.add_scalar(name, value, step)
+            orchestrate.log(step=step, **values)
+        if self._board:
+            for name, value in values.items():
+                self._board.add_scalar(name, value, step)

@@ -48,7 +48,7 @@ def states_of_this_rank(content: Mapping[str, Any], parts: Mapping[str, Any]) ->
     states = dict(content["parts"])
     for name, entries in of_this_rank(content).get("entries", {}).items():
         if isinstance(parts.get(name), torch.nn.Module):
-            states[name] = copy.copy(states[name])  # This keeps the state dict's metadata.
+            states[name] = copy.copy(states[name])  # A copy keeps the state dict's metadata.
             states[name].update(entries)
         else:
             states[name] = entries
@@ -79,7 +79,7 @@ def _differences(name: str, part: Any, loaded: Any, recorded: Fingerprint | None
     then = recorded
     if then is None:
         then = {path: token for path, token in fingerprints.of(loaded, name).items() if path in now}
-    if isinstance(part, Loader):  # It checks the rest as it reads up to its place.
+    if isinstance(part, Loader):  # The loader checks the rest as it reads up to its place.
         then = {path: token for path, token in then.items() if path.removeprefix(name) in _OF_A_PLACE}
     differing = fingerprints.differences(then, now)
     if differing:  # Under another sharding, a rank holds other parts of the tensors than it has saved.

@@ -25,7 +25,7 @@ def commit(folder: Path, content: dict[str, Any], is_best: bool) -> None:
         _sync(folder / content["shards"])
         content["shard_sizes"] = {file.name: file.stat().st_size for file in (folder / content["shards"]).iterdir()}
     series = content["series"]
-    if is_best:  # This comes first, or a kill in between would leave a best score without its weights.
+    if is_best:  # The best comes first, or a kill in between would leave a best score without its weights.
         _write(folder / BEST, content)
     _write(path, content | {"series": _series_of(path) | series})
     saved = _saved(folder)
@@ -41,22 +41,24 @@ def commit(folder: Path, content: dict[str, Any], is_best: bool) -> None:
 def _series_of(path: Path) -> dict[str, int]:
     """A save that replaces the same step of another `Checkpoints` must last as long as that would have."""
     with contextlib.suppress(OSError):  # The file is then set aside.
-        if files.is_listed(path) and (said := checkpoint_files.header(path)):
-            return said.series
+        if files.is_listed(path):
+            header = checkpoint_files.header(path)
+            if header:
+                return header.series
     return {}
 
 
-def is_another_jobs(said: Header, place: str) -> bool:
+def is_another_jobs(header: Header, place: str) -> bool:
     """`place` is the file's folder, as a checkpoint names it. What `--continue` has copied is the new job's own."""
     may_be_a_copy = environment.PARENT in os.environ and not os.path.isabs(place)
     own = os.environ.get(environment.JOB_KEY)
-    return bool(own and said.job and said.job != own and not may_be_a_copy)
+    return bool(own and header.job and header.job != own and not may_be_a_copy)
 
 
-def is_a_siblings(said: Header, place: str) -> bool:
+def is_of_a_sibling(header: Header, place: str) -> bool:
     """Return whether another job of this job's own run has written it."""
     own_run = os.environ.get(environment.JOB_KEY, "").rpartition("/")[0]
-    return is_another_jobs(said, place) and str(said.job).rpartition("/")[0] == own_run
+    return is_another_jobs(header, place) and str(header.job).rpartition("/")[0] == own_run
 
 
 def _prune(folder: Path, series: dict[str, int], place: str) -> None:
@@ -66,9 +68,9 @@ def _prune(folder: Path, series: dict[str, int], place: str) -> None:
     """
     linked = checkpoint_files.link_targets(folder.iterdir())
     own = {}
-    for path, said in checkpoint_files.own_steps(folder).items():
-        if said.folder in (None, place) and not is_another_jobs(said, place):
-            own[path] = said
+    for path, header in checkpoint_files.own_steps(folder).items():
+        if header.folder in (None, place) and not is_another_jobs(header, place):
+            own[path] = header
     last_finite = checkpoint_files.last_finite(own)
     newer: Counter[str] = Counter()
     for path in sorted(own, key=lambda path: path.suffix != ".pt"):  # The abandoned ones count last.
@@ -88,8 +90,8 @@ def _prune(folder: Path, series: dict[str, int], place: str) -> None:
 def best_score(folder: Path) -> float | None:
     if not lookups.exists(folder / BEST):
         return None
-    said = checkpoint_files.header(folder / BEST)
-    return said.best if said else None
+    header = checkpoint_files.header(folder / BEST)
+    return header.best if header else None
 
 
 def latest_readable(folder: Path) -> Path | None:
@@ -120,14 +122,14 @@ def _set_aside(path: Path, suffix: str) -> Path:
 def _why_kept(path: Path, new: dict[str, Any]) -> str | None:
     """Say why the file that is in the way of a new checkpoint must not be replaced."""
     try:
-        said = checkpoint_files.header(path)
+        header = checkpoint_files.header(path)
     except OSError:
         return "could not be read"
-    if said is None or path.name not in (BEST, checkpoint_files.step_name(said.step)):
+    if header is None or path.name not in (BEST, checkpoint_files.step_name(header.step)):
         return "was not a checkpoint of that name"
-    if is_another_jobs(said, new["folder"]):
+    if is_another_jobs(header, new["folder"]):
         return "was another job's"
-    if path.name == BEST and said.best is not None and said.best > new["best"]:
+    if path.name == BEST and header.best is not None and header.best > new["best"]:
         return "had a higher score, from a training that load() has not resumed"
     return None
 
@@ -148,8 +150,10 @@ def _write(path: Path, content: dict[str, Any]) -> None:
                 f"the checkpoint holds {', '.join(unsafe)}, which could not be loaded safely. "
                 "Have state_dict() return tensors and plain Python values."
             )
-        if os.path.lexists(path) and (why := _why_kept(path, content)):
-            warnings.warn(f"{path} {why}, and is now {_set_aside(path, '.kept').name}", stacklevel=2)
+        if os.path.lexists(path):
+            why = _why_kept(path, content)
+            if why:
+                warnings.warn(f"{path} {why}, and is now {_set_aside(path, '.kept').name}", stacklevel=2)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

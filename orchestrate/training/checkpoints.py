@@ -69,9 +69,7 @@ class Checkpoints:
             "finite": checkpoint_check.are_finite(self._parts),
             "random": group.from_all_ranks(randomness.get_state()),
         }
-        is_best = score is not None and float(score) > (-float("inf") if self._best is None else self._best)
-        if is_best and score is not None:
-            self._best = float(score)
+        is_best = self._note_score(score)
         is_first = group.position()[0] == 0
         background = background and not stop_signal.was_notified()
         states = {name: _without_numpy(part.state_dict()) for name, part in self._parts.items()}
@@ -103,6 +101,14 @@ class Checkpoints:
             write()
             group.true_everywhere(True)  # No rank leaves before the file is safe.
 
+    def _note_score(self, score: float | None) -> bool:
+        """Return whether the score is the best so far. NaN never is."""
+        to_beat = -float("inf") if self._best is None else self._best
+        if score is not None and float(score) > to_beat:
+            self._best = float(score)
+            return True
+        return False
+
     def wait(self) -> None:
         """Return when this rank's part of any save in the background is written, or raise its error."""
         rank_state.finish_background_saves()
@@ -133,7 +139,7 @@ class Checkpoints:
             metrics.note_resume()
         if rank == 0 and not content.get("finite", True):
             _warn_of_divergence(chosen)
-        if rank == 0:  # best.pt may be of a later step than the one that we go on from.
+        if rank == 0:  # best.pt may be of a later step than the one that we resume from.
             scores = [checkpoint_folder.best_score(self._folder), None if path else content["best"]]
             self._best = max((score for score in scores if score is not None), default=None)
         if len(content["random"]) == world_size:
@@ -149,12 +155,12 @@ class Checkpoints:
             if self._is_named and not lookups.exists(self._folder):
                 caveats.add(self._never_used)
             return None
-        said = checkpoint_files.header(latest)
+        header = checkpoint_files.header(latest)
         place = _place_of(self._folder)
-        if said and checkpoint_folder.is_another_jobs(said, place):
-            problem = f"load() finds step {said.step} in {self._folder}, which another job has written"
+        if header and checkpoint_folder.is_another_jobs(header, place):
+            problem = f"load() finds step {header.step} in {self._folder}, which another job has written"
             fix = "give each job an empty folder of its own, as Checkpoints() without a folder does"
-            if checkpoint_folder.is_a_siblings(said, place) and environment.PARENT not in os.environ:
+            if checkpoint_folder.is_of_a_sibling(header, place) and environment.PARENT not in os.environ:
                 raise ValueError(f"{problem}. In a sweep, {fix}. To start from that job's, use load({str(latest)!r}).")
             caveats.warn(f"{problem}, and resumes from it. If that is not meant, {fix}")
         return latest

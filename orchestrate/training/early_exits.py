@@ -1,7 +1,7 @@
 """What a loader knows of epochs that the program leaves early, as with `islice` or `break`.
 
-It cannot see the program's limit, which would count anew from a resume. So it goes by the earlier epochs, and checks
-against the later ones that it was right.
+The loader cannot see the program's limit, which would count anew from a resume. So it goes by the earlier epochs,
+and checks against the later ones that it was right.
 """
 
 import os

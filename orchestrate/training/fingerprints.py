@@ -122,7 +122,7 @@ def is_readable(tensor: Any) -> bool:
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested:
         return False
     tensor = local(tensor)
-    if hasattr(tensor, "__tensor_flatten__") or tensor.is_quantized:  # Its values are in tensors of other types.
+    if hasattr(tensor, "__tensor_flatten__") or tensor.is_quantized:  # The values are in tensors of other types.
         return False
     return tensor.layout is not torch.strided or tensor.numel() == 0 or tensor.untyped_storage().size() > 0
 

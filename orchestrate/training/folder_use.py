@@ -18,7 +18,7 @@ _last_savers: dict[Path, "FolderUse"] = {}
 
 
 class FolderUse:
-    """One `Checkpoints` has used its folder in this way. No model is kept alive by it."""
+    """How one `Checkpoints` has used its folder. The record keeps no model alive."""
 
     def __init__(self, owner: object, folder: Path, parts: Collection[Any], keep: int, is_default: bool) -> None:
         self._folder = folder
@@ -30,8 +30,8 @@ class FolderUse:
         models = [part for part in parts if isinstance(part, torch.nn.Module)]
         optimizers = [part for part in parts if isinstance(part, torch.optim.Optimizer)]
         self._models = list(map(weakref.ref, models or optimizers))
-        self._steps: set[int] = set()  # It has saved these.
-        self._follows: FolderUse | None = None  # It has loaded what that one saved, and so may go on from there.
+        self._steps: set[int] = set()  # The steps that it has saved.
+        self._follows: FolderUse | None = None  # Another one, whose checkpoint this one has loaded.
 
     @property
     def _key(self) -> Path:

@@ -1,4 +1,4 @@
-"""The process group: joining it, and the little that the kit says through it."""
+"""The process group: joining it, and the few values that the helpers exchange through it."""
 
 import contextlib
 import functools
@@ -20,11 +20,11 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Rank:
     rank: int
-    local_rank: int  # This is its place among the ranks of its node, whatever LOCAL_RANK says.
+    local_rank: int  # The place among the ranks of its node, whatever LOCAL_RANK says.
     world_size: int
     device: torch.device
     job_dir: Path
-    parent: Path | None = None  # This is the folder of the job that this one was made `--from`.
+    parent: Path | None = None  # The folder of the job that this one was made `--from`.
 
 
 def init() -> Rank:
@@ -34,11 +34,12 @@ def init() -> Rank:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
-        backend: dict[str, Any] = (
-            {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
-        )
-        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        dist.init_process_group(**backend, **alone)
+        options: dict[str, Any] = {"backend": "gloo"}
+        if device.type == "cuda":
+            options = {"backend": "nccl", "device_id": device}
+        if "RANK" not in os.environ:
+            options |= {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group(**options)
     parent = Path(os.environ[environment.PARENT]) if environment.PARENT in os.environ else None
     return Rank(dist.get_rank(), local_rank, dist.get_world_size(), device, job_dir(), parent)
 
@@ -50,13 +51,13 @@ def _device(local_rank: int) -> torch.device:
         return torch.device("cuda", index)
     if launched and index is not None and (torch.version.cuda or torch.version.hip):
         raise RuntimeError(
-            f"this rank was given GPU {os.environ[environment.OWN_GPUS]}, but CUDA cannot use it: {_cudas_error()}\n"
+            f"this rank was given GPU {os.environ[environment.OWN_GPUS]}, but CUDA cannot use it: {_cuda_error()}\n"
             "To train on the CPU, set hydra.launcher.gpus_per_node=0."
         )
     return torch.device("cpu")
 
 
-def _cudas_error() -> str:
+def _cuda_error() -> str:
     """`is_available` only warns of its reason, which tells a faulty install from a faulty node."""
     try:
         torch.cuda.init()
@@ -71,7 +72,7 @@ def job_dir() -> Path:
 
 
 def position() -> tuple[int, int]:
-    """This rank and the world size. Joins the group if there are other ranks and the program has not."""
+    """Return the rank and the world size. Join the group if there are other ranks and the program has not."""
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         init()
     if dist.is_initialized():
@@ -123,7 +124,7 @@ def true_everywhere(flag: bool) -> bool:
 @contextlib.contextmanager
 def rank_zero_first() -> Iterator[None]:
     """Rank 0 runs the block, and then the others do: one downloads, the rest find the files."""
-    true_everywhere(True)  # This makes the side group, for which every rank is needed.
+    true_everywhere(True)  # The first call makes the side group, for which every rank is needed.
     if position()[0] != 0:
         true_everywhere(True)
     yield

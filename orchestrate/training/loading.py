@@ -20,18 +20,21 @@ _END = object()
 def loader(
     dataset: Any, batch_size: int | None = None, sampler: Any = None, train: bool = True, **dataloader_args: Any
 ) -> Loader:
-    """`batch_size` is this rank's. Every rank must make the same loaders, and take the same passes."""
+    """`batch_size` is this rank's. Every rank must make the same loaders, and take the same epochs."""
     iterable = isinstance(dataset, IterableDataset)
     batch_sampler = dataloader_args.pop("batch_sampler", None)
     if isinstance(sampler, torch.utils.data.BatchSampler):
-        sampler, batch_sampler = None, sampler
+        batch_sampler = sampler
+        sampler = None
     if batch_sampler is None and not iterable and not (isinstance(batch_size, int) and batch_size > 0):
         raise ValueError(f"batch_size is {batch_size!r}. Give a positive number, or a batch_sampler.")
     if (sampler is not None) + (batch_sampler is not None) + iterable > 1:
         raise ValueError("give only one of a sampler, a batch_sampler and an iterable dataset")
     # Workers each run an iterable dataset whole, unless it divides itself among them.
     workers = dataloader_args.get("num_workers", 0 if iterable else "auto")
-    dataloader_args["num_workers"] = workers = environment.auto_workers() if workers == "auto" else workers
+    if workers == "auto":
+        workers = environment.auto_workers()
+    dataloader_args["num_workers"] = workers
     dataloader_args.setdefault("persistent_workers", workers > 0)
     dataloader_args.setdefault("pin_memory", torch.cuda.is_available())
     if iterable:
@@ -51,7 +54,7 @@ class _MapLoader(Loader):
         self._order = Order(dataset, sampler, shuffle, yields_batches=batch_size is None)
         self._batch_size = batch_size
         self._drop_last = args.pop("drop_last", False)
-        self._sizes: deque[int] = deque()  # These are of the steps that the DataLoader has taken ahead of us.
+        self._sizes: deque[int] = deque()  # Items in each step that the DataLoader has fetched ahead.
         self._loader = DataLoader(dataset, batch_sampler=_Plan(self), generator=self._generator, **args)
 
     def __len__(self) -> int:
@@ -79,7 +82,7 @@ class _MapLoader(Loader):
         rank, world_size = self._order.shard()
         position = self._position
         self._sizes.clear()
-        items = self._order.of_pass(self._seed, self.epoch, position)
+        items = self._order.of_epoch(self._seed, self.epoch, position)
         for step in order.steps(items, self._batch_size or 1, world_size, self._train, self._drop_last):
             mine = step[rank::world_size]
             if mine:
@@ -115,9 +118,9 @@ class _SeededBatch(list[Any]):
         self._seed = seed
 
     def __reduce__(self) -> Any:
-        return _arrive, (list(self), self._seed)
+        return _seed_this_worker, (list(self), self._seed)
 
 
-def _arrive(indices: list[Any], seed: int) -> list[Any]:
+def _seed_this_worker(indices: list[Any], seed: int) -> list[Any]:
     randomness.seed(seed)
     return indices

@@ -17,9 +17,9 @@ from orchestrate.util import environment
 
 @dataclass
 class _Source:
-    """It says where the values that are logged now come from."""
+    """Where the values that are logged now come from."""
 
-    fit: int = 0  # The latest fit of a framework has this number.
+    fit: int = 0  # The number of a framework's latest training run.
     is_in_fit: bool = False
     is_recorded: bool = False  # A framework is passing values that we have recorded on to its loggers.
 
@@ -48,7 +48,10 @@ def write(step: int | None, values: dict[str, Any], of_latest_fit: bool = False)
 
 def note_resume() -> None:
     """Say that this attempt has loaded a checkpoint of the job's, so that the earlier attempts' metrics still count."""
-    if _attempt() and (file := _file()) is not None:
+    if not _attempt():
+        return
+    file = _file()
+    if file is not None:
         row: dict[str, Any] = {reruns.RESUMED: True, "step": None, "metrics": {}, "attempt": _attempt()}
         os.write(file, (_encode(row) + "\n").encode())
 

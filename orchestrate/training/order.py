@@ -1,4 +1,8 @@
-"""The order of a loader's items in each pass, which is the same on every rank."""
+"""The order of a loader's items in each epoch, which is the same on every rank, and how the ranks share it.
+
+A step takes the next `batch_size * world_size` items, and rank r every r-th of them. So one global batch size gives the
+same steps at any world size, and a count of items says where an epoch stands.
+"""
 
 import copy
 import itertools
@@ -28,9 +32,9 @@ class Order:
         self._is_sharded = any(map(_is_distributed, self._samplers))
         savable = [each for each in self._samplers if hasattr(each, "load_state_dict")]
         self._initial_states = [(each, copy.deepcopy(each.state_dict())) for each in savable]
-        self._draws: dict[int, _Draw] = {}  # Those of the latest two passes.
-        self._next_epoch = 0  # The sampler has gone through all passes before this one.
-        self._long_passes: dict[int, int] = {}  # The chunks of each pass that took more than one.
+        self._draws: dict[int, _Draw] = {}  # The orders of the latest two epochs.
+        self._next_epoch = 0  # The sampler has gone through all epochs before this one.
+        self._long_epochs: dict[int, int] = {}  # The chunks of each epoch that took more than one.
         self._saved_first_chunk: dict[int, list[Any]] = {}
 
     def __len__(self) -> int:
@@ -41,18 +45,18 @@ class Order:
         return (0, 1) if self._is_sharded else group.position()
 
     def state(self, epoch: int) -> dict[str, Any]:
-        """Save the beginning of this pass's order too, unless the seed gives it again."""
+        """Save the beginning of this epoch's order too, unless the seed gives it again."""
         order = self._draws[epoch].chunks[0] if epoch in self._draws else self._saved_first_chunk.get(epoch)
         is_repeatable = self._is_sharded or is_stateless(self._sampler)
-        return {"order": None if is_repeatable else order, "long_passes": dict(self._long_passes)}
+        return {"order": None if is_repeatable else order, "long_passes": dict(self._long_epochs)}
 
     def restore(self, epoch: int, state: dict[str, Any]) -> None:
         self._draws = {}
-        self._long_passes = dict(state["long_passes"])
+        self._long_epochs = dict(state["long_passes"])
         self._saved_first_chunk = {} if state["order"] is None else {epoch: state["order"]}
 
-    def of_pass(self, seed: int | None, epoch: int, position: int) -> Iterator[Any]:
-        """Yield the items of a pass, from that position on."""
+    def of_epoch(self, seed: int | None, epoch: int, position: int) -> Iterator[Any]:
+        """Yield the items of an epoch, from that position on."""
         if self._sampler is None:
             generator = torch.Generator().manual_seed(randomness.derive(seed, epoch))
             count = len(self._dataset)
@@ -80,17 +84,18 @@ class Order:
             if not chunk:
                 return
             if index:
-                self._long_passes[epoch] = index + 1
+                self._long_epochs[epoch] = index + 1
             yield chunk
 
     def _catch_up(self, seed: int | None, epoch: int) -> None:
-        """After a resume, a sampler with a state of its own goes through the passes that it has missed."""
+        """After a resume, a sampler with a state of its own goes through the epochs that it has missed."""
         if self._next_epoch == 0 and (epoch or self._saved_first_chunk):
             for sampler, state in self._initial_states:  # If it was restored as a part, it would advance twice.
                 sampler.load_state_dict(copy.deepcopy(state))
-        for missed in () if is_stateless(self._sampler) else range(self._next_epoch, epoch):
-            for _ in itertools.islice(self._chunks(seed, missed), self._long_passes.get(missed, 1)):
-                pass
+        if not is_stateless(self._sampler):
+            for missed in range(self._next_epoch, epoch):
+                for _ in itertools.islice(self._chunks(seed, missed), self._long_epochs.get(missed, 1)):
+                    pass
         self._next_epoch = epoch + 1
 
     def _chunks(self, seed: int | None, epoch: int) -> Iterator[list[Any]]:
@@ -119,7 +124,7 @@ class Order:
 
 
 class _Draw:
-    """One pass's order. It keeps enough to be read again from where the loader stands, as after a look."""
+    """One epoch's order. It keeps enough to be read again from where the loader stands, as after a peek."""
 
     def __init__(self, source: Iterator[list[Any]]) -> None:
         self._source = source

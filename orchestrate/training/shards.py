@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-Key = tuple[Any, ...]  # It leads through the nested dicts and lists.
+Key = tuple[Any, ...]  # A path through the nested dicts and lists.
 _PLACEHOLDER = "in the shards"
 
 
@@ -35,7 +35,7 @@ def _mapped(value: Any, change: Callable[[Key, Any], Any], key: Key = ()) -> Any
     if isinstance(value, torch.Tensor) or _is_placeholder(value):
         return change(key, value)
     if isinstance(value, dict):
-        result = copy.copy(value)  # This keeps a state dict's class and its metadata.
+        result = copy.copy(value)  # A copy keeps a state dict's class and its metadata.
         for name, item in value.items():
             result[name] = _mapped(item, change, (*key, name))
         return result
@@ -53,7 +53,8 @@ def split(parts: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     def take(key: Key, tensor: Any) -> Any:
         if not is_sharded(tensor):
             return tensor
-        sharded[name := ".".join(map(str, key))] = tensor
+        name = ".".join(map(str, key))
+        sharded[name] = tensor
         return {_PLACEHOLDER: name, "shape": list(tensor.shape), "dtype": tensor.dtype}
 
     return _mapped(parts, take), sharded
@@ -92,7 +93,7 @@ def write(sharded: dict[str, Any], folder: Path, process_group: Any) -> None:
     writer = Writer(folder, per_thread_copy_ahead=0)
     try:
         dcp.save(sharded, storage_writer=writer, process_group=process_group)
-    except dcp.CheckpointException as error:  # It is no Exception, and wraps each rank's own.
+    except dcp.CheckpointException as error:  # A BaseException, which wraps each rank's own.
         raise next(iter(error.failures.values()))[0] from None
 
 
@@ -105,11 +106,10 @@ def joined(saved: dict[str, Any], parts: Mapping[str, Any], folder: Path | None)
         like = _counterpart(parts[key[0]], states[key[0]], key[1:])
         is_to_shard = is_sharded(like) and list(like.shape) == shape_of(value)
         if _is_placeholder(value):
-            empty = (
-                torch.empty_like(like, dtype=value["dtype"])
-                if is_to_shard
-                else torch.empty(value["shape"], dtype=value["dtype"])
-            )
+            if is_to_shard:
+                empty = torch.empty_like(like, dtype=value["dtype"])
+            else:
+                empty = torch.empty(value["shape"], dtype=value["dtype"])
             to_load[value[_PLACEHOLDER]] = empty
             return empty
         if is_to_shard:

@@ -23,7 +23,7 @@ from orchestrate.training import group
 from orchestrate.util import system
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-_ASK_EVERY_S = 1  # A rank that was not signalled itself learns of a stop within this time.
+_ASK_EVERY_S = 1  # A rank that was not signalled itself learns of an interruption within this time.
 _agreements = itertools.count()
 
 

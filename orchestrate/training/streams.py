@@ -1,4 +1,4 @@
-"""The loader of an iterable dataset. A resumed pass is made again from the same seeds, and skipped through."""
+"""The loader of an iterable dataset. A resumed epoch is made again from the same seeds, and skipped through."""
 
 import contextlib
 import copy
@@ -29,10 +29,10 @@ class IterableLoader(Loader):
         self._has_lasting_workers = args["persistent_workers"] and train
         if self._has_lasting_workers:
             shared = self._epoch_in_workers.share_memory_(), self._changes_in_workers.share_memory_()
-            args["worker_init_fn"] = _SeedEachPass(args.get("worker_init_fn"), *shared)
+            args["worker_init_fn"] = _SeedEachEpoch(args.get("worker_init_fn"), *shared)
         self._loader = DataLoader(dataset, generator=self._generator, **args)
-        self._seeds: dict[int, list[list[int]]] = {}  # Those of each rank's generators, for the latest passes.
-        self._first_batch: dict[int, int] = {}  # Its checksum, for the same passes.
+        self._seeds: dict[int, list[list[int]]] = {}  # The seeds of each rank's generators, for the latest epochs.
+        self._first_batch: dict[int, int] = {}  # The first batch's checksum, for the same epochs.
         self._at_start: dict[int, dict[str, Any]] = {}  # What the dataset held as each of those began.
         self._served: list[list[int]] = []  # Each reading by the persistent workers: its epoch, and its batches.
         self._resumed: tuple[int, list[list[int]]] | None = None  # The epoch, and the readings before it.
@@ -46,7 +46,10 @@ class IterableLoader(Loader):
                 early_exits.differs("the dataset has not repeated the interrupted epoch")
         while True:
             batch = fetch()
-            if not (group.true_everywhere(batch is not _END) if self._train else batch is not _END):
+            has_batch = batch is not _END
+            if self._train:
+                has_batch = group.true_everywhere(has_batch)
+            if not has_batch:
                 return
             if self._position == 0:
                 self._first_batch = _with_latest(self._first_batch, self.epoch, _checksum(batch))
@@ -132,8 +135,8 @@ class IterableLoader(Loader):
                 self._first_batch = state["first_batch"]
 
 
-class _SeedEachPass:
-    """A `worker_init_fn`. Without it, the draws of a persistent worker would depend on all its earlier passes."""
+class _SeedEachEpoch:
+    """A `worker_init_fn`. Without it, the draws of a persistent worker would depend on all its earlier epochs."""
 
     def __init__(
         self, programs_own: Callable[[int], None] | None, epoch: torch.Tensor, has_changed: torch.Tensor
@@ -165,7 +168,7 @@ class _SeedEachPass:
 
 
 def _with_latest(by_epoch: dict[int, Any], epoch: int, value: Any) -> dict[int, Any]:
-    """Keep the pass before as well, since this one may turn out to be a look in the middle of it."""
+    """Keep the epoch before as well, since this one may turn out to be a peek in the middle of it."""
     return {earlier: each for earlier, each in by_epoch.items() if earlier == epoch - 1} | {epoch: value}
 
 

@@ -1,4 +1,7 @@
-"""The task that `doctor` launches. Each trial runs in a child of the rank, which is killed if it hangs."""
+"""The task that `doctor` launches. If an all-reduce fails, it tries other settings until one passes.
+
+Each trial runs in a child of the rank, which is killed if it hangs.
+"""
 
 import json
 import os
@@ -30,7 +33,7 @@ _PASSED = b"\n"
 class Trial:
     backend: str
     env: dict[str, str] = field(default_factory=dict)
-    cause: str = ""  # Its passing shows this.
+    cause: str = ""  # What was wrong, if this trial is the first to pass.
 
 
 def check(cfg: Any) -> list[Finding]:
@@ -51,7 +54,7 @@ def check(cfg: Any) -> list[Finding]:
     if os.environ[environment.OWN_GPUS] and torch.version.cuda:
         backends.append("nccl")
     sums = [_check_backend(backend, interfaces, from_all) for backend in backends]
-    return [*findings, _lateness(from_all), *sums]
+    return [*findings, _file_delay(from_all), *sums]
 
 
 def _check_backend(backend: str, interfaces: list[str], from_all: Callable[[str, Any], list[Any]]) -> Finding:
@@ -73,7 +76,7 @@ def _check_backend(backend: str, interfaces: list[str], from_all: Callable[[str,
     return Finding(PROBLEM, f"{what} failed: {error}\n{advice}")
 
 
-def _lateness(from_all: Callable[[str, Any], list[Any]]) -> Finding:
+def _file_delay(from_all: Callable[[str, Any], list[Any]]) -> Finding:
     """Measure how late the last rank's node sees a file that the first rank's has made."""
     if os.environ["GROUP_WORLD_SIZE"] == "1":
         return Finding(OK, "to measure how late one node sees another's files, use -g --nodes 2")
@@ -90,10 +93,11 @@ def _lateness(from_all: Callable[[str, Any], list[Any]]) -> Finding:
     began = time.time()
     delays = []
     deadline = max(began + 2, float(os.environ[facts.DEADLINE]))
-    for is_shown in tests if rank == last else ():
-        while not (shown := is_shown()) and time.time() < deadline:
-            time.sleep(0.05)
-        delays.append([shown, time.time() - began])
+    if rank == last:
+        for is_shown in tests:
+            while not (shown := is_shown()) and time.time() < deadline:
+                time.sleep(0.05)
+            delays.append([shown, time.time() - began])
     (is_listed, listed_s), (is_found, found_s) = from_all("delays", delays)[last]
     text = (
         f"a new file shows on another node after {'' if is_listed else 'more than '}{listed_s:.1f} s in a listing, "
@@ -112,15 +116,17 @@ def _store(prefix: str) -> Any:
 
 def _node_facts(workers: Any) -> list[Finding]:
     """On this machine the command has looked for itself, at every GPU and not only the job's."""
-    is_elsewhere = bool(os.environ[facts.ELSEWHERE])
+    is_on_other_hosts = bool(os.environ[facts.ON_OTHER_HOSTS])
     first = os.environ[environment.LOCAL_RANK] == "0"
-    own = gpus.describe(gpus.parse_visible(os.environ[environment.OWN_GPUS])) if is_elsewhere else []
-    findings = [*map(facts.of_gpu, own), *(facts.limits() if is_elsewhere and first else [])]
+    own = gpus.describe(gpus.parse_visible(os.environ[environment.OWN_GPUS])) if is_on_other_hosts else []
+    findings = [*map(facts.of_gpu, own), *(facts.limits() if is_on_other_hosts and first else [])]
     if first:
         ranks = int(os.environ["LOCAL_WORLD_SIZE"])
-        cores = int(os.environ[environment.CORES]) * ranks if is_elsewhere else system.cores()
+        cores = int(os.environ[environment.CORES]) * ranks if is_on_other_hosts else system.cores()
         findings.append(facts.of_cores(cores, ranks, environment.auto_workers() if workers == "auto" else workers))
-    return [Finding(level, f"{socket.gethostname()}: {text}" if is_elsewhere else text) for level, text in findings]
+    return [
+        Finding(level, f"{socket.gethostname()}: {text}" if is_on_other_hosts else text) for level, text in findings
+    ]
 
 
 def _interfaces() -> list[str]:
@@ -144,7 +150,7 @@ def _try(trial: Trial, name: str) -> str | None:
             writer.send(_PASSED)
         except Exception as error:  # Whatever goes wrong is the finding.
             writer.send(str(error).strip().partition("\n")[0][:300].encode() or b"?")
-        time.sleep(0.3)  # Its peers may still be reading.
+        time.sleep(0.3)  # The peers may still be reading.
 
     with reader:
         pid = processes.fork(child)
@@ -183,7 +189,7 @@ def _all_reduce(backend: str) -> None:
 
 def next_trial(backend: str, interfaces: Sequence[str], passed: Sequence[bool]) -> Trial | None:
     """`passed` has the result of each trial so far. None once there is no more to learn."""
-    trials = _ladder(backend, interfaces, passed)
+    trials = _trials(backend, interfaces, passed)
     if first_fix(backend, interfaces, passed) or len(passed) >= len(trials):
         return None
     return trials[len(passed)]
@@ -191,11 +197,11 @@ def next_trial(backend: str, interfaces: Sequence[str], passed: Sequence[bool]) 
 
 def first_fix(backend: str, interfaces: Sequence[str], passed: Sequence[bool]) -> Trial | None:
     """Return the first trial of the job's own backend that passed."""
-    results = zip(_ladder(backend, interfaces, passed), passed, strict=False)
+    results = zip(_trials(backend, interfaces, passed), passed, strict=False)
     return next((trial for trial, ok in results if ok and trial.backend == backend), None)
 
 
-def _ladder(backend: str, interfaces: Sequence[str], passed: Sequence[bool]) -> list[Trial]:
+def _trials(backend: str, interfaces: Sequence[str], passed: Sequence[bool]) -> list[Trial]:
     wrong = "the network interface was wrong"
     if backend == "gloo":
         return [Trial("gloo"), *(Trial("gloo", {"GLOO_SOCKET_IFNAME": name}, wrong) for name in interfaces)]

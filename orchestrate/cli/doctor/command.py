@@ -36,7 +36,8 @@ def doctor(options: argparse.Namespace) -> int:
     if is_here:
         findings += [*_gpus(), *facts.limits()]
     show(findings)
-    show(launched := _launch(options, is_here))
+    launched = _launch(options, is_here)
+    show(launched)
     return int(any(level == PROBLEM for level, _ in [*findings, *launched]))
 
 
@@ -44,13 +45,13 @@ def _gpus() -> list[Finding]:
     """NVML can hang on a GPU that has fallen off the bus."""
     found: list[list[Finding]] = []
 
-    def look() -> None:
+    def ask_nvml() -> None:
         try:
             found.append([facts.of_gpu(gpu) for gpu in gpus.available()] or [Finding(OK, "no GPU: jobs use the CPU")])
         except Refused as refusal:
             found.append([Finding(PROBLEM, str(refusal))])
 
-    thread = threading.Thread(target=look, daemon=True)
+    thread = threading.Thread(target=ask_nvml, daemon=True)
     began = time.monotonic()
     thread.start()
     thread.join(_STUCK_NVML_S)
@@ -76,7 +77,7 @@ def _launch(options: argparse.Namespace, is_here: bool) -> list[Finding]:
     limit_min = _GPU_LIMIT_MIN if gpus.torch_platform() else _CPU_LIMIT_MIN
     command += ["hydra.launcher.snapshot=false", f"hydra.launcher.timeout_min={limit_min}"]
     command += [*options.overrides, *launcher_overrides(options)]
-    env = os.environ | {facts.DEADLINE: str(time.time() + _LAUNCH_S - 6), facts.ELSEWHERE: "" if is_here else "1"}
+    env = os.environ | {facts.DEADLINE: str(time.time() + _LAUNCH_S - 6), facts.ON_OTHER_HOSTS: "" if is_here else "1"}
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, env=env) as launch:
         try:
             said = _wait_for(launch, run)

@@ -13,9 +13,7 @@ from orchestrate.util import environment, gpus, procfs, system
 from orchestrate.util.gpus import Gpu
 
 DEADLINE = "ORCHESTRATE_DOCTOR_DEADLINE"  # The test launch must have measured all by this time.
-ELSEWHERE = (
-    "ORCHESTRATE_DOCTOR_ELSEWHERE"  # It is not empty if the test launch runs on other machines than the command.
-)
+ON_OTHER_HOSTS = "ORCHESTRATE_DOCTOR_ON_OTHER_HOSTS"  # Not empty if the test launch leaves the command's machine.
 _LEAST_SHARED_MEMORY = 256 << 20
 _LEAST_OPEN_FILES = 4096
 
@@ -59,15 +57,13 @@ def limits() -> list[Finding]:
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     memory = f"{system.SHARED_MEMORY} has {free >> 20:,} MB free"
     opened = f"a process may open {files:,} files"
-    return [
-        Finding(OK, memory)
-        if free >= _LEAST_SHARED_MEMORY
-        else Finding(PROBLEM, f"{memory}, too little for loader workers and NCCL: docker run --shm-size=8g"),
-        Finding(OK, opened)
-        if files >= _LEAST_OPEN_FILES
-        else Finding(WARNING, f"{opened}, which loader workers can exhaust: ulimit -n 65536"),
-        of_sandbox(),
-    ]
+    of_memory = Finding(OK, memory)
+    if free < _LEAST_SHARED_MEMORY:
+        of_memory = Finding(PROBLEM, f"{memory}, too little for loader workers and NCCL: docker run --shm-size=8g")
+    of_files = Finding(OK, opened)
+    if files < _LEAST_OPEN_FILES:
+        of_files = Finding(WARNING, f"{opened}, which loader workers can exhaust: ulimit -n 65536")
+    return [of_memory, of_files, of_sandbox()]
 
 
 def of_sandbox() -> Finding:

@@ -1,4 +1,4 @@
-"""What `doctor` prints."""
+"""What `doctor` prints. `doctor --on` imports this on a laptop, which may lack psutil and torch."""
 
 from typing import NamedTuple
 

@@ -12,7 +12,7 @@ from orchestrate.util import randomness
 
 class Batches:
     def __init__(self, trainer: Any, team: common.Team, rules: Rules, make: Callable[[], Any] | None = None) -> None:
-        """With `make`, it has a loader of its own, for a look at the data before the Trainer has made one."""
+        """`make` gives it a loader of its own, for a peek at the data before the Trainer has made one."""
         self._make = make
         self._trainer = trainer
         self.place = DataPlace(self, team, rules)

@@ -46,7 +46,8 @@ def state_of_best(trainer: Any) -> list[Path]:
 def save(trainer: Any, trial: Any, team: common.Team, is_programs: bool) -> Path:
     """Save everything, and return where. With `is_programs`, the program has just saved this step in its own way.
 
-    It is written aside and then moved, so that a kill leaves no part of it, and `save_total_limit` deletes nothing.
+    The checkpoint is written aside and then moved, so that a kill leaves no part of it, and `save_total_limit` deletes
+    nothing.
     """
     state = trainer.state
     name = f"checkpoint-{trainer.state.global_step}"
@@ -56,7 +57,7 @@ def save(trainer: Any, trial: Any, team: common.Team, is_programs: bool) -> Path
         (aside / name).mkdir(parents=True)
     aside, is_taken = team.from_first((aside, team.rank == 0 and files.is_listed(output_dir / name)))
     if getattr(state, "best_global_step", None) == state.global_step:
-        state.best_global_step = None  # The best checkpoint is one that the program has saved, as without a stop.
+        state.best_global_step = None  # The best checkpoint is one that the program has saved, as if uninterrupted.
     with (
         common.shadowed(trainer, "_get_output_dir", lambda *_, **__: str(aside)),
         _under_live_names(trainer),
@@ -67,7 +68,7 @@ def save(trainer: Any, trial: Any, team: common.Team, is_programs: bool) -> Path
     if team.rank == 0 and not files.is_listed(aside / name / _STATE):  # A subclass may save only its adapter.
         state.save_to_json(str(aside / name / _STATE))
     team.gather(None)  # Each rank has written its part.
-    if is_taken and not is_programs:  # Another fit has a checkpoint of that name.
+    if is_taken and not is_programs:  # Another `train` call has a checkpoint of that name.
         return aside / name
     if team.rank == 0:
         if is_taken:

@@ -22,7 +22,7 @@ from orchestrate.integrations import common
 from orchestrate.integrations.hugging_face import checkpoints, objects
 from orchestrate.integrations.hugging_face.batches import Batches
 from orchestrate.integrations.hugging_face.loop_state import Progress
-from orchestrate.integrations.resume import data_place, points, training_run, traits
+from orchestrate.integrations.resume import data_place, interruptions, points, training_run, traits
 from orchestrate.integrations.resume.live_state import MODEL, LiveState
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
@@ -37,7 +37,7 @@ _SETTINGS = re.compile(
 _USED = ["_save_checkpoint", "_get_output_dir", "_load_from_checkpoint", "_load_optimizer_and_scheduler"]
 _USED += ["_load_callback_state", "_load_rng_state", "_issue_warnings_after_load", "_maybe_log_save_evaluate"]
 _USED += ["get_batch_samples", "set_initial_training_values"]
-_running: list["_Fit"] = []
+_running: list["_TrainCall"] = []
 
 
 def install(run: RunFolder, job: Job) -> None:
@@ -49,23 +49,23 @@ def install(run: RunFolder, job: Job) -> None:
     patching.wrap_all(
         [
             (module.Trainer, "train", functools.partial(_train, run, job)),
-            (handler, "on_train_begin", _at_event(_Fit.begin)),
-            (handler, "on_epoch_begin", _at_event(_Fit.begin_epoch)),
-            (handler, "on_step_begin", _at_event(_Fit.begin_step)),
+            (handler, "on_train_begin", _at_event(_TrainCall.begin)),
+            (handler, "on_epoch_begin", _at_event(_TrainCall.begin_epoch)),
+            (handler, "on_step_begin", _at_event(_TrainCall.begin_step)),
             (handler, "on_log", _on_log),
         ]
     )
     checkpoints.set_aside_partial()
 
 
-def _at_event(method: Callable[["_Fit", Callable[[], Any]], Any]) -> Callable[..., Any]:
+def _at_event(method: Callable[["_TrainCall", Callable[[], Any]], Any]) -> Callable[..., Any]:
     """Return a wrapper that gives the event to a method of the running call, around all of the callbacks."""
 
     def wrapper(original: Any, handler: Any, *args: Any, **kwargs: Any) -> Any:
         proceed = functools.partial(original, handler, *args, **kwargs)
-        for fit in _running:
-            if fit.trainer.callback_handler is handler:
-                return method(fit, proceed)
+        for call in _running:
+            if call.trainer.callback_handler is handler:
+                return method(call, proceed)
         return proceed()
 
     return wrapper
@@ -74,29 +74,29 @@ def _at_event(method: Callable[["_Fit", Callable[[], Any]], Any]) -> Callable[..
 def _on_log(original: Any, handler: Any, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> Any:
     if state.is_world_process_zero:
         metrics.record(state.global_step, logs, of_latest_fit=True)
-    with common.calling_loggers():
+    with interruptions.calling_loggers():
         return original(handler, args, state, control, logs, **kwargs)
-    return control  # A logger has failed during a stop.
+    return control  # A logger has failed at an interruption.
 
 
 def _train(run: RunFolder, job: Job, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     common.announce("The Trainer")
-    if trainer.args.world_size > 1 and not torch.distributed.is_initialized():  # Its ranks meet in another way.
+    if trainer.args.world_size > 1 and not torch.distributed.is_initialized():  # The ranks meet in another way.
         return original(trainer, *args, **kwargs)
-    call = inspect.signature(original).bind(trainer, *args, **kwargs)
-    fit = _Fit(run, job, trainer, call.arguments.get("trial"))
+    bound = inspect.signature(original).bind(trainer, *args, **kwargs)
+    call = _TrainCall(run, job, trainer, bound.arguments.get("trial"))
     with contextlib.ExitStack() as stack:
-        checkpoint = fit.choose(call.arguments.get("resume_from_checkpoint"))
+        checkpoint = call.choose(bound.arguments.get("resume_from_checkpoint"))
         if checkpoint:
-            call.arguments["resume_from_checkpoint"] = checkpoint
-        fit.attach(stack)
-        result = original(*call.args, **call.kwargs)
-    fit.record.finish()
+            bound.arguments["resume_from_checkpoint"] = checkpoint
+        call.attach(stack)
+        result = original(*bound.args, **bound.kwargs)
+    call.training.finish()
     return result
 
 
-class _Fit:
-    """It follows one call of `train`."""
+class _TrainCall:
+    """Follows one call of `train`."""
 
     def __init__(self, run: RunFolder, job: Job, trainer: Any, trial: Any) -> None:
         self.trainer = trainer
@@ -106,10 +106,10 @@ class _Fit:
         self._objects = objects.of(trainer, self._batches)
         self._live = LiveState(self._objects, self._team)
         self._live.note_entry()
-        self.record = training_run.Fit(self._team, run, job, self._live, "resume_from_checkpoint")
-        self.record.find_needed = functools.partial(checkpoints.state_of_best, trainer)
+        self.training = training_run.TrainingRun(self._team, run, job, self._live, "resume_from_checkpoint")
+        self.training.find_needed = functools.partial(checkpoints.state_of_best, trainer)
         self._progress = Progress(trainer)
-        self._watch: common.StopWatch | None = None
+        self._listener: interruptions.StopListener | None = None
         self._first_step: int | None = None
         self._checked_step = -1
         self._programs_save: tuple[Path, int] | None = None  # The latest one, and its step.
@@ -125,7 +125,7 @@ class _Fit:
         added = {name for name in getattr(args, "__dataclass_fields__", ()) if name not in standard}
         settings = {name: value for name, value in traits.settings(args).items() if name in added}
         settings |= {name: getattr(args, name) for name in standard if _SETTINGS.fullmatch(name)}
-        self.record.call.traits |= traits.of(
+        self.training.call.traits |= traits.of(
             {
                 "its model": [traits.structure(trainer.model), getattr(trainer.model, "name_or_path", None)],
                 traits.SHAPES: traits.shapes(trainer.model.parameters()),
@@ -137,19 +137,19 @@ class _Fit:
                 traits.DATA: traits.length(trainer.train_dataset),
             }
         )
-        self.record.note_turn([os.path.abspath(args.output_dir)], settings)
+        self.training.note_turn([os.path.abspath(args.output_dir)], settings)
 
     def choose(self, named: Any) -> str | None:
         """Return the checkpoint that takes the place of the one which the program has `named`."""
         if named is True:
             named = checkpoints.last(self.trainer.args.output_dir)
         if named:
-            self.record.call.named = str(named)
-            self.record.call.named_step = checkpoints.step_of(Path(named))
+            self.training.call.named = str(named)
+            self.training.call.named_step = checkpoints.step_of(Path(named))
         early = Batches(self.trainer, self._team, objects.rules(), self.trainer.get_train_dataloader)
-        self.record.choose(lambda: ({}, early.place))
-        if self.record.loaded:
-            return str(self.record.loaded.stop.path)
+        self.training.choose(lambda: ({}, early.place))
+        if self.training.loaded:
+            return str(self.training.loaded.point.path)
         return None
 
     def attach(self, stack: contextlib.ExitStack) -> None:
@@ -161,17 +161,17 @@ class _Fit:
         stack.enter_context(common.shadowed(trainer, "_save_checkpoint", self._save_checkpoint))
         self._progress.attach(stack)
         stack.enter_context(self._until_resumed)
-        loaded = self.record.loaded
+        loaded = self.training.loaded
         if loaded:
             self._progress.prepare(pickle.loads(loaded.content["framework"]), self._until_resumed, stack)
-        if loaded and loaded.stop.has_rank_files and not self._objects.is_sharded_otherwise:
+        if loaded and loaded.point.has_rank_files and not self._objects.is_sharded_otherwise:
             checkpoints.tolerate_failed_loads(trainer, self._until_resumed)
-        elif self.record.is_restarted:
+        elif self.training.is_restarted:
             checkpoints.convert_renamed_weights(trainer, stack)
 
     def begin(self, proceed: Callable[[], Any]) -> Any:
         trainer = self.trainer
-        loaded = self.record.loaded
+        loaded = self.training.loaded
         self._batches.loader = trainer.callback_handler.train_dataloader
         if loaded:
             self._progress.restore()
@@ -179,20 +179,22 @@ class _Fit:
         self._first_step = trainer.state.global_step
         self._checked_step = -1
         folder = os.path.abspath(trainer._get_output_dir(self._trial))
-        self.record.begin(trainer.state.global_step, self._batches.place, [folder], overwrites=True)
+        self.training.begin(trainer.state.global_step, self._batches.place, [folder], overwrites=True)
         if self._first_step == 0 and self._team.rank == 0:
             checkpoints.warn_of_unrecorded()
-        if not (self._watch or getattr(trainer.args, "enable_jit_checkpoint", False)):  # With that, it answers itself.
-            self._watch = common.StopWatch(self._team)
+        if not (
+            self._listener or getattr(trainer.args, "enable_jit_checkpoint", False)
+        ):  # With that, it answers itself.
+            self._listener = interruptions.StopListener(self._team)
         control = proceed()
         self._live.note_first_step()
         return control
 
     def begin_epoch(self, proceed: Callable[[], Any]) -> Any:
-        if self.record.loaded and self._progress.resumes_in_an_epoch:
+        if self.training.loaded and self._progress.resumes_in_an_epoch:
             return proceed()
-        if self.record.loaded:
-            self._take_up(is_in_epoch=False)
+        if self.training.loaded:
+            self._resume(is_in_epoch=False)
             self._batches.set_epoch(self._progress.epoch)  # transformers 4 has done so before the data was read again.
         else:
             self._between_steps(is_in_epoch=False)
@@ -204,8 +206,8 @@ class _Fit:
 
     def _get_batch_samples(self, original: Any, iterator: Any, *args: Any, **kwargs: Any) -> Any:
         self._batches.place.pause()
-        if self.record.loaded:
-            self._take_up(is_in_epoch=True)
+        if self.training.loaded:
+            self._resume(is_in_epoch=True)
         elif self._progress.is_between_steps:
             self._between_steps(is_in_epoch=True)
         samples, count = original(self._batches.recorded(iterator), *args, **kwargs)
@@ -216,8 +218,8 @@ class _Fit:
         """A subclass with a loop of its own may take its batches itself, and must then find its place itself too."""
         if not self._progress.sees_batches:
             self._batches.place.pause()
-            if self.record.loaded:
-                self._take_up(is_in_epoch=True)
+            if self.training.loaded:
+                self._resume(is_in_epoch=True)
             elif self.trainer.state.global_step != self._checked_step:
                 self._between_steps(is_in_epoch=True)
         return proceed()
@@ -230,8 +232,8 @@ class _Fit:
             original(model, trial, *args, **kwargs)
             return
         if self._programs_save is None:
-            self.record.move_aside(checkpoint.parent, checkpoints.ASIDE)
-        self.record.note_save(checkpoint, step)
+            self.training.move_aside(checkpoint.parent, checkpoints.ASIDE)
+        self.training.note_save(checkpoint, step)
         with checkpoints.saving(checkpoint, self._team):
             original(model, trial, *args, **kwargs)
         self._programs_save = checkpoint, step
@@ -241,16 +243,16 @@ class _Fit:
         self._batches.place.pause()
         self._batches.close()
         metrics.end_fit()
-        if self._watch:
-            self._watch.close()
+        if self._listener:
+            self._listener.close()
 
     def _restore_objects(self, only: list[str] | None = None) -> None:
-        if self.record.loaded:
-            self._live.restore(self.record.loaded, self.record.is_same_code, only)
+        if self.training.loaded:
+            self._live.restore(self.training.loaded, self.training.is_same_code, only)
 
-    def _take_up(self, is_in_epoch: bool) -> None:
-        loaded = self.record.loaded
-        is_same_code = self.record.is_same_code
+    def _resume(self, is_in_epoch: bool) -> None:
+        loaded = self.training.loaded
+        is_same_code = self.training.is_same_code
         assert loaded
         self._checked_step = self.trainer.state.global_step
         self._progress.restore()
@@ -262,32 +264,36 @@ class _Fit:
                 loaded.content["data"], is_in_epoch, is_same_code, self._restore_objects
             )
         differing += self._live.resume(loaded, is_same_code)
-        self.record.check(differing)
+        self.training.check(differing)
 
     def _between_steps(self, is_in_epoch: bool) -> None:
         self._until_resumed.close()
         self._checked_step = step = self.trainer.state.global_step
         checkpoint = self._programs_save[0] if self._programs_save and self._programs_save[1] == step else None
-        if self._watch and self._watch.should_stop():
-            self._stop(is_in_epoch, is_programs=checkpoint is not None)
+        if self._listener and self._listener.should_stop():
+            self._save_and_exit(is_in_epoch, is_programs=checkpoint is not None)
         if checkpoint and not self._is_recorded and not self._objects.is_sharded_otherwise:
             self._is_recorded = True
             self._team.gather(None)  # Each rank has written its part.
             if self._team.from_first(self._team.rank == 0 and checkpoints.step_of(checkpoint) == step):
                 progress = self._progress.capture(is_in_epoch)
-                self.record.record_periodic(step, checkpoint, lambda: self._capture(checkpoint, progress, is_in_epoch))
+                self.training.record_periodic(
+                    step, checkpoint, lambda: self._capture(checkpoint, progress, is_in_epoch)
+                )
 
-    def _stop(self, is_in_epoch: bool, is_programs: bool) -> None:
+    def _save_and_exit(self, is_in_epoch: bool, is_programs: bool) -> None:
         step = self.trainer.state.global_step
         if step == self._first_step:
-            common.leave(None)
+            interruptions.exit_program(None)
         name = self._team.from_first(points.free_name(points.INTERRUPTED))
         progress = self._progress.capture(is_in_epoch)
         random = randomness.get_state()
         checkpoint = checkpoints.save(self.trainer, self._trial, self._team, is_programs)
         randomness.set_state(random)
-        self.record.record(name, step, checkpoint, self._capture(checkpoint, progress, is_in_epoch), is_programs)
-        common.leave(step)
+        self.training.record_interruption(
+            name, step, checkpoint, self._capture(checkpoint, progress, is_in_epoch), is_programs
+        )
+        interruptions.exit_program(step)
 
     def _capture(self, checkpoint: Path, progress: bytes, is_in_epoch: bool) -> dict[str, Any]:
         return {

@@ -106,7 +106,7 @@ class Batches:
         for loader, iterator in zip(self.loaders(), self._combined._iterator.iterators, strict=False):
             if isinstance(loader, epochs.Loader):
                 # Lightning leaves an epoch only as it begins the next, and the state must show that it has ended.
-                states.append(loader.settled_state(None if is_in_epoch else iterator.close))
+                states.append(loader.state_for_framework(None if is_in_epoch else iterator.close))
             elif stateful([loader]):
                 states.append(loader.state_dict())
         return {
@@ -126,7 +126,7 @@ class Batches:
         is_same_code: bool,
         restore_datasets: Callable[[], object],
     ) -> list[str]:
-        """Return what differs. A release without fingerprints has left no `record`."""
+        """Return what differs. Only an earlier release's resume point has no `record`."""
         self._trainer.fit_loop._last_train_dl_reload_epoch = state["made_in"]
         self._start_validators(state.get("validators", []))
         if record is None:

@@ -14,7 +14,7 @@ from typing import Any
 from orchestrate.integrations import common
 from orchestrate.integrations.lightning import logger_folders, loop_state, objects
 from orchestrate.integrations.lightning.batches import Batches
-from orchestrate.integrations.resume import data_place, points, training_run, traits
+from orchestrate.integrations.resume import data_place, interruptions, points, training_run, traits
 from orchestrate.integrations.resume.live_state import MODEL, LiveState
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
@@ -62,7 +62,7 @@ def _fit(
 ) -> Any:
     common.announce("Lightning")
     starts_processes = hasattr(trainer.strategy.launcher, "_start_method")
-    if starts_processes or trainer.world_size not in (1, common.job_position()[1]):  # Those get no stop signals.
+    if starts_processes or trainer.world_size not in (1, common.job_position()[1]):  # No signal would reach them.
         return original(trainer, model, *args, **kwargs)
     if not isinstance(getattr(model, "_orig_mod", model), sys.modules[package].LightningModule):
         return original(trainer, model, *args, **kwargs)  # Lightning says what is wrong.
@@ -72,7 +72,7 @@ def _fit(
     finally:
         del _running[id(trainer)]
         fit.close()
-    fit.record.finish()
+    fit.training.finish()
     return result
 
 
@@ -110,12 +110,12 @@ def _log_metrics(original: Any, connector: Any, metrics: Any, *args: Any, **kwar
     fit = _running.get(id(connector.trainer))
     if connector.trainer.is_global_zero and not (fit and fit.is_tuning):
         record(connector.trainer.global_step, metrics, of_latest_fit=True)
-    with common.calling_loggers():
+    with interruptions.calling_loggers():
         original(connector, metrics, *args, **kwargs)
 
 
 class _Fit:
-    """It follows one call of `fit`. The methods that take `proceed` stand in for one of Lightning's, in this order."""
+    """Follows one call of `fit`. The methods that take `proceed` stand in for one of Lightning's, in this order."""
 
     def __init__(self, package: str, run: RunFolder, job: Job, trainer: Any, model: Any) -> None:
         self._trainer = trainer
@@ -125,8 +125,8 @@ class _Fit:
         self.batches = Batches(trainer, self._team, objects.rules(package))
         self._objects = objects.of(package, trainer, getattr(model, "_orig_mod", model), self.batches)
         self._live = LiveState(self._objects, self._team)
-        self.record = training_run.Fit(self._team, run, job, self._live, "ckpt_path")
-        self.record.call.traits |= traits.of(
+        self.training = training_run.TrainingRun(self._team, run, job, self._live, "ckpt_path")
+        self.training.call.traits |= traits.of(
             {
                 "its model": traits.structure(model),
                 "its hyperparameters": model.hparams,
@@ -135,10 +135,10 @@ class _Fit:
             }
         )
         self._unused_loggers = logger_folders.unused(trainer)
-        self._watch: common.StopWatch | None = None
+        self._listener: interruptions.StopListener | None = None
         self._loading: loop_state.Loading | None = None
-        self._saved: dict[str, Any] | None = None  # The fit is about to take up this state.
-        self._first_step: int | None = None  # It is None until the fit's own loop has begun.
+        self._saved: dict[str, Any] | None = None  # The state that the fit is about to resume from.
+        self._first_step: int | None = None  # None until the fit's own loop has begun.
         self._checked_step = -1
         self._programs_save: tuple[Path, int] | None = None  # The latest one that has no record yet, and its step.
         self._is_staged = False
@@ -158,20 +158,20 @@ class _Fit:
         self._live.note_entry()
         proceed()
         trainer = self._trainer
-        call = self.record.call
+        call = self.training.call
         folders = logger_folders.folders(trainer)
         call.traits |= traits.of({traits.FOLDER: folders})
         call.named = trainer.ckpt_path and str(trainer.ckpt_path)
         call.named_step = trainer._checkpoint_connector._loaded_checkpoint.get("global_step", 0)
-        self.record.note_turn(folders, trainer.lightning_module.hparams)
-        self.record.choose_early()
+        self.training.note_turn(folders, trainer.lightning_module.hparams)
+        self.training.choose_early()
         self._load_modules_and_callbacks()
 
     def restore_training_state(self, proceed: Callable[[], None]) -> None:
         """The optimizers are still as the program made them, and Lightning has not yet set its signal handlers."""
         if not self._is_staged:
             optimizers = list(map(traits.optimizer, self._trainer.optimizers))
-            self.record.call.traits |= traits.of({traits.OPTIMIZER: optimizers})
+            self.training.call.traits |= traits.of({traits.OPTIMIZER: optimizers})
             self._listen()
         proceed()
 
@@ -183,7 +183,7 @@ class _Fit:
         self._is_staged = True
         self._listen().take_signals_back()
         self.batches.is_recording = True
-        if not self.record.loaded:
+        if not self.training.loaded:
             self._choose_late()
         if self._loading is None:
             return proceed()
@@ -219,7 +219,7 @@ class _Fit:
         elif self._saved["is_in_epoch"]:
             self._trainer.fit_loop._restart_stage = "restarted_mid_epoch"  # The epoch's first hooks have run.
         else:
-            self._take_up(self._saved)
+            self._resume(self._saved)
         proceed()
 
     def reset_epoch(self, proceed: Callable[[], None]) -> None:
@@ -228,7 +228,7 @@ class _Fit:
 
     def run_batch(self, proceed: Callable[[], None]) -> None:
         if self._saved:
-            self._take_up(self._saved)
+            self._resume(self._saved)
         elif self._trainer.global_step != self._checked_step:  # Otherwise gradients are being accumulated.
             self._between_steps(is_in_epoch=True)
         elif self._checked_step == self._first_step:
@@ -239,66 +239,65 @@ class _Fit:
         if self._first_step is None or self.is_tuning or "://" in str(filepath) or self._is_stopping:
             return
         self._programs_save = Path(os.path.abspath(filepath)), self._trainer.global_step
-        self.record.note_save(*self._programs_save)
+        self.training.note_save(*self._programs_save)
 
     def close(self) -> None:
         end_fit()
-        if self._watch:
-            self._watch.close()
+        if self._listener:
+            self._listener.close()
 
-    def _listen(self) -> common.StopWatch:
-        self._watch = self._watch or common.StopWatch(self._team)
-        return self._watch
+    def _listen(self) -> interruptions.StopListener:
+        self._listener = self._listener or interruptions.StopListener(self._team)
+        return self._listener
 
     def _choose_late(self) -> None:
         """Within a loop, or with other code, only the optimizers and the data show that it is the same fit."""
         trainer = self._trainer
-        has_looked = False
+        has_peeked = False
 
-        def look_at_data() -> tuple[traits.Traits, data_place.DataPlace]:
-            nonlocal has_looked
-            has_looked = trainer.fit_loop._combined_loader is None
+        def peek_at_data() -> tuple[traits.Traits, data_place.DataPlace]:
+            nonlocal has_peeked
+            has_peeked = trainer.fit_loop._combined_loader is None
             self.batches.set_up()
             return traits.of({traits.DATA: self.batches.sizes()}), self.batches.place
 
-        self.record.choose(look_at_data)
+        self.training.choose(peek_at_data)
         self._load_modules_and_callbacks()
-        if self._loading is None and has_looked:
+        if self._loading is None and has_peeked:
             self.batches.start_afresh()
         if self._loading:
             for callback in trainer.callbacks:
                 if common.inherits(callback, {"BaseFinetuning"}):
-                    callback.on_fit_start(
-                        trainer, trainer.lightning_module
-                    )  # There it rebuilds the optimizer's groups.
+                    # The callback rebuilds the optimizer's groups in this hook.
+                    callback.on_fit_start(trainer, trainer.lightning_module)
 
     def _load_modules_and_callbacks(self) -> None:
-        loaded = self.record.loaded
+        loaded = self.training.loaded
         trainer = self._trainer
         if loaded is None:
             return
         saved = loop_state.loads(trainer, loaded.content["framework"])
         logger_folders.restore(trainer, saved["loggers"], self._unused_loggers)
-        is_checked = loaded.stop.has_rank_files and not self._objects.is_sharded_otherwise
-        self._loading = loop_state.Loading(trainer, loaded.stop.path, saved, is_checked)
+        is_checked = loaded.point.has_rank_files and not self._objects.is_sharded_otherwise
+        self._loading = loop_state.Loading(trainer, loaded.point.path, saved, is_checked)
         self._loading.modules_and_callbacks()
 
     def _begin(self) -> None:
         trainer = self._trainer
         self._first_step = trainer.global_step
-        if traits.DATA not in self.record.call.traits:
-            self.record.call.traits |= traits.of({traits.DATA: self.batches.sizes()})
+        if traits.DATA not in self.training.call.traits:
+            self.training.call.traits |= traits.of({traits.DATA: self.batches.sizes()})
         folders = [str(getattr(saver, "dirpath", "")) for saver in trainer.checkpoint_callbacks]
-        self.record.begin(trainer.global_step, self.batches.place, folders, overwrites=False)
+        self.training.begin(trainer.global_step, self.batches.place, folders, overwrites=False)
         self._live.note_first_step()
 
     def _restore_objects(self, only: list[str] | None = None) -> None:
-        if self.record.loaded:
-            self._live.restore(self.record.loaded, self.record.is_same_code, only)
+        if self.training.loaded:
+            self._live.restore(self.training.loaded, self.training.is_same_code, only)
 
-    def _take_up(self, saved: dict[str, Any]) -> None:
-        loaded = self.record.loaded
-        is_same_code = self.record.is_same_code
+    def _resume(self, saved: dict[str, Any]) -> None:
+        loaded = self.training.loaded
+        is_same_code = self.training.is_same_code
         assert loaded
         self._saved = self._loading = None
         self._checked_step = self._trainer.global_step
@@ -308,7 +307,7 @@ class _Fit:
         )
         differing += loop_state.restore(self._trainer, saved["trainer"])
         differing += self._live.resume(loaded, is_same_code)
-        self.record.check(differing)
+        self.training.check(differing)
 
     def _between_steps(self, is_in_epoch: bool) -> None:
         trainer = self._trainer
@@ -316,16 +315,16 @@ class _Fit:
         programs_save = self._programs_save
         self._programs_save = None
         if self._listen().should_stop():
-            self._stop(is_in_epoch)
+            self._save_and_exit(is_in_epoch)
         if programs_save and programs_save[1] == step and not self._objects.is_sharded_otherwise:
             capture = functools.partial(self._capture, programs_save[0], is_in_epoch)
-            self.record.record_periodic(step, programs_save[0], capture)
+            self.training.record_periodic(step, programs_save[0], capture)
 
-    def _stop(self, is_in_epoch: bool) -> None:
+    def _save_and_exit(self, is_in_epoch: bool) -> None:
         trainer = self._trainer
         step = trainer.global_step
         if self.is_tuning or step == self._first_step:
-            common.leave(None)
+            interruptions.exit_program(None)
         name = self._team.from_first(points.free_name(points.INTERRUPTED))
         checkpoint = group.job_dir() / f"{name}.ckpt"
         random = randomness.get_state()
@@ -333,8 +332,10 @@ class _Fit:
             trainer.save_checkpoint(checkpoint, weights_only=False)
         trainer.strategy.checkpoint_io.teardown()  # An asynchronous one ends its writing here.
         randomness.set_state(random)
-        self.record.record(name, step, checkpoint, self._capture(checkpoint, is_in_epoch), is_programs=False)
-        common.leave(step)
+        self.training.record_interruption(
+            name, step, checkpoint, self._capture(checkpoint, is_in_epoch), is_programs=False
+        )
+        interruptions.exit_program(step)
 
     def _capture(self, checkpoint: Path, is_in_epoch: bool) -> dict[str, Any]:
         trainer = self._trainer

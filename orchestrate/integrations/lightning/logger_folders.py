@@ -1,7 +1,7 @@
-"""Lets a fit that goes on write into the folders of its loggers' earlier versions.
+"""Lets a resumed fit write into the folders of its loggers' earlier versions.
 
-Lightning has opened new versions before it can be known whether the fit is the one that was stopped. `ModelCheckpoint`
-keeps its files there, and forgets its best model if that folder changes.
+Lightning has opened new versions before it can be known whether the fit is the one that was interrupted.
+`ModelCheckpoint` keeps its files there, and forgets its best model if that folder changes.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ def folders(trainer: Any) -> list[str]:
     """Return where the fit's checkpoints go, less any version that changes from attempt to attempt."""
     found = [str(getattr(saver, "dirpath", "")) for saver in trainer.checkpoint_callbacks]
     found += [logger.log_dir for logger in trainer.loggers if _has_folder(logger)]
-    for name in filter(None, map(_passing_version, trainer.loggers)):
+    for name in filter(None, map(_version_of_this_attempt, trainer.loggers)):
         found = [_with_part_replaced(folder, name, "") for folder in found]
     return [trainer.default_root_dir, *found]
 
@@ -39,7 +39,7 @@ def capture(trainer: Any) -> list[dict[str, Any]]:
     """A `CSVLogger` deletes the table that it finds in its folder, so that is kept too."""
     states = []
     for logger in trainer.loggers:
-        state = {"folder": _passing_version(logger), "version": getattr(logger, "_version", None)}
+        state = {"folder": _version_of_this_attempt(logger), "version": getattr(logger, "_version", None)}
         writer: Any = getattr(logger, "_experiment", None)
         if hasattr(writer, "metrics_keys") and os.path.isfile(writer.metrics_file_path):
             state |= {"table": files.read_bytes(writer.metrics_file_path), "columns": writer.metrics_keys}
@@ -50,7 +50,9 @@ def capture(trainer: Any) -> list[dict[str, Any]]:
 def restore(trainer: Any, states: list[dict[str, Any]], unused_loggers: list[Any]) -> None:
     """Rank 0 alone has loggers that write, so its versions and folders count."""
     for logger, state in zip(trainer.loggers, states, strict=False):
-        old, new, version = trainer.strategy.broadcast((state["folder"], _passing_version(logger), state["version"]))
+        old, new, version = trainer.strategy.broadcast(
+            (state["folder"], _version_of_this_attempt(logger), state["version"])
+        )
         if old and new and old != new:
             for saver in trainer.checkpoint_callbacks:
                 if getattr(saver, "dirpath", None):
@@ -87,7 +89,7 @@ def _has_folder(logger: Any) -> bool:
     return hasattr(logger, "_get_next_version")
 
 
-def _passing_version(logger: Any) -> str | None:
+def _version_of_this_attempt(logger: Any) -> str | None:
     """Return the name of the version's folder, unless the program has chosen that. A tracker's is its run's id."""
     version = logger.version
     if not _has_folder(logger):

@@ -56,7 +56,7 @@ class Loading:
         connector = self._trainer._checkpoint_connector
         options = {}
         if "weights_only" in inspect.signature(connector.resume_start).parameters:
-            options["weights_only"] = False  # It is the job's own file, and may hold its config.
+            options["weights_only"] = False  # The file is the job's own, and may hold its config.
         with self._as_ours():
             connector.resume_start(str(self._path), **options)
             self._checkpoint = connector._loaded_checkpoint
@@ -164,7 +164,8 @@ def dumps(trainer: Any, value: Any) -> bytes:
         def persistent_id(self, each: Any) -> str | None:
             return names.get(id(each))
 
-    Pickler(buffer := io.BytesIO()).dump(value)
+    buffer = io.BytesIO()
+    Pickler(buffer).dump(value)
     return buffer.getvalue()
 
 

@@ -10,7 +10,7 @@ from orchestrate.integrations.resume.live_state import MODEL, Objects, gradients
 from orchestrate.integrations.resume.loaders import roots_of
 from orchestrate.training.objects.walk import Root, Rules
 
-# These show or time the fit, or search before it. What they hold is of the attempt.
+# Callbacks that show or time the fit, or search before it. What they hold belongs to one attempt.
 _OF_THE_ATTEMPT = {"ProgressBar", "ModelSummary", "Timer", "DeviceStatsMonitor"}
 _OF_THE_ATTEMPT |= {"LearningRateFinder", "BatchSizeFinder"}
 _LIGHTNINGS = {"Trainer", "Strategy", "Logger", "Profiler", "Precision", "CombinedLoader", "LightningOptimizer"}

@@ -1,4 +1,4 @@
-"""Numbers a job's fits across its attempts, so that each has its own stretch of the metrics' curves. Rank 0 runs it."""
+"""Runs in rank 0: numbers a job's training runs across its attempts, so that each has its own stretch of the curves."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +9,7 @@ from orchestrate.runs import files
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, State
 
-_used: set[int] = set()  # This attempt's fits have taken these numbers.
+_used: set[int] = set()  # The numbers that this attempt's training runs have taken.
 
 
 @dataclass(frozen=True)
@@ -23,22 +23,22 @@ class Curves:
         self._job = job
         self._path = run.metrics(job.number) / "fits.json"
 
-    def begin(self, fit: Traits, step: int) -> int:
-        """Return the number of the earlier attempt's fit that this one takes up or repeats, or else a new number."""
+    def begin(self, own: Traits, step: int) -> int:
+        """Return the number of the earlier attempt's training run that this one resumes or repeats, or a new one."""
         fits = self._read()
         if fits and not _used and self._follows_a_completed_attempt():
             fits = []
-        equal = [number for number, each in enumerate(fits) if each["identity"] == fit]
+        equal = [number for number, each in enumerate(fits) if each["identity"] == own]
         unfinished = [number for number, each in enumerate(fits) if not each["is_finished"]]
         candidates = [number for number in unfinished if number in equal]
-        if len(equal) == 1:  # Of several equal fits that have finished, nothing shows that this repeats one.
+        if len(equal) == 1:  # Of several equal ones that have finished, nothing shows that this repeats one.
             candidates += equal
         for number in reversed(unfinished):
-            if step > 0 or fits[number]["identity"][traits.LINES] == fit[traits.LINES]:
+            if step > 0 or fits[number]["identity"][traits.LINES] == own[traits.LINES]:
                 candidates.append(number)
         number = next((number for number in candidates if number not in _used), len(fits))
         _used.add(number)
-        fits[number : number + 1] = [{"identity": fit, "is_finished": False}]
+        fits[number : number + 1] = [{"identity": own, "is_finished": False}]
         files.try_write(self._path, _Record(fits))
         return number
 

@@ -70,7 +70,7 @@ class Epoch:
 class Record:
     first: Epoch | None = None  # The training's first epoch.
     current: Epoch | None = None
-    earlier: list[Epoch] = field(default_factory=list)  # Those that the same persistent workers have served.
+    earlier: list[Epoch] = field(default_factory=list)  # Epochs that the same persistent workers have served.
     contents: str = ""  # A checksum of the datasets' tensors, long lists and indices.
     description: str = ""  # A checksum of all that the datasets hold, their paths too.
 
@@ -94,16 +94,15 @@ class DataPlace:
         self._team = team
         self._rules = rules
         self._known: list[Any] = []  # The two attributes below are of these loaders.
-        self._generators: dict[str, Root] = {}  # Those within map-style datasets.
+        self._generators: dict[str, Root] = {}  # Random generators within map-style datasets.
         self._tracker = Tracker(dict)
         self._is_same_code = True
-        self._drawing: list[Any] | None = (
-            None  # While an epoch is read again: the iterator behind each draw of indices.
-        )
+        # While an epoch is read again: the iterator behind each draw of indices.
+        self._drawing: list[Any] | None = None
 
     def begin_epoch(self, number: int) -> None:
         """Call it just before the framework makes the epoch's iterator, and `pause` once it has."""
-        self._look_at_loaders()
+        self._refresh_loaders()
         record = self.record
         has_room = self._has_stream() or len(record.earlier) < _MOST_EARLIER_EPOCHS
         if record.current and self._has_persistent_workers() and has_room:
@@ -149,15 +148,18 @@ class DataPlace:
         finally:
             _watching.clear()
         epoch.taken += 1
-        if before and before != (after := randomness.cpu_states()):
-            epoch.draws[number] = [old if old != new else None for old, new in zip(before, after, strict=True)]
-        if number & (number - 1) == 0 and (self._has_stream() or (number == 0 and epoch is self.record.first)):
+        if before:
+            after = randomness.cpu_states()
+            if before != after:
+                epoch.draws[number] = [old if old != new else None for old, new in zip(before, after, strict=True)]
+        is_sampled = number & (number - 1) == 0  # Zero, or a power of two.
+        if is_sampled and (self._has_stream() or (number == 0 and epoch is self.record.first)):
             epoch.batches[number] = _of_batch(batch)
         return batch
 
     def describe(self) -> tuple[str, str]:
         """Return the `contents` and the `description` of the data, before a batch has been taken."""
-        self._look_at_loaders()
+        self._refresh_loaders()
         return self.record.contents, self.record.description
 
     def has_first_batch(self, saved: Record) -> bool:
@@ -190,7 +192,7 @@ class DataPlace:
         self, saved: Record, is_in_epoch: bool, is_same_code: bool, restore_datasets: Callable[[], object]
     ) -> list[str]:
         """Read up to the place. Return what differs there."""
-        self._look_at_loaders()
+        self._refresh_loaders()
         self._is_same_code = is_same_code
         compares_batches = self._has_stream() and saved.contents == self.record.contents
         at_start = self._tracker.save(is_all_changed=True).copied()
@@ -215,7 +217,7 @@ class DataPlace:
 
     def adopt(self, saved: Record) -> None:
         """The loaders have taken up states of their own, so nothing is read again."""
-        self._look_at_loaders()
+        self._refresh_loaders()
         self.record = saved
 
     def _marks(self, epoch: Epoch | None, compares_batches: bool) -> Any:
@@ -225,10 +227,11 @@ class DataPlace:
         if saved.current is None:
             return
         end_workers(self._known)
-        served = saved.earlier if is_in_epoch else [*saved.earlier, saved.current]
+        served = []
+        if self._has_persistent_workers():  # Workers keep their generators and their dataset between epochs.
+            served = saved.earlier if is_in_epoch else [*saved.earlier, saved.current]
         deadline = time.monotonic() + _LONGEST_READING_S
-        for epoch in served if self._has_persistent_workers() else []:
-            # Persistent workers keep their generators and their copy of the dataset from epoch to epoch.
+        for epoch in served:
             self._read(epoch, deadline)
             if not self._has_stream() and any(self._team.gather(time.monotonic() > deadline)):
                 break
@@ -307,12 +310,12 @@ class DataPlace:
             randomness.set_cpu_states(random)
 
     def _can_start_twice(self) -> bool:
-        self._look_at_loaders()
+        self._refresh_loaders()
         if any(isinstance(loader, Iterator) for loader in self._known):
             return False
         return all(node.kind != nodes.ITERATOR for node in Walk(self._roots(), self._rules).nodes.values())
 
-    def _look_at_loaders(self) -> None:
+    def _refresh_loaders(self) -> None:
         loaders = self._source.loaders()
         if list(map(id, loaders)) == list(map(id, self._known)):
             return

@@ -25,7 +25,7 @@ from orchestrate.training.objects import nodes
 from orchestrate.training.objects.nodes import Node
 from orchestrate.training.objects.tracker import Saved, Tracker
 from orchestrate.training.objects.variables import is_programs
-from orchestrate.training.objects.walk import Root, Rules, is_a_clocks
+from orchestrate.training.objects.walk import Root, Rules, is_clock_reading
 from orchestrate.util import randomness, stacks
 
 MODEL = "model"
@@ -56,7 +56,7 @@ class Objects:
 
     roots: Callable[[], Mapping[str, Root]]  # `MODEL` is the first.
     rules: Rules
-    state_dicts: Callable[[], Mapping[str, Callable[[], Any]]]  # These may see what no attribute shows.
+    state_dicts: Callable[[], Mapping[str, Callable[[], Any]]]  # A `state_dict` may show what no attribute shows.
     wrapper: Callable[[], Any]  # The model within DDP, if there is one.
     is_sharded_otherwise: bool  # By FSDP1 or DeepSpeed, whose tensors only the framework can save and load.
 
@@ -124,7 +124,7 @@ class LiveState:
         return replace(state, objects=saved, buckets=buckets.order(self._objects.wrapper()))
 
     def restore(self, loaded: Loaded, is_same_code: bool, only: Container[str] | None = None) -> list[str]:
-        if not loaded.stop.has_rank_files:
+        if not loaded.point.has_rank_files:
             return []
         state: State = loaded.content["live"]
         self._reshard()
@@ -135,7 +135,7 @@ class LiveState:
 
     def resume(self, loaded: Loaded, is_same_code: bool) -> list[str]:
         """Call it at the very place of the interruption. Return the parts that differ, in words."""
-        if not loaded.stop.has_rank_files:
+        if not loaded.point.has_rank_files:
             return []
         state: State = loaded.content["live"]
         buckets.restore(self._objects.wrapper(), state.buckets)
@@ -143,7 +143,7 @@ class LiveState:
         if state.checkpoint and not differing:  # An edit of the checkpoint must not be undone in silence.
             differing = fingerprints.differences(state.checkpoint, loaded.checkpoint.fingerprint())
         then = state.state_dicts
-        if not is_same_code:  # Its numbers may be settings, which that code has chosen anew.
+        if not is_same_code:  # A number may be a setting, which the new code has chosen anew.
             then = {path: token for path, token in then.items() if " " in token}
         differing += fingerprints.differences(then, self._state_dicts())
         self._first_hooks |= set(state.removed_hooks)
@@ -181,7 +181,7 @@ class LiveState:
         found: Fingerprint = {}
         for name, state_dict in self._objects.state_dicts().items():
             for path, value in fingerprints.leaves(state_dict(), f"{name}.state_dict()"):
-                if not (isinstance(value, str) or is_a_clocks(path, value) or os.sep in path):
+                if not (isinstance(value, str) or is_clock_reading(path, value) or os.sep in path):
                     found[path] = fingerprints.token(value)
         if self._objects.is_sharded_otherwise:
             found |= fingerprints.of(_local_shards(self._model), f"{MODEL}._parameters")
@@ -241,7 +241,7 @@ def _in_words(path: str) -> str:
 
 
 def _programs_hooks(roots: Mapping[str, Root]) -> dict[str, Hook]:
-    """Return each under a name that is the same in every attempt."""
+    """Return the hooks on its layers, parameters and optimizers, under names that are the same in every attempt."""
     found: dict[str, Hook] = {}
     for place, owner in _hook_owners(roots):
         for table in filter(None, (getattr(owner, name, None) for name in _HOOK_TABLES)):

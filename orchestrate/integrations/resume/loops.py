@@ -14,6 +14,7 @@ from typing import Any
 
 from orchestrate.integrations.resume import traits
 from orchestrate.training import group
+from orchestrate.util import configs
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -38,7 +39,8 @@ def around_the_call() -> list[Loop]:
 def turn(loops: list[Loop], folders: Iterable[str], hyperparameters: Mapping[str, Any]) -> str | None:
     """Return a checksum of the loops' values, if a value of each loop shows in a folder or a hyperparameter."""
     text = " ".join(folder.replace(str(group.job_dir()), "").replace(os.getcwd(), "") for folder in folders)
-    settings = list(_flattened(hyperparameters))
+    leaves = configs.leaves(_as_dicts(hyperparameters))
+    settings = [(str(path[-1]), value) for path, value in leaves if not isinstance(value, dict)]
     shown = []
     for loop in loops:
         values = [str(value) for name, value in loop.items() if _shows(name, value, text, settings)]
@@ -58,12 +60,11 @@ def _shows(name: str, value: Any, folders: str, settings: list[tuple[str, Any]])
     return bool(text and re.search(rf"(?<!{alike})0*{re.escape(text)}(?!{alike})", folders))
 
 
-def _flattened(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in traits.as_dict(settings).items():
-        if isinstance(value, numbers.Real | str):
-            yield str(key), value
-        else:
-            yield from _flattened(value)
+def _as_dicts(value: Any) -> Any:
+    """Return a config of any kind as nested dicts of numbers and texts. No interpolation is resolved."""
+    if isinstance(value, numbers.Real | str):
+        return value
+    return {key: _as_dicts(item) for key, item in traits.as_dict(value).items()}
 
 
 def _values(frame: types.FrameType, names: Iterable[str]) -> Loop:

@@ -1,4 +1,4 @@
-"""The records of the places from which a job's trainings can resume. They lie in the job's folder.
+"""Resume points: the records of the places from which a job's training runs can resume. They lie in the job's folder.
 
 `stopped-N` is written at an interruption. `saved-N` follows a checkpoint of the program's, for use after a crash.
 Each has `NAME.json`, and for each rank a file with what the framework's checkpoint lacks.
@@ -30,7 +30,9 @@ _periodic_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
-class Stop:
+class ResumePoint:
+    """The content of `NAME.json`. The names of the fields are part of the run folder's format."""
+
     name: str
     identity: Traits
     step: int
@@ -62,18 +64,18 @@ class Stop:
 
 
 class Loaded:
-    """What this rank has saved with a stop."""
+    """What this rank has saved with a resume point."""
 
-    def __init__(self, stop: Stop, rank: int) -> None:
-        self.stop = stop
+    def __init__(self, point: ResumePoint, rank: int) -> None:
+        self.point = point
         self._rank = rank
-        self.checkpoint = CheckpointTensors(stop.path)
+        self.checkpoint = CheckpointTensors(point.path)
 
     @functools.cached_property
     def content(self) -> dict[str, Any]:
-        if self.stop.has_rank_files:
+        if self.point.has_rank_files:
             return self._read(self._rank)
-        return {"framework": upgrade.framework_state(self.stop.file("state"), self._rank)}
+        return {"framework": upgrade.framework_state(self.point.file("state"), self._rank)}
 
     def find_tensor(self, node: Node) -> torch.Tensor | None:
         if self._rank and node.checksum in self._of_first_rank:
@@ -85,13 +87,13 @@ class Loaded:
         return dict(self._read(0)["live"].objects.tensors)
 
     def _read(self, rank: int) -> dict[str, Any]:
-        path = self.stop.file(f"rank{rank}.state")
+        path = self.point.file(f"rank{rank}.state")
         try:
             return dict(stored.from_plain(torch.load(path, map_location="cpu", mmap=True, weights_only=False)))
         except (RuntimeError, pickle.UnpicklingError, EOFError, FileNotFoundError) as error:
             raise RuntimeError(
                 f"{path} is missing or damaged, so the training cannot resume exactly. Restore it, or remove "
-                f"{self.stop.file('json').name} to start again. The checkpoint is kept: {self.stop.path}"
+                f"{self.point.file('json').name} to start again. The checkpoint is kept: {self.point.path}"
             ) from error
 
 
@@ -111,20 +113,20 @@ def free_name(kind: str) -> str:
     return next(name for name in names if name not in taken)
 
 
-def recorded() -> tuple[list[Stop], list[Path]]:
-    """Return this rank's stops, the furthest first, and the checkpoints whose record is lost."""
+def recorded() -> tuple[list[ResumePoint], list[Path]]:
+    """Return this rank's points, the furthest first, and the checkpoints whose record is lost."""
     folder = group.job_dir()
-    stops = []
+    found = []
     unrecorded = []
     names = files.listing(folder, rf"({INTERRUPTED}|{PERIODIC})-[0-9-]+\.(json|ckpt|state)")
     for name in sorted({name.partition(".")[0] for name in names}):
-        stop = files.read_if_whole(Stop, folder / f"{name}.json") if f"{name}.json" in names else None
-        if stop is None or not (stop.has_rank_files or f"{name}.state" in names):
+        point = files.read_if_whole(ResumePoint, folder / f"{name}.json") if f"{name}.json" in names else None
+        if point is None or not (point.has_rank_files or f"{name}.state" in names):
             if f"{name}.ckpt" in names:
                 unrecorded.append(folder / f"{name}.ckpt")
-        elif stop.first_rank == common.job_position()[0]:
-            stops.append(stop)
-    return sorted(stops, key=lambda stop: (-stop.step, stop.is_periodic)), unrecorded
+        elif point.first_rank == common.job_position()[0]:
+            found.append(point)
+    return sorted(found, key=lambda point: (-point.step, point.is_periodic)), unrecorded
 
 
 def relative(checkpoint: Path) -> str:
@@ -145,25 +147,25 @@ def checksum_of(file: Path) -> str:
     return ""
 
 
-def has_what_it_needs(stop: Stop) -> bool:
-    return all(checksum_of(group.job_dir() / file) == checksum for file, checksum in stop.needs.items())
+def has_what_it_needs(point: ResumePoint) -> bool:
+    return all(checksum_of(group.job_dir() / file) == checksum for file, checksum in point.needs.items())
 
 
-def is_unchanged(stop: Stop) -> bool:
-    if not lookups.exists(stop.path):
+def is_unchanged(point: ResumePoint) -> bool:
+    if not lookups.exists(point.path):
         return False
-    return stop.signature is None or stop.signature == signature_of(stop.path)
+    return point.signature is None or point.signature == signature_of(point.path)
 
 
-def retire(stop: Stop) -> None:
-    stop.file("json").unlink(missing_ok=True)
-    remove_rank_files(stop.name)
-    if not is_ours(stop):
+def retire(point: ResumePoint) -> None:
+    point.file("json").unlink(missing_ok=True)
+    remove_rank_files(point.name)
+    if not is_ours(point):
         return
-    if stop.path.is_dir():
-        shutil.rmtree(stop.path, ignore_errors=True)
+    if point.path.is_dir():
+        shutil.rmtree(point.path, ignore_errors=True)
     else:
-        stop.path.unlink(missing_ok=True)
+        point.path.unlink(missing_ok=True)
 
 
 def remove_rank_files(name: str) -> None:
@@ -171,6 +173,6 @@ def remove_rank_files(name: str) -> None:
         (group.job_dir() / file).unlink(missing_ok=True)
 
 
-def is_ours(stop: Stop) -> bool:
+def is_ours(point: ResumePoint) -> bool:
     """Outside the job's folder, a checkpoint may also serve the job that this one's files were copied from."""
-    return not (stop.is_programs or (os.path.isabs(stop.checkpoint) and os.environ.get(environment.PARENT)))
+    return not (point.is_programs or (os.path.isabs(point.checkpoint) and os.environ.get(environment.PARENT)))

@@ -32,7 +32,9 @@ class Saves:
     def __init__(self, file: Path) -> None:
         self._file = file
         self.entries: list[Entry] = []
-        for line in files.read_bytes(file).splitlines() if lookups.exists(file) else []:
+        if not lookups.exists(file):
+            return
+        for line in files.read_bytes(file).splitlines():
             with contextlib.suppress(ValueError, TypeError):  # A full disk has cut the line.
                 self.entries.append(files.decode(Entry, json.loads(line)))
 

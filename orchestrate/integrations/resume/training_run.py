@@ -1,4 +1,4 @@
-"""Follows one call of Lightning's `fit` or the Trainer's `train`: takes up its record, and writes its later ones."""
+"""Follows one call of Lightning's `fit` or the Trainer's `train`: resumes it, and writes its later resume points."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from orchestrate.integrations.resume.choosing import MEASURED_LATE, Call, Choose
 from orchestrate.integrations.resume.curves import Curves
 from orchestrate.integrations.resume.data_place import DataPlace
 from orchestrate.integrations.resume.live_state import LiveState
-from orchestrate.integrations.resume.points import Loaded, Stop
+from orchestrate.integrations.resume.points import Loaded, ResumePoint
 from orchestrate.integrations.resume.saves import Entry, Saves
 from orchestrate.integrations.resume.traits import Traits
 from orchestrate.runs import files
@@ -29,7 +29,7 @@ from orchestrate.util import caveats, environment
 # The records that follow the program's own saves may take this much CPU time, and then this share of the training's.
 _FREE_S = 2
 _SHARE = 0.02
-_SPARE_BYTES = 300 << 20  # Such a record may be so much larger than the checkpoint that it follows.
+_SPARE_BYTES = 300 << 20  # Such a record may be this much larger than the checkpoint that it follows.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class _Begun:
     contents: str
 
 
-_begun: list[tuple[_Begun, str]] = []  # This attempt's calls, each with the description of its data.
+_begun: list[tuple[_Begun, str]] = []  # The calls of this attempt, each with the description of its data.
 _used: set[str] = set()
 
 
@@ -48,7 +48,7 @@ def _saves(file: Path) -> Saves:
     return Saves(file)
 
 
-class Fit:
+class TrainingRun:
     """All ranks of the team call the same methods."""
 
     def __init__(self, team: common.Team, run: RunFolder, job: Job, live: LiveState, argument: str) -> None:
@@ -65,9 +65,9 @@ class Fit:
         is_in_loop = bool(self._loops) or has_run
         self.call = Call(known, seeding.origin_of(job), is_in_loop, seeding.programs_seed(), argument)
         self._chooser = Chooser(team, self.call, _used)
-        self.loaded: Loaded | None = None  # What the call is about to take up.
-        self._stops: list[Stop] = []  # The latest of each kind.
-        self._template: Stop | None = None  # What its records have in common. It is set at the first step.
+        self.loaded: Loaded | None = None  # What the call is about to resume from.
+        self._points: list[ResumePoint] = []  # The latest of each kind.
+        self._template: ResumePoint | None = None  # What its points share, from the first step on.
         self.find_needed: Callable[[], list[Path]] = list  # Small files that a resume must find unchanged.
         self._curve = 0
         self._began = time.monotonic()
@@ -76,7 +76,7 @@ class Fit:
 
     @property
     def is_same_code(self) -> bool:
-        return bool(self.loaded and self.loaded.stop.origin == self.call.origin)
+        return bool(self.loaded and self.loaded.point.origin == self.call.origin)
 
     @property
     def is_restarted(self) -> bool:
@@ -86,14 +86,14 @@ class Fit:
         self.call.turn = loops.turn(self._loops, folders, hyperparameters)
 
     def choose_early(self) -> None:
-        self._take(self._chooser.choose_early())
+        self._resume_from(self._chooser.choose_early())
 
-    def choose(self, look_at_data: Callable[[], tuple[Traits, DataPlace]]) -> None:
-        self._take(self._chooser.choose(look_at_data))
-        self._stops += self._chooser.outdated
+    def choose(self, peek_at_data: Callable[[], tuple[Traits, DataPlace]]) -> None:
+        self._resume_from(self._chooser.choose(peek_at_data))
+        self._points += self._chooser.outdated
 
     def begin(self, step: int, data: DataPlace, folders: Collection[str], overwrites: bool) -> None:
-        """Call it once the identity is whole. The training is about to take the step after `step`.
+        """Call it once the traits are complete. The training is about to take the step after `step`.
 
         A framework that `overwrites` its files needs no room made for them when a finished training runs again.
         """
@@ -105,39 +105,41 @@ class Fit:
         self._curve = self._team.from_first(self._curve)
         metrics.begin_fit(self._curve)
         if self._team.rank == 0 and self.is_restarted:
-            self._clear_the_way(step, folders, overwrites)
+            self._set_aside_stale_checkpoints(step, folders, overwrites)
 
     def check(self, differing: list[str]) -> None:
         """Fail on all ranks if the state of any differs. Call it before the first resumed step."""
         assert self.loaded
-        stop = self.loaded.stop
+        point = self.loaded.point
         self.loaded = None
         of_all_ranks = [each for parts in self._team.gather(differing) for each in parts]
-        regardless = f"{fingerprints.REGARDLESS}. To start the training again, remove {stop.file('json')}"
-        fingerprints.require_same(of_all_ranks, stop.path, regardless)
+        regardless = f"{fingerprints.REGARDLESS}. To start the training again, remove {point.file('json')}"
+        fingerprints.require_same(of_all_ranks, point.path, regardless)
 
     def note_save(self, checkpoint: Path, step: int) -> None:
         """The program is about to write a checkpoint."""
         if self._team.rank == 0:
             self._saves.add(replace(self._entry(), path=points.relative(checkpoint), step=step))
 
-    def record(self, name: str, step: int, checkpoint: Path, content: dict[str, Any], is_programs: bool) -> None:
+    def record_interruption(
+        self, name: str, step: int, checkpoint: Path, content: dict[str, Any], is_programs: bool
+    ) -> None:
         """Call it when an interruption's checkpoint is whole. Until the record is written, the earlier one holds."""
-        caveats.withdraw(*self._chooser.passed_over)  # Their calls may come in the next attempt.
+        caveats.withdraw(*self._chooser.unmatched_warnings)  # Their calls may come in the next attempt.
         self._write_rank_file(name, content | {"live": self._live.share(content["live"])})
         self._team.gather(None)
         if self._team.rank == 0:
-            self._commit(self._stop(name, step, checkpoint, is_programs))
+            self._commit(self._new_point(name, step, checkpoint, is_programs))
         self._team.gather(None)  # No rank may end before that is done.
 
     def record_periodic(self, step: int, checkpoint: Path, capture: Callable[[], dict[str, Any]]) -> None:
-        """Make one of the program's own checkpoints fit for an exact resume, where that costs little."""
+        """Make one of the program's own checkpoints good for an exact resume, where that costs little."""
         began = time.monotonic()
         began_computing = time.thread_time()
         has_time = self._computing_s < _FREE_S or self._recording_s < _SHARE * (began - self._began)
         plan = None
         if self._team.rank == 0 and has_time:
-            with contextlib.suppress(OSError):  # It may have gone to a server, or be removed already.
+            with contextlib.suppress(OSError):  # The checkpoint may have gone to a server, or be removed already.
                 size = sum(file.stat().st_size for file in files_of(checkpoint))
                 plan = points.free_name(points.PERIODIC), size + _SPARE_BYTES, points.signature_of(checkpoint)
         plan = self._team.from_first(plan)
@@ -147,7 +149,7 @@ class Fit:
         is_whole = self._write_periodic(name, most_bytes, capture)
         with contextlib.suppress(OSError):
             if self._team.rank == 0 and is_whole:
-                self._commit(replace(self._stop(name, step, checkpoint, is_programs=True), signature=signature))
+                self._commit(replace(self._new_point(name, step, checkpoint, is_programs=True), signature=signature))
             elif self._team.rank == 0:
                 points.remove_rank_files(name)
         self._recording_s += time.monotonic() - began
@@ -175,21 +177,25 @@ class Fit:
 
     def move_aside(self, folder: Path, prefix: str) -> None:
         """Rename the interruptions' checkpoints in a folder, this call's or a later one's, that are ours alone."""
-        for stop in points.recorded()[0] if self._team.rank == 0 else []:
-            is_in_the_way = stop.path.parent == folder and not stop.path.name.startswith(prefix)
-            if is_in_the_way and points.is_ours(stop) and points.is_unchanged(stop):
-                path = stop.path.rename(folder / f"{prefix}{os.urandom(4).hex()}-{stop.path.name}")
-                moved = replace(stop, checkpoint=points.relative(path))
-                files.write(stop.file("json"), moved)
-                self._stops = [moved if each.name == stop.name else each for each in self._stops]
-                self._chooser.note_move(stop, moved)
+        if self._team.rank == 0:
+            for point in points.recorded()[0]:
+                is_in_the_way = point.path.parent == folder and not point.path.name.startswith(prefix)
+                if is_in_the_way and points.is_ours(point) and points.is_unchanged(point):
+                    self._move(point, folder / f"{prefix}{os.urandom(4).hex()}-{point.path.name}")
         self._team.gather(None)
+
+    def _move(self, point: ResumePoint, path: Path) -> None:
+        point.path.rename(path)
+        moved = replace(point, checkpoint=points.relative(path))
+        files.write(point.file("json"), moved)
+        self._points = [moved if each.name == point.name else each for each in self._points]
+        self._chooser.note_move(point, moved)
 
     def finish(self) -> None:
         """The training has run to its end, so no other may take its checkpoints."""
         if self._team.rank == 0:
-            for stop in self._stops:
-                points.retire(stop)
+            for point in self._points:
+                points.retire(point)
             if self._template and self._saves.entries:
                 self._saves.add(self._entry())
         if self._team.from_first(self._team.rank == 0 and not points.recorded()[0]):
@@ -201,36 +207,36 @@ class Fit:
     def _saves(self) -> Saves:
         return _saves(self._saves_file)
 
-    def _take(self, stop: Stop | None) -> None:
-        if stop is None:
+    def _resume_from(self, point: ResumePoint | None) -> None:
+        if point is None:
             return
         # A program that names a file needs it at each start. The Trainer's folders are found by listing, and must go.
-        if self.call.names(stop.path) and stop.path.suffix == ".ckpt":
-            stop = replace(stop, is_programs=True)
-        self.loaded = Loaded(stop, self._team.rank)
-        self._stops = [stop]
+        if self.call.names(point.path) and point.path.suffix == ".ckpt":
+            point = replace(point, is_programs=True)
+        self.loaded = Loaded(point, self._team.rank)
+        self._points = [point]
         metrics.note_resume()
         if self._team.rank != 0:
             return
-        others = [each for each in points.recorded()[0] if each.name != stop.name]
-        self._stops += [each for each in others if stop.name == each.follows or each.name == stop.follows]
-        for each in self._stops:
+        others = [each for each in points.recorded()[0] if each.name != point.name]
+        self._points += [each for each in others if point.name == each.follows or each.name == point.follows]
+        for each in self._points:
             _used.add(each.name)
             self._chooser.withdraw_warning(each)
-        print(f"resuming after step {stop.step}, from {shown(stop.path)}", file=sys.stderr)
-        changed = [name for name in traits.differences(self.call.traits, stop.identity) if name != traits.LINES]
+        print(f"resuming after step {point.step}, from {shown(point.path)}", file=sys.stderr)
+        changed = [name for name in traits.differences(self.call.traits, point.identity) if name != traits.LINES]
         if changed:
             caveats.warn(
                 f"the training has resumed, although this attempt gave it other values in {', '.join(changed)}"
             )
 
-    def _new_template(self, data: DataPlace) -> Stop:
+    def _new_template(self, data: DataPlace) -> ResumePoint:
         call = self.call
         contents, description = data.describe()
         begun = _Begun(call.traits, call.seed, contents)
         of_twins = [theirs for each, theirs in _begun if each == begun]
         _begun.append((begun, description))
-        return Stop(
+        return ResumePoint(
             name="",
             identity=call.traits,
             step=0,
@@ -241,11 +247,11 @@ class Fit:
             is_in_loop=call.is_in_loop,
             turn=call.turn,
             seed=call.seed,
-            needs_same_paths=bool(of_twins) or any(each.needs_same_paths for each in self._stops),
+            needs_same_paths=bool(of_twins) or any(each.needs_same_paths for each in self._points),
             has_rank_files=True,
         )
 
-    def _stop(self, name: str, step: int, checkpoint: Path, is_programs: bool) -> Stop:
+    def _new_point(self, name: str, step: int, checkpoint: Path, is_programs: bool) -> ResumePoint:
         assert self._template
         return replace(
             self._template,
@@ -255,18 +261,18 @@ class Fit:
             is_programs=is_programs,
             needs={points.relative(file): points.checksum_of(file) for file in self.find_needed()},
             saves=len(self._saves.entries),
-            follows=next((each.name for each in self._stops if not each.is_periodic), None),
+            follows=next((each.name for each in self._points if not each.is_periodic), None),
         )
 
-    def _commit(self, stop: Stop) -> None:
+    def _commit(self, point: ResumePoint) -> None:
         """An interruption's checkpoint outlasts the periodic records, as the program may replace their files."""
-        files.write(stop.file("json"), stop)
-        _used.add(stop.name)
-        earlier = self._stops
-        self._stops = [stop]
+        files.write(point.file("json"), point)
+        _used.add(point.name)
+        earlier = self._points
+        self._points = [point]
         for each in earlier:
-            if stop.is_periodic and not each.is_periodic:
-                self._stops.append(each)
+            if point.is_periodic and not each.is_periodic:
+                self._points.append(each)
             else:
                 points.retire(each)
 
@@ -276,14 +282,14 @@ class Fit:
             parts = self.call.traits.keys() - MEASURED_LATE
         return Entry("".join(self.call.traits[name] for name in sorted(parts)), self.call.origin, self._attempt)
 
-    def _clear_the_way(self, step: int, folders: Collection[str], overwrites: bool) -> None:
+    def _set_aside_stale_checkpoints(self, step: int, folders: Collection[str], overwrites: bool) -> None:
         """Set aside the checkpoints that an earlier attempt has saved past the place where this one begins."""
         call = self.call
-        waiting = [stop for stop in points.recorded()[0] if stop.name not in _used and not stop.is_periodic]
-        if any(call.needs_evidence(stop) and not call.differences(stop) for stop in waiting):
+        waiting = [point for point in points.recorded()[0] if point.name not in _used and not point.is_periodic]
+        if any(call.needs_evidence(point) and not call.differences(point) for point in waiting):
             return  # Another turn of the loop may yet resume, and need those files.
         is_known = not call.is_in_loop or call.turn is not None
-        known = self.loaded.stop.saves if self.loaded else None
+        known = self.loaded.point.saves if self.loaded else None
         earlier = self._saves.of_earlier_attempts(self._entry(), with_finished=is_known and not overwrites)
         own_folders = set(map(os.path.abspath, folders))
         stale = []

@@ -1,6 +1,7 @@
-"""Describes a fit by what can be seen when it starts, so that a later attempt can recognise it.
+"""Describes a training run by what can be seen when it starts, so that a later attempt can recognise it.
 
-An identity maps the name of each part, as a warning says it, to a digest. It holds none of the program's values.
+`Traits` maps the name of each trait, as a warning says it, to a digest, so it holds none of the program's values.
+The names and the digests are stored with each resume point: changing one would keep older points from matching.
 """
 
 import dataclasses
@@ -41,7 +42,7 @@ def of(parts: Mapping[str, Any]) -> Traits:
 
 
 def differences(one: Traits, other: Traits) -> list[str]:
-    """Return the parts that both have, and that differ."""
+    """Return the traits that both have, and that differ."""
     return [name for name in one if name in other and one[name] != other[name]]
 
 

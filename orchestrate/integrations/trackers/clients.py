@@ -1,4 +1,4 @@
-"""Runs in the sender: writes metrics to the job's run through each tracker's public client."""
+"""Runs in the sender: writes metrics to the job's run, through each tracker's public client."""
 
 import functools
 import itertools
@@ -21,7 +21,7 @@ class Point(NamedTuple):
     time: float
 
 
-class Outlet(Protocol):
+class Client(Protocol):
     def send(self, points: list[Point]) -> None:
         """Remove from the list those that the tracker has taken."""
 
@@ -76,4 +76,4 @@ class _Mlflow:
         )
 
 
-KINDS: dict[str, Callable[[JobRuns], Outlet]] = {"wandb": _Wandb, "mlflow": _Mlflow}
+KINDS: dict[str, Callable[[JobRuns], Client]] = {"wandb": _Wandb, "mlflow": _Mlflow}

@@ -1,4 +1,4 @@
-"""Names a job's run in the tracker, and remembers its id from attempt to attempt."""
+"""Names a job's run in the tracker, remembers its id from attempt to attempt, and sets the tracker's variables."""
 
 import contextlib
 import hashlib
@@ -24,7 +24,7 @@ _TIMEOUTS = {
 
 @dataclass(frozen=True)
 class _Record:
-    """It holds no address of a server, as that may have a password in it."""
+    """A job's tracker.json. A server's address stays out, as it may have a password in it."""
 
     ids: list[str] = field(default_factory=list)
     names: list[str | None] = field(default_factory=list)  # The program has given each run this name.
@@ -53,7 +53,9 @@ class JobRuns:
         for place, known in enumerate(names):
             if known == name and place not in self._opened:
                 return place
-        if names and not self._opened:  # The name may hold the time, so it is the run that was open at the stop.
+        if (
+            names and not self._opened
+        ):  # The name may hold the time, so it is the run that was open at the interruption.
             return len(names) - 1
         return len(names)
 
@@ -102,7 +104,10 @@ def _value(text: str) -> Any:
 
 
 def variables_for_rank(tracker: str, runs: JobRuns, is_first_rank: bool, env: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables to set. They also reach a program that is not Python's, or that the rank starts."""
+    """Return the tracker's documented variables that the user has not set.
+
+    They also reach a program that is not Python's, or that the rank starts.
+    """
     defaults = dict(_TIMEOUTS[tracker])
     if tracker == "wandb":
         defaults |= {"WANDB_RUN_ID": runs.id_to_give(0), "WANDB_RESUME": "allow"}

@@ -1,6 +1,6 @@
 """Runs in the rank: an MLflow server that is down or slow costs the program a warning, and not its job.
 
-While the server is away, what the program writes is passed over. A run that cannot be opened is replaced by a stand-in
+While the server is away, what the program writes is discarded. A run that cannot be opened is replaced by a stand-in
 that takes everything and keeps nothing, which is also what the ranks other than the first get.
 """
 
@@ -37,7 +37,7 @@ _server = _Server()
 
 def wrappers(client: Any) -> list[tuple[Any, str, Callable[..., Any]]]:
     """Return an entry for each method of the client, with what it does in place of reaching the server."""
-    instead: dict[str, Callable[[dict[str, Any]], Any]] = dict.fromkeys(_WRITES, _pass_over)
+    instead: dict[str, Callable[[dict[str, Any]], Any]] = dict.fromkeys(_WRITES, _discard)
     instead |= dict.fromkeys(("log_artifact", "log_artifacts"), _keep_artifact)
     instead |= dict.fromkeys(("get_experiment", "get_experiment_by_name"), _stand_in_experiment)
     instead["get_run"] = lambda given: stand_in_run("0", given["run_id"])
@@ -50,7 +50,7 @@ def open_or_stand_in(open_run: Callable[[], Any], experiment_id: str) -> Any:
         try:
             return open_run()
         except Exception as error:
-            _excuse(error)
+            _note_outage(error)
         finally:
             _server.is_opening = False
     return stand_in_run(experiment_id)
@@ -68,7 +68,7 @@ def stand_in_run(experiment_id: str, id: str = _STAND_IN) -> Any:
         "lifecycle_stage": "active",
         "artifact_uri": _artifacts().as_uri(),
     }
-    if not hasattr(entities, "RunOutputs"):  # This is MLflow 2.
+    if not hasattr(entities, "RunOutputs"):  # MLflow 2
         return entities.Run(entities.RunInfo(run_uuid=id, **fields), entities.RunData(), entities.RunInputs([]))
     return entities.Run(entities.RunInfo(**fields), entities.RunData(), entities.RunInputs([]), entities.RunOutputs([]))
 
@@ -85,14 +85,14 @@ def _call(substitute: Callable[[dict[str, Any]], Any], original: Any, *args: Any
     try:
         result = original(*args, **kwargs)
     except Exception as error:
-        _excuse(error)
+        _note_outage(error)
         return substitute(given)
     if original.__name__ in ("log_metric", "log_batch"):
         _note_duration(time.monotonic() - began)
     return result
 
 
-def _excuse(error: Exception) -> None:
+def _note_outage(error: Exception) -> None:
     """Raise an error that is the program's own fault, such as a name that MLflow does not allow."""
     is_mlflows = isinstance(error, sys.modules["mlflow.exceptions"].MlflowException)
     status = error.get_http_status_code() if is_mlflows else 0  # type: ignore[attr-defined]
@@ -110,7 +110,7 @@ def _note_duration(seconds: float) -> None:
         caveats.warn("MLflow is slow, so it gets the rest of this attempt's metrics in the background")
 
 
-def _pass_over(given: dict[str, Any]) -> Any:
+def _discard(given: dict[str, Any]) -> Any:
     if given.get("synchronous", True):
         return None
     return importlib.import_module("mlflow.utils.async_logging.run_operations").RunOperations([])

@@ -113,7 +113,7 @@ class _Program:
 
 
 def _set_terminated(original: Any, client: Any, run_id: str, status: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """A run that a stop has cut short has neither failed nor finished."""
+    """An interrupted run has neither failed nor finished."""
     return original(client, run_id, "KILLED" if stop_signal.was_notified() else status, *args, **kwargs)
 
 

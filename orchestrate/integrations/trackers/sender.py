@@ -1,6 +1,6 @@
 """The sender: passes a job's metrics to its tracker, unless the program reports there itself.
 
-It is a process of its own beside the ranks, so a tracker that is slow or down never holds up a step.
+The sender is a process of its own beside the ranks, so a tracker that is slow or down never holds up a step.
 """
 
 import contextlib
@@ -32,12 +32,14 @@ class _Sent:
 
 
 class _Points:
-    """It reads the job's metrics bit by bit. Where several ranks log a name, the lowest counts."""
+    """Reads the job's metrics bit by bit. Where several ranks log a name, the lowest counts."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._record = folder / "tracker-sent.json"
-        self._sent = (files.read_if_whole(_Sent, self._record) if files.is_listed(self._record) else None) or _Sent()
+        self._sent = _Sent()
+        if files.is_listed(self._record):
+            self._sent = files.read_if_whole(_Sent, self._record) or _Sent()
         self._offsets: Counter[int] = Counter()
         self._rows: Counter[str] = Counter()
         self._calls: Counter[str] = Counter()  # Values without a step are numbered.
@@ -97,7 +99,7 @@ def main(path: str, number: str) -> int:
 
 
 def _send(tracker: str, runs: JobRuns, source: _Points, first_wait_s: float) -> None:
-    outlet: clients.Outlet | None = None
+    client: clients.Client | None = None
     waiting: list[clients.Point] = []
     due = None
     state = None
@@ -112,10 +114,10 @@ def _send(tracker: str, runs: JobRuns, source: _Points, first_wait_s: float) -> 
         if state is None and (due is None or time.monotonic() < due):
             continue
         try:
-            outlet = outlet or clients.KINDS[tracker](runs)
-            outlet.send(waiting)
+            client = client or clients.KINDS[tracker](runs)
+            client.send(waiting)
             if state:
-                outlet.close(state)
+                client.close(state)
                 source.note_sent()
         except Exception as error:  # Each client has errors of its own.
             due = time.monotonic() + _RETRY_S

@@ -12,11 +12,11 @@ from orchestrate.runs.records import Job, State
 from orchestrate.util import environment, processes
 
 _LAST_WAIT_S = 60
-_LAST_WAIT_AT_A_STOP_S = 8  # The scheduler will not wait long, and a next attempt sends what is left.
+_LAST_WAIT_IF_INTERRUPTED_S = 8  # The scheduler will not wait long, and a next attempt sends what is left.
 
 
 class Sending:
-    """For a job without a tracker it does nothing."""
+    """The supervisor's handle on the sender. A job without a tracker has no sender."""
 
     def __init__(self, run: RunFolder, job: Job, job_dir: Path) -> None:
         self._run = run
@@ -42,13 +42,13 @@ class Sending:
             )
 
     def finish(self, state: State, signals: processes.Signals) -> None:
-        """Tell the sender how the attempt has ended, and take its warnings. The caller then ends it."""
+        """Notify the sender of how the attempt has ended, and take its warnings. The caller then ends it."""
         if not (self._process and self._process.stdin and self._process.stdout):
             return
         with self._process.stdin as orders, self._process.stdout as answers:
             with contextlib.suppress(BrokenPipeError):
                 orders.write(f"{state.value}\n".encode())
-            wait_s = _LAST_WAIT_S if state in (State.COMPLETED, State.FAILED) else _LAST_WAIT_AT_A_STOP_S
+            wait_s = _LAST_WAIT_S if state in (State.COMPLETED, State.FAILED) else _LAST_WAIT_IF_INTERRUPTED_S
             has_answer = _wait_for(answers.fileno(), wait_s, signals)
             answer = answers.read(1 << 16).decode(errors="replace") if has_answer else ""
         late = f"{self._job.settings.tracker} may lack its last metrics, as the sending did not end in time"

@@ -7,13 +7,12 @@ import sys
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from orchestrate.integrations.trackers import wandb_steps
 from orchestrate.integrations.trackers.job_runs import JobRuns, describe
 from orchestrate.training import metrics
-from orchestrate.util import caveats, environment, patching
+from orchestrate.util import caveats, configs, environment, patching
 
 _STEP_NAMES = ("train/global_step", "trainer/global_step", "global_step", "step")
 
@@ -28,14 +27,14 @@ def install(runs: JobRuns, is_first_rank: bool) -> None:
 
 
 def open_run(init: Any, runs: JobRuns, options: dict[str, Any]) -> Any:
-    """Call `init`. Where W&B does not answer or has no key, the run goes on offline."""
+    """Call `init`. Where W&B does not answer or has no key, the run is opened offline."""
     problem: Exception | None = _connection_error(options)
     if problem is None:
         try:
             run = init(**options)
         except sys.modules["wandb"].Error as error:
             problem = error
-            sys.modules["wandb"].teardown()  # Its service would keep the id for the run that failed to open.
+            sys.modules["wandb"].teardown()  # W&B's service would keep the id for the run that failed to open.
     if problem:
         run = init(**options | {"mode": "offline"})  # If the arguments are at fault, this raises too.
         caveats.warn(f"W&B is not available, so this attempt logs offline. `wandb sync` sends it ({describe(problem)})")
@@ -104,23 +103,17 @@ def _chooses_its_own_run(runs: JobRuns, options: dict[str, Any]) -> bool:
 
 def _given(options: dict[str, Any], argument: str, setting: str) -> Any:
     settings = options.get("settings")
-    return options.get(argument) or (
-        settings.get(setting) if isinstance(settings, dict) else getattr(settings, setting, None)
-    )
+    if options.get(argument):
+        return options[argument]
+    if isinstance(settings, dict):
+        return settings.get(setting)
+    return getattr(settings, setting, None)
 
 
 def _log(original: Any, run: Any, data: Any, step: int | None = None, *args: Any, **kwargs: Any) -> None:
     original(run, data, step, *args, **kwargs)
-    values = dict(_flat(data))
+    values = configs.flatten(data)
     if step is None:  # W&B's own count starts again in an offline run, so it is not taken.
         name = next((name for name in _STEP_NAMES if isinstance(values.get(name), int)), None)
         step = values.pop(name) if name else None
     metrics.record(step, values)
-
-
-def _flat(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in data.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value

@@ -13,7 +13,7 @@ from orchestrate.util import caveats, patching
 
 
 def install(is_always_excused: bool) -> None:
-    """Unless W&B is the job's tracker, only a stop excuses the failure."""
+    """Unless W&B is the job's tracker, only an interruption excuses the failure."""
 
     def find(module: str, name: str) -> Any:
         return getattr(importlib.import_module(f"wandb.sdk.{module}"), name)

@@ -282,9 +282,9 @@ def _view(base: torch.Tensor, is_parameter: bool, live: Any) -> torch.Tensor:
 
 def _blank(kind: Any) -> Any:
     if libraries.state_attributes(kind):
-        raise LookupError(kind)  # Its bookkeeping is not saved.
+        raise LookupError(kind)  # The class's bookkeeping is not saved.
     made = kind.__new__(kind)
-    if isinstance(made, torch.nn.Module):  # Its tables of hooks are not saved.
+    if isinstance(made, torch.nn.Module):  # A module's tables of hooks are not saved.
         torch.nn.Module.__init__(made)
     elif isinstance(made, torch.optim.Optimizer):
         made.__setstate__({"defaults": {}, "state": collections.defaultdict(dict), "param_groups": []})

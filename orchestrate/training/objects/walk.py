@@ -1,6 +1,6 @@
 """Lists the values that can be reached from some objects, each under a path such as `callbacks.Average.weights.0`.
 
-It only reads: `vars()` of objects, and the items of collections. No property and no `state_dict` of the program runs.
+A walk only reads `vars()` of objects and the items of collections. No property or `state_dict` of the program runs.
 """
 
 import collections
@@ -117,11 +117,11 @@ class Walk:
             if value == os.getpid():
                 _set(node, nodes.PID, None)
         elif kind is bool or kind in _LEAVES:
-            if not is_a_clocks(path, value):
+            if not is_clock_reading(path, value):
                 _set(node, nodes.VALUE, (value, None))
         elif issubclass(kind, str | pathlib.PurePath):
             _set(node, nodes.TEXT, (nodes.portable(str(value)), not issubclass(kind, str)))
-            node.token = fingerprints.of_bytes(node.token.encode())  # It may be a secret.
+            node.token = fingerprints.of_bytes(node.token.encode())  # The text may be a secret.
         elif kind is types.MethodType:
             if id(value.__self__) in self._paths:
                 _set(node, nodes.METHOD, (self._paths[id(value.__self__)], value.__name__))
@@ -153,14 +153,17 @@ class Walk:
         elif issubclass(kind, Iterator) and not issubclass(kind, io.IOBase) and self._library_limit is None:
             _set(node, nodes.ITERATOR, _position(value))
         elif kind.__dictoffset__ and kind.__basicsize__ <= Rules.__basicsize__:  # All that it holds is in `__dict__`.
-            self._describe_librarys(path, value, node)
+            self._describe_library_object(path, value, node)
         elif self._library_limit is not None:
             raise _NotData
         else:
             self._describe_whole(value, node)
 
     def _describe_whole(self, value: Any, node: Node) -> None:
-        if node.scope != nodes.DATA and (data := nodes.pickled(value, _MOST_PICKLED_BYTES, self._paths)):
+        if node.scope == nodes.DATA:
+            return
+        data = nodes.pickled(value, _MOST_PICKLED_BYTES, self._paths)
+        if data:
             node.kind = nodes.PICKLED
             node.token = fingerprints.of_bytes(data)
             node.content = data
@@ -239,7 +242,7 @@ class Walk:
         if isinstance(key, str):
             return nodes.TEXT, nodes.portable(str(key))
         if isinstance(key, numpy.integer | numpy.floating | numpy.bool_):
-            key = key.item()  # It is equal, and has the same hash.
+            key = key.item()  # The Python number is equal, and has the same hash.
         elif id(key) in self._paths:
             return nodes.SAME, self._paths[id(key)]
         if type(key) is int and key in self._paths:
@@ -248,7 +251,7 @@ class Walk:
             return nodes.VALUE, key
         return None
 
-    def _describe_librarys(self, path: str, value: Any, node: Node) -> None:
+    def _describe_library_object(self, path: str, value: Any, node: Node) -> None:
         if self._library_limit is not None:
             self._describe_object(path, value, node)
             return
@@ -278,9 +281,8 @@ class Walk:
         if only:
             names = [name for name in names if name in only]
         if issubclass(kind, torch.nn.Module):
-            names.sort(
-                key=lambda name: name not in libraries.OF_A_MODULE
-            )  # Then a parameter's first path is its usual name.
+            # With torch's own attributes first, a parameter's first path is its usual name.
+            names.sort(key=lambda name: name not in libraries.OF_A_MODULE)
         _set(node, nodes.OBJECT, nodes.name_of(kind))
         self._visit_children(path, node, [((nodes.TEXT, name), attributes[name]) for name in names])
 
@@ -363,7 +365,7 @@ def _is_trusted(kind: type) -> bool:
     return variables.is_programs(kind) and not any(map(libraries.is_service, kind.__mro__))
 
 
-def is_a_clocks(path: str, value: Any) -> bool:
+def is_clock_reading(path: str, value: Any) -> bool:
     """Return whether it is a reading of a clock, which means nothing in another attempt. A duration does."""
     if type(value) is not float:
         return False
