@@ -132,7 +132,7 @@ class Driver:
         if self._run is None:
             return
         locks.release_own(self._run, locks.Role.SWEEP)
-        system.flush_output()
+        self._leave_command(self._run, answer=None)  # A search may have failed before its command could return.
         if not self._command.closed:  # Otherwise the input stays empty, which reads as a command that has ended.
             os.dup2(self._command.fileno(), 0)
         processes.become(processes.engine_command("driver", first_step, self._run.path, package=self._package))
@@ -150,10 +150,13 @@ class Driver:
             raise
 
     def announce(self, run: RunFolder) -> None:
-        if os.getsid(0) == os.getpid():  # A stage's driver has left its command long ago.
-            return
+        self._leave_command(run, answer=run.path)
+
+    def _leave_command(self, run: RunFolder, answer: Path | None) -> None:
+        """Only a search's driver begins on its command's terminal, and only until this is first called."""
         system.flush_output()
-        os.setsid()
-        for fd in (1, 2):
-            system.redirect(fd, run.driver_log)
-        self._answer(run.path)
+        if os.getsid(0) != os.getpid():
+            os.setsid()
+            for fd in (1, 2):
+                system.redirect(fd, run.driver_log)
+            self._answer(answer)

@@ -126,6 +126,8 @@ def start_search(request: LaunchRequest) -> RunFolder:
         answer = connection.recv()
         if isinstance(answer, Refused):
             raise RefusedExit(str(answer))
+        if answer is None:  # The driver has printed its error, and stays for the trials that it has submitted.
+            raise SystemExit(1)
         return RunFolder(answer)
     raise SystemExit(process.wait())
 

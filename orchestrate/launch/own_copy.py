@@ -1,8 +1,10 @@
 """A submission's own copy of this package, which an upgrade or an edit cannot reach while its jobs wait.
 
 All processes that work for a submission run the version that made it, so their messages are free to change.
+Clusters limit the number of files, so the runs of one directory share theirs through hard links.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -11,7 +13,7 @@ import sys
 import uuid
 from pathlib import Path
 
-from orchestrate.runs import files
+from orchestrate.runs import files, find
 from orchestrate.runs.folder import MARKER, RunFolder
 from orchestrate.util.system import PACKAGE
 
@@ -28,9 +30,10 @@ def make(run: RunFolder) -> Path:
     if not files.is_listed(place):
         unfinished = place.with_name(f".{uuid.uuid4().hex}.tmp")
         try:
-            _copy(unfinished / PACKAGE.name)
+            _copy(unfinished / PACKAGE.name, _latest_copy())
             (unfinished / _SOURCE).write_bytes(os.fsencode(installed()))
             unfinished.rename(place)
+            _note_latest_copy(place / PACKAGE.name)
         except OSError:
             shutil.rmtree(unfinished, ignore_errors=True)
             if not files.is_listed(place):  # Otherwise another command has just made it.
@@ -63,12 +66,34 @@ def _fingerprint() -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def _copy(target: Path) -> None:
+def _pointer() -> Path:
+    return find.state_of(Path.cwd()).with_suffix(".copy")
+
+
+def _latest_copy() -> Path | None:
+    """Return the copy that was last made from this directory, if it is of the same version."""
+    with contextlib.suppress(OSError):
+        latest = Path(os.fsdecode(_pointer().read_bytes()))
+        if latest.parent.name == _fingerprint() and latest.stat().st_uid == os.geteuid():
+            return latest
+    return None
+
+
+def _note_latest_copy(copy: Path) -> None:
+    with contextlib.suppress(OSError):  # There is no writable home.
+        files.write_bytes(_pointer(), os.fsencode(copy))
+
+
+def _copy(target: Path, twin: Path | None) -> None:
     for folder in {os.path.dirname(name) for name in _files()}:
         os.makedirs(os.path.normpath(target / folder), exist_ok=True)
     for name in _files():
         source = os.path.join(PACKAGE, name)
         copy = os.path.join(target, name)
+        if twin:
+            with contextlib.suppress(OSError):  # The twin is on another disk, or is being removed.
+                os.link(os.path.join(twin, name), copy)
+                continue
         shutil.copyfile(source, copy)
         if name.endswith(".py"):  # A compiled file counts only while its source has the same time.
             found = os.stat(source)

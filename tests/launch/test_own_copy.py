@@ -32,3 +32,5 @@ def test_an_upgrade_reaches_neither_the_jobs_that_wait_nor_a_stage(project, tmp_
     project.write("go", "")
     project.run("wait", "b")
     assert [job["metrics"]["x"] for name in "ab" for job in project.jobs(name)] == [1, 2, 3]
+    first, second = project.path.glob("outputs/*/*/.orchestrate/orchestrate/*/orchestrate/engine.py")
+    assert first.samefile(second)
