@@ -66,10 +66,12 @@ def launch(
     """Submit a run as the command's `--detach` does, and return it. The run outlives this process."""
     if sum(map(bool, (app, script, module))) > 1:
         raise Refused("give only one of app=, script= and module=.")
-    kind, program = BUILT_IN, ""
+    kind = BUILT_IN
+    program = ""
     for each_kind, given in ((APP, app), (SCRIPT, script), (MODULE, module)):
         if given:
-            kind, program = each_kind, os.fspath(given)
+            kind = each_kind
+            program = os.fspath(given)
     if search is None and (maximize or minimize or pruner or search_seed):
         raise Refused("maximize=, minimize=, pruner= and search_seed= go with search=.")
     if args and not (program or into or from_job):
@@ -88,14 +90,15 @@ def launch(
         search=None if search is None else SearchRequest(search, maximize, minimize, pruner, search_seed),
     )
     request = replace(request, command=_as_command(request))
-    if place := optional.remote.place_for(request, on):
-        return Run(optional.remote.launch_for_api(request, place).path)
+    if copy := optional.remote.launch_for_api(request, on):
+        return Run(copy.path)
     return Run(_serve(request))
 
 
 def _as_command(request: LaunchRequest) -> list[str]:
     """Return the gist of the call in the command's words, for `list` to show."""
-    target, stage = request.target, request.stage
+    target = request.target
+    stage = request.stage
     flags = {f"--{target.kind}": target.name, "-c": request.experiment, "--after": stage.after, "--each": stage.each}
     words = [word for flag, value in flags.items() if value for word in (flag, value)]
     words += request.overrides
@@ -135,11 +138,13 @@ def _words(values: Sequence[object], name: str) -> list[str]:
     return list(map(str, values))
 
 
-class _Keys(dict[str, Any]):
+class _AttributeDict(dict[str, Any]):
     """A dict whose keys can also be read as attributes, as those of a Hydra config can."""
 
     def __init__(self, values: dict[str, Any]) -> None:
-        super().__init__({key: _Keys(value) if isinstance(value, dict) else value for key, value in values.items()})
+        super().__init__(
+            {key: _AttributeDict(value) if isinstance(value, dict) else value for key, value in values.items()}
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -156,7 +161,7 @@ class Job:
     overrides: list[str]
     result: Any
     metrics: dict[str, Any]
-    failure: Any  # It is None, or has `rank`, `kind`, `message` and `host`.
+    failure: Any  # None, or a dict with `rank`, `kind`, `message` and `host`.
     warnings: list[str]
     dir: Path
     parent: Path | None
@@ -164,7 +169,7 @@ class Job:
 
     @functools.cached_property
     def config(self) -> Any:
-        return _Keys(frames.config(self._folder, {"number": self.number, "dir": self.dir}))
+        return _AttributeDict(frames.config(self._folder, {"number": self.number, "dir": self.dir}))
 
     def diff(self, other: "Job") -> dict[str, Any]:
         """Return what differs in their `config`, `code` and `packages`, and what is `unknown`."""
@@ -174,7 +179,7 @@ class Job:
 
 
 class Run:
-    """A Run is the run in that folder, or the latest of that name, or the latest of all. Each use reads it anew."""
+    """The run in that folder, or the latest of that name, or the latest of all. Each use reads it anew."""
 
     def __init__(self, run: PathLike | None = None) -> None:
         self._folder = find.find(None if run is None else os.fspath(run))
@@ -193,7 +198,7 @@ class Run:
             optional.remote.wait(self._folder, timeout)
         else:
             self._wait_here(timeout)
-        if found := stage_status.of(self._folder):  # It may have no job that could say so.
+        if found := stage_status.of(self._folder):  # A stage that never started has no job that could say so.
             Screen().say(f"warning: {self._folder} {found.state.value}: {found.note}")
         return self
 
@@ -201,7 +206,7 @@ class Run:
         backoff = Backoff(longest_s=0)
         numbers = None
         while True:
-            may_grow = control.may_grow(self._folder)  # This comes first, or the last jobs could be added unseen.
+            may_grow = control.may_grow(self._folder)  # Asked first, or the last jobs could be added unseen.
             live = [each.job for each in control.survey(self._folder, numbers) if each.state.live]
             if not (live or may_grow or control.is_ending_a_sweep(self._folder)):
                 return
@@ -216,7 +221,7 @@ class Run:
         """Cancel those jobs, or all. A program that saves has its grace, so `wait` for the end."""
         jobs = _numbers(jobs)
         if self._folder.is_copy():
-            optional.remote.call(self._folder, "cancel", jobs=jobs)
+            optional.remote.call_on_host(self._folder, "cancel", jobs=jobs)
             return self
         if control.cancel_stage(self._folder, jobs):
             return self
@@ -228,17 +233,18 @@ class Run:
     def resume(
         self, overrides: Sequence[str] = (), backend: str | None = None, *, jobs: Iterable[int] | None = None
     ) -> "Run":
-        """Submit the jobs that did not complete again. `overrides` may set launcher keys."""
-        numbers, changes = _numbers(jobs), _words(overrides, "overrides")
+        """Submit the jobs that did not complete again. `overrides` may change the launcher's settings."""
+        numbers = _numbers(jobs)
+        changes = _words(overrides, "overrides")
         if self._folder.is_copy():
-            optional.remote.call(self._folder, "resume", overrides=changes, backend=backend, jobs=numbers)
+            optional.remote.call_on_host(self._folder, "resume", overrides=changes, backend=backend, jobs=numbers)
             return self
         _serve(ResumeRequest(str(self.dir), backend and _known(backend), changes, numbers, detach=True))
         return self
 
     def fetch(self, all: bool = False) -> "Run":
         """Bring the records, logs and metrics of a run on another host into `dir`, or with `all`, every file."""
-        optional.remote.bring_home(self._folder, everything=all)
+        optional.remote.fetch(self._folder, everything=all)
         return self
 
     def table(self, at: str | None = None, group: str | None = None) -> list[dict[str, Any]]:
@@ -262,7 +268,7 @@ class Run:
         self, metric: str | None = None, output: PathLike | None = None, group: str | None = None, smooth: float = 0
     ) -> Path:
         """Draw a metric's curves, or with `group` their means over that key. Return the picture's path."""
-        from orchestrate.console import plot  # It imports numpy.
+        from orchestrate.console import plot  # Late, as it imports numpy.
 
         return plot.draw(
             [self._folder], report.rows(self._refreshed()), metric, Path(output) if output else None, group, smooth
@@ -271,7 +277,7 @@ class Run:
     def clean(self) -> list[Path]:
         """Remove the completed jobs' checkpoints other than the last and the best, and return their paths."""
         if self._folder.is_copy():
-            return list(map(Path, optional.remote.call(self._folder, "clean")))
+            return list(map(Path, optional.remote.call_on_host(self._folder, "clean")))
         paths = cleaning.removable(self._folder, control.survey(self._folder))
         cleaning.remove(paths)
         return paths
@@ -291,7 +297,7 @@ class Run:
         return f"{report.headline(self._folder, rows)}\n{tables.results(rows, io.StringIO())}"
 
     def _repr_html_(self) -> str:
-        """Jupyter shows this."""
+        """Return the table that Jupyter shows."""
         rows = report.rows(self._refreshed())
         header, *body = tables.without_empty_columns(tables.job_table(rows, report.metric_names(rows)))
         lines = [_html_row("th", header), *(_html_row("td", cells) for cells in body)]
@@ -303,7 +309,7 @@ class Run:
         return optional.remote.refresh(self._folder) if self._folder.is_copy() else self._folder
 
     def _job(self, row: report.Row) -> Job:
-        failure = row["failure"] and _Keys(row["failure"])
+        failure = row["failure"] and _AttributeDict(row["failure"])
         values = {name: row[name] for name in ("number", "state", "overrides", "result", "metrics", "warnings")}
         return Job(
             **values,

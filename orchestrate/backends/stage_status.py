@@ -38,8 +38,8 @@ def of(run: RunFolder) -> StageStatus | None:
     is_waiting = control.may_grow(run)
     if not (stage := run.waiting_stage()):  # A driver that has just gone may have started it first.
         return None
-    if run.is_copy() and (home := optional.remote.home_of(run)):
-        return StageStatus(stage, *home.standing())
+    if run.is_copy():
+        return StageStatus(stage, *optional.remote.stage_state(run))
     if run.takes_no_more_jobs():
         return StageStatus(stage, State.CANCELLED, "it was cancelled while it waited. `resume` has it wait again")
     if stage.error:

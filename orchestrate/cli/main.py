@@ -1,4 +1,4 @@
-"""`orchestrate` and `python launch.py`: a verb, or a launch."""
+"""`orchestrate` and `python launch.py`: a subcommand, or a launch."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from orchestrate.cli import flags
 from orchestrate.util import interrupts, system
 from orchestrate.util.errors import exit_on_refusal
 
-FROM_LAPTOP = "--from-laptop="  # Only `--on` gives the command this flag, on the host.
+FROM_LAPTOP = "--from-laptop="  # Only `--on` gives the command this flag, on the host, with its version.
 
 
 def main() -> None:
@@ -28,16 +28,19 @@ def main() -> None:
 
 def _serve(argv: list[str]) -> int:
     if argv and argv[0].startswith(FROM_LAPTOP):
-        return optional.remote.serve(argv)
+        return optional.remote.serve_laptop(argv)
     options = flags.parse(argv)
     if options.subcommand:
         with exit_on_refusal():
-            return optional.remote.serve_verb(argv, options)
+            if optional.remote.is_local(argv, options):
+                return int(options.subcommand(options))
+            return optional.remote.run_subcommand(argv, options)
     request = flags.request_of(options)
     if options.on is not None or request.earlier_runs or not system.IS_LINUX:
         with exit_on_refusal():
-            if (code := optional.remote.launch_elsewhere(request, options.on)) is not None:
-                return code
+            code = optional.remote.launch_for_command(request, options.on)
+        if code is not None:
+            return code
     from orchestrate.launch import entry
 
     entry.serve(request)

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import shutil
 import sys
 from typing import TextIO
 
@@ -50,9 +51,10 @@ class Screen:
         if not self.is_terminal or lines == self._live:
             return
         try:
-            height = max(2, (os.get_terminal_size(sys.stderr.fileno()).lines or 24) // 2)
-        except OSError:  # The terminal has hung up.
-            return
+            size = os.get_terminal_size(sys.stderr.fileno())
+        except OSError:  # The terminal has hung up, or is a laptop's, whose size is in the environment.
+            size = shutil.get_terminal_size()
+        height = max(2, (size.lines or 24) // 2)
         shown = lines if len(lines) <= height else [*lines[: height - 1], lines[-1]]
         # With wrapping off, a line takes one row, however wide it is.
         rows = "".join(plain(_COLOUR.sub("", line)) + "\n" for line in shown)

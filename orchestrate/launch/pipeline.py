@@ -168,7 +168,7 @@ class Launch:
         parentage.note_earlier_runs(self.run, [*map(RunFolder, request.stage.runs), *parents_runs])
         find.remember(self.run)
         if request.origin and self.lock:
-            optional.remote.note_arrival(request.origin, self.lock, number)
+            optional.remote.note_snapshot(request.origin, self.lock, number)
         return number
 
     def _defer(self, planned: list[Planned], number: int) -> None:
@@ -193,6 +193,8 @@ class Launch:
                 copies = self.study.copies(self.run, [each.job for each in new])
                 self.say(until_submitted.enter_context(copies))
             submission = submit.submit(batch, self.lock)
+        if self._request.origin:
+            optional.remote.note_jobs()
         if self._request.stage.folder and not self._sweep_lock:  # The stage has held it while it waited.
             locks.release_own(self.run, locks.Role.SWEEP)
         return submission

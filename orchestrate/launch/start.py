@@ -41,6 +41,8 @@ def launch(request: LaunchRequest) -> RunFolder | None:
         return _launch(request)
     except stage.Deferred as deferred:
         os.chdir(cwd)
+        if request.origin:
+            optional.remote.note_jobs()
         stage.hand_over(deferred.lock, deferred.detach, env)
         return deferred.lock.run
 

@@ -1,4 +1,4 @@
-"""A laptop's copy of a run that is on another host. Only that host can tell how a live job fares."""
+"""The state of a laptop's copy of a run, read without asking the host. Only the host can tell how a live job is."""
 
 import time
 from collections.abc import Iterable
@@ -10,39 +10,40 @@ from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import State, Verdict
 from orchestrate.runs.status import JobStatus
 
+UNANSWERED = "outputs/.unanswered"  # In the project: the notes of launches that have no copy yet.
 _FRESH_S = 60
 
 
 @dataclass(frozen=True)
-class Sighting:
-    """The host has seen a job like this."""
+class SeenJob:
+    """A job as the host last saw it."""
 
     state: State
     next_attempt: int
     reason: str = ""
     has_ended: bool = False
-    verdict: Verdict | None = None  # It is here only if it is not on record.
+    verdict: Verdict | None = None  # Only one that is not on record.
 
     @classmethod
-    def of(cls, found: JobStatus) -> "Sighting":
+    def of(cls, found: JobStatus) -> "SeenJob":
         verdict = found.verdict if found.is_unrecorded else None
         return cls(found.state, found.next_attempt, found.reason, found.verdict is not None, verdict)
 
 
 @dataclass(frozen=True)
 class Home:
-    """The run is in `path` on the host, and was launched from `cwd` within the `project` there."""
+    """A copy's `remote.json`. The run is in `path` on the host, and was launched from `cwd` within the `project`."""
 
     host: str
     project: str
     cwd: str
     path: str
-    named: list[str] = field(default_factory=list)  # Its launches have named these files, which a later one may need.
-    seen: list[Any] = field(default_factory=list)  # It has the JSON of each job's latest `Sighting`.
+    named: list[str] = field(default_factory=list)  # Files that its launches have named, which a later one may need.
+    seen: list[Any] = field(default_factory=list)  # The JSON of each job's latest `SeenJob`.
     seen_at: float = 0
     may_grow: bool = True
-    stage: list[str] | None = None  # A stage that had not started was seen with this state and note.
-    fetched: list[Any] | None = None  # These were the sightings just before the files were last copied.
+    stage: list[str] | None = None  # The state and the note of a stage that had not started.
+    fetched: list[Any] | None = None  # `seen`, as it was just before the files were last copied.
 
     @property
     def is_whole(self) -> bool:
@@ -53,18 +54,15 @@ class Home:
     def is_fresh(self) -> bool:
         return time.time() - self.seen_at < _FRESH_S
 
-    def standing(self) -> tuple[State, str]:
-        if self.stage and self.is_fresh:
-            return State(self.stage[0]), self.stage[1]
-        return State.UNKNOWN, f"it had not started when {self.host} was last asked"
-
-
-def is_copy(run: RunFolder) -> bool:
-    return files.is_listed(run.home)
-
 
 def home_of(run: RunFolder) -> Home | None:
-    return files.read(Home, run.home) if is_copy(run) else None
+    return files.read(Home, run.home) if run.is_copy() else None
+
+
+def home_of_copy(copy: RunFolder) -> Home:
+    home = files.read(Home, copy.home)
+    assert home
+    return home
 
 
 def host_of(run: RunFolder) -> str | None:
@@ -72,13 +70,20 @@ def host_of(run: RunFolder) -> str | None:
     return home.host if home else None
 
 
+def stage_state(copy: RunFolder) -> tuple[State, str]:
+    """Return the state and the note of a stage that had not started."""
+    home = home_of_copy(copy)
+    if home.stage and home.is_fresh:
+        return State(home.stage[0]), home.stage[1]
+    return State.UNKNOWN, f"it had not started when {home.host} was last asked"
+
+
 def statuses(run: RunFolder, numbers: Iterable[int] | None) -> list[JobStatus]:
     """A job's own records count only if it had ended before they were copied, as they may be incomplete otherwise."""
-    home = files.read(Home, run.home)
-    assert home
+    home = home_of_copy(run)
     found = []
     for number, each in status.read_all(run, numbers).items():
-        seen = files.decode(Sighting, home.seen[number]) if number < len(home.seen) else None
+        seen = files.decode(SeenJob, home.seen[number]) if number < len(home.seen) else None
         is_fetched = home.seen[number : number + 1] == (home.fetched or [])[number : number + 1]
         if seen and seen.has_ended and is_fetched and seen.next_attempt == each.next_attempt:
             found.append(replace(each, state=seen.state, verdict=each.verdict or seen.verdict))

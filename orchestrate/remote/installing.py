@@ -1,10 +1,11 @@
-"""Words the line that would install this very version on a host. Nothing here runs it."""
+"""The refusal for a host that lacks this version, with a line that installs it. Nothing here runs that line."""
 
 import json
 import shlex
 import urllib.parse
 from pathlib import Path
 
+from orchestrate import __version__
 from orchestrate.remote import ssh
 from orchestrate.util.system import PACKAGE
 
@@ -12,26 +13,44 @@ _NAME = "hydra-orchestrate"
 _PARTS = ["pyproject.toml", "README.md", "orchestrate", "hydra_plugins", "conf"]
 
 
-def refusal(place: ssh.Place, said: str) -> ssh.Unreachable:
+def refusal(place: ssh.Place, version_there: str | None, said: str) -> ssh.Unreachable:
+    """Explain why the host's command did not get ready. It has `said` these last lines."""
+    if version_there == __version__:
+        return ssh.Unreachable(f"orchestrate does not start on {place.host}.{said}")
+    if version_there:
+        return ssh.Unreachable(
+            f"{place.host} has orchestrate {version_there}, and this machine has {__version__}. "
+            f"Both need the same version.\nThis installs {__version__} there, in {place.folder}/.venv. "
+            f"If that environment is new, add your program's own packages:\n  {_install_line(place)}"
+        )
     return ssh.Unreachable(
         f"orchestrate is missing or too old on {place.host}, in {place.folder}/.venv/bin or else on the login "
-        f"shell's PATH.{said}\nThis installs it there. Then add your program's own packages:\n  {_line(place)}"
+        f"shell's PATH.{said}\nThis installs it there. Then add your program's own packages:\n  {_install_line(place)}"
     )
 
 
-def _line(place: ssh.Place) -> str:
+def _install_line(place: ssh.Place) -> str:
     there = shlex.quote(place.folder)
-    source, steps, before = _source(), [f"mkdir -p {there}", f"cd {there}", "python3 -m venv .venv"], ""
-    if isinstance(source, Path):  # It is only on this machine.
-        folder, names = (source, _PARTS) if source.is_dir() else (source.parent, [source.name])
-        before = shlex.join(["tar", "-cf", "-", "-C", str(folder), *names]) + " | "
-        copy = f"./.venv/{_NAME}"
-        steps += [f"rm -rf {copy}", f"mkdir {copy}", f"tar -xf - -C {copy}"]
-        wanted = copy if source.is_dir() else f"{copy}/{shlex.quote(source.name)}"
+    steps = [f"mkdir -p {there}", f"cd {there}", "python3 -m venv .venv"]
+    source = _source()
+    if isinstance(source, str):
+        steps.append(f".venv/bin/pip install {shlex.quote(source)}")
+        return _on_host(place, steps)
+
+    # The source is only on this machine, so tar takes it along.
+    copy = f"./.venv/{_NAME}"
+    steps += [f"rm -rf {copy}", f"mkdir {copy}", f"tar -xf - -C {copy}"]
+    if source.is_dir():
+        tar = ["tar", "-cf", "-", "-C", str(source), *_PARTS]
+        steps.append(f".venv/bin/pip install {copy}")
     else:
-        wanted = shlex.quote(source)
-    steps.append(f".venv/bin/pip install {wanted}")
-    return f"{before}{ssh.program()} {shlex.join([place.host, ' && '.join(steps)])}"
+        tar = ["tar", "-cf", "-", "-C", str(source.parent), source.name]
+        steps.append(f".venv/bin/pip install {copy}/{shlex.quote(source.name)}")
+    return f"{shlex.join(tar)} | {_on_host(place, steps)}"
+
+
+def _on_host(place: ssh.Place, steps: list[str]) -> str:
+    return f"{ssh.program()} {shlex.join([place.host, ' && '.join(steps)])}"
 
 
 def _source() -> Path | str:

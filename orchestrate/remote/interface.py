@@ -1,24 +1,49 @@
-"""All that the core calls of `--on`."""
+"""All that the core calls of `--on`. Every subcommand imports this, so most of it loads only at its first use."""
 
-from orchestrate.remote.arrival import note as note_arrival
-from orchestrate.remote.commands import call, launch_for_api, place_for
-from orchestrate.remote.copies import bring_home, refresh, wait
-from orchestrate.remote.copy_state import home_of, host_of, statuses
-from orchestrate.remote.routing import launch_elsewhere, serve_verb
-from orchestrate.remote.serving import serve
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from orchestrate.remote.copy_state import host_of, stage_state, statuses
+from orchestrate.remote.run_names import is_local
+
+if TYPE_CHECKING:
+    from orchestrate.remote.copies import fetch, refresh, wait
+    from orchestrate.remote.host import note_jobs, note_snapshot, serve_laptop
+    from orchestrate.remote.launching import launch_for_api, launch_for_command
+    from orchestrate.remote.subcommands import call_on_host, run_subcommand
 
 __all__ = [
-    "bring_home",
-    "call",
-    "home_of",
+    "call_on_host",
+    "fetch",
     "host_of",
-    "launch_elsewhere",
+    "is_local",
     "launch_for_api",
-    "note_arrival",
-    "place_for",
+    "launch_for_command",
+    "note_jobs",
+    "note_snapshot",
     "refresh",
-    "serve",
-    "serve_verb",
+    "run_subcommand",
+    "serve_laptop",
+    "stage_state",
     "statuses",
     "wait",
 ]
+
+_MODULES = {
+    "call_on_host": "subcommands",
+    "fetch": "copies",
+    "launch_for_api": "launching",
+    "launch_for_command": "launching",
+    "note_jobs": "host",
+    "note_snapshot": "host",
+    "refresh": "copies",
+    "run_subcommand": "subcommands",
+    "serve_laptop": "host",
+    "wait": "copies",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"orchestrate.remote.{_MODULES[name]}"), name)

@@ -1,192 +1,211 @@
-"""One talk with the agent on a host: starts it, asks it things, and passes a command's output and signals on."""
+"""One command on a host, as the laptop runs it: starts it over ssh, gives it its order, and passes its output on."""
 
 import contextlib
-import json
 import os
+import pickle
+import re
+import selectors
 import shlex
 import signal
 import subprocess
-import sys
-import tempfile
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
-from orchestrate.remote import installing, ssh, wire
-from orchestrate.remote.wire import Kind, Message
+from orchestrate import __version__
+from orchestrate.cli.main import FROM_LAPTOP
+from orchestrate.console.screen import Screen
+from orchestrate.remote import installing, messages, rsync, ssh
+from orchestrate.remote.laptop_output import Ending, Output, Stream
+from orchestrate.remote.messages import Console, Kind, Order, Report, RunReport
+from orchestrate.runs import files
 from orchestrate.util import interrupts
 from orchestrate.util.errors import Refused
-from orchestrate.util.words import command_name
 
-DROPPED, INTERRUPTED = 255, 130  # The first is ssh's own exit status for a lost connection.
-_ATOMIC_BYTES = 500  # No other write to a pipe can come between so few bytes, on any system.
-_OF_THE_TERMINAL = ("TERM", "NO_COLOR", "COLUMNS")
+_INTERRUPTED = 130
+_MOST_SIGNALS = 2  # At the next, we leave without the host, which may be out of reach.
 
-# ssh starts no login shell, and sites put Slurm and Python on the PATH only in one. That shell starts the agent itself,
-# as `sh` would drop exported functions such as `module`. Its rc files must not read our input, or wait for it.
+# ssh starts no login shell, and sites put Slurm and Python on the PATH only in one. That shell starts the command
+# itself, as `sh` would drop exported functions such as `module`. Its rc files must not read our input, or wait for it.
+# The exit status is reported, as ssh's own comes only once all that an rc file or a program left running has ended.
 _START = """
-echo; echo {reached}
 cd; folder={folder}; case $folder in /*) ;; *) folder=$PWD/$folder;; esac
 export ORCHESTRATE_FIRST= ORCHESTRATE_LAST="$PATH"
 [ -e "$folder/.venv/bin/orchestrate" ] && ORCHESTRATE_FIRST=$folder/.venv/bin:
-start='exec env PATH="$ORCHESTRATE_FIRST""$PATH":"$ORCHESTRATE_LAST" orchestrate {agent}'
-case $SHELL in *csh) exec "$SHELL" -c "if (-r /etc/csh.login) source /etc/csh.login
+start='exec env PATH="$ORCHESTRATE_FIRST""$PATH":"$ORCHESTRATE_LAST" orchestrate {flag}'
+case $SHELL in
+*csh) "$SHELL" -c "if (-r /etc/csh.login) source /etc/csh.login
 if (-r ~/.login) source ~/.login
-$start";; esac
-exec "${{SHELL:-sh}}" -l -c "$start <&3 3<&-" 3<&0 </dev/null
+$start";;
+*) "${{SHELL:-sh}}" -l -c "$start <&3 3<&-" 3<&0 </dev/null;;
+esac
+report='{mark}["exit", '$?']'; echo "$report" >&2; echo "$report"
 """
 
 
-class Dropped(ssh.Unreachable):
-    """The connection ended before the agent had answered."""
-
-
-@dataclass
-class Ending:
-    code: int = DROPPED
-    refusal: str = ""
-    was_interrupted: bool = False
-    is_known: bool = False  # The host has said how the command ended.
-    kept: dict[Kind, bytes] = field(default_factory=dict)
-
-
 class Session:
-    def __init__(self, place: ssh.Place, may_prompt: bool = True) -> None:
-        self.place = place
-        script = _START.format(reached=ssh.REACHED, folder=shlex.quote(place.folder), agent=wire.AGENT)
-        command = [*ssh.connect(place.host, may_prompt), ssh.for_any_shell(script)]
-        self._said = tempfile.TemporaryFile()  # noqa: SIM115 - A banner is shown only where it may explain a failure.
+    """Entering waits until the command is ready for its order. If that fails, nothing has started."""
+
+    def __init__(self, place: ssh.Place, output: Output | None = None, may_prompt: bool = True) -> None:
+        output = output or Output()
+        self._place = place
+        self._output = output
+        self._connection = ssh.connect(place.host, may_prompt)
+        self._out = Stream("stdout", output.out)
+        self._err = Stream("stderr", output.err)
+        self._ending = Ending(output)
+        self._signals = 0
         # In a session of its own, ssh does not get the terminal's Ctrl-C, which is ours to pass on.
         self._ssh = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._said, start_new_session=True
+            self._command(FROM_LAPTOP + __version__),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,
         )
-        assert self._ssh.stdin and self._ssh.stdout
-        self._to: IO[bytes] = self._ssh.stdin
-        self._from: IO[bytes] = self._ssh.stdout
+        assert self._ssh.stdin
+        self._input: IO[bytes] = self._ssh.stdin
+        self._reports = self._read_reports()
+
+    def _command(self, flag: str) -> list[str]:
+        script = _START.format(folder=shlex.quote(self._place.folder), flag=flag, mark=messages.MARK.decode())
+        return [*self._connection, ssh.for_any_shell(script)]
 
     def __enter__(self) -> "Session":
         try:
-            self._await_greeting()
+            ready = next(self._reports, None)
+            if ready is None:
+                raise self._why_not_ready()
         except BaseException:
             self.__exit__()
             raise
+        self._node, self._pid = ready.value
         return self
 
     def __exit__(self, *_: object) -> None:
-        """ssh is not left to end by itself, as it would wait for whatever an rc file has left running."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # It has ended.
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # ssh has ended by itself.
             os.killpg(self._ssh.pid, signal.SIGKILL)
-        self._ssh.wait()
-        for stream in (self._to, self._from, self._said):
-            with contextlib.suppress(BrokenPipeError):
-                stream.close()
+        self._ssh.__exit__(None, None, None)
 
-    def _await_greeting(self) -> None:
-        before = b""
-        while not before.endswith(wire.GREETING) and (line := self._from.readline()):
-            before += line
-        if before.endswith(wire.GREETING):
-            return
-        if ssh.REACHED.encode() not in before or self._ssh.wait() == DROPPED:
-            raise ssh.Unreachable(f"cannot reach {self.place.host}.{self._last_words()}")
-        raise installing.refusal(self.place, self._last_words())
+    def _why_not_ready(self) -> ssh.Unreachable:
+        said = "".join(f"\n  {line}" for line in self._err.preamble.decode(errors="replace").splitlines()[-3:])
+        if not self._ending.is_known:
+            return ssh.Unreachable(f"cannot reach {self._place.host}.{said}")
+        asked = subprocess.run(self._command("--version"), stdin=subprocess.DEVNULL, capture_output=True)
+        found = re.search(rb"(\d+\.\d+\.[\w.+-]+)\n" + re.escape(messages.MARK), asked.stdout)
+        return installing.refusal(self._place, found[1].decode() if found else None, said)
 
-    def _last_words(self) -> str:
-        self._said.seek(0)
-        return "".join(f"\n  {line}" for line in self._said.read().decode(errors="replace").splitlines()[-3:])
+    def _read_reports(self) -> Iterator[Report]:
+        """Yield stdout's reports, until the command has ended on both streams or the connection has."""
+        assert self._ssh.stdout
+        assert self._ssh.stderr
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._ssh.stdout, selectors.EVENT_READ, self._out)
+            selector.register(self._ssh.stderr, selectors.EVENT_READ, self._err)
+            while selector.get_map():
+                for key, _ in selector.select():
+                    data = os.read(key.fd, 1 << 16)
+                    has_ended = not data
+                    for report in key.data.take(data):
+                        if report.kind is Kind.EXIT:
+                            has_ended = True
+                            self._ending.code = report.value
+                            self._ending.is_known = True
+                        elif key.data is self._out:
+                            yield report
+                    if has_ended:
+                        selector.unregister(key.fd)
 
-    def send(self, frame: bytes) -> None:
-        with contextlib.suppress(BrokenPipeError):  # The next read finds the connection gone.
-            self._to.write(frame)
-            self._to.flush()
+    def ask(self, order: Order, contents: Mapping[str, bytes] | None = None) -> Any:
+        """Return the answer to a question. `contents` has each file of the order's manifest, by its checksum."""
+        self._start(order, Console(), contents or {})
+        if not self._ending.is_known:
+            raise ssh.Dropped(self._place.host)
+        if self._ending.code:
+            raise Refused(f"orchestrate has failed on {self._place.host}, with status {self._ending.code}.")
+        return self._ending.result
 
-    def ask(self, **fields: Any) -> Message:
-        self.send(wire.message(**fields, folder=self.place.folder))
-        return self.answer()
-
-    def answer(self) -> Message:
-        while True:
-            try:
-                found = wire.read_message(self._from)
-            except EOFError:
-                raise Dropped(f"the connection to {self.place.host} was lost.{self._last_words()}") from None
-            if "refusal" in found:
-                raise Refused(f"on {self.place.host}: {found['refusal']}")
-            if "is_too_old" in found:
-                raise installing.refusal(self.place, f"\n  It does not know {found['is_too_old']}.")
-            if "is_gone" in found:
-                raise ssh.Unreachable(f"{self.place.host} no longer has the run in {found['is_gone']}.")
-            if "note" not in found:
-                return found
-            print(found["note"], file=sys.stderr)
-
-    def relay(
-        self, on_run: Callable[[Message], None] = lambda _: None, keep: tuple[Kind, ...] = (), reads_input: bool = False
+    def run(
+        self,
+        order: Order,
+        contents: Mapping[str, bytes] | None = None,
+        reads_input: bool = False,
+        on_run: Callable[[RunReport], None] = lambda _: None,
     ) -> Ending:
-        """Start the command that the agent has ready, and show its output, or `keep` that, until it ends."""
-        ending = Ending(kept=dict.fromkeys(keep, b""))
-        with contextlib.suppress(EOFError, KeyboardInterrupt), self._signals_passed_on(ending):
-            self.send(wire.message(**_terminal(keep)))
+        """Run a launch, a subcommand or a method to its end. If this raises `Refused`, nothing has started."""
+        ending = self._ending
+        with contextlib.suppress(EOFError, KeyboardInterrupt), interrupts.handled_by(self._on_signal):
+            self._start(order, self._output.console(), contents or {})
             if reads_input:
                 threading.Thread(target=self._pass_input_on, daemon=True).start()
             else:
-                self.send(wire.frame(Kind.INPUT, b""))
-            while not ending.is_known:
-                kind, data = wire.read(self._from)
-                if kind in keep:
-                    ending.kept[kind] += data
-                elif kind is not Kind.MESSAGE:
-                    show(kind, data)
-                elif "run" in (found := json.loads(data)):
-                    on_run(found["run"])
-                else:
-                    ending.code, ending.refusal, ending.is_known = found["code"], found["refusal"], True
+                self._input.close()
+            for kind, value in self._reports:
+                if kind is Kind.RUN:
+                    on_run(files.decode(RunReport, value))
+                elif kind is Kind.RESULT:
+                    ending.result = value
+                elif kind is Kind.REFUSAL:
+                    ending.refusal = value
         if ending.was_interrupted and not ending.is_known:
-            ending.code = INTERRUPTED
+            ending.code = _INTERRUPTED
         return ending
 
-    def _signals_passed_on(self, ending: Ending) -> contextlib.AbstractContextManager[None]:
-        """A hang-up is not passed on, but counts as a dropped connection."""
-        received = []
+    def _start(self, order: Order, console: Console, contents: Mapping[str, bytes]) -> None:
+        """Send the order and the files that the host lacks. Return when the command starts, or has ended."""
+        host = self._place.host
+        self._send(pickle.dumps((self._place.folder, order, console), protocol=5))
+        for kind, value in self._reports:
+            if kind is Kind.STARTED:
+                return
+            if kind is Kind.REFUSAL:
+                raise Refused(f"on {host}: {value}")
+            if kind is Kind.GONE:
+                raise ssh.Unreachable(f"{host} no longer has the run in {value}.")
+            if kind is Kind.RESULT:
+                self._ending.result = value
+            elif kind is Kind.NEEDED:
+                folder, checksums = value
+                self._push(folder, {checksum: contents[checksum] for checksum in checksums})
 
-        def handle(signum: int, _: object) -> None:
-            if signum == signal.SIGHUP:
-                raise EOFError
-            received.append(signum)
-            ending.was_interrupted = True
-            self._send_at_once(Kind.SIGNAL, signal.Signals(signum).name.encode())
-            if len(received) > 2:  # The host may be out of reach.
-                raise KeyboardInterrupt
+    def _push(self, folder: str, contents: Mapping[str, bytes]) -> None:
+        try:
+            rsync.push(self._connection, ssh.Place(self._place.host, folder), contents)
+        except Refused as problem:
+            if not self._ending.was_interrupted:  # Otherwise the Ctrl-C has ended rsync.
+                raise Refused(f"{problem}\nNothing was started.") from None
+        if self._ending.was_interrupted:
+            self._input.close()
+        else:
+            self._send(b"sent\n")
 
-        return interrupts.handled_by(handle)
+    def _send(self, data: bytes) -> None:
+        with contextlib.suppress(OSError, ValueError):  # The next read finds the connection gone.
+            while data:
+                data = data[self._input.write(data) :]
 
     def _pass_input_on(self) -> None:
         with contextlib.suppress(OSError):  # There is no input.
-            while data := os.read(0, _ATOMIC_BYTES):
-                self._send_at_once(Kind.INPUT, data)
-        self._send_at_once(Kind.INPUT, b"")
+            while data := os.read(0, 1 << 16):
+                self._send(data)
+        self._input.close()
 
-    def _send_at_once(self, kind: Kind, data: bytes) -> None:
-        with contextlib.suppress(OSError, ValueError):  # The connection has been lost, or closed.
-            os.write(self._to.fileno(), wire.frame(kind, data))
+    def _on_signal(self, signum: int, _: object) -> None:
+        if signum == signal.SIGHUP:  # A closed terminal counts as a dropped connection.
+            raise EOFError
+        self._ending.was_interrupted = True
+        self._signals += 1
+        if self._signals > _MOST_SIGNALS:
+            raise KeyboardInterrupt
+        threading.Thread(target=self._kill, args=(signum,), daemon=True).start()
 
-
-def _terminal(keep: tuple[Kind, ...]) -> Message:
-    """Describe our output, so that the command there writes to it as it would here."""
-    sizes = {}
-    for fd, kind in ((1, Kind.OUT), (2, Kind.ERR)):
-        if kind not in keep and os.isatty(fd):
-            sizes[kind.name] = tuple(os.get_terminal_size(fd))
-    variables = {name: os.environ[name] for name in _OF_THE_TERMINAL if name in os.environ}
-    variables["ORCHESTRATE_COMMAND"] = command_name()
-    return {"sizes": sizes, "is_merged": not keep and os.path.sameopenfile(1, 2), "variables": variables}
-
-
-def show(kind: Kind, data: bytes) -> None:
-    stream = sys.stdout if kind is Kind.OUT else sys.stderr
-    try:
-        stream.buffer.write(data)
-        stream.flush()
-    except OSError:  # The reader has gone, as in `| head -1`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    def _kill(self, signum: int) -> None:
+        """Signal the command. As from a terminal, Ctrl-C goes to its whole group."""
+        kill = f"kill -INT -{self._pid}" if signum == signal.SIGINT else f"kill -TERM {self._pid}"
+        # A new connection may lead to another login node, where that pid is another process.
+        script = f'[ "$(uname -n)" = {shlex.quote(self._node)} ] || exit {ssh.FAILED}; {kill}'
+        command = [*self._connection, ssh.for_any_shell(script)]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True)
+        if done.returncode == ssh.FAILED:
+            Screen().say(f"warning: the interrupt has not reached {self._place.host}. `cancel` stops a run.")

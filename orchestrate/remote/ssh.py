@@ -1,9 +1,8 @@
-"""The system's `ssh` and `rsync`, over one shared connection to each host."""
+"""The system's `ssh`, over one shared connection to each host."""
 
 import hashlib
 import os
 import re
-import shlex
 import stat
 import subprocess
 from dataclasses import dataclass, field
@@ -11,21 +10,29 @@ from pathlib import Path
 
 from orchestrate.util.errors import Refused
 
-REACHED = "orchestrate: the host is reached"
+FAILED = 255  # The exit status of ssh when it has no connection, or has lost it.
 _PLACE = re.compile(r"(?P<user>\w[\w.+@\\-]*@)?(?:\[(?P<address>[\w:.%]+)\]|(?P<name>\w[\w.+-]*))(?::(?P<folder>.*))?")
-# Each of these options is set only where `ssh -G` shows the first value, which means that the user has not chosen one.
-_DEFAULTS = {"controlpersist": ("no", "600"), "serveraliveinterval": ("0", "10"), "connecttimeout": ("none", "15")}
-_FILES_VANISHED = b"24"
+_IDLE_S = 600
+_ALIVE_INTERVAL_S = 20  # ssh gives up after three of these, also during the login, where a phone may have to approve.
+_CONNECT_S = 15
+_CONNECT_WITH_PROMPTS_S = 120  # The time that sshd itself allows for a login.
 
 
 class Unreachable(Refused):
     """The host could not be asked, so nothing is known about it."""
 
 
+class Dropped(Unreachable):
+    """The connection ended in the middle of a question or a transfer."""
+
+    def __init__(self, host: str, more: str = "") -> None:
+        super().__init__(f"the connection to {host} was lost.{more}")
+
+
 @dataclass(frozen=True)
 class Place:
     host: str
-    folder: str  # It is absolute, or lies in the home folder.
+    folder: str  # Absolute, or within the home folder.
     has_folder: bool = field(default=True, compare=False)  # The user has named the folder.
 
     @classmethod
@@ -46,34 +53,61 @@ class Place:
 
 
 def program() -> str:
-    """A shell reads this, as one reads `GIT_SSH_COMMAND`."""
+    """Return the ssh command. A shell reads it, as one reads `GIT_SSH_COMMAND`."""
     return os.environ.get("ORCHESTRATE_SSH") or "ssh"
 
 
 def connect(host: str, may_prompt: bool = True) -> list[str]:
     """Open the shared connection, unless it is open. Return the command that runs one more word on the host."""
     ssh = ["sh", "-c", f'{program()} "$@"', "ssh", "-T", "-o", "RemoteCommand=none"]
-    ssh += _options(ssh, host)
-    if subprocess.run([*ssh, "-O", "check", "--", host], stdin=subprocess.DEVNULL, capture_output=True).returncode:
-        # Only this call has the terminal, on which a password is typed and a site shows how to log in.
-        manner = [] if may_prompt else ["-o", "BatchMode=yes", "-o", "LogLevel=QUIET"]
-        command = [*ssh, *manner, "-o", "ControlMaster=auto", "--", host, "true"]
-        if subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL).returncode:
-            fix = f". See that `{program()} {host}` logs in." if may_prompt else ", or it wants a password."
-            raise Unreachable(f"cannot reach {host}{fix}")
+    ssh += _options(ssh, host, may_prompt)
+    check = subprocess.run([*ssh, "-O", "check", "--", host], stdin=subprocess.DEVNULL, capture_output=True)
+    if check.returncode:
+        _log_in(ssh, host, may_prompt)
     return [*ssh, "-o", "ControlMaster=no", "--", host]
 
 
-def _options(ssh: list[str], host: str) -> list[str]:
-    """A connection that the user's own config shares is used as it is."""
+def _log_in(ssh: list[str], host: str, may_prompt: bool) -> None:
+    """Only this call of ssh has the terminal, on which a password is typed and a site shows how to log in."""
+    login = ["-o", "ControlMaster=auto", "--", host, "true"]
+    if may_prompt:
+        if subprocess.run([*ssh, *login], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL).returncode:
+            raise Unreachable(f"cannot reach {host}. See that `{program()} {host}` logs in.")
+        return
+    # BatchMode does not reach a jump host's own ssh. Without a terminal or an askpass program, that cannot ask either.
+    done = subprocess.run(
+        [*ssh, "-o", "BatchMode=yes", *login],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"SSH_ASKPASS_REQUIRE": "never"},
+        start_new_session=True,
+    )
+    if done.returncode:
+        raise Unreachable(f"cannot reach {host}, or it wants a password.")
+
+
+def _options(ssh: list[str], host: str, may_prompt: bool) -> list[str]:
+    """Return our settings for those options that the user's own config has not set."""
     shown = subprocess.run([*ssh, "-G", "--", host], stdin=subprocess.DEVNULL, capture_output=True)
     if shown.returncode:
         raise Unreachable(f"`{program()}` does not work: {shown.stderr.decode(errors='replace').strip()}")
-    config = dict(line.partition(" ")[::2] for line in shown.stdout.decode(errors="replace").splitlines())
-    options = {name: ours for name, (unset, ours) in _DEFAULTS.items() if config.get(name, unset) == unset}
-    if config.get("controlpath", "none") == "none":
-        options["controlpath"] = str(_sockets() / hashlib.sha256(shown.stdout).hexdigest()[:16])
-    return [word for name, value in options.items() for word in ("-o", f"{name}={value}")]
+    config = {}
+    for line in shown.stdout.decode(errors="replace").splitlines():
+        name, _, value = line.partition(" ")
+        if value not in ("none", "no", "0"):  # These are how ssh shows that an option is not set.
+            config[name] = value
+
+    # ConnectTimeout runs until the host itself greets us, so it includes the time spent at a jump host's prompts.
+    has_jump_host = "proxyjump" in config or "proxycommand" in config
+    ours: dict[str, object] = {
+        "controlpersist": _IDLE_S,
+        "serveraliveinterval": _ALIVE_INTERVAL_S,
+        "connecttimeout": _CONNECT_WITH_PROMPTS_S if has_jump_host and may_prompt else _CONNECT_S,
+    }
+    if "controlpath" not in config:
+        ours["controlpath"] = _sockets() / hashlib.sha256(shown.stdout).hexdigest()[:16]
+    return [f"-o{name}={value}" for name, value in ours.items() if name not in config]
 
 
 def _sockets() -> Path:
@@ -90,26 +124,3 @@ def for_any_shell(script: str) -> str:
     """Return a command that has `sh` run the script. bash, zsh and tcsh quote differently, so it needs no quoting."""
     escaped = re.sub(rb"[^\w ./=;&|-]", lambda match: b"\\%03o" % match[0][0], os.fsencode(script)).decode()
     return f"""exec sh -c 'eval "$(printf "{escaped}")"' sh"""
-
-
-def pull(host: str, folder: str, into: Path, options: list[str]) -> None:
-    """Copy a folder of the host's. The options must be ones that a Mac's rsync 2.6.9 knows.
-
-    Versions of rsync disagree on how to quote a path, so it is given none. An rc file that prints would break its
-    protocol, so all that comes before our mark is dropped.
-    """
-    there = f'cd {shlex.quote(folder)} && echo && echo {REACHED} && exec "$@"'
-    skip = f'while read -r line; do [ "$line" = "{REACHED}" ] && exec cat; done'
-    shell = f'shift; {shlex.join([*connect(host), for_any_shell(there)])} "$@" | {skip}'
-    command = ["rsync", "-rltz", "--blocking-io", "-e", """sh -c 'eval "$ORCHESTRATE_RSH"' sh""", *options]
-    # The shell prints rsync's exit status, which would be lost to a caller of the API that ignores SIGCHLD.
-    done = subprocess.run(
-        ["sh", "-c", '"$@" >&2; echo $?', "sh", *command, "host:./", "./"],
-        cwd=into,
-        env=os.environ | {"ORCHESTRATE_RSH": f"cd {shlex.quote(os.getcwd())}; {shell}"},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-    )
-    if done.stdout.strip() not in (b"0", _FILES_VANISHED):  # A live run replaces and removes files.
-        said = done.stderr.decode(errors="replace").strip().splitlines()[-6:]
-        raise Refused("\n  ".join([f"rsync could not copy all of {host}:{folder}. Both ends need rsync.", *said]))
