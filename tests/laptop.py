@@ -1,6 +1,7 @@
 """A project on a laptop that stands in for a Mac, with a host to launch on."""
 
 import contextlib
+import io
 import json
 import os
 import subprocess
@@ -8,6 +9,10 @@ import subprocess
 import pytest
 import ssh_host
 from harness import ROOT, Project
+
+from orchestrate.cli import flags
+from orchestrate.remote import interface as remote
+from orchestrate.util.errors import Refused
 
 _MAC = ROOT / "tests/stand_ins/mac"
 WAITS = """
@@ -32,8 +37,30 @@ class Laptop(Project):
     def launch(self, *args, **options):
         return self.run("-l", "--on", "box", *args, **options)
 
+    @contextlib.contextmanager
+    def in_this_process(self):
+        """Let the test's own process be the laptop, which saves starting an interpreter."""
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(self.path)
+            for name in (*self.host.env, "PATH", "TEST_MARK", "XDG_STATE_HOME"):
+                patch.setenv(name, self.env[name])
+            yield
+
+    def ask(self, *args, code=0):
+        """Run a subcommand in this process, and return all that it has printed."""
+        argv = list(map(str, args))
+        with self.in_this_process(), contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
+            try:
+                status = remote.run_subcommand(argv, flags.parse(argv))
+            except Refused as refusal:
+                print(refusal)
+                status = 2
+        assert status == code, out.getvalue()
+        return out.getvalue()
+
     def status(self, *args):
-        return json.loads(self.run("status", "--json", *args).out)
+        printed = self.ask("status", "--json", *args)
+        return json.loads(printed[printed.index("{\n") :])
 
     def states(self, *args):
         return [job["state"] for job in self.jobs(*args)]
@@ -57,5 +84,7 @@ class Laptop(Project):
 def laptop_in(folder, **options):
     if not ssh_host.IS_POSSIBLE:
         reason = "needs root and Debian's openssh-server, rsync, zsh and tcsh"
-        pytest.fail(reason) if os.environ.get("REQUIRE_SSHD") else pytest.skip(reason)
+        if os.environ.get("REQUIRE_SSHD"):
+            pytest.fail(reason)
+        pytest.skip(reason)
     return contextlib.closing(Laptop(folder / "my project", folder / "host", **options))

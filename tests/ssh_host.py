@@ -1,4 +1,4 @@
-"""A real sshd on loopback. It has keys and a home of its own, and in a mount namespace, its own list of accounts."""
+"""A real sshd on loopback, with keys and a home of its own, and in a mount namespace, its own list of accounts."""
 
 import contextlib
 import os
@@ -19,10 +19,14 @@ mount --bind shadow /etc/shadow && exec "$@" """
 
 
 class Host:
-    """ssh knows it as `box`. Its login shell alone has `orchestrate` on its PATH, and every rc file prints."""
+    """The host that ssh knows as `box`, and through itself as a jump host, as `behind`.
+
+    Its login shell alone has `orchestrate` on its PATH, and every rc file prints.
+    """
 
     def __init__(self, folder, variables, second_factor=False):
-        self.folder, self.home = Path(folder), Path(folder, "home")
+        self.folder = Path(folder)
+        self.home = Path(folder, "home")
         self.home.mkdir(parents=True)
         self._sshd = None
         self._reserved = socket.socket()  # While sshd is stopped, this keeps its port ours, and closed.
@@ -55,7 +59,9 @@ class Host:
             StrictModes no
             UsePAM no
         """
-        client = f"""Host box
+        client = f"""Host behind
+            ProxyJump box
+        Host box behind
             HostName 127.0.0.1
             Port {self._port}
             User root
@@ -89,8 +95,8 @@ class Host:
         (self.home / ".login").write_text(f"echo Your quota is fine\nsetenv PATH {folder}:$PATH\n")
 
     def start(self):
-        command = ["unshare", "--mount", "sh", "-c", _PRIVATELY, "sh", SSHD, "-D", "-e", "-f", "sshd_config"]
-        command[-1] = str(self.folder / "sshd_config")
+        config = str(self.folder / "sshd_config")
+        command = ["unshare", "--mount", "sh", "-c", _PRIVATELY, "sh", SSHD, "-D", "-e", "-f", config]
         log = self.folder / "sshd.log"
         with log.open("wb") as file:
             self._sshd = psutil.Popen(command, cwd=self.folder, env={"PATH": os.defpath}, stderr=file)
@@ -99,7 +105,7 @@ class Host:
             time.sleep(0.01)
 
     def connections(self):
-        """The processes that serve them."""
+        """Return the processes that serve them."""
         return self._sshd.children()
 
     def cut(self):

@@ -37,7 +37,6 @@ from orchestrate.util.errors import Refused, RefusedExit, exit_on_refusal, refus
 from orchestrate.util.words import plain
 
 _MOST_NAMED = 6
-_reports_fd = os.dup(1)  # A detached launch points descriptor 1 at stderr for a while.
 
 
 @dataclass
@@ -51,11 +50,14 @@ class _Command:
     has_reported_jobs: bool = False
 
 
+_reports_fd = -1  # A duplicate of stdout, as a detached launch points descriptor 1 at stderr for a while.
 _command: _Command | None = None  # None in the driver of a detached search, which also calls `note_snapshot`.
 
 
 def serve_laptop(argv: list[str]) -> int:
     """Return the exit status. After `_start_anew`, the second word is a descriptor from which to read the command."""
+    global _reports_fd
+    _reports_fd = os.dup(1)
     with exit_on_refusal():
         if argv[0] != FROM_LAPTOP + __version__:
             raise Refused(f"this host has orchestrate {__version__}, and the laptop another. Give both the same.")

@@ -89,13 +89,19 @@ class Stream:
     buffer: bytearray | None
     is_ready: bool = False
     preamble: bytearray = field(default_factory=bytearray)  # What came before the command was ready.
-    unfinished: bytes = b""
+    unfinished: bytes = b""  # What may be the beginning of a report.
+    has_ended: bool = False
+    exit_status: int | None = None
 
     def take(self, data: bytes) -> Iterator[Report]:
-        """Pass the output on, and yield the reports."""
+        """Pass the output on, and yield the reports. No data means that the connection has ended."""
+        self.has_ended = not data
         parts, self.unfinished = messages.split(self.unfinished + data)
         for part in parts:
-            if isinstance(part, Report):
+            if isinstance(part, Report) and part.kind is Kind.EXIT:
+                self.exit_status = part.value
+                self.has_ended = True
+            elif isinstance(part, Report):
                 self.is_ready |= part.kind is Kind.READY
                 yield part
             elif not self.is_ready:

@@ -105,17 +105,15 @@ class Session:
             selector.register(self._ssh.stderr, selectors.EVENT_READ, self._err)
             while selector.get_map():
                 for key, _ in selector.select():
-                    data = os.read(key.fd, 1 << 16)
-                    has_ended = not data
-                    for report in key.data.take(data):
-                        if report.kind is Kind.EXIT:
-                            has_ended = True
-                            self._ending.code = report.value
-                            self._ending.is_known = True
-                        elif key.data is self._out:
+                    stream = key.data
+                    for report in stream.take(os.read(key.fd, 1 << 16)):
+                        if stream is self._out:  # Those on stderr only mark its beginning and its end.
                             yield report
-                    if has_ended:
+                    if stream.has_ended:
                         selector.unregister(key.fd)
+        if self._out.exit_status is not None:
+            self._ending.code = self._out.exit_status
+            self._ending.is_known = True
 
     def ask(self, order: Order, contents: Mapping[str, bytes] | None = None) -> Any:
         """Return the answer to a question. `contents` has each file of the order's manifest, by its checksum."""

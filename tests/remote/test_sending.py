@@ -1,13 +1,16 @@
 """Which files go to a host, and what becomes of those that are there."""
 
 import random
+import stat
 import subprocess
+import threading
 
 import pytest
+from harness import wait_for
 
 from orchestrate.remote import receiving
-from orchestrate.remote.project import Project, checksum
-from orchestrate.remote.ssh import Place
+from orchestrate.remote.messages import File, checksum
+from orchestrate.remote.project import Project
 from orchestrate.runs.find import RECEIVED
 from orchestrate.util.errors import Refused
 
@@ -29,22 +32,37 @@ def contents_of(root):
     return {str(path.relative_to(root)): path.read_bytes() for path in paths}
 
 
-def send(root, sources):
-    folder, wanted = receiving.Folder(root), {name: (checksum(data), 0o644) for name, data in sources.items()}
-    with folder.lock(print):
-        update = folder.plan(wanted)
-        folder.apply(
-            update, wanted, {checksum(sources[name]): sources[name] for name in update.added + update.replaced}
-        )
-    return update
+def receive(root, sources, meanwhile=lambda: None, mode=0o644):
+    """Return the project's lock, and the contents that have travelled. rsync's part is done by hand."""
+    by_checksum = {checksum(data): data for data in sources.values()}
+    travelled = set()
+
+    def copy(checksums, into):
+        write(into, {name: by_checksum[name] for name in checksums})
+        travelled.update(by_checksum[name] for name in checksums)
+        meanwhile()
+
+    folder = receiving.ProjectFolder(root)
+    folder.create(0o755)
+    return folder.receive({name: File(checksum(data), mode) for name, data in sources.items()}, copy), travelled
 
 
-@pytest.mark.parametrize("seed", range(5))
+def send(root, sources, **options):
+    lock, travelled = receive(root, sources, **options)
+    lock.release()
+    return travelled
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 5))])
 def test_nothing_is_lost_that_a_laptop_did_not_send(tmp_path, seed):
-    chance, root, here, sent = random.Random(seed), tmp_path / "there", {}, {}
+    chance = random.Random(seed)
+    root = tmp_path / "there"
+    here = {}
+    sent = {}
     names = ["a.py", "b c.py", "p/__init__.py", "p/q/m.py", "p/q/[n].py", "conf/x.yaml"]
     for turn in range(120):
-        name, action = chance.choice(names), chance.choice(["edit"] * 4 + ["delete", "edit there", "delete there"] * 2)
+        name = chance.choice(names)
+        action = chance.choice(["edit"] * 4 + ["delete", "edit there", "delete there"] * 2)
         if action == "edit":
             here[name] = b"%d" % chance.randrange(3)
         elif action == "delete":
@@ -60,9 +78,10 @@ def test_nothing_is_lost_that_a_laptop_did_not_send(tmp_path, seed):
                 send(root, here)
             assert contents_of(root) == before
         else:
-            update, sent = send(root, here), dict(here)
+            travelled = send(root, here)
+            sent = dict(here)
             assert contents_of(root) == here | theirs
-            assert {*update.added, *update.replaced} == {name for name in here if before.get(name) != here[name]}
+            assert travelled == {data for name, data in here.items() if before.get(name) != data}
 
 
 def test_a_deleted_package_cannot_be_imported_there(tmp_path):
@@ -70,7 +89,8 @@ def test_a_deleted_package_cannot_be_imported_there(tmp_path):
     stale = ["p/q/__pycache__/m.cpython-311.pyc", "__pycache__/a.cpython-311.pyc"]
     write(tmp_path / "there", dict.fromkeys([*stale, "kept/data.bin"], b""))
     send(tmp_path / "there", {"a.py": b"X = 2"})
-    assert contents_of(tmp_path / "there").keys() == {"a.py", "kept/data.bin"} and not (tmp_path / "there/p").exists()
+    assert contents_of(tmp_path / "there").keys() == {"a.py", "kept/data.bin"}
+    assert not (tmp_path / "there/p").exists()
 
 
 @pytest.mark.parametrize("obstacle", ["a folder", "a link", "a dangling link", "a file above"])
@@ -108,32 +128,63 @@ def test_an_update_that_was_cut_short_is_made_whole(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("repository", [".", "..", None])
 def test_the_files_are_a_snapshots_less_the_ignored(tmp_path, repository):
-    root, wanted = tmp_path / "above/project", ["a.py", "conf/x.yaml", "p/small.json", "p/é f.py"]
+    root = tmp_path / "above/project"
+    wanted = ["a.py", "conf/x.yaml", "p/small.json", "p/é f.py"]
     others = ["secret.py", "p/secret.py", "build/m.py", "outputs/r/0/c.yaml", "data/x.txt", "model.pt", ".venv/m.py"]
     write(root, dict.fromkeys(wanted + others, b"") | {".gitignore": b"secret.py\r\n/build/\r\n", "bin/run": b""})
     if repository:
         subprocess.run(["git", "init", "-q", root / repository], check=True)
-    assert list(Project(root).to_send().contents) == wanted
-    assert "bin/run" in Project(root).to_send(["bin/run"]).contents
+    assert list(Project(root).to_send().manifest.files) == wanted
+    assert "bin/run" in Project(root).to_send(["bin/run"]).manifest.files
 
 
-@pytest.mark.parametrize(
-    "text, host, folder",
-    [
-        ("box", "box", "default"),
-        ("me@a.b-c:", "me@a.b-c", "default"),
-        ("box:~", "box", "."),
-        ("box:~/a b/", "box", "a b"),
-        ("[::1]:/a", "::1", "/a"),
-    ],
-)
-def test_a_place_is_read(text, host, folder):
-    assert Place.parse(text, "default") == Place(host, folder)
+def test_a_launch_that_gets_in_while_files_travel_does_not_mix_its_code_in(tmp_path):
+    root = tmp_path / "there"
+    send(root, {"a.py": b"old", "b.py": b"shared"})
+    rivals = [{"a.py": b"theirs", "b.py": b"theirs", "c.py": b"theirs"}]
+
+    def let_a_rival_in():
+        if rivals:
+            send(root, rivals.pop())
+
+    send(root, {"a.py": b"ours", "b.py": b"shared"}, meanwhile=let_a_rival_in)
+    assert contents_of(root) == {"a.py": b"ours", "b.py": b"shared"}
 
 
-@pytest.mark.parametrize(
-    "text", ["", "-V", "-a@box", "me@-V", ":dir", "a b", "a;b", "$(a)@b", "box:a\nb", "box:~other"]
-)
-def test_what_is_no_place_never_reaches_ssh(text):
-    with pytest.raises(Refused):
-        Place.parse(text, "default")
+def test_a_launch_waits_until_the_one_before_has_its_snapshot(tmp_path, capsys):
+    root = tmp_path / "there"
+    lock, _ = receive(root, {"a.py": b"first"})
+    second = threading.Thread(target=send, args=(root, {"a.py": b"second"}))
+    second.start()
+    try:
+        wait_for(lambda: "waiting for another launch" in capsys.readouterr().err, timeout=10)
+        assert contents_of(root) == {"a.py": b"first"}
+    finally:
+        lock.release()
+        second.join()
+    assert contents_of(root) == {"a.py": b"second"}
+
+
+def test_a_file_that_arrives_damaged_changes_nothing(tmp_path):
+    root = tmp_path / "there"
+
+    def damage():
+        for path in root.glob(f"{RECEIVED}/incoming-*/*"):
+            path.write_bytes(b"X =")
+
+    with pytest.raises(Refused, match="Nothing was changed"):
+        send(root, {"a.py": b"X = 1"}, meanwhile=damage)
+    assert contents_of(root) == {}
+
+
+def test_a_private_file_is_private_on_its_way_and_there(tmp_path):
+    root = tmp_path / "there"
+    modes = []
+
+    def note_modes():
+        modes.extend(stat.S_IMODE(path.stat().st_mode) for path in root.glob(f"{RECEIVED}/incoming-*"))
+
+    send(root, {"key.yaml": b"k: 1"}, meanwhile=note_modes, mode=0o600)
+    assert modes == [0o700]
+    assert stat.S_IMODE((root / "key.yaml").stat().st_mode) == 0o600
+    assert not list(root.glob(f"{RECEIVED}/incoming-*"))
