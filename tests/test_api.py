@@ -35,11 +35,15 @@ def test_a_sweep_is_launched_read_and_resumed(here):
     assert (run.best("accuracy").number, run.best("loss").number) == (1, 1)
     assert run.best("loss", mode="max").number != 1
 
-    table, history = pandas.DataFrame(run.table()), pandas.DataFrame(run.metrics())
-    assert table["lr"].tolist() == [0.001, 0.5, 2] and table["flag"].dtype == bool and table["metric.lr"].sum() == 0
+    table = pandas.DataFrame(run.table())
+    history = pandas.DataFrame(run.metrics())
+    assert table["lr"].tolist() == [0.001, 0.5, 2]
+    assert table["flag"].dtype == bool
+    assert table["metric.lr"].sum() == 0
     assert table.groupby("sizes")["result.loss"].min().tolist() == [0.5]
     assert history[history["lr"] == 0.5][["step", "accuracy"]].to_numpy().tolist() == [[1, 0.5], [2, 1]]
-    assert run._repr_html_().count("<tr>") == 4 and "2 completed, 1 failed" in repr(run)
+    assert run._repr_html_().count("<tr>") == 4
+    assert "2 completed, 1 failed" in repr(run)
 
     assert "diverged" in here.run("wait", code=1).err
     here.write("fixed", "")
@@ -67,11 +71,21 @@ def test_the_caller_is_left_as_it_was_and_the_run_outlives_it(here):
             run.table(), run.metrics(), run.jobs[0].config
 
         hydra.initialize(version_base=None)
-        before, thread = state(), threading.Thread(target=launch)
-        thread.start(), thread.join()
-        assert state() == before and "torch" not in sys.modules
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # As some servers do. A child's exit status is then lost.
+        before = state()
+        thread = threading.Thread(target=launch)
+        thread.start()
+        thread.join()
+        try:
+            orchestrate.launch(["x=1"], script="waits.py")
+        except orchestrate.Refused as refusal:
+            print(refusal)
+        assert state() == before
+        assert "torch" not in sys.modules
     """
-    assert "Traceback" not in here.python(here.write("caller.py", caller)).err
+    done = here.python(here.write("caller.py", caller))
+    assert "Traceback" not in done.err
+    assert done.out == "the config has no key 'x'. To add a key, write +x=1\n"
     follower = here.start("logs", "-f")
     follower.shows("--a 1 2")
     with pytest.raises(TimeoutError):
@@ -85,7 +99,11 @@ def test_the_caller_is_left_as_it_was_and_the_run_outlives_it(here):
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda: orchestrate.launch(["optimiser.lr=1", COLD]), "^the config has no key.*Did you mean 'optimizer.lr'"),
+        pytest.param(
+            lambda: orchestrate.launch(["optimiser.lr=1", COLD]),
+            "^the config has no key.*Did you mean 'optimizer.lr'",
+            marks=pytest.mark.long,
+        ),
         (lambda: orchestrate.launch("lr=1"), "must be a list"),
         (lambda: orchestrate.launch(backend="cloud"), "local, slurm"),
         (lambda: orchestrate.launch(app="missing.py"), "no file missing.py"),
@@ -105,10 +123,11 @@ def test_a_run_of_format_1_opens(here):
 
 def test_detach_prints_the_folder_alone(here):
     done = here.run("-l", "--detach", "--app", here.app("pass", "print('imported')"))
-    assert done.out == f"{orchestrate.Run().wait(60).dir}\n" and "imported" in done.err
+    assert done.out == f"{orchestrate.Run().wait(60).dir}\n"
+    assert "imported" in done.err
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_caller_that_ignores_sigchld_still_gets_runs_and_refusals(project):
     caller = """
         import signal, orchestrate

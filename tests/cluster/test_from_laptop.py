@@ -21,7 +21,8 @@ def test_a_sweep_outlives_its_connection_and_gives_its_figure(project, tmp_path)
         laptop.app(body, "import orchestrate")
         launch = laptop.start("-g", "--on", f"box:{project.path}", "--nodes", 2, "--app", "app.py", "+lr=0.1,0.5")
         launch.shows("step 4", count=4)
-        assert laptop.states() == ["running"] * 2 and laptop.host.passwords_typed == 1
+        assert laptop.states() == ["running"] * 2
+        assert laptop.host.passwords_typed == 1
         laptop.host.cut()
         assert "The run goes on there" in launch.ends(255).err
 
@@ -30,7 +31,8 @@ def test_a_sweep_outlives_its_connection_and_gives_its_figure(project, tmp_path)
         laptop.run("fetch")
         laptop.host.stop()
         figure = laptop.path / laptop.run("plot").out.strip()
-        assert figure.read_bytes().startswith(b"\x89PNG") and figure.is_relative_to(laptop.path / "outputs")
+        assert figure.read_bytes().startswith(b"\x89PNG")
+        assert figure.is_relative_to(laptop.path / "outputs")
         assert [(job["state"], job["metrics"]["loss"] == 0) for job in laptop.jobs()] == [
             ("completed", False),
             ("completed", True),

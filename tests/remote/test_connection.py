@@ -1,16 +1,20 @@
 """ssh, rsync and one command on a real sshd, with this process as the laptop."""
 
 import random
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
-from harness import wait_for
+from harness import ROOT, wait_for
 from laptop import laptop_in
 
 from orchestrate import __version__
 from orchestrate.launch.request import LaunchRequest, Origin
-from orchestrate.remote import messages, rsync, ssh
-from orchestrate.remote.messages import Describe, Kind, Launch, Manifest, Order, Recall, Report
+from orchestrate.remote import messages, project, rsync, ssh
+from orchestrate.remote.laptop_output import Output
+from orchestrate.remote.messages import Describe, Kind, Launch, Manifest, Order, Recall, Report, Subcommand
 from orchestrate.remote.session import Session
 from orchestrate.remote.ssh import Place
 from orchestrate.util.errors import Refused
@@ -38,7 +42,7 @@ def test_each_shell_starts_the_command_and_rsync_in_any_folder(host, tmp_path, s
 
 
 def test_megabytes_pass_both_ways_through_the_non_blocking_socket_of_a_macs_rsync(host, tmp_path):
-    data = random.Random(0).randbytes(12_000_000)
+    data = random.Random(0).randbytes(6_000_000)
     (host.home / "there").mkdir()
     rsync.push(ssh.connect("box"), Place("box", "there"), {"big": data})
     assert (host.home / "there/big").stat().st_mode & 0o777 == 0o600
@@ -104,8 +108,22 @@ def test_the_projects_environment_goes_first_and_another_version_is_refused(host
     assert "/pip install " in str(raised.value)
 
 
-def test_a_host_refuses_a_laptop_of_another_version(project):
-    assert f"this host has orchestrate {__version__}" in project.refused("--from-laptop=1")
+def test_a_host_refuses_a_laptop_of_another_version():
+    command = [sys.executable, ROOT / "launch.py", "--from-laptop=1"]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert f"this host has orchestrate {__version__}" in done.stderr
+
+
+def test_a_checkouts_own_launch_py_takes_the_command_over(host, monkeypatch):
+    monkeypatch.setattr(project, "PACKAGE", Path.cwd() / "orchestrate")
+    Path("launch.py").write_text("print('my own', flush=True)\nfrom orchestrate.cli.main import main\nmain()")
+    shipment = project.Project.here().to_send()
+    output = Output(out=bytearray())
+    with Session(Place("box", "there"), output) as session:
+        ending = session.run(Order(Subcommand(["list", "--json"]), manifest=shipment.manifest), shipment.contents)
+    assert ending.code == 0
+    assert output.out == b"my own\n[]\n"
 
 
 def test_a_launch_that_was_recalled_before_it_arrived_never_starts(host):

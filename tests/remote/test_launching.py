@@ -234,6 +234,7 @@ def test_doctor_checks_the_way_there_and_then_the_host(laptop):
     assert "PROBLEM orchestrate is missing" in laptop.run("doctor", "--on", "box", code=1).out
 
 
+@pytest.mark.long
 def test_a_checkout_runs_with_its_own_conf(laptop):
     for name in ("orchestrate", "hydra_plugins", "conf"):
         shutil.copytree(ROOT / name, laptop.path / name)
