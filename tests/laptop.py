@@ -5,6 +5,7 @@ import io
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 import ssh_host
@@ -15,6 +16,14 @@ from orchestrate.remote import interface as remote
 from orchestrate.util.errors import Refused
 
 _MAC = ROOT / "tests/stand_ins/mac"
+# The host's package counts as installed from a wheel, so that a snapshot does not copy this checkout.
+_COMMAND = f"""#!{sys.executable}
+from orchestrate.cli.main import main
+from orchestrate.launch import snapshot
+
+snapshot._editable_installs = lambda path: []
+main()
+"""
 WAITS = """
     import os, pathlib, time
     print("started", flush=True)
@@ -30,9 +39,17 @@ class Laptop(Project):
         passed_on = ("TEST_MARK", "CUDA_VISIBLE_DEVICES", "SLURM_CONF")
         variables = {name: self.env[name] for name in passed_on}
         self.host = ssh_host.Host(host_folder, variables | {"ORCHESTRATE_LEASE_DIR": host_folder}, second_factor)
+        self._install_on_host()
         self.there = self.host.home / "orchestrate-projects" / self.path.name
         self.env |= self.host.env | {"PYTHONPATH": str(_MAC), "PATH": f"{_MAC}:{os.defpath}"}
         self.env["SLURM_CONF"] = os.devnull
+
+    def _install_on_host(self):
+        command = self.host.folder / "bin/orchestrate"
+        command.parent.mkdir()
+        command.write_text(_COMMAND)
+        command.chmod(0o755)
+        self.host.put_on_path(f"{command.parent}:{os.path.dirname(sys.executable)}")
 
     def launch(self, *args, **options):
         return self.run("-l", "--on", "box", *args, **options)

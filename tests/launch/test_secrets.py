@@ -74,7 +74,7 @@ def test_a_host_gets_the_ignored_config_that_is_composed_and_no_secret(tmp_path)
         write_project(laptop)
         assert "not sent: secrets.yaml" in laptop.launch("--app", "app.py").err
         assert laptop.jobs()[0]["result"] == 7
-        assert holding(laptop.there, "MADE_UP_KEY") == ["test_secrets.py"]  # The snapshot has this checkout too.
+        assert holding(laptop.there, "MADE_UP_KEY") == []
         laptop.launch("--app", "app.py", "+key=kaggle.json")
         assert stat.S_IMODE((laptop.there / "kaggle.json").stat().st_mode) == 0o600
 
