@@ -58,10 +58,13 @@ def may_grow(run: RunFolder) -> bool:
 
 def is_ending_a_sweep(run: RunFolder) -> bool:
     """Return whether a driver is about to fire Hydra's `on_multirun_end`, or is at it."""
-    for numbers in run.due_sweep_ends().values():
-        if all(each.state is State.COMPLETED for each in status.read_all(run, numbers).values()):
-            return heartbeats.has_live_driver(run)
-    return False
+    drivers = heartbeats.other_live_drivers(run)
+    if not drivers:
+        return False
+    for due in run.due_sweep_ends().values():
+        if all(each.state is State.COMPLETED for each in status.read_all(run, due.jobs).values()):
+            return True
+    return any(driver.runs_program for driver in drivers)  # Hydra fires a search's event in its driver.
 
 
 def cancel_stage(run: RunFolder, numbers: Iterable[int] | None = None) -> bool:
@@ -71,7 +74,7 @@ def cancel_stage(run: RunFolder, numbers: Iterable[int] | None = None) -> bool:
     if numbers is not None:
         raise Refused(f"{run} has not started, so it can only be cancelled whole. Name no job.")
     with ledger.lock_run(run):  # The stage looks for the request under the lock under which it records its jobs.
-        run.cancel_request.touch()
+        run.forbid_more_jobs()
         if not run.waiting_stage():
             return False
     backoff = Backoff(longest_s=0.1)
@@ -83,7 +86,7 @@ def cancel_stage(run: RunFolder, numbers: Iterable[int] | None = None) -> bool:
 def cancel_search(run: RunFolder) -> bool:
     """Have a search start no more trials. Return whether one was at work."""
     if run.search():
-        run.cancel_request.touch()
+        run.forbid_more_jobs()
     return bool(run.search()) and may_grow(run)
 
 

@@ -52,6 +52,7 @@ class Driver:
         self._run: RunFolder | None = None  # A new search has none at first.
         self._package = system.PACKAGE
         self._steps: list[Step] = []
+        self._runs_program = False
 
     def attach(self, run: RunFolder, package: Path) -> None:
         """Begin to work for the run. Whatever a dead driver has left undone is now this one's."""
@@ -60,10 +61,13 @@ class Driver:
         self._run = run
         self._package = package
         processes.switch_to_copy(package)
-        heartbeats.beat(heartbeats.add(run, heartbeats.Heartbeat(self.id, is_driver=True)), until=threading.Event())
+        heartbeats.beat(self._write_heartbeat(run), until=threading.Event())
         for dead in heartbeats.dead_drivers(run):
             heartbeats.remove(run, dead)
         self._steps = [Feeding(run, package), Notifying(run), SweepEnd(run)]
+
+    def _write_heartbeat(self, run: RunFolder) -> Path:
+        return heartbeats.add(run, heartbeats.Heartbeat(self.id, is_driver=True, runs_program=self._runs_program))
 
     def wait_for_stage(self) -> None:
         assert self._run
@@ -125,6 +129,9 @@ class Driver:
     def run_program(self, action: Callable[[], None], then: str) -> NoReturn:
         """Python ends the program as it ends any other, and our handler, which is the last, then starts over."""
         atexit.register(self._start_over, then)
+        self._runs_program = True
+        if self._run:
+            self._write_heartbeat(self._run)
         action()
         raise SystemExit(0)
 

@@ -17,7 +17,7 @@ from typing import Any
 from orchestrate.backends import control
 from orchestrate.console import endings, report
 from orchestrate.driver.steps import LONGEST_LOCAL_PAUSE_S, Step
-from orchestrate.runs import files, status
+from orchestrate.runs import files, locks, status
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import State
 from orchestrate.runs.status import JobStatus
@@ -40,7 +40,8 @@ class Notifying(Step):
         if self._live is None and not any(each.job.settings.notify for each in status.read_all(run).values()):
             return False
         with run.locked("notify.lock"):  # A command that waits for its driver thus waits for any other's events too.
-            may_grow = control.may_grow(run)  # Asked first, or the last jobs could be added unseen.
+            # Asked first, or the last jobs could be added unseen. This very process may lead the search.
+            may_grow = control.may_grow(run) or locks.is_own(run, locks.Role.SWEEP)
             statuses = control.survey(run, self._live)
             self._report_jobs(statuses)
             live = [each.job for each in statuses if each.verdict is None]

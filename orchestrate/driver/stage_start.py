@@ -49,7 +49,7 @@ def attached(path: str) -> int:
 def _leave(run: RunFolder, stage: Stage) -> None:
     """Ctrl-C ends a local run, while one on Slurm lives on."""
     if backends.create(stage.request["backend"]).runs_on_this_machine:
-        run.cancel_request.touch()
+        run.forbid_more_jobs()
     else:
         stages.hand_over(ledger.lock_run(run), detach=True, env=os.environ)
 

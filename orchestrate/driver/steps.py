@@ -87,14 +87,18 @@ class SweepEnd(Step):
 
     def advance(self) -> bool:
         live_backends = set()
-        for launch, numbers in self._run.due_sweep_ends().items():
-            statuses = control.survey(self._run, numbers)
+        is_left_to_command = False
+        for launch, due in self._run.due_sweep_ends().items():
+            if due.command and due.command.alive():
+                is_left_to_command = True
+                continue
+            statuses = control.survey(self._run, due.jobs)
             if all(each.state is State.COMPLETED for each in statuses):
                 self.program = functools.partial(self._fire, launch)
                 return False
             live_backends |= {each.job.backend for each in statuses if each.verdict is None}
         self.backoff.longest_s = max(LONGEST_LOCAL_PAUSE_S, control.longest_pause_s(live_backends))
-        return bool(live_backends)
+        return is_left_to_command or bool(live_backends)
 
     def _fire(self, launch: int) -> None:
         from orchestrate.launch import sweep_callbacks

@@ -1,6 +1,5 @@
 """The launcher that Hydra's sweeper is given. It plans the sweep, or each batch of it, and has that carried out."""
 
-import contextlib
 import dataclasses
 import os
 import pickle
@@ -17,7 +16,7 @@ from orchestrate.backends.protocol import Backend
 from orchestrate.backends.submitit_job import QueuedJob
 from orchestrate.console import endings
 from orchestrate.job.rank import import_scan
-from orchestrate.launch import claim, compose, drivers, own_copy, submit, sweep_callbacks
+from orchestrate.launch import claim, compose, submit, sweep_callbacks
 from orchestrate.launch.compose import Planned, counting_from
 from orchestrate.launch.hydra import callbacks, hydra_hooks
 from orchestrate.launch.pipeline import FromHydra, Launch
@@ -117,26 +116,28 @@ class SweepLauncher:
         return launch.plan(points, growth.number_for, self._is_sweep, review)
 
     def _run_whole_sweep(self, planned: list[Planned]) -> None:
-        """Exit with 1 if a job does not complete. Otherwise Hydra fires `on_multirun_end` next, unless deferred."""
+        """Exit with 1 if a job does not complete. Otherwise Hydra fires `on_multirun_end` next, or a driver will."""
         if planned and self._growth:
             planned = self._growth.without_those_begun(planned)
         if not planned:
             self._launch.release_lock()
             return
         batch = self._batch(planned)
+        hydra = self._launch.hydra
+        launch = batch.run.launch(batch.jobs[0].launch)
+        is_attached = not self._launch.setting("detach")
+        has_callback = self._launch.source.program.kind != "script" and callbacks.wants_sweep_end(hydra.context)
+        if has_callback:
+            sweep_callbacks.expect(launch, hydra.config, [job.number for job in batch.jobs], is_attached)
         submission = self._launch.submit(batch, planned)
-        if self._launch.setting("detach"):
-            self._defer_sweep_end(batch)
+        if not is_attached:
             submit.detach(batch, submission)
-            return
-        try:
-            if not submit.all_completed(submit.follow(batch, submission)):
-                raise SystemExit(1)
-        except SystemExit:  # The jobs may go on without us, or be resumed.
-            with contextlib.suppress(OSError, Refused):  # The run folder is gone.
-                self._defer_sweep_end(batch)
-            raise
-        self._load_callbacks(batch)
+        elif not submit.all_completed(submit.follow(batch, submission)):
+            raise SystemExit(1)
+        if has_callback and is_attached and sweep_callbacks.claim(launch):
+            self._load_callbacks(batch)
+        elif has_callback:
+            callbacks.skip_sweep_end(hydra.context)
 
     def _run_batch(self, planned: list[Planned]) -> list[JobReturn]:
         if not planned:
@@ -159,14 +160,6 @@ class SweepLauncher:
 
     def _load_callbacks(self, batch: submit.Batch) -> None:
         callbacks.load_shared_state(self._launch.hydra.context, batch.run.launch(batch.jobs[0].launch))
-
-    def _defer_sweep_end(self, batch: submit.Batch) -> None:
-        hydra = self._launch.hydra
-        run = batch.run
-        if self._launch.source.program.kind == "script" or not callbacks.take_sweep_end(hydra.context):
-            return
-        sweep_callbacks.defer(run.launch(batch.jobs[0].launch), hydra.config, [job.number for job in batch.jobs])
-        drivers.start(run, own_copy.make(run)).wake()
 
 
 class JobFailed(CompactHydraException):

@@ -97,7 +97,7 @@ def write(run: RunFolder, program: Program, code: Code, context: HydraContext, t
     ]
     if os.path.isabs(program.target):
         program = dataclasses.replace(program, real_target=program.real_target or os.path.realpath(program.target))
-    program = dataclasses.replace(program, python_folders=pythons, is_resumption=False)
+    program = dataclasses.replace(program, python_folders=pythons, is_resumption=False, first_launch=None)
     number = _record(run, program, code.snapshot, code.is_for_later)
     if program.kind != "script":
         state = _hydra_state(context, task_function if program.kind == "function" else None)
@@ -108,7 +108,12 @@ def write(run: RunFolder, program: Program, code: Code, context: HydraContext, t
 def write_again(run: RunFolder, earlier: LaunchFolder, code: Snapshot) -> int:
     """Record an earlier launch's program with today's code, for `resume`. Return the number of this launch."""
     program = earlier.program()
-    number = _record(run, dataclasses.replace(program, is_resumption=True), code, bool(program.snapshot))
+    number = _record(
+        run,
+        dataclasses.replace(program, is_resumption=True, first_launch=earlier.first().number),
+        code,
+        bool(program.snapshot),
+    )
     if program.kind != "script":
         shutil.copyfile(earlier.state, run.launch(number).state)
     return number

@@ -33,7 +33,7 @@ def resume(request: ResumeRequest) -> RunFolder:
         return run
     run.require_jobs()
     has_lost_driver = _replace_dead_driver(run)
-    with _lock(run, has_lost_driver) as lock:
+    with _lock(run, may_be_live=has_lost_driver or _has_unsubmitted_jobs(run)) as lock:
         batch, is_complete = _plan(run, request)
         submission = batch and submit.submit(batch, lock)
     if batch and submission and request.detach:
@@ -53,6 +53,10 @@ def _replace_dead_driver(run: RunFolder) -> bool:
     Screen().say(f"the process that watched {run} has died, so another takes its place")
     drivers.start(run, own_copy.make(run)).catch_up()
     return True
+
+
+def _has_unsubmitted_jobs(run: RunFolder) -> bool:
+    return any(each.verdict and each.verdict.note == status.NEVER_SUBMITTED.note for each in control.survey(run))
 
 
 def _lock(run: RunFolder, may_be_live: bool) -> Lock:
@@ -110,6 +114,7 @@ def as_search(request: ResumeRequest) -> LaunchRequest | None:
         return None
     run.require_jobs()
     _changes(request.overrides)
+    _replace_dead_driver(run)
     backend = request.backend or run.job(run.job_numbers()[-1]).backend
     search = SearchRequest(trials=0, resume=request)
     return LaunchRequest(backend, request.overrides, detach=request.detach, into=str(run.path), search=search)

@@ -1,10 +1,8 @@
-"""Hydra's `on_multirun_end`, for a sweep whose jobs end after its command. The command defers it; a driver fires it."""
+"""Hydra's `on_multirun_end`, whose sweep may outlast its command. Whoever removes the record of it has fired it."""
 
-import json
 import os
 import sys
 import traceback
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from omegaconf import DictConfig
@@ -15,21 +13,36 @@ from orchestrate.launch import program
 from orchestrate.launch.hydra import callbacks, config_classes, hydra_hooks
 from orchestrate.runs import files, ledger
 from orchestrate.runs.folder import LaunchFolder
+from orchestrate.runs.records import SweepEnd
+from orchestrate.util.system import ProcessId
 
 
-def defer(launch: LaunchFolder, config: DictConfig, numbers: Sequence[int]) -> None:
-    """Leave the event to a driver, for when these jobs have completed."""
+def expect(launch: LaunchFolder, config: DictConfig, numbers: list[int], is_attached: bool) -> None:
+    """Record that the event is due after these jobs. That of an earlier launch of the same jobs no longer is."""
+    for number, earlier in launch.run.due_sweep_ends().items():
+        if set(earlier.jobs) <= set(numbers):
+            launch.run.launch(number).sweep_end.unlink(missing_ok=True)
     files.write_bytes(launch.sweep_config, config_classes.dumps(config, launch.program().kind != "function"))
-    files.write_bytes(launch.sweep_end, json.dumps(numbers).encode())
+    files.write(launch.sweep_end, SweepEnd(numbers, ProcessId.own() if is_attached else None))
+
+
+def claim(launch: LaunchFolder) -> bool:
+    """Runs in an attached command whose jobs have completed. Return False if a driver has fired the event."""
+    with ledger.lock_run(launch.run):
+        is_due = files.is_listed(launch.sweep_end)
+        if is_due:
+            launch.sweep_end.unlink()
+    return is_due
 
 
 def fire(launch: LaunchFolder) -> None:
     """Run the program from its snapshot up to its `@hydra.main` function, as a rank does, and fire the event there."""
     with ledger.lock_run(launch.run):  # No other driver fires the event meanwhile.
-        if not files.is_listed(launch.sweep_end):
+        due = launch.run.due_sweep_ends().get(launch.number)
+        if due is None:
             return
         try:
-            _run_program(launch)
+            _run_program(launch, code=_latest_code(launch, due.jobs))
         except Exception as error:
             traceback.print_exc()
             files.append(launch.run.driver_log, f"warning: Hydra's on_multirun_end has not run through: {error}")
@@ -37,8 +50,16 @@ def fire(launch: LaunchFolder) -> None:
             launch.sweep_end.unlink(missing_ok=True)
 
 
-def _run_program(launch: LaunchFolder) -> None:
-    found = launch.program()
+def _latest_code(launch: LaunchFolder, numbers: list[int]) -> LaunchFolder:
+    """`resume --current-code` may have mended the callback too."""
+    submissions = launch.run.submissions()
+    used = {launch.run.job(number, submissions).launch for number in numbers}
+    resumed = [number for number in used if launch.run.launch(number).first() == launch]
+    return launch.run.launch(max(resumed, default=launch.number))
+
+
+def _run_program(launch: LaunchFolder, code: LaunchFolder) -> None:
+    found = code.program()
 
     def end_sweep() -> NoReturn:
         config_classes.programs_entries()
@@ -54,7 +75,7 @@ def _run_program(launch: LaunchFolder) -> None:
             end_sweep()
 
     os.chdir(found.cwd)
-    if with_code := launch.with_code():
+    if with_code := code.with_code():
         program.show_snapshot(with_code)
     if found.kind == "function":
         sys.path[:] = found.sys_path

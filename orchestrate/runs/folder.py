@@ -4,7 +4,6 @@ No name is looked up until a listing has shown it, because NFS remembers that a 
 """
 
 import contextlib
-import json
 import os
 import tempfile
 from collections import defaultdict
@@ -13,7 +12,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrate.runs import files, records, upgrade
-from orchestrate.runs.records import Attempt, Job, Outcome, Placement, Program, Run, Search, Stage, State, Stop, Verdict
+from orchestrate.runs.records import (
+    Attempt,
+    Job,
+    Outcome,
+    Placement,
+    Program,
+    Run,
+    Search,
+    Stage,
+    State,
+    Stop,
+    SweepEnd,
+    Verdict,
+)
 from orchestrate.util.errors import Refused
 
 MARKER = ".orchestrate"
@@ -129,14 +141,13 @@ class RunFolder:
     def launch(self, number: int) -> "LaunchFolder":
         return LaunchFolder(self.meta / "launches" / str(number))
 
-    def due_sweep_ends(self) -> dict[int, list[int]]:
-        """Return the launches for which a driver has yet to fire `on_multirun_end`, each with its jobs."""
+    def due_sweep_ends(self) -> dict[int, SweepEnd]:
+        """Return the launches whose `on_multirun_end` has yet to fire."""
         due = {}
         for number in self.launch_numbers():
-            record = self.launch(number).sweep_end
-            if files.is_listed(record):
-                with contextlib.suppress(FileNotFoundError):  # A driver has just taken it.
-                    due[number] = json.loads(files.read_bytes(record))
+            path = self.launch(number).sweep_end
+            if files.is_listed(path) and (record := files.read_if_whole(SweepEnd, path)):
+                due[number] = record
         return due
 
     def copies_for(self, job: Job) -> dict[str, str]:
@@ -222,6 +233,10 @@ class RunFolder:
         """Return whether `cancel` has told the run's stage or search to start nothing more."""
         return files.is_listed(self.cancel_request) or upgrade.has_cancelled_stage(self.meta)
 
+    def forbid_more_jobs(self) -> None:
+        self.cancel_request.touch()
+        upgrade.forbid_more_jobs(self.meta)
+
     def allow_more_jobs(self) -> None:
         self.cancel_request.unlink(missing_ok=True)
         upgrade.forget_cancelled_stage(self.meta)
@@ -266,6 +281,15 @@ class LaunchFolder:
         return RunFolder(self.path.parents[2])
 
     @property
+    def number(self) -> int:
+        return int(self.path.name)
+
+    def first(self) -> "LaunchFolder":
+        """Return the launch that has composed the jobs. `resume` may have given them a later one, with its own code."""
+        number = self.program().first_launch
+        return self if number is None else self.run.launch(number)
+
+    @property
     def record(self) -> Path:
         return self.path / "program.json"
 
@@ -298,7 +322,7 @@ class LaunchFolder:
 
     @property
     def sweep_end(self) -> Path:
-        """The jobs after which a driver is to fire `on_multirun_end`, if the command has left that to it."""
+        """Exists until Hydra's `on_multirun_end` has fired, if a callback has that."""
         return self.path / "sweep-end.json"
 
     @property

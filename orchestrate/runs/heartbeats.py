@@ -26,6 +26,7 @@ class Heartbeat:
 
     process: ProcessId
     is_driver: bool
+    runs_program: bool = False  # The driver is within the user's program, for a stage or a search.
 
 
 def beat(path: Path, until: threading.Event) -> threading.Thread:
@@ -80,22 +81,21 @@ def while_submitting(run: RunFolder) -> Iterator[None]:
         remove(run, me)
 
 
-def has_live_driver(run: RunFolder) -> bool:
-    """Return whether there is one besides this process."""
-    return any(is_alive(run, driver) for driver in _drivers(run) if driver != ProcessId.own())
+def other_live_drivers(run: RunFolder) -> list[Heartbeat]:
+    return [each for each in _drivers(run) if each.process != ProcessId.own() and is_alive(run, each.process)]
 
 
 def dead_drivers(run: RunFolder) -> list[ProcessId]:
     """Return the drivers that have died before their work was done."""
-    dead = [driver for driver in _drivers(run) if not is_alive(run, driver)]
+    dead = [each.process for each in _drivers(run) if not is_alive(run, each.process)]
     # A driver that has finished since the listing has removed its file first.
     return [process for process in dead if files.is_listed(_file_of(run, process))]
 
 
-def _drivers(run: RunFolder) -> list[ProcessId]:
+def _drivers(run: RunFolder) -> list[Heartbeat]:
     names = files.listing(run.heartbeats) if files.is_listed(run.heartbeats) else []
     found = [files.read_if_whole(Heartbeat, run.heartbeats / name) for name in names]
-    return [each.process for each in found if each and each.is_driver]
+    return [each for each in found if each and each.is_driver]
 
 
 def _file_of(run: RunFolder, process: ProcessId) -> Path:

@@ -109,6 +109,11 @@ def own(run: RunFolder, role: Role) -> Lock | None:
     return None
 
 
+def is_own(run: RunFolder, role: Role) -> bool:
+    holders = [files.read_if_whole(ProcessId, folder / _HOLDER) for folder in _holders_folders(run, role)]
+    return ProcessId.own() in holders
+
+
 def release_own(run: RunFolder, role: Role) -> None:
     if lock := own(run, role):
         lock.release()

@@ -85,6 +85,14 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class SweepEnd:
+    """Hydra's `on_multirun_end` has yet to fire for a launch. It is due once these jobs have completed."""
+
+    jobs: list[int]
+    command: ProcessId | None  # An attached command, which fires the event itself if it lives until then.
+
+
+@dataclass(frozen=True)
 class Provenance:
     """A launch had this code and these packages."""
 
@@ -109,6 +117,7 @@ class Program:
     real_target: str = ""  # The links in the target's path led to this file when it was launched.
     namesakes: list[str] = field(default_factory=list)  # The project has modules named like these of Python's own.
     is_resumption: bool = False  # `resume` has recorded it again, with that day's code.
+    first_launch: int | None = None  # For such a record, the launch that has composed the jobs.
 
     @property
     def is_module(self) -> bool:

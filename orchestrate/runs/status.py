@@ -10,6 +10,7 @@ from orchestrate.runs.records import Attempt, Job, Size, State, Verdict
 from orchestrate.runs.settings import Settings
 
 CANCELLED = Verdict(State.CANCELLED, note="it was cancelled")
+NEVER_SUBMITTED = Verdict(State.CANCELLED, note="the process that was to submit it has ended. `resume` submits it")
 SILENT_S = 120  # A supervisor touches its record every 10 s, and the hosts' clocks may differ.
 
 

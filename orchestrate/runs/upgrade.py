@@ -123,6 +123,13 @@ def has_cancelled_stage(meta: Path) -> bool:
     return files.is_listed(meta / "stage.cancel")
 
 
+def forbid_more_jobs(meta: Path) -> None:
+    """A stage or a search that an earlier release has started may still be live. Only those name their launcher."""
+    if "launcher" in json.loads(files.read_bytes(meta / "run.json")):
+        for name in ("stage.cancel", "search.cancel"):
+            (meta / name).touch()
+
+
 def forget_cancelled_stage(meta: Path) -> None:
     if has_cancelled_stage(meta):
         (meta / "stage.cancel").unlink(missing_ok=True)

@@ -17,6 +17,7 @@ PROGRAM = """
     class Summary(Callback):
         def __init__(self):
             self.results, self.best, self.counts = [], None, collections.Counter()
+            self.x = 3  # The first job's own value.
 
         def on_multirun_start(self, config, **_):
             self.title = "from the start"
@@ -90,13 +91,14 @@ def test_a_detached_sweep_ends_after_its_jobs_with_the_code_that_was_launched(pr
 
 
 @pytest.mark.slow
-def test_a_sweep_with_a_failed_job_ends_once_that_is_resumed(project):
+@pytest.mark.parametrize("flags", [["--current-code"], pytest.param([], marks=pytest.mark.long)])
+def test_a_sweep_with_a_failed_job_ends_once_that_is_resumed(project, flags):
     project.write("fail-2", "")
     project.run(*SWEEP, code=1)
     project.is_left_clean()
     assert summaries(project) == []
     (project.path / "fail-2").unlink()
-    project.run("resume")
+    project.run("resume", *flags)
     (found,) = summaries(project)
     assert found[2:5] == [*EXPECTED[2:4], {"started": 4, "COMPLETED": 3, "FAILED": 1}]
 
@@ -118,6 +120,40 @@ def test_a_count_that_overlapping_jobs_change_at_both_ends_gets_a_warning(projec
     launch.shows("up", 2)
     (project.path / "hold").unlink()
     assert "Summary.best is set at a job's start and changed at its end" in launch.ends().err
+
+
+@pytest.mark.slow
+def test_a_sweep_whose_command_was_killed_ends_once_it_is_resumed(project):
+    project.write("hold", "")
+    launch = project.start(*SWEEP[:-1], "x=1")
+    launch.shows("up")
+    launch.kill()
+    project.is_left_clean(30)
+    (project.path / "hold").unlink()
+    project.run("resume")
+    assert [found[2] for found in summaries(project)] == [[[1, 10]]]
+
+
+@pytest.mark.slow
+def test_a_sweep_that_is_launched_again_in_its_folder_ends_once(project):
+    again = [*SWEEP, "hydra.sweep.dir=run"]
+    project.write("fail-2", "")
+    project.run(*again, code=1)
+    (project.path / "fail-2").unlink()
+    project.run(*again)
+    project.is_left_clean(30)
+    assert summaries(project) == [EXPECTED]
+
+
+@pytest.mark.slow
+def test_a_detached_search_ends_once_and_wait_outlasts_its_callback(project):
+    project.write("app.py", PROGRAM.replace('if os.path.exists("broken")', "if time.sleep(1.5)"))
+    search = ["x=range(1,99)", "--search=12", "--maximize=result", "hydra.launcher.array_parallelism=1"]
+    project.run(*SWEEP[:-1], *search, "--detach", "hydra.launcher.notify='cat >> told'")
+    project.run("wait")
+    assert [len(found[2]) for found in summaries(project)] == [12]
+    project.is_left_clean(30)
+    assert [json.loads(line)["states"] for line in (project.path / "told").open()] == [{"completed": 12}]
 
 
 @pytest.mark.cluster

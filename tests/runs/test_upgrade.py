@@ -161,9 +161,9 @@ def test_the_stages_of_the_third_release_are_read_resumed_and_grown_after_an_upg
     project.python("launch.py", *first, "--", "${x}", "${job_dir}", code=1)
     second = ["-l", "--script", "train.py", "--each=first", "--name=second", "--detach", COLD]
     project.python("launch.py", *second, "--", "${parent:x}", "${job_dir}")
+    upgrade_in_place(project)
     project.python("launch.py", "cancel", "second")
     project.is_left_clean()
-    upgrade_in_place(project)
     project.write("train.py", "import sys\nprint('new', *sys.argv[1:2])")
 
     assert "notify exited with 127" in project.python("launch.py", "status", "first").err

@@ -148,7 +148,7 @@ def _checked(
     if found.job.handle is None:
         if found.job.owner and heartbeats.is_alive(run, found.job.owner):
             return replace(found, reason="it has yet to be submitted")
-        return status.ended(found, ends.NEVER_SUBMITTED)
+        return status.ended(found, status.NEVER_SUBMITTED)
     entry = queue[found.job.handle]
     if not entry.state:
         return status.unseen(found, f"Slurm does not list job {found.job.handle} here")

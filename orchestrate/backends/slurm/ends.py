@@ -18,7 +18,7 @@ from orchestrate.runs.status import JobStatus
 from orchestrate.util.errors import Refused
 
 LATE_RECORD_S = 2  # A verdict that was written on another host may take this long to show.
-NEVER_SUBMITTED = Verdict(State.CANCELLED, note="the process that was to submit it has ended. `resume` submits it")
+
 _FAILURES = {
     "TIMEOUT": ("timeout", "Raise hydra.launcher.timeout_min."),
     "OUT_OF_MEMORY": ("scheduler", "Raise hydra.launcher.mem_gb."),

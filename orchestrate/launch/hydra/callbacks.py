@@ -19,6 +19,7 @@ from orchestrate.runs import files, locks
 from orchestrate.runs.folder import LaunchFolder
 from orchestrate.util import caveats
 from orchestrate.util.clock import Backoff
+from orchestrate.util.patching import patched
 
 Attribute = tuple[int, str]  # A callback's place in the list, and the name of one of its attributes.
 
@@ -37,10 +38,13 @@ def _handles(callback: Any, event: str) -> bool:
     return getattr(type(callback), event, None) not in (None, getattr(Callback, event))
 
 
-def take_sweep_end(context: Any) -> bool:
-    """Keep this process's Hydra from firing `on_multirun_end`. Return whether any callback handles that."""
-    context.callbacks.on_multirun_end = lambda **_: None
+def wants_sweep_end(context: Any) -> bool:
     return any(_handles(each, "on_multirun_end") for each in context.callbacks.callbacks)
+
+
+def skip_sweep_end(context: Any) -> None:
+    """Keep this process's Hydra from firing `on_multirun_end`."""
+    context.callbacks.on_multirun_end = lambda **_: None
 
 
 def fire_sweep_end(context: Any, config: Any) -> None:
@@ -68,7 +72,7 @@ def for_first_rank(context: Any, launch: LaunchFolder, same_program: bool) -> An
         for index, each in enumerate(context.callbacks.callbacks)
         if _handles(each, "on_multirun_end") and (_handles(each, "on_job_start") or _handles(each, "on_job_end"))
     }
-    return _Sharing(context.callbacks, sharing, launch, same_program) if sharing else context.callbacks
+    return _Sharing(context.callbacks, sharing, launch.first(), same_program) if sharing else context.callbacks
 
 
 class _Sharing(Callbacks):
@@ -83,10 +87,32 @@ class _Sharing(Callbacks):
 
     def on_job_start(self, *arguments: Any, **keywords: Any) -> None:
         with self._latest_state():
-            before = self._values()
-            super().on_job_start(*arguments, **keywords)
-            assigned = [key for key, value in self._values().items() if key not in before or before[key] is not value]
-            self._own = {key: pickled for key, pickled in self._pickles().items() if key in assigned}
+            objects = self._values()
+            before = self._pickles()
+            with self._noting_assignments() as assigned:
+                super().on_job_start(*arguments, **keywords)
+            values = self._values()
+            for key, pickled in self._pickles().items():
+                has_grown = key in before and objects[key] is values[key] and before[key] != pickled  # As by `+=`.
+                if key in assigned and not has_grown:
+                    self._own[key] = pickled
+
+    @contextlib.contextmanager
+    def _noting_assignments(self) -> Iterator[set[Attribute]]:
+        """A comparison would miss `self.seed = config.seed` where that is what the attribute has held."""
+        assigned: set[Attribute] = set()
+
+        def noting(original: Any) -> Any:
+            def assign(callback: Any, name: str, value: Any) -> None:
+                assigned.update((index, name) for index, each in self._sharing.items() if each is callback)
+                original(callback, name, value)
+
+            return assign
+
+        with contextlib.ExitStack() as stack:
+            for kind in {type(each) for each in self._sharing.values()}:
+                stack.enter_context(patched(kind, "__setattr__", noting(kind.__setattr__)))
+            yield assigned
 
     def on_job_end(self, *arguments: Any, **keywords: Any) -> None:
         with self._latest_state():
@@ -99,7 +125,7 @@ class _Sharing(Callbacks):
             backoff.sleep()
         with lock:
             shared = _read(self._launch)
-            changed_by_others = {key for key, pickled in self._own.items() if shared.get(key) != pickled}
+            changed_by_others = {key for key, pickled in self._own.items() if shared.get(key, pickled) != pickled}
             for index, name in shared.keys() - self._own.keys():
                 vars(self._sharing[index])[name] = pickle.loads(shared[index, name])
             before = self._pickles()

@@ -49,7 +49,7 @@ def checked(run: RunFolder, found: JobStatus, members: Sequence[Member], entries
     if failed := [member for member in members if member.end != DONE]:
         to_blame = next((member for member in members if member.id == id), failed[-1])
         return status.ended(found, ends.of_packed_job(run, found, to_blame, entries[to_blame.id]))
-    return status.ended(found, ends.NEVER_SUBMITTED)
+    return status.ended(found, status.NEVER_SUBMITTED)
 
 
 def spare(members: Sequence[Member], work: Work) -> list[str]:
