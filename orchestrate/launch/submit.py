@@ -1,5 +1,6 @@
 """The last steps of every launch and resume: submit a batch of jobs, and follow it to its end or detach."""
 
+import contextlib
 import shlex
 import signal
 import sys
@@ -46,12 +47,16 @@ def submit(batch: Batch, lock: Lock) -> Submission:
     interrupts.raise_if_noted()
     run = batch.run
     backend = batch.backend
-    with lock, heartbeats.while_submitting(run):
+    with lock, contextlib.ExitStack() as until_submitted:
         package = system.PACKAGE if _needs_no_copy(batch) else own_copy.make(run)
+        if drivers.this_process:
+            drivers.this_process.attach(run, package)
+        else:
+            until_submitted.enter_context(heartbeats.while_submitting(run))
         jobs = ledger.submit(lock, backend.own(run, batch.jobs, package))
         lock.release()
         upgrade.make_data_links(run, jobs)
-        if drivers.this_process or any(job.settings.notify for job in jobs) or run.due_sweep_ends():
+        if any(job.settings.notify for job in jobs) or run.due_sweep_ends():
             drivers.start(run, package)
         submission = backend.submit(run, jobs, package)
         if submission.unsubmitted:

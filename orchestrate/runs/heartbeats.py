@@ -67,11 +67,8 @@ def remove(run: RunFolder, process: ProcessId) -> None:
 
 @contextlib.contextmanager
 def while_submitting(run: RunFolder) -> Iterator[None]:
-    """Let other hosts see that this process lives. A driver has its heartbeat already."""
+    """Let other hosts see that this command lives."""
     me = ProcessId.own()
-    if files.is_listed(_file_of(run, me)):
-        yield
-        return
     is_done = threading.Event()
     beat(add(run, Heartbeat(me, is_driver=False)), until=is_done)
     try:
