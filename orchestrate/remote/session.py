@@ -41,6 +41,8 @@ $start";;
 esac
 report='{mark}["exit", '$?']'; echo "$report" >&2; echo "$report"
 """
+# Runs ssh, and ends it when the pipe closes. Should we be killed, the host's command then sees its connection end.
+_UNTIL_WE_DIE = '{{ read -r _ </dev/fd/{fd}; kill 0; }} >/dev/null 2>&1 & exec "$@"'
 
 
 class Session:
@@ -55,15 +57,18 @@ class Session:
         self._err = Stream("stderr", output.err)
         self._ending = Ending(output)
         self._signals = 0
+        reader, self._lifeline = os.pipe()
         # In a session of its own, ssh does not get the terminal's Ctrl-C, which is ours to pass on.
         self._ssh = subprocess.Popen(
-            self._command(FROM_LAPTOP + __version__),
+            ["sh", "-c", _UNTIL_WE_DIE.format(fd=reader), "sh", *self._command(FROM_LAPTOP + __version__)],
+            pass_fds=[reader],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             bufsize=0,
             start_new_session=True,
         )
+        os.close(reader)
         assert self._ssh.stdin
         self._input: IO[bytes] = self._ssh.stdin
         self._reports = self._read_reports()
@@ -87,6 +92,7 @@ class Session:
         with contextlib.suppress(ProcessLookupError, PermissionError):  # ssh has ended by itself.
             os.killpg(self._ssh.pid, signal.SIGKILL)
         self._ssh.__exit__(None, None, None)
+        os.close(self._lifeline)
 
     def _why_not_ready(self) -> ssh.Unreachable:
         said = "".join(f"\n  {line}" for line in self._err.preamble.decode(errors="replace").splitlines()[-3:])

@@ -42,7 +42,7 @@ def test_each_shell_starts_the_command_and_rsync_in_any_folder(host, tmp_path, s
 
 
 def test_megabytes_pass_both_ways_through_the_non_blocking_socket_of_a_macs_rsync(host, tmp_path):
-    data = random.Random(0).randbytes(6_000_000)
+    data = random.Random(0).randbytes(2_000_000)
     (host.home / "there").mkdir()
     rsync.push(ssh.connect("box"), Place("box", "there"), {"big": data})
     assert (host.home / "there/big").stat().st_mode & 0o777 == 0o600

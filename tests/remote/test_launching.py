@@ -212,6 +212,16 @@ def test_a_detached_search_is_known_here_and_lets_the_next_launch_in(laptop):
     assert "The best result" in laptop.ask("wait", copy)
 
 
+@pytest.mark.long
+def test_debug_ends_on_the_host_when_the_laptops_command_is_killed(laptop):
+    debugging = laptop.start("--debug", "--on", "box", "--script", laptop.write("waits.py", WAITS))
+    debugging.shows("started")
+    assert commands_on_host(laptop)
+    debugging.kill()
+    debugging.wait()
+    wait_for(lambda: not commands_on_host(laptop), "the host's command to end", 20)
+
+
 def test_debug_has_pdb_and_the_pythonpath_of_a_command_typed_there(laptop):
     with (laptop.host.home / ".profile").open("a") as profile:
         profile.write("export PYTHONPATH=lib\n")
