@@ -64,7 +64,7 @@ def serve_laptop(argv: list[str]) -> int:
     if argv[1:]:
         return _run(_take_over(int(argv[1])))
 
-    with contextlib.suppress(PermissionError):  # It leads its own group already.
+    with contextlib.suppress(PermissionError):  # The process leads its own group already.
         os.setsid()  # The laptop's Ctrl-C is for this process and its children, and not for the shell above it.
     ready = Report(Kind.READY, [os.uname().nodename, os.getpid()]).encode()
     os.write(2, ready)

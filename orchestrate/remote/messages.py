@@ -94,7 +94,7 @@ class Order:
     task: Launch | Subcommand | Method | Survey | Recall | Describe
     cwd: str = ""  # Within the project.
     manifest: Manifest | None = None  # Without one, the project is left as it is.
-    created: dict[str, float] = field(default_factory=dict)  # These folders must still hold the runs made at that time.
+    created: dict[str, float] = field(default_factory=dict)  # Folders that must still hold the run made at that time.
     outlives_connection: bool = False
     folder_mode: int = 0o777  # For the project's folder, if that has to be made.
 

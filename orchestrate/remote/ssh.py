@@ -95,7 +95,7 @@ def _options(ssh: list[str], host: str, may_prompt: bool) -> list[str]:
     config = {}
     for line in shown.stdout.decode(errors="replace").splitlines():
         name, _, value = line.partition(" ")
-        if value not in ("none", "no", "0"):  # These are how ssh shows that an option is not set.
+        if value not in ("none", "no", "0"):  # ssh's ways to show that an option is not set.
             config[name] = value
 
     # ConnectTimeout runs until the host itself greets us, so it includes the time spent at a jump host's prompts.

@@ -21,7 +21,7 @@ from orchestrate.util.errors import Refused
 
 _ALWAYS_HERE = ("plot", "fetch")  # A figure is wanted on this machine.
 _READING = ("status", "metrics", "logs", "wait")  # A copy will do for these, where the host cannot be reached.
-_CHANGING = ("resume", "cancel", "clean")  # These must not end halfway because the connection does.
+_CHANGING = ("resume", "cancel", "clean")  # Subcommands that must not end halfway with the connection.
 
 
 def run_subcommand(argv: list[str], options: argparse.Namespace) -> int:
