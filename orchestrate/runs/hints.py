@@ -2,6 +2,8 @@
 
 A wrong hint is worse than none. So a pattern is a library's own phrase, never a word that a program might use too, and
 a hint claims no more than that phrase shows. tests/fixtures/public-errors.yaml has real texts with their causes.
+
+To add a hint, add one entry to `_HINTS`. No other source file needs a change.
 """
 
 import re

@@ -25,7 +25,7 @@ _STOP_SIGNALS = (-signal.SIGTERM, -signal.SIGUSR2, -signal.SIGINT)
 _LONG_IDLE_S = 60  # In a shorter job, the samples may have missed a GPU's work.
 _WHY = {
     Stop.INTERRUPT: "it was interrupted",
-    Stop.TERMINATE: "it was told to end, or its launcher ended",
+    Stop.TERMINATE: "it was asked to end, or its launcher ended",
     Stop.CANCEL: "it was cancelled",
     Stop.TIMEOUT: "it reached its time limit",
     Stop.PREEMPT: "Slurm preempted it",
@@ -53,7 +53,7 @@ class RankEnd:
     placement: Placement | None = None
     outcome: Outcome | None = None
     exit: Exit | None = None
-    joining: bool = False  # It has called init_process_group.
+    joining: bool = False  # The rank has called init_process_group.
     is_alone: bool = False  # No process has come to the job's store, so what it says of peers is of another group.
     lost: float = 0  # At this time its guard was found gone, without a record.
 
@@ -97,7 +97,7 @@ class RankEnd:
 
     @property
     def is_victim(self) -> bool:
-        """Its failure only says that a peer went away or never came."""
+        """Return whether the rank's failure only says that a peer went away or never came."""
         return self.timed_out or self._speaks_of_peers(_LOST_PEER)
 
     def _speaks_of_peers(self, pattern: re.Pattern[str]) -> bool:
@@ -121,7 +121,7 @@ def errors(ends: Sequence[RankEnd]) -> list[RankEnd]:
     return [end for end in causes(ends, None) if not _ended_by_stop(end)]
 
 
-def deserter(ends: Sequence[RankEnd]) -> RankEnd | None:
+def left_too_early(ends: Sequence[RankEnd]) -> RankEnd | None:
     """Return a rank that finished while others still needed it."""
     finished = sorted((end for end in ends if end.finished), key=lambda end: end.time)
     if any(end.is_victim and not end.timed_out for end in ends):
@@ -145,7 +145,8 @@ def _used(ends: Sequence[RankEnd]) -> Resources | None:
     memory: Counter[str | None] = Counter()
     for end, used in zip(ends, each, strict=True):
         memory[end.host] += used.peak_bytes
-    seconds, cpu_seconds = max(used.seconds for used in each), round(sum(used.cpu_seconds for used in each), 2)
+    seconds = max(used.seconds for used in each)
+    cpu_seconds = round(sum(used.cpu_seconds for used in each), 2)
     return Resources(seconds, cpu_seconds, max(memory.values()), [gpu for used in each for gpu in used.gpus])
 
 
@@ -160,12 +161,14 @@ def _judge(ends: Sequence[RankEnd], stop: Stop | None, hang: Diagnosis | None, g
         return _blame(own[0], ends, gpu_visibility)
     if hang:
         count = hang.symptom.count("\n") + 1
-        first, detail = " ".join(line.strip() for line in hang.lines[:count]), "\n".join(hang.lines[count:])
+        first = " ".join(line.strip() for line in hang.lines[:count])
+        detail = "\n".join(hang.lines[count:])
         failure = Failure(hang.culprit, hang.kind, first, None if hang.culprit is None else ends[hang.culprit].host)
         return Verdict(
             State.FAILED, 0, failure, detail, "The job hung.", blames_host=hang.kind == "lost", symptom=hang.symptom
         )
-    if not stop and (left := deserter(ends)):
+    left = left_too_early(ends)
+    if left and not stop:
         how = "returned" if left.outcome and left.outcome.exit_code is None else "exited with status 0"
         needed = "others still needed it" if victims else "others waited for it in init_process_group"
         symptom = f"{how} while {needed}"
@@ -190,8 +193,10 @@ def warnings(verdict: Verdict, ends: Sequence[RankEnd], disk_was_full: bool) -> 
         found.add(hints.NEVER_JOINED)
     if verdict.state is State.COMPLETED and all(end.exit and end.exit.left_gpu_idle for end in ends):
         found.add(hints.IDLE_GPU)
-    elif verdict.state is State.COMPLETED and (idle := [gpu for end in ends for gpu in _surely_idle(end.exit)]):
-        found.add(hints.idle_gpus(idle))
+    elif verdict.state is State.COMPLETED:
+        idle = [gpu for end in ends for gpu in _surely_idle(end.exit)]
+        if idle:
+            found.add(hints.idle_gpus(idle))
     return sorted(found)
 
 
@@ -246,41 +251,50 @@ def _stopped(ends: Sequence[RankEnd], stop: Stop) -> Verdict:
 
 def _with_error(verdict: Verdict, ends: Sequence[RankEnd], gpu_visibility: str) -> Verdict:
     """Add to the verdict on a stopped job the first error that a rank met meanwhile."""
-    if not (erring := errors(ends)):
+    erring = errors(ends)
+    if not erring:
         return verdict
     blamed = _blame(erring[0], ends, gpu_visibility)
     assert blamed.failure
     error = f"after the stop, {blamed.failure.message}"
-    note, detail = (
-        "; ".join(filter(None, [verdict.note, error])),
-        "\n".join(filter(None, [blamed.detail, verdict.detail])),
-    )
+    note = "; ".join(filter(None, [verdict.note, error]))
+    detail = "\n".join(filter(None, [blamed.detail, verdict.detail]))
     return replace(verdict, note=note, detail=detail, error_after_stop=error)
 
 
 def _blame(end: RankEnd, ends: Sequence[RankEnd], gpu_visibility: str) -> Verdict:
     last_words = end.exit.last_words if end.exit else ""
     if end.outcome and end.error:
-        kind, what, detail = "exception", f"raised {end.error.splitlines()[0][:500]}", end.outcome.traceback
+        kind = "exception"
+        what = f"raised {end.error.splitlines()[0][:500]}"
+        detail = end.outcome.traceback
     elif end.outcome and end.outcome.exit_code:
-        kind, what = "exit", how_ended(end.outcome.exit_code)
+        kind = "exit"
+        what = how_ended(end.outcome.exit_code)
         detail = f"{end.outcome.traceback}\n{_quote(last_words)}"
     elif end.exit is None:
-        kind, what, detail = "lost", "was lost: its guard or its node died, and left no record", ""
+        kind = "lost"
+        what = "was lost: its guard or its node died, and left no record"
+        detail = ""
     elif end.exit.code > 0:
-        kind, what, detail = "exit", how_ended(end.exit.code), _quote(last_words)
+        kind = "exit"
+        what = how_ended(end.exit.code)
+        detail = _quote(last_words)
     else:
-        kind, what = "signal", how_ended(end.exit.code)
+        kind = "signal"
+        what = how_ended(end.exit.code)
         detail = f"{end.exit.traceback}\n{_quote(last_words) if end.exit.code == -signal.SIGABRT else ''}"
     # A worker's death reaches the rank as a bare "exited unexpectedly"; the reason is on stderr.
     evidence = f"{what}\n{end.error or ''}\n{last_words if 'DataLoader worker' in what or not end.error else ''}"
     if end.outcome and end.error == "AssertionError":  # A bare assertion speaks through its source line.
         evidence += end.outcome.traceback.rpartition('  File "')[2]
-    fixes, memory_note = [hints.fix_for(evidence, gpu_visibility)], ""
+    fixes = [hints.fix_for(evidence, gpu_visibility)]
+    memory_note = ""
     if re.search(hints.KILLED, evidence):
         memory_note = "it was killed, most likely for memory"
         if end.exit and end.exit.memory_ran_out:
-            fixes, memory_note = [hints.OUT_OF_MEMORY], "it was killed for memory"
+            fixes = [hints.OUT_OF_MEMORY]
+            memory_note = "it was killed for memory"
     fixes += [hints.stray_context(e.rank, e.exit.stray_gpus) for e in ends if e.exit and e.exit.stray_gpus]
     detail = "\n".join(filter(None, [detail.strip("\n"), *fixes]))
     failure = Failure(end.rank, kind, f"{end} {what}", end.host)

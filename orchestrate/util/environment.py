@@ -17,7 +17,7 @@ ATTEMPT = "ORCHESTRATE_ATTEMPT"
 METRICS = "ORCHESTRATE_METRICS"
 LOCAL_RANK = "ORCHESTRATE_LOCAL_RANK"
 OWN_GPUS = "ORCHESTRATE_GPUS"
-NODE_GPUS = "ORCHESTRATE_NODE_GPUS"  # The GPUs of each node, as JSON, where a task is not told its own.
+NODE_GPUS = "ORCHESTRATE_NODE_GPUS"  # The GPUs of each node, as JSON, where a task's own are not named.
 CORES = "ORCHESTRATE_CORES"
 CHECK_RESUME = "ORCHESTRATE_CHECK_RESUME"
 SOCKETS = "ORCHESTRATE_SOCKETS"
@@ -71,7 +71,8 @@ def read_by_compiler(env: Mapping[str, str]) -> dict[str, str]:
 
 def own_device_index(env: Mapping[str, str]) -> int | None:
     """Return where this rank's first GPU stands among those it sees."""
-    visible, own = gpus.named(env) or [], gpus.parse_visible(env.get(OWN_GPUS, ""))
+    visible = gpus.named(env) or []
+    own = gpus.parse_visible(env.get(OWN_GPUS, ""))
     return visible.index(own[0]) if own and own[0] in visible else None
 
 

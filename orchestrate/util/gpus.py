@@ -17,7 +17,9 @@ from typing import Any, NamedTuple
 
 from orchestrate.util.errors import Refused
 
-CUDA, ROCR, _HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+CUDA = "CUDA_VISIBLE_DEVICES"
+ROCR = "ROCR_VISIBLE_DEVICES"
+_HIP = "HIP_VISIBLE_DEVICES"
 VARIABLES = (CUDA, ROCR, _HIP, "GPU_DEVICE_ORDINAL")
 _opened = threading.local()  # NVML counts its starts, so one thread's shutdown does not disturb another.
 
@@ -28,7 +30,7 @@ class Gpu:
     uuid: str | None = None
     name: str = ""
     exclusive: bool = False  # Its compute mode admits one process.
-    pids: tuple[int, ...] = ()  # These processes compute on it. In a container, their ids may be the host's.
+    pids: tuple[int, ...] = ()  # The processes that compute on it. In a container, their ids may be the host's.
 
 
 def parse_visible(value: str) -> list[str]:
@@ -53,7 +55,8 @@ def named(env: Mapping[str, str]) -> list[str] | None:
     """Return the GPUs that an environment allows, in its order, or None if it does not say."""
     if not is_amd(env):
         return parse_visible(env[CUDA]) if CUDA in env else None
-    outer, inner = env.get(ROCR), env.get(_HIP, env.get(CUDA))
+    outer = env.get(ROCR)
+    inner = env.get(_HIP, env.get(CUDA))
     if outer is None or inner in (None, outer):  # Slurm gives each of them the same list.
         either = inner if outer is None else outer
         return None if either is None else parse_visible(either)
@@ -127,7 +130,8 @@ class Load(NamedTuple):
 
 def load(gpu: Gpu) -> Load | None:
     """Return how full and how busy a GPU is, if NVML says."""
-    if gpu.uuid and (nvml := _nvml()):
+    nvml = _nvml() if gpu.uuid else None
+    if nvml:
         with contextlib.suppress(nvml.NVMLError):  # A MIG slice cannot tell.
             device = nvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
             memory = nvml.nvmlDeviceGetMemoryInfo(device)
@@ -178,7 +182,8 @@ def _instances(nvml: Any, index: int) -> Iterator[Gpu]:
             return getattr(nvml, f"nvmlDeviceGet{query}")(*args)
         return default
 
-    if (device := ask("HandleByIndex", index)) is None:
+    device = ask("HandleByIndex", index)
+    if device is None:
         return
     handles = [device]
     if ask("MigMode", device, default=[0])[0]:
@@ -186,7 +191,9 @@ def _instances(nvml: Any, index: int) -> Iterator[Gpu]:
         handles = [ask("MigDeviceHandleByIndex", device, slot) for slot in slots]
     exclusive = ask("ComputeMode", device, default=0) != 0
     for handle in handles:
-        if handle is not None and (uuid := ask("UUID", handle)):
+        if handle is None:
+            continue
+        if uuid := ask("UUID", handle):
             pids = tuple(process.pid for process in ask("ComputeRunningProcesses", handle, default=[]))
             yield Gpu(uuid, uuid, ask("Name", handle, default=""), exclusive, pids)
 

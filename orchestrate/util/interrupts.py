@@ -38,7 +38,7 @@ def raise_if_noted() -> None:
 def handled_by(handler: Callable[[int, Any], object]) -> Iterator[None]:
     """Have it handle Ctrl-C, SIGTERM and a hang-up for a while. Only the main thread can."""
     signums = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # It is ignored under nohup.
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup has it ignored.
         signums.append(signal.SIGHUP)
     on_main_thread = threading.current_thread() is threading.main_thread()
     before = {signum: signal.signal(signum, handler) for signum in signums if on_main_thread}

@@ -87,7 +87,7 @@ def _others_find(finder: Any, name: str, path: Sequence[str] | None) -> ModuleSp
 
 
 def after_import(name: str, action: Callable[[], object]) -> None:
-    """A cold rank imports nothing ahead of the program, which may first want to set variables."""
+    """Act once a module has been imported. The program may want to set variables first, so we do not import it."""
     if name in sys.modules:
         action()
     else:
@@ -100,10 +100,14 @@ def remove_import_hooks() -> None:
 
 class _AfterImport:
     def __init__(self, name: str, action: Callable[[], object]) -> None:
-        self._name, self._action = name, action
+        self._name = name
+        self._action = action
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        if name != self._name or (spec := _others_find(self, name, path)) is None or spec.loader is None:
+        if name != self._name:
+            return None
+        spec = _others_find(self, name, path)
+        if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module
 

@@ -21,13 +21,18 @@ from orchestrate.util import procfs, system
 
 def engine_command(*args: object, package: Path | None = None) -> list[str]:
     """Return the command line of a helper process; see engine.py. By default it runs the same copy as this one."""
-    folder = package or sys.modules["orchestrate"].__path__[0]
+    folder = package or package_in_use()
     return [sys.executable, "-u", os.path.join(folder, "engine.py"), *map(str, args)]
 
 
 def own_search_path() -> list[str]:
     """Return the `sys.path` with which this helper's Python began. engine.py has put one entry before it."""
     return sys.path[1:]
+
+
+def package_in_use() -> Path:
+    """Return the folder from which this process now imports our package."""
+    return Path(sys.modules["orchestrate"].__path__[0])
 
 
 def switch_to_copy(package: Path) -> None:
@@ -43,7 +48,7 @@ def unblock_signals() -> None:
 
 
 class BecomeRank(BaseException):
-    """It carries a rank up to the top of engine.py, so that Python itself runs and ends the user's program.
+    """Carries a rank up to the top of engine.py, so that Python itself runs and ends the user's program.
 
     On its way it passes the frames that the rank has inherited from the queue, the supervisor and the guard. So no
     `with` or `finally` that undoes anything may enclose the start of a supervisor, a guard or a rank.
@@ -87,7 +92,7 @@ def fork_detached(main: Callable[[], None]) -> None:
 
 
 def wait_for(child: int) -> None:
-    with contextlib.suppress(ChildProcessError):  # It has been reaped, as by a program's handler for SIGCHLD.
+    with contextlib.suppress(ChildProcessError):  # The child has been reaped, as by a program's handler for SIGCHLD.
         os.waitpid(child, 0)
 
 
@@ -105,10 +110,13 @@ def reap() -> dict[int, int]:
     """Return the exit code of each child that has ended. It is negative for a signal."""
     ended = {}
     with contextlib.suppress(ChildProcessError):
-        while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
-            if ended[child[0]] < 0:
-                remove_leftovers(child[0])
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                break
+            ended[pid] = os.waitstatus_to_exitcode(status)
+            if ended[pid] < 0:
+                remove_leftovers(pid)
     return ended
 
 
@@ -168,7 +176,7 @@ class FreezeWatch:
             return
         self._next = time.monotonic() + 2
         frozen = set(filter(procfs.is_frozen, pids))
-        for pid in frozen & self._frozen:  # It was frozen twice in a row, so this is not a whole job being suspended.
+        for pid in frozen & self._frozen:  # Frozen twice in a row, so not with a whole job that was suspended.
             send(pid, signal.SIGCONT)
         self._frozen = frozen
 
@@ -195,7 +203,8 @@ class Signals:
 
     @classmethod
     def uninstall(cls) -> None:
-        if (self := cls._installed) is None:
+        self = cls._installed
+        if self is None:
             return
         cls._installed = None
         signal.set_wakeup_fd(-1)

@@ -39,7 +39,7 @@ def fingerprints() -> list[int]:
 
 
 class Private:
-    """Generators that stand in for the global ones within each `with` block, and go on from block to block."""
+    """Generators that stand in for the global ones within each `with` block, and continue from block to block."""
 
     def __init__(self, seeds: Sequence[int]) -> None:
         self._seeds = seeds
@@ -58,7 +58,7 @@ class Private:
 
 
 def seeded(value: int) -> Private:
-    """The program's own streams go on after the `with` block as if it had not run."""
+    """The program's own streams continue after the `with` block as if it had not run."""
     return Private([value] * 3)
 
 

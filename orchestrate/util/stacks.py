@@ -15,10 +15,9 @@ from pathlib import Path
 from types import FrameType, ModuleType, TracebackType
 from typing import NamedTuple
 
-from orchestrate.util.system import PACKAGE
+from orchestrate.util import system
 
 _LIBRARIES = tuple({os.path.realpath(sysconfig.get_path(name)) + os.sep for name in ("stdlib", "platstdlib")})
-_IN_A_RUNS_COPY = re.compile(r"/\.orchestrate/orchestrate/\w+/orchestrate/")
 _BUILT_IN_TASK = re.compile(r"/orchestrate/reference/(trainer|data|models)\.py$")
 _DISTRIBUTED = ("distributed/distributed_c10d.py", "distributed/utils.py", "patches/torch_collectives.py")
 _COLLECTIVE = re.compile(
@@ -43,8 +42,9 @@ class Frame(NamedTuple):
 
 
 def _is_ours(file: str) -> bool:
-    in_package = file.startswith(f"{PACKAGE}{os.sep}") or _IN_A_RUNS_COPY.search(file)
-    return bool(in_package) and not _BUILT_IN_TASK.search(file)
+    """A warm rank has loaded a part of our package from where it is installed, and the rest from the run's copy."""
+    in_package = file.startswith(f"{system.PACKAGE}{os.sep}") or system.is_in_a_runs_copy(file)
+    return in_package and not _BUILT_IN_TASK.search(file)
 
 
 @functools.cache
@@ -93,7 +93,8 @@ def parse_dump(text: str) -> list[list[Frame]]:
     for line in text.encode().decode("unicode_escape", errors="replace").splitlines():
         if re.match(r"(Current thread|Thread|Stack) ", line):
             threads.append([])
-        elif threads and (match := re.match(r'  File "(.*)", line (\d+) in (.*)', line)):
+        match = re.match(r'  File "(.*)", line (\d+) in (.*)', line)
+        if threads and match:
             threads[-1].insert(0, Frame(match[1], int(match[2]), match[3]))
     return [thread for thread in threads if thread]
 
@@ -157,7 +158,7 @@ def in_debugger(stack: Sequence[Frame]) -> bool:
 
 
 def note_preloaded() -> None:
-    """No module so far is the user's. Looking at each of torch's would cost a forked rank 20 ms."""
+    """No module so far is the user's. To check each of torch's would cost a forked rank 20 ms."""
     _preloaded.update(sys.modules)
 
 
@@ -166,6 +167,9 @@ def users_modules() -> list[ModuleType]:
     modules = {id(sys.modules["__main__"]): sys.modules["__main__"]}
     for name in [name for name in reversed(list(sys.modules)) if name not in _preloaded]:
         module = sys.modules.get(name)
-        if type(module) is ModuleType and isinstance(file := vars(module).get("__file__"), str) and is_users(file):
+        if type(module) is not ModuleType:
+            continue
+        file = vars(module).get("__file__")
+        if isinstance(file, str) and is_users(file):
             modules[id(module)] = module
     return list(modules.values())

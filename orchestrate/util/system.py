@@ -1,4 +1,4 @@
-"""This machine, and the Linux calls by which a process sets itself up.
+"""This machine, this package's place on it, and the Linux calls by which a process sets itself up.
 
 A Mac imports this too, for `--on` and the subcommands that only read. The functions that those call check `IS_LINUX`.
 """
@@ -8,6 +8,7 @@ import ctypes
 import functools
 import math
 import os
+import re
 import signal
 import socket
 import sys
@@ -21,15 +22,30 @@ DUMP_WORKER_STACK = _REAL_TIME + 8  # The same, from a rank to a worker that has
 RANK_HAS_FAILED = _REAL_TIME + 9  # From a rank to its guard, as Python may take a while to end the rank.
 LOOPBACK_INTERFACE = "lo"
 SHARED_MEMORY = "/dev/shm"
-PACKAGE = Path(__file__).resolve().parent.parent
+PACKAGE = Path(__file__).resolve().parent.parent  # Where this process first loaded the package from.
+SOURCE_OF_COPY = "source.txt"  # A file beside each copy of the package, with the place where that is installed.
 HELPER_THREAD = "orchestrate"  # The name of our threads, and the start of the names of our processes.
 
+_IN_A_RUNS_COPY = re.compile(r"/\.orchestrate/orchestrate/\w+/orchestrate/")
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _STAT_STATE = 0  # Places in /proc/PID/stat, counted from the field after the name.
 _STAT_START_TICKS = 19
 libc = ctypes.CDLL(None, use_errno=True)
+
+
+def is_in_a_runs_copy(file: str) -> bool:
+    """Return whether a file lies in some submission's own copy of this package; see launch/own_copy.py."""
+    return bool(_IN_A_RUNS_COPY.search(file))
+
+
+@functools.cache
+def installed_package() -> Path:
+    """Return where this package is installed, also in a process that runs a copy."""
+    if is_in_a_runs_copy(f"{PACKAGE}/"):
+        return Path(os.fsdecode(PACKAGE.with_name(SOURCE_OF_COPY).read_bytes()))
+    return PACKAGE
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,8 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return ""
-    minutes, hours = int(seconds // 60 % 60), int(seconds // 3600)
+    minutes = int(seconds // 60 % 60)
+    hours = int(seconds // 3600)
     if hours:
         return f"{hours}h{minutes:02}m"
     if minutes:

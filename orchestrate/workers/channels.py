@@ -23,14 +23,14 @@ class Answer(NamedTuple):
     """A worker's answer for the DataLoader."""
 
     content: Any
-    checksum: int  # It covers all of this worker's answers so far.
+    checksum: int  # The checksum of all of this worker's answers so far.
 
 
 @dataclass(frozen=True)
 class Trouble:
-    """Why a worker cannot go on."""
+    """Why a worker cannot continue."""
 
-    description: str  # It completes "loader worker 0 ...".
+    description: str  # The words that complete "loader worker 0 ...".
     needs_server: bool = False  # Another fork would fail in the same way.
     is_final: bool = False  # No other process could give the batches that are due.
 

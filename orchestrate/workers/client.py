@@ -18,16 +18,16 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from orchestrate.util import file_descriptors, processes, stacks
-from orchestrate.workers import clean, server, variables
-from orchestrate.workers.parcel import Parcel, Unsendable
+from orchestrate.workers import server, variables
+from orchestrate.workers.payload import Payload, Unsendable
 
 
 @dataclass
 class _Server:
     connection: Connection
     baseline: dict[variables.Key, variables.Variable]
-    modules: dict[str, types.ModuleType]  # It has a counterpart of each of these, or can import one.
-    loaded: set[str]  # It has imported these modules, or has tried to.
+    modules: dict[str, types.ModuleType]  # Modules of which the server has a counterpart, or can import one.
+    loaded: set[str]  # Modules that the server has imported, or has tried to.
     is_fork: bool
 
 
@@ -37,24 +37,24 @@ _stack_dumps: list[int] = []
 
 
 def dump_stacks_to(descriptor: int) -> None:
-    """The guard reads the stacks of all workers here. A server that is no fork has to be told."""
+    """The guard reads the stacks of all workers here. A server that is no fork is given the descriptor."""
     _stack_dumps[:] = [descriptor]
 
 
 def start_if_clean() -> None:
     """Called before the program starts, and again before a Hydra program's task: the later server knows more."""
     global _server
-    with clean.fork_lock:
-        if not clean.is_clean():
+    with server.fork_lock:
+        if not server.is_clean():
             return
-        if _server:  # It ends when its connection does.
+        if _server:  # The earlier server ends when its connection does.
             file_descriptors.close_ours(_server.connection)
         ours, theirs = _connections()
         _server = _Server(ours, variables.find(), dict(sys.modules), set(sys.modules), is_fork=True)
 
         def serve() -> None:
             file_descriptors.close_ours(ours)
-            server.take_leave_of_rank()
+            server.release_ranks_files()
             server.serve(theirs, baseline())
 
         processes.fork_detached(serve)  # Its signals stay blocked.
@@ -126,23 +126,24 @@ def has_loaded(owner: Any, imports: set[str]) -> bool:
 
 def preload(modules: set[str], restore: Callable[[], None]) -> None:
     """Have the server import what each worker would have to, unless that leaves it unclean."""
-    if _server and (new := {name for name in modules if name in sys.modules} - _server.loaded):
+    if _server is None:
+        return
+    new = {name for name in modules if name in sys.modules} - _server.loaded
+    if new:
         _server.loaded |= new
         _ask(("preload", [name for name in sys.modules if name in new], pickle.dumps(restore)))
 
 
-def start_worker(load: server.Load, shared: Parcel, make_own: Callable[[], Any], confirm: bool) -> "_Handle":
-    """Start a worker with this rank's open files, the parcel that all workers share, and what `make_own` returns.
+def start_worker(load: server.Load, shared: Payload, make_own: Callable[[], Any], confirm: bool) -> "_Handle":
+    """Start a worker with this rank's open files, the payload that all workers share, and what `make_own` returns.
 
     With `confirm`, wait until the worker has loaded all that.
     """
-    files = (
-        file_descriptors.duplicate_open_files()
-    )  # This comes first, so that the worker's own pipes are not among them.
+    files = file_descriptors.duplicate_open_files()  # The worker's own pipes, made below, must not be among them.
     status, status_in = multiprocessing.Pipe(duplex=False)
     loaded, loaded_in = multiprocessing.Pipe(duplex=False)
     try:
-        own = Parcel.of(make_own())
+        own = Payload.of(make_own())
         request = server.Start(load, list(files), len(shared.fds), len(own.fds), confirm)
         fds = [status_in.fileno(), loaded_in.fileno(), *files.values(), *shared.fds, *own.fds]
         handle = _Handle(_ask(("start", request), fds), status)
@@ -178,8 +179,11 @@ class _Handle(multiprocessing.popen_fork.Popen):
     """The rank's view of a worker, whose exit code the server passes on."""
 
     def __init__(self, pid: int, status: Connection) -> None:
-        self.pid, self.returncode, self.finalizer = pid, None, None
-        self._status, self.sentinel = status, status.fileno()
+        self.pid = pid
+        self.returncode = None
+        self.finalizer = None
+        self._status = status
+        self.sentinel = status.fileno()
 
     def kill(self) -> None:
         if self.poll() is None:

@@ -18,8 +18,8 @@ from orchestrate.job import rank_state
 from orchestrate.job.patches import python_hooks, torch_hooks
 from orchestrate.util import caveats
 from orchestrate.util.words import how_ended
-from orchestrate.workers import body, channels, clean, client, deadlocks, evidence, startup
-from orchestrate.workers.parcel import Parcel, Unsendable
+from orchestrate.workers import channels, client, deadlocks, evidence, server, startup, worker_process
+from orchestrate.workers.payload import Payload, Unsendable
 from orchestrate.workers.queues import Answers, Tasks
 
 # Another fork cures a lock that was held by chance. The next remedy is tried after this long.
@@ -64,7 +64,7 @@ class _Context(multiprocessing.context.BaseContext):
         self._loader = weakref.ref(loader)
         self.remedy = _remedies.get(loader, _Remedy.FORK)
         self._uses_server = start_method == "forkserver" or self._is_rescued
-        self._shared: Parcel | None = None
+        self._shared: Payload | None = None
         self._offsets = evidence.read_offsets() if self.is_watched else {}
 
     def Queue(self, maxsize: int = 0) -> Any:
@@ -94,7 +94,8 @@ class _Context(multiprocessing.context.BaseContext):
             self._remember()
 
     def _remember(self) -> None:
-        if (loader := self._loader()) is not None:
+        loader = self._loader()
+        if loader is not None:
             _remedies[loader] = self.remedy
 
     def lost_input(self) -> str | None:
@@ -106,11 +107,13 @@ class _Context(multiprocessing.context.BaseContext):
             return "the dataset holds a pipe or a socket, which cannot be read again"
         return None
 
-    def start_from_server(self, loop: Any, arguments: list[Any], assign: Callable[[], body.Assignment]) -> Any:
+    def start_from_server(
+        self, loop: Any, arguments: list[Any], assign: Callable[[], worker_process.Assignment]
+    ) -> Any:
         """Return the worker's handle, or None if it has to be forked."""
         if not self._uses_server:
             return None
-        # The dataset is the same for every worker, and is packed once.
+        # The dataset is the same for every worker, and is pickled once.
         own = {index: value for index, value in enumerate(arguments) if isinstance(value, channels.Event | int)}
         is_first = self._shared is None
         try:
@@ -118,7 +121,7 @@ class _Context(multiprocessing.context.BaseContext):
                 client.start_unless_running()
             if self._shared is None:
                 common = [None if index in own else value for index, value in enumerate(arguments)]
-                self._shared = startup.pack(loop, common, renews_locks=self._is_rescued)
+                self._shared = startup.dump(loop, common, renews_locks=self._is_rescued)
             handle = client.start_worker(startup.load, self._shared, lambda: (own, assign()), confirm=is_first)
         except Unsendable as reason:
             self._fall_back_to_fork(str(reason))
@@ -130,9 +133,11 @@ class _Context(multiprocessing.context.BaseContext):
         return handle
 
     def _fall_back_to_fork(self, reason: str) -> None:
-        self._uses_server, self._shared = False, None
+        self._uses_server = False
+        self._shared = None
         if self._is_rescued:
-            self.server_has_refused, self.remedy = True, _Remedy.FORK_WITH_NEW_LOCKS
+            self.server_has_refused = True
+            self.remedy = _Remedy.FORK_WITH_NEW_LOCKS
             _warn(f"the worker server cannot take over, because {reason}. Do that in the worker, on first use.")
         else:
             _warn(
@@ -145,13 +150,18 @@ class Worker:
     """The DataLoader takes this for a worker's process. The real process behind it may be replaced."""
 
     def __init__(self, context: _Context, loop: Any, arguments: tuple[Any, ...]) -> None:
-        self._context, self._loop = context, loop
+        self._context = context
+        self._loop = loop
         self._tasks = next(argument for argument in arguments if isinstance(argument, Tasks))
-        self._arguments = [body.QueuePlace if isinstance(each, Tasks | Answers) else each for each in arguments]
+        self._arguments = [
+            worker_process.QueuePlace if isinstance(each, Tasks | Answers) else each for each in arguments
+        ]
         self._process = _Process(self._launch)
-        self._identity = python_hooks.identity_of(self._process)
-        self._replacements, self._is_joined = 0, False
-        self._first_replaced, self._first_trouble = 0.0, ""
+        self._process_number = python_hooks.number_of(self._process)
+        self._replacements = 0
+        self._is_joined = False
+        self._first_replaced = 0.0
+        self._first_trouble = ""
         self._remedy = context.remedy  # The present process was started in this way.
         self._worker_ends: list[Any] = []
 
@@ -161,7 +171,8 @@ class Worker:
     def is_alive(self) -> bool:
         if self._process.is_alive() or self._tasks.trouble is not None:
             return True
-        if (code := self._process.exitcode or 0) < 0 and not self._is_joined:  # torch often cannot tell how it ended.
+        code = self._process.exitcode or 0
+        if code < 0 and not self._is_joined:  # torch often cannot tell how it ended.
             _warn(f"loader worker {self._process.pid} {how_ended(code)}")
         return False
 
@@ -218,16 +229,16 @@ class Worker:
 
     def _fork(self, process: "_Process") -> Any:
         is_watched = self._context.is_watched
-        process.run = functools.partial(body.work, self._loop, self._arguments, self._assign(is_watched))  # type: ignore[method-assign]
-        with clean.fork_lock:
+        process.run = functools.partial(worker_process.work, self._loop, self._arguments, self._assign(is_watched))  # type: ignore[method-assign]
+        with server.fork_lock:
             handle = multiprocessing.popen_fork.Popen(process)
         del process.run
         if is_watched:
             deadlocks.watch(handle.pid, self._on_deadlock)
         return handle
 
-    def _assign(self, is_watched: bool = False) -> body.Assignment:
-        """Make the pipes for a new process, and return what it must be told."""
+    def _assign(self, is_watched: bool = False) -> worker_process.Assignment:
+        """Make the pipes for a new process, and return its assignment."""
         self._close_worker_ends()
         task_reader, task_writer = multiprocessing.Pipe(duplex=False)
         answer_reader, answer_writer = multiprocessing.Pipe(duplex=False)
@@ -235,13 +246,13 @@ class Worker:
         self._tasks.connect(task_writer, answer_reader)
         assert self._context.answers
         self._context.answers.add(answer_reader, self._tasks, is_replacement=self._replacements > 0)
-        return body.Assignment(
+        return worker_process.Assignment(
             task_reader,
             answer_writer,
             answers_to_drop=self._tasks.answers,
             checksum=self._tasks.checksum,
             may_be_replaced=is_watched or self._replacements > 0,
-            identity=self._identity,
+            process_number=self._process_number,
             stack_file=deadlocks.stack_file() if is_watched else None,
             may_ask_for_server=is_watched and not self._context.server_has_refused,
             renews_locks=is_watched and self._context.remedy is _Remedy.FORK_WITH_NEW_LOCKS,

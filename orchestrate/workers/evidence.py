@@ -24,8 +24,9 @@ Offsets = dict[tuple[int, int], int]  # The key is a descriptor with its file's 
 
 
 def checksum(batch: Any, before: int = 0) -> int:
-    """Return a checksum of a batch's shapes and a sample of its values, which goes on from that of earlier batches."""
-    total, parts = before, [batch]
+    """Return a checksum of a batch's shapes and a sample of its values, which continues that of earlier batches."""
+    total = before
+    parts = [batch]
     for part in parts:
         data = type(part).__name__.encode()
         if isinstance(part, torch.Tensor | numpy.ndarray):
@@ -66,7 +67,7 @@ def read_offsets() -> Offsets:
     """Return how far each readable file of this process has been read. A forked worker shares these positions."""
     offsets = {}
     for fd, status in file_descriptors.open_files().items():
-        with contextlib.suppress(OSError):  # It has been closed meanwhile.
+        with contextlib.suppress(OSError):  # The file has been closed meanwhile.
             if stat.S_ISREG(status.st_mode) and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY:
                 offsets[fd, status.st_ino] = os.lseek(fd, 0, os.SEEK_CUR)
     return offsets
@@ -80,7 +81,8 @@ def moved_file(before: Offsets) -> str | None:
 
 def holds_a_stream(dataset: Any) -> bool:
     """Return whether a dataset has a pipe or a socket among its attributes. What was read from those is gone."""
-    objects, seen = [dataset], {id(dataset)}
+    objects = [dataset]
+    seen = {id(dataset)}
     for each in objects:
         kind = type(each)
         if issubclass(kind, socket.socket | multiprocessing.connection.Connection):

@@ -1,4 +1,4 @@
-"""The state of Python and of installed packages. It is not sent to a worker from the server, only compared."""
+"""The state of Python and of installed packages. A worker from the server is not sent it, but compared."""
 
 import csv
 import decimal
@@ -21,10 +21,11 @@ import torch
 from orchestrate.util import stacks
 from orchestrate.util.randomness import GENERATORS
 from orchestrate.workers import client, variables
-from orchestrate.workers.parcel import Unsendable
+from orchestrate.workers.payload import Unsendable
 
 _MOST_ITEMS = 2000
-# These keep counters and caches in their globals, which no batch depends on. A worker is sent Hydra's config.
+_PLACE_OF_A_MODULE = ("__file__", "__cached__", "__path__")  # Ours may come from the installed package or a copy.
+# Packages that keep counters and caches in their globals, which no batch depends on. A worker is sent Hydra's config.
 _BUSY_PACKAGES = {"torch", "orchestrate", "hydra", "omegaconf", "__main__", *sys.stdlib_module_names}
 
 
@@ -58,6 +59,10 @@ _SETTINGS: dict[str, Callable[[], object]] = {
 State = dict[tuple[str, ...], str]  # The key is a setting's name alone, or the path from a module to an attribute.
 
 
+def is_ours(module: str) -> bool:
+    return module.partition(".")[0] == "orchestrate"
+
+
 def reduce_by_reference(obj: Any) -> Any:
     """Return a reduction to the server's own object, if `obj` is a global of an installed module there.
 
@@ -65,7 +70,10 @@ def reduce_by_reference(obj: Any) -> Any:
     """
     if isinstance(obj, numpy.ndarray | torch.Tensor | torch.dtype | torch.layout | enum.Enum) or callable(obj):
         return None
-    for name in list(sys.modules) if isinstance(obj, GENERATORS) else [type(obj).__module__]:
+    homes = [type(obj).__module__]
+    if isinstance(obj, GENERATORS):
+        homes = list(sys.modules)
+    for name in homes:
         module = client.module_in_server(name)
         if not isinstance(module, types.ModuleType) or _is_users(module):
             continue
@@ -101,10 +109,15 @@ def describe_state(users_variables: Iterable[variables.Variable], needed: Iterab
     owners = [*values, *(sys.modules[name] for name in names if name in sys.modules)]
     seen = {id(sys)}  # What matters of `sys` is restored in the worker.
     for owner in owners:
-        if id(owner) in seen or not (path := _path_of_installed(owner)):
+        if id(owner) in seen:
+            continue
+        path = _path_of_installed(owner)
+        if not path:
             continue
         seen.add(id(owner))
         for name in names & vars(owner).keys():
+            if is_ours(path[0]) and name in _PLACE_OF_A_MODULE:
+                continue
             value = vars(owner)[name]
             owners.append(value)
             if not isinstance(value, types.ModuleType):
@@ -133,7 +146,7 @@ def require_state(expected: State) -> None:
         if attributes:
             value: Any = sys.modules[first]
             for attribute in attributes:
-                if isinstance(value, types.ModuleType):  # It may make its attributes on first use.
+                if isinstance(value, types.ModuleType):  # A module may make its attributes on first use.
                     value = getattr(value, attribute, None)
                 else:
                     value = getattr(value, "__dict__", {}).get(attribute)
@@ -162,7 +175,8 @@ def _is_users(module: types.ModuleType) -> bool:
 
 def _describe(value: Any) -> str:
     """Return a text that is the same in any process where the value is. What is no plain data counts by its type."""
-    parts, values = [], [value]
+    parts = []
+    values = [value]
     for each in values:
         if type(each) is threading.local:
             each = vars(each)

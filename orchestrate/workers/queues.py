@@ -14,7 +14,8 @@ from typing import Any
 from orchestrate.workers.channels import Answer, Sender, Trouble
 
 # A replacement repeats all of its predecessor's work. So a worker that has been given more than this is not replaced.
-_MOST_TASKS, _MOST_BYTES = 100_000, 32_000_000
+_MOST_TASKS = 100_000
+_MOST_BYTES = 32_000_000
 _NOTHING = object()
 
 
@@ -23,12 +24,13 @@ class Tasks:
 
     def __init__(self) -> None:
         self.answers = 0  # How many of the worker's answers have reached the DataLoader.
-        self.checksum = 0  # It is that of the latest of them.
+        self.checksum = 0  # The checksum of those answers.
         self.trouble: Trouble | None = None
-        self.answer_pipe: Connection | None = None  # That of the current process. Answers on any other are dropped.
+        self.answer_pipe: Connection | None = None  # The current process's pipe. Answers on any other are dropped.
         self._lock = threading.Lock()
         self._history: list[bytes] = []
-        self._sent = self._sent_bytes = 0
+        self._sent = 0
+        self._sent_bytes = 0
         self.has_ended = False
         self._sender: Sender | None = None
 
@@ -37,7 +39,8 @@ class Tasks:
         buffer = io.BytesIO()
         _TaskPickler(buffer).dump(task)
         data = buffer.getvalue()
-        self._sent, self._sent_bytes = self._sent + 1, self._sent_bytes + len(data)
+        self._sent += 1
+        self._sent_bytes += len(data)
         self._history.append(data)
         if self._sender:
             self._sender.put(data)
@@ -54,12 +57,14 @@ class Tasks:
         self._sender = Sender(task_pipe, bytes)
         for task in self._history:
             self._sender.put(task)
-        self.answer_pipe, self.trouble = answer_pipe, None
+        self.answer_pipe = answer_pipe
+        self.trouble = None
 
     def give_up_on_process(self, trouble: Trouble) -> None:
         """Take no more answers from the current process, so that the count of those taken is final."""
         with self._lock:
-            self.answer_pipe, self.trouble = None, trouble
+            self.answer_pipe = None
+            self.trouble = trouble
 
     def accept(self, pipe: object, message: Answer | Trouble) -> bool:
         """Take note of a message from the worker. Return whether it is an answer for the DataLoader."""
@@ -69,7 +74,8 @@ class Tasks:
         with self._lock:
             if pipe is not self.answer_pipe:
                 return False
-            self.answers, self.checksum = self.answers + 1, message.checksum
+            self.answers += 1
+            self.checksum = message.checksum
             return True
 
     def close(self) -> None:
@@ -121,13 +127,13 @@ class Answers:
         except (EOFError, OSError):  # The worker has ended. If it should not have, the DataLoader says so.
             pipe.close()
             return _NOTHING
-        self._pipes[pipe] = tasks  # It goes to the back, so that the workers take turns.
+        self._pipes[pipe] = tasks  # The pipe goes to the back, so that the workers take turns.
         if pipe is not tasks.answer_pipe:
             return _NOTHING
         try:
-            message = pickle.loads(data)  # This fetches each tensor's descriptor from the worker.
+            message = pickle.loads(data)  # Loading fetches each tensor's descriptor from the worker.
         except (EOFError, OSError):
-            if pipe is not tasks.answer_pipe:  # It was killed meanwhile, to be replaced.
+            if pipe is not tasks.answer_pipe:  # The worker was killed meanwhile, to be replaced.
                 return _NOTHING
             time.sleep(0.5)  # torch now asks whether a worker has died, which the server reports a moment later.
             raise

@@ -11,23 +11,27 @@ import os
 import pickle
 import socket
 import sys
+import threading
+import time
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from orchestrate.util import file_descriptors, processes, system
-from orchestrate.workers import clean, variables
-from orchestrate.workers.parcel import Unsendable
+from orchestrate.util import file_descriptors, processes, procfs, system
+from orchestrate.workers import variables
+from orchestrate.workers.payload import Unsendable
 
 Load = Callable[[list[int], list[int]], Callable[[], None]]
 FDS_IN_A_MESSAGE = 250  # The kernel passes at most 253.
+fork_lock = threading.Lock()  # The probe works under it too, so that a child finds the probe at rest.
+_harmless_threads: set[int] = set()
 
 
 @dataclass(frozen=True)
 class Start:
-    """A request for a worker. Two pipes for replies follow it, then the open files, then each parcel's descriptors."""
+    """A request for a worker. Two pipes for replies follow it, then the open files, then each payload's descriptors."""
 
     load: Load
     open_files: list[int]  # The numbers that they have in the rank.
@@ -40,21 +44,22 @@ def main(descriptor: str, stack_dumps: str = "") -> int:
     """Serve as a new interpreter. The rank waits for this process, so a detached one does the work."""
 
     def serve_anew() -> None:
-        sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
+        sys.modules["__main__"] = types.ModuleType("__main__")
+        sys.modules["__mp_main__"] = sys.modules["__main__"]
         vars(sys.modules["__main__"]).update(__builtins__=builtins)
         connection = Connection(file_descriptors.move_aside(int(descriptor)))
         if stack_dumps:
             dumps = file_descriptors.move_aside(int(stack_dumps))
             faulthandler.enable(dumps)
             faulthandler.register(system.DUMP_STACK, dumps)
-        take_leave_of_rank()
+        release_ranks_files()
         serve(connection, {})
 
     processes.fork_detached(serve_anew)
     return 0
 
 
-def take_leave_of_rank() -> None:
+def release_ranks_files() -> None:
     """Let go of the program's files, so that a pipe or a lock that the rank closes is really closed.
 
     Their numbers stay taken. Each worker is sent the files that the rank has open when it starts.
@@ -67,7 +72,7 @@ def take_leave_of_rank() -> None:
 
 
 def serve(connection: Connection, baseline: dict[variables.Key, variables.Variable]) -> None:
-    clean.expect_threads()
+    expect_threads()
     workers: dict[int, tuple[Any, Connection]] = {}
     listening = [connection]
     while listening or workers:
@@ -94,24 +99,24 @@ def _hand_over(
     connection: Connection, baseline: dict[variables.Key, variables.Variable], modules: list[str], restore: bytes
 ) -> bool:
     """Fork a successor that imports the modules. True if it stayed clean, and serves from now on."""
-    verdict, verdict_in = multiprocessing.Pipe(duplex=False)
+    is_ready, is_ready_in = multiprocessing.Pipe(duplex=False)
 
     def succeed() -> None:
         pickle.loads(restore)()
-        clean.expect_threads()
+        expect_threads()
         with contextlib.suppress(Exception):  # The worker will meet the same error, and report it.
             for name in modules:
                 importlib.import_module(name)
-            if clean.is_clean():
-                verdict_in.send(True)
+            if is_clean():
+                is_ready_in.send(True)
                 connection.send(None)
                 serve(connection, baseline)
 
     pid = processes.fork(succeed)
-    verdict_in.close()
-    with verdict:
+    is_ready_in.close()
+    with is_ready:
         try:
-            return bool(verdict.recv())
+            return bool(is_ready.recv())
         except EOFError:
             os.waitpid(pid, 0)
             connection.send(None)
@@ -131,7 +136,8 @@ def _fork_worker(connection: Connection, start: Start) -> tuple[Any, Connection]
                 raise OSError("the worker server got no descriptors: Too many open files, or the rank has ended")
             received += more
     status, loaded, *fds = received
-    files, parcels = fds[: len(start.open_files)], fds[len(start.open_files) :]
+    files = fds[: len(start.open_files)]
+    payloads = fds[len(start.open_files) :]
 
     def main() -> None:
         connection.close()
@@ -143,7 +149,7 @@ def _fork_worker(connection: Connection, start: Start) -> tuple[Any, Connection]
             os.close(fd)
         with Connection(loaded, readable=False) as answer:
             try:
-                work = start.load(parcels[: start.shared_fds], parcels[start.shared_fds :])
+                work = start.load(payloads[: start.shared_fds], payloads[start.shared_fds :])
             except Exception as error:
                 if not start.confirm:
                     raise
@@ -179,3 +185,19 @@ def as_socket(connection: Connection) -> socket.socket:
     channel = socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
     channel.setblocking(True)  # The program may have set a default timeout.
     return channel
+
+
+def expect_threads() -> None:
+    """The threads so far are our probe and idle pools that know about fork."""
+    _harmless_threads.update(procfs.native_threads())
+
+
+def is_clean() -> bool:
+    """Return whether this process is safe to fork: no other thread can hold a lock, and CUDA is untouched."""
+    torch = sys.modules.get("torch")
+    if threading.active_count() > 1 or (torch and torch.cuda.is_initialized()):
+        return False
+    if procfs.native_threads() - _harmless_threads:  # OpenBLAS ends its threads at a fork; others stay.
+        processes.wait_for(processes.fork(lambda: 0))
+        time.sleep(0.005)
+    return not procfs.native_threads() - _harmless_threads

@@ -11,39 +11,40 @@ from collections.abc import Callable
 from typing import Any
 
 from orchestrate.job.patches import torch_hooks
-from orchestrate.workers import body, client, installed, packing, variables
-from orchestrate.workers.parcel import Parcel, unpack
+from orchestrate.workers import client, dataset_pickler, installed, variables, worker_process
+from orchestrate.workers.payload import Payload, load_all
 
 _NEEDS_HYDRA = {"HydraConfig", "get_original_cwd", "to_absolute_path"}
 
 
-def pack(loop: Any, arguments: list[Any], renews_locks: bool) -> Parcel:
+def dump(loop: Any, arguments: list[Any], renews_locks: bool) -> Payload:
     """Return what all of a loader's workers are sent. Raise Unsendable if they might differ from forked ones.
 
     The first pickle restores the process's state. Then come the arguments, and then pairs of a value and a function
     to call with it.
     """
-    packer = packing.Packer(renews_locks)
-    packer.add(restore := _restore_process(), "the state of this process")
+    pickler = dataset_pickler.DatasetPickler(renews_locks)
+    restore = _restore_process()
+    pickler.add(restore, "the state of this process")
     for argument in arguments:
-        packer.add(argument)
-    packer.add(_End(loop), "the worker's loop")
+        pickler.add(argument)
+    pickler.add(_End(loop), "the worker's loop")
 
     def add_call(function: Callable[[Any], object], value: Any, label: str) -> None:
-        packer.add(value, label)
-        packer.add(function, label)
+        pickler.add(value, label)
+        pickler.add(function, label)
 
-    for variable, value in packer.assignments():
+    for variable, value in pickler.assignments():
         add_call(functools.partial(variables.assign, variable.owner, variable.name), value, str(variable))
-    add_call(list, packer.late_modules(), "a module")  # Loading a module checks that it comes from the same file.
-    if "hydra" in sys.modules and (packer.names & _NEEDS_HYDRA or "omegaconf.dictconfig" in packer.modules):
+    add_call(list, pickler.late_modules(), "a module")  # Loading a module checks that it comes from the same file.
+    if "hydra" in sys.modules and (pickler.names & _NEEDS_HYDRA or "omegaconf.dictconfig" in pickler.modules):
         from hydra.core.hydra_config import HydraConfig
 
         add_call(_set_hydra_config, HydraConfig.instance().cfg, "Hydra's config")
-    state = installed.describe_state(packer.variables.values(), packer.modules)
+    state = installed.describe_state(pickler.variables.values(), pickler.modules)
     add_call(installed.require_state, state, "a package's state")
-    client.preload(packer.modules, restore)
-    return packer.parcel.seal()
+    client.preload(pickler.modules, restore)
+    return pickler.payload.seal()
 
 
 class _End:
@@ -54,18 +55,18 @@ class _End:
 
 
 def load(shared: list[int], own: list[int]) -> Callable[[], None]:
-    """Runs in the worker, as the reverse of `pack`."""
-    objects = unpack(shared)
+    """Runs in the worker, as the reverse of `dump`."""
+    objects = load_all(shared)
     next(objects)()
     arguments = []
     while not isinstance(obj := next(objects), _End):
         arguments.append(obj)
     for value in objects:
         next(objects)(value)
-    own_arguments, assignment = next(unpack(own))
+    own_arguments, assignment = next(load_all(own))
     for index, argument in own_arguments.items():
         arguments[index] = argument
-    return functools.partial(body.work, obj.loop, arguments, assignment)
+    return functools.partial(worker_process.work, obj.loop, arguments, assignment)
 
 
 def _set_hydra_config(config: Any) -> None:
@@ -91,7 +92,7 @@ def _restore_process() -> Callable[[], None]:
         sharing=torch.multiprocessing.get_sharing_strategy(),
         group=(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None,
         levels={"" if logger is logging.root else logger.name: logger.level for logger in loggers if logger.level},
-        handlers=[described for handler in logging.root.handlers if (described := _describe(handler))],
+        handlers=list(filter(None, map(_describe, logging.root.handlers))),
     )
 
 
@@ -111,7 +112,8 @@ def _restore(env: dict[str, str], cwd: str, path: list[str], argv: list[str], **
     os.environ.update(env)
     os.chdir(cwd)
     tempfile.tempdir = None
-    sys.path[:], sys.argv = path, argv
+    sys.path[:] = path
+    sys.argv = argv
     multiprocessing.current_process().authkey = state["authkey"]
     torch.set_default_dtype(state["dtype"])
     torch.set_grad_enabled(state["grad"])

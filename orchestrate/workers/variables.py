@@ -17,16 +17,16 @@ from typing import Any, NamedTuple
 
 from orchestrate.job.patches import torch_hooks
 from orchestrate.util import stacks
-from orchestrate.workers import parcel
+from orchestrate.workers import payload
 
-Key = tuple[int, str | int]  # It has the address of a variable's owner, and the variable's name.
+Key = tuple[int, str | int]  # The address of a variable's owner, and the variable's name.
 DEFINITIONS = (type, types.FunctionType, types.ModuleType)
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, *DEFINITIONS, staticmethod, classmethod, property)
 DEFAULTS = ("__defaults__", "__kwdefaults__")
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 CACHED_FUNCTION = type(functools.cache(int))
 METHODS = (staticmethod, classmethod, property, CACHED_FUNCTION)
-# These cannot be pickled, yet hold nothing that a worker could miss.
+# Types that cannot be pickled, yet hold nothing that a worker could miss.
 _STATELESS = (*LOCKS, types.CodeType, types.MemberDescriptorType, types.GetSetDescriptorType, struct.Struct)
 
 
@@ -57,7 +57,9 @@ def assign(owner: Any, name: str | int, value: Any) -> None:
 def find() -> dict[Key, Variable]:
     modules = stacks.users_modules()
     names = {module.__name__ for module in modules}
-    found, owners, seen = {}, list[Any](modules), set(map(id, modules))
+    found = {}
+    owners = list[Any](modules)
+    seen = set(map(id, modules))
     for owner in owners:
         for variable in _variables_of(owner):
             found[variable.key] = variable
@@ -148,7 +150,7 @@ class Fingerprint(pickle.Pickler):
 
     def __init__(self, value: Any) -> None:
         self.checksum: int | None = 0
-        self.definitions: list[Any] = []  # These classes and functions were met on the way.
+        self.definitions: list[Any] = []  # The classes and functions that were met on the way.
         self.is_opaque = False  # A part of it may have changed without a change in the checksum.
         super().__init__(self, protocol=5, buffer_callback=lambda buffer: self.write(buffer.raw()))
         try:
@@ -160,7 +162,8 @@ class Fingerprint(pickle.Pickler):
         self.checksum = zlib.crc32(data, self.checksum or 0)
 
     def reducer_override(self, obj: Any) -> Any:
-        torch, numpy = sys.modules["torch"], sys.modules["numpy"]
+        torch = sys.modules["torch"]
+        numpy = sys.modules["numpy"]
         if obj is int:
             return NotImplemented
         if isinstance(obj, DEFINITIONS):
@@ -173,7 +176,7 @@ class Fingerprint(pickle.Pickler):
             storage = torch_hooks.untyped(obj)
             if storage.device.type != "cpu" or not storage.nbytes() or storage.is_shared():
                 return int, (storage.data_ptr(),)
-            return int, (zlib.crc32(parcel.memory_at(storage.data_ptr(), storage.nbytes())),)
+            return int, (zlib.crc32(payload.memory_at(storage.data_ptr(), storage.nbytes())),)
         if isinstance(obj, numpy.ndarray) and _is_on_shared_file(obj, numpy):
             return int, (id(obj),)
         try:

@@ -1,7 +1,7 @@
 """Runs in the guard: tells from the source whether a thread that keeps waking on one line is getting anywhere.
 
 `for name in names: download(name)` and `while not exists(path): sleep(1)` both stand on one line, and use no CPU.
-The variables would tell them apart, but we may not look at those. The kind of loop tells it nearly as well.
+The variables would tell them apart, but we may not read those. The kind of loop tells it nearly as well.
 """
 
 import ast
@@ -20,7 +20,7 @@ _FOR_LOOPS = (ast.For, ast.AsyncFor, ast.ListComp, ast.SetComp, ast.DictComp, as
 class Loop(Enum):
     COUNTS = auto()  # Each round takes a next item, or adds to a variable.
     STORES = auto()  # Each round assigns something, which may or may not be new.
-    POLLS = auto()  # It only waits, or there is no loop at all.
+    POLLS = auto()  # The loop only waits, or there is no loop at all.
 
 
 def innermost(stack: Sequence[Frame]) -> Loop:
@@ -28,7 +28,8 @@ def innermost(stack: Sequence[Frame]) -> Loop:
     if stacks.waits_for_worker(stack):  # The workers' own progress is what counts.
         return Loop.POLLS
     for frame in reversed(stack):
-        if (loop := _loop_at(frame.file, frame.line)) is None:
+        loop = _loop_at(frame.file, frame.line)
+        if loop is None:
             continue
         if stacks.is_users(frame.file):
             return _kind(loop)

@@ -10,7 +10,7 @@ from enum import Enum, Flag, auto
 from typing import Any
 
 from orchestrate.job.guard import loops
-from orchestrate.job.guard.family import BUSY_BYTES, BUSY_CPU_SHARE, Usage
+from orchestrate.job.guard.descendants import BUSY_BYTES, BUSY_CPU_SHARE, Usage
 from orchestrate.job.guard.loops import Loop
 from orchestrate.job.guard.rank_watch import RankWatch, collective_of
 from orchestrate.job.messages import Link, ProgressReport
@@ -22,13 +22,13 @@ _BUSY_SOCKET_BYTES_PER_S = 4096  # The store's own traffic stays below this.
 
 
 class Sign(Flag):
-    """Something that has happened since the last pulse."""
+    """Something that has happened since the last report."""
 
     NONE = 0
     MAIN_MOVES_ON = auto()  # The main thread has printed, logged, left its line, or gone round a loop that counts.
     MAIN_COMPUTES = auto()
     MAIN_MOVES_DATA = auto()
-    MAIN_ASSIGNS = auto()  # It has gone round a loop that may be a poll.
+    MAIN_ASSIGNS = auto()  # The main thread has gone round a loop that may be a poll.
     THREAD_MOVES_ON = auto()
     RANK_COMPUTES = auto()
     RANK_MOVES_DATA = auto()
@@ -40,7 +40,7 @@ class Sign(Flag):
 class Situation(Enum):
     AMONG_THREADS = auto()
     ALONE = auto()  # With no other thread, it can only be waiting for its own children and sockets, as in os.system.
-    AWAITS_HELPERS = auto()  # It waits for a pool, a queue, a process or a socket.
+    AWAITS_HELPERS = auto()  # The main thread waits for a pool, a queue, a process or a socket.
     UNSEEN = auto()  # C code holds the GIL, or the program is not Python.
 
 
@@ -56,17 +56,23 @@ _ADVANCES = {
 
 class Progress:
     def __init__(self, watch: RankWatch, link: Link, log_sizes: Callable[[], list[int]], interval_s: float) -> None:
-        self._watch, self._link, self._log_sizes, self._interval_s = watch, link, log_sizes, interval_s
+        self._watch = watch
+        self._link = link
+        self._log_sizes = log_sizes
+        self._interval_s = interval_s
         self._seen: dict[str, Any] = {}
         self._usage = Usage()
         self._checked = time.monotonic()
         self._waited_s = 0.0
         self.is_computing = False
 
-    def pulse(self) -> ProgressReport:
+    def report(self) -> ProgressReport:
         """Compare with the last call. A rank that finishes collectives is asked only the quick question."""
-        elapsed, self._checked = time.monotonic() - self._checked, time.monotonic()
-        waited_s, self._waited_s = self._waited_s + min(elapsed, self._interval_s + 0.5), 0.0
+        now = time.monotonic()
+        elapsed = now - self._checked
+        self._checked = now
+        waited_s = self._waited_s + min(elapsed, self._interval_s + 0.5)
+        self._waited_s = 0.0
         signs = self._signs_from_outside(elapsed)
         self.is_computing = Sign.MAIN_COMPUTES in signs
 
@@ -95,7 +101,7 @@ class Progress:
     def _signs_from_outside(self, elapsed: float) -> Sign:
         """Return what the kernel and the logs show."""
         rank = self._watch.pid
-        computing, moving = self._usage.look({rank: self._watch.probe_cpu})
+        computing, moving = self._usage.measure({rank: self._watch.probe_cpu})
         awake = procfs.seconds_awake(rank)
         moved = procfs.main_thread_bytes(rank)
         return _those_shown(
@@ -127,18 +133,20 @@ class Progress:
         )
 
     def _loop_that_woke(self, thread: int | None, stack: list[Frame]) -> Loop | None:
-        """Return the kind of loop in which a thread stands, if it has woken since the last pulse."""
+        """Return the kind of loop in which a thread stands, if it has woken since the last report."""
         if thread and self._changed(f"wake-ups of {thread}", procfs.wake_ups(thread)):
-            with self._link.using_files():  # It reads the program's source.
+            with self._link.using_files():  # The program's source is read.
                 return loops.innermost(stack)
         return None
 
     def _changed(self, name: str, value: Any) -> bool:
-        before, self._seen[name] = self._seen.get(name), value
+        before = self._seen.get(name)
+        self._seen[name] = value
         return bool(before != value)
 
     def _growth(self, name: str, value: float) -> float:
-        before, self._seen[name] = self._seen.get(name, 0), value
+        before = self._seen.get(name, 0)
+        self._seen[name] = value
         return float(abs(value - before))
 
 

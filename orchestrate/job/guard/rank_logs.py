@@ -3,16 +3,21 @@
 import contextlib
 import os
 import time
+from collections.abc import Callable
+from pathlib import Path
 
-from orchestrate.job.guard.log_times import LogTimes
 from orchestrate.job.guard.scraper import Scraper
 from orchestrate.job.messages import Link
 from orchestrate.runs import files, hints, metrics
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job
-from orchestrate.util import file_descriptors
+from orchestrate.util import file_descriptors, inotify, processes
 
-_SAVE_TIMES_S, _TIMES_SAVED_PER_S = 0.3, 10  # The second limit is for all of a job's ranks together.
+_SAVE_TIMES_S = 0.3
+_TIMES_SAVED_PER_S = 10  # A limit for all of a job's ranks together.
+_TICK_S = 0.02  # A rank that prints without pause wakes the guard no more often than this.
+_PUBLISH_S = 0.5  # The guard passes new output on after this long.
+_FREE_TICKS = 20  # So many writes in a burst are each timed by themselves.
 
 
 class RankLogs:
@@ -20,8 +25,10 @@ class RankLogs:
         self, run: RunFolder, job: Job, folder: AttemptFolder, rank: int, link: Link, is_distant: bool
     ) -> None:
         """`is_distant` says that the console may read these files from another host."""
-        self._link, self._is_distant = link, is_distant
-        self._paths = [folder.log(rank, name) for name in ("out", "out" if job.settings.stderr_to_stdout else "err")]
+        self._link = link
+        self._is_distant = is_distant
+        stderr = "out" if job.settings.stderr_to_stdout else "err"
+        self._paths = [folder.log(rank, "out"), folder.log(rank, stderr)]
         with link.using_files():
             self.out, self.err = (os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666) for path in self._paths)
         self.times = LogTimes(folder.log(rank, "times"), self._paths, self.sizes)
@@ -41,7 +48,8 @@ class RankLogs:
     def publish(self, is_last: bool = False) -> None:
         """NFS holds written data back for 30 s, unless a descriptor of the file is closed."""
         sizes = self.sizes()
-        grown, self._published = [index for index in (0, 1) if sizes[index] != self._published[index]], sizes
+        grown = [index for index in (0, 1) if sizes[index] != self._published[index]]
+        self._published = sizes
         if self._scraper and (grown or is_last):
             with self._link.using_files(), contextlib.suppress(OSError):
                 self._scraper.read(to_the_end=is_last)
@@ -62,3 +70,54 @@ class RankLogs:
     def last_words(self) -> str:
         with self._link.using_files():
             return hints.last_words(files.tail(self._paths[1], 2000))
+
+
+class LogTimes:
+    """Notes when the logs grow, so that `logs` can put all ranks' lines in order.
+
+    Each line of its file has a time, and the sizes that stdout and stderr had then.
+    """
+
+    def __init__(self, path: Path, logs: list[Path], sizes: Callable[[], list[int]]) -> None:
+        self._path = path
+        self._sizes = sizes
+        self._writes = inotify.Writes()
+        self._writes.watch_only(set(logs))
+        self._is_woken = self._writes.watch_only(set(logs))  # Otherwise the user has no watches left.
+        self._noted = [0, 0]
+        self._unsaved: list[str] = []
+
+    def wait(self, signals: processes.Signals, seconds: float, *fds: int) -> set[int]:
+        """Wait as `signals` does, but only briefly once there is output. Return the signals received."""
+        deadline = time.monotonic() + seconds
+        watched = [self._writes.fd] if self._is_woken else []
+        wakes = 0
+        while True:
+            if self.has_news or not self._is_woken:
+                deadline = min(deadline, time.monotonic() + _PUBLISH_S)
+            received, ready = signals.wait(max(0, deadline - time.monotonic()), *fds, *watched)
+            if self._writes.fd in ready:
+                ready.remove(self._writes.fd)
+                self._writes.clear()
+            self._note()
+            if received or ready or time.monotonic() >= deadline:
+                return received
+            wakes += 1
+            if wakes > _FREE_TICKS:
+                time.sleep(_TICK_S)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._unsaved)
+
+    def save(self) -> None:
+        self._note()
+        if self._unsaved:
+            files.append(self._path, "\n".join(self._unsaved))
+            self._unsaved.clear()
+
+    def _note(self) -> None:
+        sizes = self._sizes()
+        if sizes != self._noted:
+            self._noted = sizes
+            self._unsaved.append(f"{time.time():.4f} {sizes[0]} {sizes[1]}")

@@ -17,7 +17,9 @@ from orchestrate.util.stacks import Frame
 class RankWatch:
     def __init__(self, pid: int, connection: int, dumps: int) -> None:
         """`connection` leads to the probe; the rank and its workers write faulthandler's dumps to `dumps`."""
-        self.pid, self._connection, self._dumps = pid, connection, dumps
+        self.pid = pid
+        self._connection = connection
+        self._dumps = dumps
         self.probe_cpu = 0.0
         os.set_blocking(connection, False)  # A few hundred unread questions fill it, and must not block the guard.
 
@@ -30,14 +32,17 @@ class RankWatch:
         else:  # C code holds the GIL.
             *others, stack = self._dump(self.pid) or [[]]
         sections = [("main thread", stack), *(("another thread", other) for other in others)]
-        worker, worker_where = None, ""
+        worker = None
+        worker_where = ""
         if stacks.waits_for_worker(stack):
             worker, pid = answer.get("worker") or (0, None)
             if pid and procfs.is_frozen(pid):
                 worker_where = "a standstill: it is suspended by a signal (SIGSTOP)"
-            elif pid and (threads := self._dump(pid)):
-                worker_where = stacks.where(threads[-1])
-                sections.append((f"loader worker {worker}", threads[-1]))
+            elif pid:
+                threads = self._dump(pid)
+                if threads:
+                    worker_where = stacks.where(threads[-1])
+                    sections.append((f"loader worker {worker}", threads[-1]))
         return replace(
             files.decode(Sample, answer.get("facts", {"joined": True})),
             request=request,
@@ -63,7 +68,10 @@ class RankWatch:
         with contextlib.suppress(OSError, ValueError):  # The rank has ended, or does not answer.
             os.write(self._connection, question)
             answer = b""
-            while not answer.endswith(b"\n") and (more := _read(self._connection, timeout)):
+            while not answer.endswith(b"\n"):
+                more = _read(self._connection, timeout)
+                if not more:
+                    break
                 answer += more
             found: dict[str, Any] = json.loads(answer.rstrip().rpartition(b"\n")[2])
             self.probe_cpu = found["own_cpu"]

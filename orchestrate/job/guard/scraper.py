@@ -13,16 +13,19 @@ from orchestrate.runs import files
 from orchestrate.runs.folder import NOTES
 
 _CHUNK = 1 << 20
-_PATIENCE_S, _PATIENCE_PER_LINE_S = 2, 1e-4  # A pattern may compute for this long on one chunk.
+_CPU_LIMIT_S = 2  # A pattern may compute for this long on one chunk, and a little more for each line.
+_CPU_LIMIT_PER_LINE_S = 1e-4
 _WITH_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 
 
 class Scraper:
     def __init__(self, patterns: list[str], logs: list[Path], metrics_file: Path, attempt: int) -> None:
-        self._patterns, self._metrics_file = list(map(re.compile, patterns)), metrics_file
+        self._patterns = list(map(re.compile, patterns))
+        self._metrics_file = metrics_file
         self._attempt = attempt
         self._offsets = dict.fromkeys(logs, 0)
-        self._notes, self._warned_of = logs[0].with_name(NOTES), set[str]()
+        self._notes = logs[0].with_name(NOTES)
+        self._warned_of = set[str]()
 
     def read(self, to_the_end: bool = False) -> None:
         """Take the whole lines that are new. With `to_the_end`, also a last one that has no newline."""
@@ -41,7 +44,7 @@ class Scraper:
         texts: list[dict[str, str]] = [{} for _ in lines]
         for pattern in list(self._patterns):
             try:
-                with _cpu_limit(_PATIENCE_S + _PATIENCE_PER_LINE_S * len(lines)):
+                with _cpu_limit(_CPU_LIMIT_S + _CPU_LIMIT_PER_LINE_S * len(lines)):
                     for found, match in zip(texts, map(pattern.search, lines), strict=True):
                         if match:
                             found.update({name: text for name, text in match.groupdict().items() if text})
@@ -49,11 +52,13 @@ class Scraper:
                 self._patterns.remove(pattern)
                 what = f"{pattern.pattern!r} takes too long on some line, so it records no more"
                 self._warn(pattern.pattern, f"{what}. Avoid a repeat within a repeat, as in (a+)+")
-        return [row for found in texts if found and (row := self._row(found))]
+        rows = (self._row(found) for found in texts if found)
+        return [row for row in rows if row]
 
     def _row(self, texts: dict[str, str]) -> dict[str, Any] | None:
         """A line whose step cannot be read is left out, or its values would pass for another step's."""
-        values = {name: number for name, text in texts.items() if (number := _number(text)) is not None}
+        numbers = {name: _number(text) for name, text in texts.items()}
+        values = {name: number for name, number in numbers.items() if number is not None}
         for name in texts.keys() - values.keys():
             self._warn(name, f"{name} has matched {texts[name]!r:.40}, which is no number and is not recorded")
         step = values.pop("step", None)
@@ -68,7 +73,8 @@ class Scraper:
 
 
 def _number(text: str) -> float | None:
-    if _WITH_THOUSANDS.fullmatch(text := text.strip()):
+    text = text.strip()
+    if _WITH_THOUSANDS.fullmatch(text):
         text = text.replace(",", "")
     try:
         return int(text) if text.isdecimal() and len(text) < 100 else float(text)

@@ -1,4 +1,4 @@
-"""Runs in the guard: passes stops and warnings on to the rank, once, whether or not the scheduler has done so."""
+"""Runs in the guard: passes stops and warnings on to the rank, once, and tells whether its program has obeyed one."""
 
 import contextlib
 import os
@@ -7,34 +7,39 @@ import time
 
 import psutil
 
-from orchestrate.job.guard import family
+from orchestrate.job.guard import descendants
 from orchestrate.job.guard.rank_watch import RankWatch
 from orchestrate.job.rank import probe
-from orchestrate.runs.records import Stop
+from orchestrate.runs.records import Outcome, Stop
 from orchestrate.util import processes, procfs
 
-WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # These ask a program to save. One that does not listen runs on.
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # Requests to save. A program that does not listen runs on.
 SPREAD_S = 0.3  # Slurm signals a task's processes one after another.
 _SAME_WARNING_S = 3  # One `scancel --full` reaches us directly, through srun and through the supervisor.
+_FROM_SCHEDULERS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_LATEST_S = 5  # A signal that reaches the guard later than this after the program's end has not caused that.
 
 
 class Signaller:
     """A Python rank gets the signals alone. An executable is mostly a shell, so what it has started gets them too."""
 
     def __init__(self, pid: int, watch: RankWatch, is_scheduled: bool, is_executable: bool, reaction_s: float) -> None:
-        self._pid, self._watch, self._is_executable, self._reaction_s = pid, watch, is_executable, reaction_s
+        self._pid = pid
+        self._watch = watch
+        self._is_executable = is_executable
+        self._reaction_s = reaction_s
         self._canary = self._start_canary() if is_scheduled else None
         self._warned_at: dict[int, float] = {}
-        self._unheard: set[int] = set()  # These warnings came before the program listened.
-        self._ever_handled: list[int] = []  # A Python rank has had handlers for these.
+        self._unheard: set[int] = set()  # Warnings that came before the program listened.
+        self._ever_handled: list[int] = []  # Signals for which a Python rank has had handlers.
         self._reacts_until = 0.0
         self._has_stopped = False
-        self.savers: set[int] = set()  # These processes had a handler for the stop.
+        self.savers: set[int] = set()  # Processes that had a handler for the stop.
 
     def stop(self, reason: Stop) -> None:
         self._has_stopped = True
         self._unheard.clear()
-        if reason is Stop.TIMEOUT and time.time() < self._reacts_until:  # It is saving already.
+        if reason is Stop.TIMEOUT and time.time() < self._reacts_until:  # The program is saving already.
             return
         natural = {Stop.INTERRUPT: signal.SIGINT, Stop.TIMEOUT: signal.SIGUSR2}.get(reason)
         signals = {}
@@ -52,7 +57,8 @@ class Signaller:
         if time.time() < self._warned_at.get(signum, 0) + _SAME_WARNING_S:
             return False
         self._warned_at[signum] = time.time()
-        addressees, was_delivered = self._addressees(), self._was_delivered(signum)
+        addressees = self._addressees()
+        was_delivered = self._was_delivered(signum)
         if was_delivered and signum in self._ever_handled:  # The handler may have run already, and removed itself.
             addressees[self._pid].append(signum)
         return self._pass_on(signum, addressees, was_delivered)
@@ -104,7 +110,7 @@ class Signaller:
                 self._ever_handled = answer["has_handled"]
             return {self._pid: list(answer["handles"]) if answer else _caught_by(self._pid)}
         # A Python program ends its own forked workers, and may need them until it has saved.
-        own = [each.pid for each in family.of_the_program() if each.pid != self._canary and not _is_worker(each)]
+        own = [each.pid for each in descendants.of_the_program() if each.pid != self._canary and not _is_worker(each)]
         return {pid: _caught_by(pid) for pid in own}
 
     def _was_delivered(self, signum: int) -> bool:
@@ -118,7 +124,7 @@ class Signaller:
         return True
 
     def _start_canary(self) -> int:
-        """Without cgroups Slurm signals every process of a task, and else only the guard. This one shows which."""
+        """Without cgroups Slurm signals every process of a task, and else only the guard. The canary shows which."""
         return processes.fork(lambda: os.execvp("sleep", ["sleep", "infinity"]))
 
 
@@ -134,4 +140,39 @@ def _is_python(pid: int) -> bool:
 
 
 def _is_worker(process: psutil.Process) -> bool:
-    return _is_python(process.pid) and family.is_fork_of_parent(process)
+    return _is_python(process.pid) and descendants.is_fork_of_parent(process)
+
+
+class LateSignals:
+    """Tells whether a program that seems to have finished may have obeyed a scheduler's signal instead.
+
+    Without cgroups, Slurm signals a task's processes one after another, and a rank before its guard. A handler that
+    saves and exits can be done before the guard hears anything, and so can a program whose child the signal has ended.
+    """
+
+    def __init__(self, is_scheduled: bool) -> None:
+        """Without a scheduler, each signal comes through the guard, and none is ever late."""
+        self._is_scheduled = is_scheduled
+        self._heard: list[tuple[float, int]] = []
+
+    def note(self, received: set[int]) -> None:
+        self._heard += [(time.time(), signum) for signum in received.intersection(_FROM_SCHEDULERS)]
+
+    def handled(self, code: int, outcome: Outcome | None) -> set[int]:
+        """Return the signals for which the program may have had a handler."""
+        if not self._may_have_obeyed(code, outcome):
+            return set()
+        return set(outcome.handled if outcome else _FROM_SCHEDULERS)
+
+    def explain_end(self, code: int, outcome: Outcome | None, ended: float) -> bool:
+        """Return whether a signal that could have ended the program has reached the guard just after that."""
+        late = {signum for heard, signum in self._heard if ended <= heard < ended + _LATEST_S}
+        return self._may_have_obeyed(code, outcome) and bool(late & {signal.SIGTERM, *self.handled(code, outcome)})
+
+    def may_yet_come(self, code: int, outcome: Outcome | None, ended: float) -> bool:
+        """Return whether the supervisor must ask the scheduler if it is ending the job."""
+        return self._may_have_obeyed(code, outcome) and time.time() < ended + _LATEST_S
+
+    def _may_have_obeyed(self, code: int, outcome: Outcome | None) -> bool:
+        """A program that has heard of the stop through `should_stop()` says itself whether it has finished."""
+        return self._is_scheduled and code >= 0 and not (outcome and outcome.asks_to_stop)

@@ -11,9 +11,9 @@ from orchestrate.util import environment, patching
 _FSDP = "torch.distributed.fsdp._init_utils"
 
 
-def install(gpus_per_node: int, after_import: Callable[[str, Callable[[], object]], None]) -> None:
+def install(gpus_per_node: int) -> None:
     def patch(module: str, feature: str, apply: Callable[[], None]) -> None:
-        after_import(module, functools.partial(patching.attempt, feature, apply, "hidden_gpus"))
+        patching.after_import(module, functools.partial(patching.attempt, feature, apply, "hidden_gpus"))
 
     def new_subgroups(original: Any, group_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         return original(gpus_per_node if group_size is None else group_size, *args, **kwargs)
@@ -36,7 +36,8 @@ def install(gpus_per_node: int, after_import: Callable[[str, Callable[[], object
 def _patch_accelerate() -> None:
     """`local_process_index` has to stay 0, as Accelerate also takes it for the index of the rank's GPU."""
     state = sys.modules["accelerate.state"].PartialState
-    original, is_first = state.is_local_main_process.fget, os.environ[environment.LOCAL_RANK] == "0"
+    original = state.is_local_main_process.fget
+    is_first = os.environ[environment.LOCAL_RANK] == "0"
 
     def is_local_main_process(self: Any) -> bool:
         return bool(original(self)) and (is_first or self.distributed_type == "MEGATRON_LM")

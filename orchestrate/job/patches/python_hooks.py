@@ -29,7 +29,7 @@ def keep_for_ever(value: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
-def identity_of(process: Any) -> tuple[int, ...]:
+def number_of(process: Any) -> tuple[int, ...]:
     """Return multiprocessing's number for a process. Some programs make a seed of it."""
     return tuple(process._identity)
 
@@ -39,9 +39,10 @@ def without_counting_processes() -> AbstractContextManager[None]:
     return patched(multiprocessing.process, "_process_counter", itertools.count(1))
 
 
-def set_up_this_process(identity: tuple[int, ...], temporary_folder: str) -> None:
+def set_up_this_process(number: tuple[int, ...], temporary_folder: str) -> None:
     process: Any = multiprocessing.current_process()
-    process.name, process._identity = "Process-" + ":".join(map(str, identity)), identity
+    process.name = "Process-" + ":".join(map(str, number))
+    process._identity = number
     process._config["tempdir"] = temporary_folder
 
 
@@ -52,7 +53,7 @@ def reducer_for(kind: type) -> Any:
 
 def open_lock(lock: Any) -> None:
     """Free a Lock or an RLock in a forked child, unless this very thread can take it."""
-    if lock is getattr(threading.current_thread(), "_tstate_lock", None):  # It is held while this thread lives.
+    if lock is getattr(threading.current_thread(), "_tstate_lock", None):  # A thread holds its own for life.
         return
     if lock.acquire(blocking=False):
         lock.release()
@@ -62,7 +63,7 @@ def open_lock(lock: Any) -> None:
 
 def reduce_thread_pool(pool: Any) -> Any:
     """Return a reduction to a new pool of the same kind and size, or None if this is no thread pool."""
-    kind = type(pool)  # Looking at its name loads no module, and the fewer a rank loads, the fewer can be shadowed.
+    kind = type(pool)  # A comparison by name loads no module, and the fewer a rank loads, the fewer can be shadowed.
     if (kind.__module__, kind.__name__) == ("concurrent.futures.thread", "ThreadPoolExecutor"):
         return kind, (pool._max_workers, pool._thread_name_prefix, pool._initializer, pool._initargs)
     if (kind.__module__, kind.__name__) == ("multiprocessing.pool", "ThreadPool"):

@@ -30,7 +30,8 @@ def _export_our_variables() -> None:
     from submitit.helpers import TorchDistributedEnvironment
 
     def export(self: Any, set_cuda_visible_devices: bool = True, overwrite: bool = False) -> Any:
-        self.master_addr, self.local_rank = os.environ["MASTER_ADDR"], int(os.environ["LOCAL_RANK"])
+        self.master_addr = os.environ["MASTER_ADDR"]
+        self.local_rank = int(os.environ["LOCAL_RANK"])
         if set_cuda_visible_devices and os.environ[environment.OWN_GPUS]:
             gpus.show_only(os.environ, os.environ[environment.OWN_GPUS].split(","))
         return self

@@ -28,7 +28,9 @@ def install() -> None:
     import torch.distributed as dist
 
     _world().pg_names.keys()  # Each send and receive will read this.
-    group, work, store = dist.ProcessGroup, dist.Work, dist.Store
+    group = dist.ProcessGroup
+    work = dist.Work
+    store = dist.Store
     replacements = {
         (group, "send"): _noting_peer("send", group.send),
         (group, "recv"): _noting_peer("recv", group.recv),
@@ -44,7 +46,8 @@ def _noting_peer(name: str, original: Any) -> Any:
     def transfer(group: Any, *args: Any, **kwargs: Any) -> Any:
         work = original(group, *args, **kwargs)
         if len(args) > 1:
-            _posted[key := (name, _name_of(group), args[1])] += 1
+            key = (name, _name_of(group), args[1])
+            _posted[key] += 1
             if work is not None:  # The parts of a batch have none.
                 _transfers[work] = key
         return work
@@ -101,7 +104,8 @@ def observe(main_thread: int) -> dict[str, Any]:
     """Return the fields of a Sample that tell where the rank with this main thread stands among the others."""
     if not (_world() and _world().pg_names):
         return {}
-    members, nccls = _members(), _nccl_entries()
+    members = _members()
+    nccls = _nccl_entries()
     found = read_entries([*_flight_record("gloo", entries=True).get("entries", []), *nccls], members)
     found["transfers"] = {
         Collective(name, None, group, peer=_in_job(peer, members.get(group, []))).route: count
@@ -185,7 +189,8 @@ def _in_job(rank_in_group: int, ranks: list[int]) -> int:
 
 
 def _collective(entry: Mapping[str, Any], members: Mapping[str, list[int]]) -> Collective:
-    name, group = entry["profiling_name"].partition(":")[2], entry["process_group"][0]
+    name = entry["profiling_name"].partition(":")[2]
+    group = entry["process_group"][0]
     ranks = members.get(group, [])
     if transfer := re.fullmatch(r"(send|recv) \d+(?:->|<-)(\d+)", name):  # The numbers count within the group.
         return Collective(transfer[1], None, group, peer=_in_job(int(transfer[2]), ranks))

@@ -23,10 +23,10 @@ from orchestrate.util import environment, patching, procfs
 class _Seen:
     """The patches note here what the program has done with torch."""
 
-    joins: int = 0  # It counts the calls of init_process_group.
-    epochs: int = 0  # The program has taken this many whole passes over a loader,
-    batches: int = 0  # and the latest had this many batches.
-    fetching: Any = None  # This is the loader's iterator, while the program waits for a batch.
+    joins: int = 0  # The calls of init_process_group.
+    epochs: int = 0  # How often the program has read a loader to its end.
+    batches: int = 0  # The batches in the latest of those epochs.
+    fetching: Any = None  # The loader's iterator, while the program waits for a batch.
 
 
 _seen = _Seen()
@@ -39,11 +39,17 @@ hiding_worker_deaths = threading.Lock()
 
 def install(context_for: Callable[[Any], Any] | None, on_join: Callable[[], None]) -> None:
     """`context_for` returns the multiprocessing context for a DataLoader. Without it, loaders have no workers."""
-    attempt, partial = patching.attempt, functools.partial
-    attempt("free choice of a port, and a second init_process_group", partial(_meet_at_our_store, on_join), "store")
-    if not attempt("the cure for gloo's deadlock in its destructor", partial(_keep_groups_alive, on_join), "groups"):
+    attempt = patching.attempt
+    attempt(
+        "free choice of a port, and a second init_process_group",
+        functools.partial(_meet_at_our_store, on_join),
+        "store",
+    )
+    if not attempt(
+        "the cure for gloo's deadlock in its destructor", functools.partial(_keep_groups_alive, on_join), "groups"
+    ):
         on_join()  # We may not see whether it joins the other ranks, and must not say that it never did.
-    attempt("the watch on loader workers", partial(_watch_workers, context_for), "workers")
+    attempt("the watch on loader workers", functools.partial(_watch_workers, context_for), "workers")
     attempt("the counts of batches in stall reports", _count_batches, "batches")
     attempt("the refusal of ranks within ranks", _refuse_ranks_within_ranks, "spawn")
     attempt("the peers of sends and receives in stall reports", torch_collectives.install, "collectives")
@@ -72,7 +78,9 @@ def prepare_for_exit() -> None:
     """Call this before Python's exit handlers."""
     python_hooks.keep_for_ever(_kept_groups)  # See _keep_groups_alive: finalization may drop a DDP model last of all.
     handler = signal.getsignal(signal.SIGCHLD)
-    if getattr(handler, "__module__", "").startswith("torch.utils.data."):  # It would raise as our workers are killed.
+    if getattr(handler, "__module__", "").startswith(
+        "torch.utils.data."
+    ):  # torch's would raise as our workers are killed.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 
@@ -101,7 +109,7 @@ def thread_pools() -> Any:
 def prepare_for_forking() -> None:
     """Spare each rank what can be done once, or not at all."""
     thread_pools()
-    python_hooks.skip_finalizers_at_exit()  # They take 50 ms to unregister torch's operators.
+    python_hooks.skip_finalizers_at_exit()  # To unregister torch's operators takes 50 ms.
 
 
 def limit_blas_before_fork(env: Mapping[str, str]) -> None:
@@ -109,7 +117,9 @@ def limit_blas_before_fork(env: Mapping[str, str]) -> None:
 
     That starts its threads, which would spin in the rank. Here they do not last, as OpenBLAS ends them at a fork.
     """
-    if "torch" in sys.modules and (threads := _threads_of_our_choice(env, "OPENBLAS_NUM_THREADS")):
+    if "torch" not in sys.modules:
+        return
+    if threads := _threads_of_our_choice(env, "OPENBLAS_NUM_THREADS"):
         thread_pools().select(internal_api="openblas").limit(limits=threads)
 
 
@@ -160,7 +170,9 @@ def _keep_groups_alive(on_join: Callable[[], None]) -> None:
     import torch.distributed as dist
     from torch.distributed import distributed_c10d as c10d
 
-    make, destroy, ranks = c10d._new_process_group_helper, c10d.destroy_process_group, os.environ.get("WORLD_SIZE", "1")
+    make = c10d._new_process_group_helper
+    destroy = c10d.destroy_process_group
+    ranks = os.environ.get("WORLD_SIZE", "1")
 
     def create(size: int, *args: Any, **kwargs: Any) -> Any:
         _release_unused_groups()
@@ -178,7 +190,8 @@ def _keep_groups_alive(on_join: Callable[[], None]) -> None:
         _release_unused_groups()
 
     c10d._new_process_group_helper = create  # type: ignore[assignment]
-    c10d.destroy_process_group = dist.destroy_process_group = destroy_process_group
+    c10d.destroy_process_group = destroy_process_group
+    dist.destroy_process_group = destroy_process_group
 
 
 def _release_unused_groups() -> None:
@@ -192,7 +205,7 @@ def _watch_workers(context_for: Callable[[Any], Any] | None) -> None:
     pkgutil.resolve_name("torch._utils:ExceptionWrapper")
     pkgutil.resolve_name("torch.utils.data.dataloader:_DatasetKind.create_fetcher")
     pkgutil.resolve_name("torch.utils.data._utils.signal_handling:_set_worker_signal_handlers")
-    _replace_workers_while_waiting()  # This one does nothing to a loader that has not got our context.
+    _replace_workers_while_waiting()  # A loader that has not got our context is left as it is.
     _start_workers_safely(context_for)
 
 
@@ -203,7 +216,9 @@ def _start_workers_safely(context_for: Callable[[Any], Any] | None) -> None:
     import torch.multiprocessing
     from torch.utils.data import DataLoader
 
-    iterate, set_start_method, rank_pid = DataLoader.__iter__, multiprocessing.set_start_method, os.getpid()
+    iterate = DataLoader.__iter__
+    set_start_method = multiprocessing.set_start_method
+    rank_pid = os.getpid()
     program_chose = multiprocessing.get_start_method(allow_none=True) is not None
 
     @functools.wraps(set_start_method)
@@ -215,7 +230,8 @@ def _start_workers_safely(context_for: Callable[[Any], Any] | None) -> None:
     @functools.wraps(iterate)
     def __iter__(self: Any) -> Any:
         if context_for is None:
-            self.num_workers, self.timeout = 0, 0
+            self.num_workers = 0
+            self.timeout = 0
             return iterate(self)
         if not self.num_workers or self.multiprocessing_context or program_chose or os.getpid() != rank_pid:
             return iterate(self)
@@ -225,7 +241,8 @@ def _start_workers_safely(context_for: Callable[[Any], Any] | None) -> None:
         finally:
             self.multiprocessing_context = None
 
-    multiprocessing.set_start_method = torch.multiprocessing.set_start_method = note_choice
+    multiprocessing.set_start_method = note_choice
+    torch.multiprocessing.set_start_method = note_choice
     DataLoader.__iter__ = __iter__  # type: ignore[method-assign]
 
 
@@ -297,7 +314,8 @@ def _count_batches() -> None:
         try:
             return fetch(self)
         except StopIteration:
-            _seen.epochs, _seen.batches = _seen.epochs + 1, getattr(self, "_num_yielded", 0)
+            _seen.epochs += 1
+            _seen.batches = getattr(self, "_num_yielded", 0)
             raise
         finally:
             _seen.fetching = None

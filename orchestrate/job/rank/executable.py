@@ -28,7 +28,7 @@ def become(program: Program) -> NoReturn:
     text = Path(copy).read_bytes() if copy else b""
     if shebang := _SHEBANG.match(text):
         interpreter = [os.fsdecode(word) for word in shebang.groups() if word]
-        if b"python" in shebang[0]:  # It gets the copy through its own view.
+        if b"python" in shebang[0]:  # Python gets the copy through its own view.
             processes.become([*interpreter, program.target, *program.argv])
         if _SHELL.search(shebang[0]):
             script = _stand_in(program.target, text[shebang.end() :])
@@ -44,7 +44,8 @@ def _stand_in(target: str, body: bytes) -> str:
     A shell reads its script bit by bit, so it must have a copy. But scripts find their project by `$0`. So the copy's
     first line returns to the working directory, from which the same relative path leads to the script in the project.
     """
-    cwd, private = os.getcwd(), Path(os.environ[environment.SOCKETS], "script")
+    cwd = os.getcwd()
+    private = Path(os.environ[environment.SOCKETS], "script")
     path = os.path.join(".", os.path.relpath(target))
     start = private / cwd.lstrip("/")
     if _USES_ITS_PATH_AFTER_CD.search(body):  # The root is its own parent, so this path holds from any folder.
@@ -52,7 +53,7 @@ def _stand_in(target: str, body: bytes) -> str:
         start = private / ("d/" * _DEEPER_THAN_ANY_FOLDER)
     is_linked = os.path.realpath(os.environ.get("PWD", cwd)) == cwd
     first_line = f"cd {shlex.quote(os.environ.get('PWD', cwd) if is_linked else cwd)} || exit; unset OLDPWD\n"
-    site = os.fsencode(shlex.quote(starting.SITE) + os.pathsep)
+    site = os.fsencode(shlex.quote(starting.site_folder()) + os.pathsep)
     body = _SETS_PYTHONPATH.sub(lambda match: match[1] + site, body)  # Its Pythons would otherwise lose the view.
     copy = Path(os.path.normpath(start / path))
     for folder in (start, copy.parent):

@@ -45,7 +45,7 @@ def load_config(run: RunFolder, job: Job) -> tuple[DictConfig, list[str]]:
     with open_dict(config.hydra):
         config.hydra.job.id = os.environ[environment.JOB_ID]
         config.hydra.runtime.output_dir = os.environ[environment.JOB_DIR]
-        for name in config.hydra.job.env_copy:  # These were left out of the pickle, which is no place for secrets.
+        for name in config.hydra.job.env_copy:  # The pickle is no place for secrets, and lacks these.
             config.hydra.job.env_set[name] = literal(os.environ.get(name, ""))
         for key in ("nodes", "tasks_per_node", "gpus_per_node"):
             config.hydra.launcher[key] = getattr(job.size, key)
@@ -128,7 +128,7 @@ def run(
         context = dataclasses.replace(context, callbacks=type(context.callbacks)())
         config.hydra.output_subdir = None
     if job.size.ranks > 1:
-        append_only(config)
+        _append_to_log(config)
     if job.size.nodes > 1:
         setting_up.callback(lock_each_write)
 
@@ -149,7 +149,7 @@ def run(
         note(result=returned.return_value)
         return 0
     if os.environ.get("HYDRA_FULL_ERROR") == "1":
-        return int(returned.return_value)  # This raises the task's exception. Hydra lets it through only then.
+        return int(returned.return_value)  # Reading the value raises the task's exception, as Hydra does then.
     return 1
 
 
@@ -168,7 +168,7 @@ def _save(folder: AttemptFolder, returned: JobReturn, same_program: bool) -> Non
     files.write_bytes(folder.result, data)
 
 
-def append_only(config: DictConfig) -> None:
+def _append_to_log(config: DictConfig) -> None:
     """With mode `w`, each rank would empty the file, and then write over the others' lines."""
     if not OmegaConf.select(config, "hydra.job_logging.handlers"):
         return

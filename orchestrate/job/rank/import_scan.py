@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from orchestrate.runs.records import Program
-from orchestrate.util import stacks, system
+from orchestrate.util import processes, stacks
 
 # To import any of these is to import torch.
 _BUILT_ON_TORCH = frozenset(
@@ -25,7 +25,9 @@ _STEERS_IMPORTS = re.compile(
 
 
 @dataclass(frozen=True)
-class Opening:
+class Scan:
+    """What a program does up to its import of torch."""
+
     imports_torch_first: bool  # Only imports, definitions and constants come before its import of torch.
     steers_imports: bool
 
@@ -35,12 +37,12 @@ class Opening:
 
 
 class _Step(Enum):
-    INERT = auto()  # It only binds names.
+    INERT = auto()  # The statement only binds names.
     IMPORTS_TORCH = auto()
     MAY_ACT = auto()
 
 
-def read(program: Program, task: str = "") -> Opening:
+def read(program: Program, task: str = "") -> Scan:
     """`task` is the `_target_` of the built-in app, which is the first thing of the user's that a rank imports."""
     reader = _Reader(program.sys_path)
     if task:
@@ -51,7 +53,7 @@ def read(program: Program, task: str = "") -> Opening:
         step = _Step.MAY_ACT
     else:
         step = reader.file(program.target, package="")
-    return Opening(step is _Step.IMPORTS_TORCH, reader.steers_imports)
+    return Scan(step is _Step.IMPORTS_TORCH, reader.steers_imports)
 
 
 def gains_from_warm_torch(program: Program) -> bool:
@@ -60,7 +62,7 @@ def gains_from_warm_torch(program: Program) -> bool:
 
 
 class _Reader:
-    """It follows the program's imports through the user's own modules, in the order in which Python would."""
+    """Follows the program's imports through the user's own modules, in the order in which Python would."""
 
     def __init__(self, search_path: list[str]) -> None:
         self._search_path = search_path
@@ -70,19 +72,23 @@ class _Reader:
     def module(self, name: str) -> _Step:
         """Read each package on the way to a dotted name, which may end in something that is no module."""
         for spec in self._specs(name):
-            if spec.origin and (step := self.file(spec.origin, spec.parent or "")) is not _Step.INERT:
+            if not spec.origin:
+                continue
+            step = self.file(spec.origin, spec.parent or "")
+            if step is not _Step.INERT:
                 return step
         return _Step.IMPORTS_TORCH if name.partition(".")[0] in _BUILT_ON_TORCH else _Step.INERT
 
     def _specs(self, name: str) -> Iterator[ModuleSpec]:
         """Yield the packages and the module that the name passes through, as far as they are the user's or ours."""
-        parts, folders = name.split("."), self._search_path
+        parts = name.split(".")
+        folders = self._search_path
         is_ours = parts[0] == "orchestrate"
         if parts[0] in sys.builtin_module_names:
             return
         for depth, part in enumerate(parts, 1):
             if is_ours and depth == 1:  # Every rank has imported that package already.
-                folders = [str(system.PACKAGE)]
+                folders = [str(processes.package_in_use())]
                 continue
             spec = PathFinder.find_spec(part, folders)
             if spec is None or (spec.origin and not (is_ours or stacks.is_users(spec.origin))):
@@ -120,7 +126,7 @@ class _Reader:
             case ast.Try(body, handlers, otherwise, finally_):
                 yield self._block(body, package)
                 rest = [*(each for handler in handlers for each in handler.body), *otherwise, *finally_]
-                if self._block(rest, package) is not _Step.INERT:  # It may or may not run.
+                if self._block(rest, package) is not _Step.INERT:  # The rest may or may not run.
                     yield _Step.MAY_ACT
             case ast.If(ast.Name("TYPE_CHECKING"), _, otherwise):
                 yield self._block(otherwise, package)

@@ -1,6 +1,6 @@
 """A thread in the rank that tells the guard what the rank is doing, and flushes unfinished lines.
 
-It reads where each thread stands, and never a frame's variables: before Python 3.13, that alone rewrites `locals()`.
+The probe reads no variable of any frame: before Python 3.13, that alone rewrites `locals()`.
 """
 
 import _thread
@@ -22,9 +22,10 @@ from orchestrate.job.patches import torch_collectives, torch_hooks
 from orchestrate.job.rank import stop_signal
 from orchestrate.util import file_descriptors, patching, stacks, system
 from orchestrate.util.stacks import Frame
-from orchestrate.workers import clean
+from orchestrate.workers import server
 
-QUICK, FULL = b"q", b"f"
+QUICK = b"q"
+FULL = b"f"
 _FLUSH_S = 0.5
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -32,8 +33,11 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 @contextlib.contextmanager
 def running(descriptor: int) -> Iterator[None]:
     """The thread is not one of `threading`'s, so the program neither sees it nor waits for it."""
-    connection, started, ended = socket.socket(fileno=descriptor), threading.Event(), threading.Event()
-    main_thread, pid = threading.get_ident(), os.getpid()
+    connection = socket.socket(fileno=descriptor)
+    started = threading.Event()
+    ended = threading.Event()
+    main_thread = threading.get_ident()
+    pid = os.getpid()
 
     def serve() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -55,18 +59,19 @@ def running(descriptor: int) -> Iterator[None]:
 
 
 def _answer(connection: socket.socket, main_thread: int) -> None:
-    """Its own work must not pass for the rank's: `send` is not counted as I/O, and it reports its CPU time."""
+    """The probe's work must not pass for the rank's: `send` is not counted as I/O, and it reports its CPU time."""
     # The program closed our descriptor; the guard falls back on signals.
     with contextlib.suppress(OSError, ValueError):
         while True:
             asked = select.select([connection], [], [], _FLUSH_S)[0]
-            with clean.fork_lock:
+            with server.fork_lock:
                 for stream in (sys.__stdout__, sys.__stderr__):
                     with contextlib.suppress(OSError, ValueError, AttributeError):
                         stream.flush()  # type: ignore[union-attr]
                 if not asked:
                     continue
-                if not (questions := connection.recv(4096)):
+                questions = connection.recv(4096)
+                if not questions:
                     return
                 answer = _observe(main_thread, full=questions.endswith(FULL))
             connection.sendall(
@@ -98,7 +103,7 @@ def _observe(main_thread: int, full: bool) -> dict[str, Any]:
         ],
         "collectives": {},
         "handles": [int(signum) for signum in _STOP_SIGNALS if _has_own_handler(signum)],
-        "has_handled": stop_signal.noted(),
+        "has_handled": stop_signal.handled_so_far(),
     }
     facts = torch_hooks.facts()
 

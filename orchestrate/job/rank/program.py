@@ -6,20 +6,58 @@ function, where the job takes over. So all its set-up is in effect, and its clas
 
 import builtins
 import os
+import pickle
 import signal
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, NoReturn
 
 from orchestrate.job.patches import python_hooks
 from orchestrate.job.rank import executable, shadows
-from orchestrate.job.rank.assignment import Assignment
 from orchestrate.job.view import starting
-from orchestrate.runs.records import Program
-from orchestrate.util import patching
+from orchestrate.runs.folder import AttemptFolder, RunFolder
+from orchestrate.runs.records import Job, Program
+from orchestrate.util import file_descriptors, patching, processes
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What a rank is to do."""
+
+    run: RunFolder
+    job: Job
+    folder: AttemptFolder
+    number: int
+    program: Program  # With its final arguments and search path.
+    variables: dict[str, str]  # The variables that the guard has given the rank.
+    guard: int  # The guard's pid.
+    probe: int  # The descriptor through which the guard asks its questions.
+    dumps: int  # The descriptor through which the guard reads faulthandler's stacks.
+    warnings: list[str]
+
+
+def exec_cold(assignment: Assignment, env: Mapping[str, str]) -> NoReturn:
+    """Replace this process by a new interpreter, which has imported nothing, and runs the assignment."""
+    carrier = file_descriptors.memory_file()
+    os.pwrite(carrier, pickle.dumps(assignment), 0)
+    for fd in (carrier, assignment.probe, assignment.dumps):
+        os.set_inheritable(fd, True)
+    command = processes.engine_command("rank", carrier)
+    os.execve(command[0], command, env)
+
+
+def receive(carrier: int) -> Assignment:
+    """Runs in the new interpreter, as the reverse of `exec_cold`."""
+    with open(carrier, "rb") as file:
+        assignment: Assignment = pickle.load(file)
+    for fd in (assignment.probe, assignment.dumps):
+        file_descriptors.keep_as_ours(fd)
+    starting.install([assignment.program.target, *assignment.program.argv])  # The view has not survived the exec.
+    return assignment
 
 
 def task_name(task_function: Any) -> str:
@@ -33,7 +71,8 @@ def prepare(program: Program) -> None:
     shadows.hide(program.namesakes)
     starting.pass_on()
     sys.argv = ["-m" if program.is_module else program.target, *program.argv]
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main = types.ModuleType("__main__")
+    sys.modules["__main__"] = main
     vars(main).update(__annotations__={}, __builtins__=builtins)
     if "__mp_main__" in sys.modules:  # multiprocessing has taken note of the earlier one.
         sys.modules["__mp_main__"] = main
@@ -53,13 +92,14 @@ def execute(program: Program) -> None:
     if program.is_module:
         python_hooks.run_module_as_main(program.target)
         return
-    file, namespace = program.target, vars(sys.modules["__main__"])
+    file = program.target
+    namespace = vars(sys.modules["__main__"])
     namespace.update(__file__=file, __cached__=None, __loader__=SourceFileLoader("__main__", file))
     exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), namespace)
 
 
 def execute_job(assignment: Assignment, before_task: Callable[[], None], note: Callable[..., None]) -> None:
-    """Run a Hydra program's task on the job's config. `note` is told its result or its error."""
+    """Run a Hydra program's task on the job's config. `note` gets its result or its error."""
     program = assignment.program
 
     def run_task(task_function: Any) -> NoReturn:

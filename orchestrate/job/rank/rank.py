@@ -16,11 +16,11 @@ from orchestrate import optional
 from orchestrate.job import rank_state
 from orchestrate.job.patches import hidden_gpus, submitit_hooks, torch_hooks
 from orchestrate.job.rank import probe, program, shadows, stop_signal, teardown, warm
-from orchestrate.job.rank.assignment import Assignment, exec_cold, receive
+from orchestrate.job.rank.program import Assignment, exec_cold, receive
 from orchestrate.job.rank.recorder import Recorder, exit_status
 from orchestrate.runs import hints
 from orchestrate.util import caveats, environment, patching, processes, stacks, system
-from orchestrate.workers import clean, client
+from orchestrate.workers import client, server
 
 
 def start_cold(carrier: str) -> NoReturn:
@@ -31,7 +31,8 @@ class Rank:
     """engine.py runs it as its last statement, within `with`, which sees how the program ends but changes nothing."""
 
     def __init__(self, assignment: Assignment, is_warm: bool) -> None:
-        self._assignment, self._is_warm = assignment, is_warm
+        self._assignment = assignment
+        self._is_warm = is_warm
         self._recorder = Recorder(assignment.folder, assignment.number, assignment.guard)
         self._preloaded: set[str] = set()
         self._until_exit = contextlib.ExitStack()
@@ -43,10 +44,11 @@ class Rank:
             warm.close_descriptors()
         patching.turn_off(self._assignment.job.settings.patches_off or ())
         caveats.add(*self._assignment.warnings)
-        atexit.register(self._withdraw)  # It comes before the program's handlers, so Python runs it after them.
+        atexit.register(self._withdraw)  # Python runs the program's later handlers first.
 
     def run(self) -> None:
-        assignment, env = self._assignment, dict(os.environ)
+        assignment = self._assignment
+        env = dict(os.environ)
         self._set_up_process()
         self._attach()
         if self._is_warm:
@@ -103,7 +105,7 @@ class Rank:
         tempfile.tempdir = None
         signal.signal(signal.SIGINT, signal.default_int_handler)
         if patching.is_on("signals"):
-            self._until_exit.callback(stop_signal.watch())
+            self._until_exit.callback(stop_signal.watch_handlers())
         if patching.is_on("stacks"):
             faulthandler.enable(self._assignment.dumps)
             faulthandler.register(system.DUMP_STACK, self._assignment.dumps)
@@ -119,7 +121,7 @@ class Rank:
     def _attach(self) -> None:
         if self._has_warm_torch:
             torch_hooks.refresh_after_fork()
-        clean.expect_threads()
+        server.expect_threads()
         patching.after_import("torch", self._attach_to_torch)
         patching.after_import("submitit", submitit_hooks.install)
         optional.integrations.attach(self._assignment.run, self._assignment.job, patching.after_import)
@@ -139,7 +141,7 @@ class Rank:
         torch_hooks.install(context_for, joining)
         has_own_gpus = job.settings.gpu_visibility == "own" and self._assignment.variables[environment.OWN_GPUS]
         if has_own_gpus and job.size.tasks_per_node > 1:
-            hidden_gpus.install(job.size.gpus_per_node, patching.after_import)
+            hidden_gpus.install(job.size.gpus_per_node)
 
     def _start_worker_server(self) -> None:
         if self._assignment.job.settings.start_method == "forkserver" and patching.is_on("workers"):

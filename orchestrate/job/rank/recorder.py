@@ -23,7 +23,10 @@ class Recorder:
     """
 
     def __init__(self, folder: AttemptFolder, number: int, guard: int) -> None:
-        self._folder, self._number, self._guard, self._pid = folder, number, guard, os.getpid()
+        self._folder = folder
+        self._number = number
+        self._guard = guard
+        self._pid = os.getpid()
         self._outcome: Outcome | None = None
 
     @property

@@ -81,7 +81,7 @@ def _names_in_own_folders(search_path: list[str]) -> Iterable[str]:
     for folder in search_path:
         if isinstance(folder, str) and stacks.is_users(os.path.join(folder, "any.py")):
             with contextlib.suppress(OSError):  # There is no such folder.
-                if os.path.isfile(folder):  # It is an archive, which may hold any name.
+                if os.path.isfile(folder):  # An archive may hold any name.
                     yield from sys.modules
                 else:
                     yield from (entry.partition(".")[0] for entry in os.listdir(folder or "."))

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrate.job.rank import warm
-from orchestrate.job.rank.assignment import Assignment, exec_cold
-from orchestrate.job.rank.program import execute
+from orchestrate.job.rank.program import Assignment, exec_cold, execute
 from orchestrate.job.rank.rank import Rank
 from orchestrate.job.rank.recorder import Recorder
 from orchestrate.job.view import starting
@@ -42,8 +41,10 @@ def main(
     system.redirect(0, os.devnull)
     os.dup2(fds.out, 1)
     os.dup2(fds.err, 2)
-    probe, dumps = file_descriptors.move_aside(fds.probe), file_descriptors.move_aside(fds.dumps)
-    guard, inherited = os.getppid(), dict(os.environ)
+    probe = file_descriptors.move_aside(fds.probe)
+    dumps = file_descriptors.move_aside(fds.dumps)
+    guard = os.getppid()
+    inherited = dict(os.environ)
     os.environ.update(env)
     try:
         program = run.launch(job.launch).program()
@@ -85,7 +86,8 @@ def _fill_in(run: RunFolder, job: Job, program: Program) -> tuple[Program, dict[
 def _search_path(program: Program, job: Job, inherited: dict[str, str]) -> list[str]:
     """Return the launcher's path, as far as it holds for this Python and for the job's own PYTHONPATH."""
     path = program.sys_path
-    before, now = _python_path(inherited), _python_path(dict(os.environ))
+    before = _python_path(inherited)
+    now = _python_path(dict(os.environ))
     if now != before:
         path = [path[0], *now, *(entry for entry in path[1:] if entry not in before)]
     is_same_python = os.path.dirname(os.__file__) in program.python_folders or not program.python_folders
@@ -105,10 +107,13 @@ def _check_origins(run: RunFolder, job: Job, folder: AttemptFolder, program: Pro
     """Fail if the job's parent has changed. Record the packages, and return a warning if those have."""
     if problem := parentage.problem(job):
         raise RuntimeError(problem)
-    earlier, now = packages.of_attempts(run, job)[:1], packages.installed(program.sys_path)
+    earlier = packages.of_attempts(run, job)[:1]
+    now = packages.installed(program.sys_path)
     packages.record(folder, now)
     is_launchers_python = not (job.settings.python or job.settings.wrapper or program.runner == "exec")
-    if earlier and is_launchers_python and (changes := packages.described(earlier[0], now)):
+    if not (earlier and is_launchers_python):
+        return []
+    if changes := packages.described(earlier[0], now):
         return [f"packages have changed since it was launched: {changes}"]
     return []
 

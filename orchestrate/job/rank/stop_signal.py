@@ -1,4 +1,8 @@
-"""Remembers how far a stop has got in this rank, for a later fit and for its outcome. It does not import torch."""
+"""Runs in the rank, without torch: how far a stop has got, and which stop signals the program has had handlers for.
+
+A handler may remove itself, save and exit with status 0 before any other process has heard of the signal. Nothing that
+can be seen from outside then tells that end from the end of the program's work.
+"""
 
 import functools
 import os
@@ -9,8 +13,13 @@ from typing import Any
 
 from orchestrate.util import patching, procfs, stacks
 
-_SPREAD_S = 2  # Slurm signals a job's processes one after another, so a helper may die before we are told.
-_has_arrived = _is_watched = _was_notified = False
+_SPREAD_S = 2  # Slurm signals a job's processes one after another, so a helper may die before our own signal comes.
+_has_arrived = False
+_is_watched = False
+_was_notified = False
+_FROM_SCHEDULERS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_handled: set[int] = set()
+_handled_by_user: set[int] = set()
 
 
 def note() -> None:
@@ -51,12 +60,7 @@ def explains_an_error() -> bool:
     return _has_arrived
 
 
-_FROM_SCHEDULERS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-_handled: set[int] = set()
-_handled_by_user: set[int] = set()
-
-
-def watch() -> Callable[[], None]:
+def watch_handlers() -> Callable[[], None]:
     """Wrap `signal.signal`, and return the function that undoes that."""
     original = signal.signal
 
@@ -72,7 +76,7 @@ def watch() -> Callable[[], None]:
     return patching.replace(signal, "signal", set_handler)
 
 
-def noted() -> list[int]:
+def handled_so_far() -> list[int]:
     return sorted(_handled)
 
 

@@ -2,7 +2,7 @@
 
 Python has by then joined the threads, run the exit handlers, dropped the program's modules and collected their
 objects. What remains is to take torch apart, which costs more than a short job does. That is skipped only if no code
-of the program's and no object with a finalizer is left. Otherwise Python goes on to its end.
+of the program's and no object with a finalizer is left. Otherwise Python runs to its end.
 """
 
 import gc
@@ -38,14 +38,15 @@ class _Trigger:
                 os._exit(self._status)
         finally:
             # The preloaded modules may hold objects of the program's, whose finalizers expect all modules to be whole.
-            unfreeze, collect = gc.unfreeze, gc.collect
-            globals().clear()  # This module would otherwise keep all that it has imported alive.
+            unfreeze = gc.unfreeze
+            collect = gc.collect
+            globals().clear()  # The globals would keep all that we have imported alive.
             unfreeze()
             collect()
 
 
 def _is_anything_left() -> bool:
-    """Look at the objects that were made since the program began. All older ones are frozen, and are not listed."""
+    """Check the objects that were made since the program began. All older ones are frozen, and are not listed."""
     objects = gc.get_objects()
     finalized = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
     finalized -= {kind for kind in finalized if kind is _Trigger or torch_hooks.only_frees_memory(kind)}

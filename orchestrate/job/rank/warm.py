@@ -1,4 +1,4 @@
-"""The warm start, in which a rank goes on in the process that was forked from the queue, with its modules loaded.
+"""The warm start, in which a rank runs in the process that was forked from the queue, with its modules loaded.
 
 That is a cache, so it is checked: it serves only where a new interpreter would import the same files under the same
 variables. Every other rank starts cold.
@@ -40,8 +40,10 @@ def note_preload(env: Mapping[str, str], descriptors: set[int]) -> None:
     global _preload
     torch = sys.modules.get("torch")
     if threading.active_count() == 1 and not (torch and torch.cuda.is_initialized()) and not _is_customized():
-        variables, path = environment.read_at_import(env), list(sys.path)
-        modules, libraries = shadows.loaded_by_us(), procfs.libraries()
+        variables = environment.read_at_import(env)
+        path = list(sys.path)
+        modules = shadows.loaded_by_us()
+        libraries = procfs.libraries()
         _preload = _Preload(variables, modules, descriptors, libraries, path, packages.installed(path))
 
 
@@ -81,7 +83,7 @@ def has_loaded_a_library() -> bool:
 
 
 class HiddenModules:
-    """It keeps torch and numpy out of `sys.modules` until the program imports them, and then checks once more.
+    """Keeps torch and numpy out of `sys.modules` until the program imports them, and then checks once more.
 
     Only imports have run by then, but those may have set variables or changed the path. The rank then starts anew.
     """
@@ -91,7 +93,8 @@ class HiddenModules:
         self._variables = self._read_variables()
         self._hidden: dict[str, dict[str, ModuleType]] = {"torch": {}, "numpy": {}}
         for name in list(sys.modules):
-            if (package := name.partition(".")[0]) in self._hidden:
+            package = name.partition(".")[0]
+            if package in self._hidden:
                 self._hidden[package][name] = sys.modules.pop(name)
         sys.meta_path.insert(0, self)
 
@@ -101,10 +104,14 @@ class HiddenModules:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         """A library that only asks whether torch is installed gets a true answer, and loads nothing."""
-        if name not in self._hidden or (real := self._hidden[name][name].__spec__) is None:
+        if name not in self._hidden:
+            return None
+        real = self._hidden[name][name].__spec__
+        if real is None:
             return None
         spec = ModuleSpec(name, self, origin=real.origin)  # type: ignore[arg-type]
-        spec.submodule_search_locations, spec.has_location = real.submodule_search_locations, True
+        spec.submodule_search_locations = real.submodule_search_locations
+        spec.has_location = True
         return spec
 
     def create_module(self, spec: ModuleSpec) -> None:

@@ -1,6 +1,7 @@
 """What the supervisor needs from the backend on which its job runs."""
 
 import shlex
+import signal
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
@@ -9,13 +10,15 @@ from orchestrate.runs.records import Job, Stop
 from orchestrate.runs.settings import Settings
 from orchestrate.util import processes
 
+KILL_NOW = signal.SIGQUIT  # A queue sends this to a supervisor that is to wait for no rank.
+
 
 class Allocation(ABC):
     job_id: str
-    handle: str | None = None  # It names the allocation, if other jobs share that.
-    keeper_pid: int | None = None  # This child of `start` outlives its guards, and serves the next attempt too.
-    time_limit_s: float | None = None  # The supervisor has to enforce it.
-    has_distant_console = True  # The console sees the job's files over a network, and must be told which have grown.
+    handle: str | None = None  # The allocation's name, if other jobs share it.
+    keeper_pid: int | None = None  # A child of `start` that outlives its guards, and serves the next attempt too.
+    time_limit_s: float | None = None  # A limit that the supervisor has to enforce.
+    has_distant_console = True  # The console sees the job's files over a network, and needs news of their growth.
     starts_guards_itself = False  # Each child of `start` is one guard on this host, or that guard's wrapper.
     starts_ranks_cold = True  # No process has torch loaded yet.
     sends_warnings = True  # A scheduler warns of the time limit, and may ask the ranks to stop without telling us.
@@ -46,7 +49,7 @@ class Allocation(ABC):
         return False, ""
 
     def requeue(self) -> None:
-        """This is called once the verdict is on record, if the job is to start again in a new allocation."""
+        """Start the job again in a new allocation. The verdict is on record by now."""
         return
 
 

@@ -1,37 +1,51 @@
-"""Runs in the supervisor: one attempt, from the start of its guards to its verdict."""
+"""Runs in the supervisor: one attempt, from the start of its guards to its verdict.
+
+`RunningAttempt` holds the loop. `Ending` has the attempt's phase, and `Guards` what is known of each rank.
+"""
 
 import contextlib
 import json
 import math
 import os
-import signal
+import textwrap
 import time
-from dataclasses import asdict, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from orchestrate import optional
-from orchestrate.job.supervisor import address, stall_report, store
+from orchestrate.job.supervisor.allocation import KILL_NOW as KILL_NOW
 from orchestrate.job.supervisor.allocation import Allocation
-from orchestrate.job.supervisor.children import Children
+from orchestrate.job.supervisor.children import ProcessTable, Store, Tasks
+from orchestrate.job.supervisor.ending import Ending, Phase
 from orchestrate.job.supervisor.guards import Guards
-from orchestrate.job.supervisor.stall_watch import StallWatch, save_stacks
-from orchestrate.job.supervisor.start_log import StartLog
+from orchestrate.job.supervisor.inspection import Inspector, StallTimer
+from orchestrate.job.supervisor.store import address_of_first_node
 from orchestrate.runs import files, hints, ledger, metrics, reruns, verdicts
 from orchestrate.runs.folder import JOB_ID, AttemptFolder, RunFolder
 from orchestrate.runs.records import Attempt, Job, State, Stop, Verdict
-from orchestrate.util import processes, system
+from orchestrate.util import file_descriptors, processes, system
 from orchestrate.util.clock import REAL_TIME, Clock
-from orchestrate.util.words import how_ended, numbered
+from orchestrate.util.words import how_ended
 
-KILL_NOW = signal.SIGQUIT
-_STOP_SIGNALS = {signal.SIGINT: Stop.INTERRUPT, signal.SIGTERM: Stop.TERMINATE, signal.SIGHUP: Stop.TERMINATE}
-SIGNALS = (KILL_NOW, signal.SIGUSR1, signal.SIGUSR2, *_STOP_SIGNALS)
+_STDERR = 2
 _HEARTBEAT_S = 10
 _RANKS_SUMMARISED_PER_BEAT = 32
-_POLL_S, _CALM_POLL_S = 0.25, 0.9
+_POLL_S = 0.25
+_CALM_POLL_S = 0.9
 _CAUSE_S = 0.8  # The connection errors of a rank's peers wait this long for their cause to show.
-_LOOK_S = 4
-_ABORT_S = 3
 _UNJOINED_S = 180
+
+
+@dataclass
+class _History:
+    """What the loop has seen so far, beside the guards' messages."""
+
+    began: float
+    log_start: int = field(default_factory=lambda: os.fstat(_STDERR).st_size)  # Earlier attempts share our stderr.
+    heartbeats: int = 0
+    first_victim_at: float = 0  # Since then, some rank has had an error that only says that a peer is gone.
+    disk_was_full: bool = False
+    has_obeyed_scheduler: bool = False
 
 
 class RunningAttempt:
@@ -43,197 +57,173 @@ class RunningAttempt:
         allocation: Allocation,
         signals: processes.Signals,
         earlier: list[AttemptFolder],
-        children: Children,
+        table: ProcessTable,
         clock: Clock = REAL_TIME,
     ) -> None:
-        self._run, self._job, self._folder, self._allocation, self._signals = run, job, folder, allocation, signals
-        self._children, self._clock = children, clock
-        self._watch = StallWatch(job.settings, clock)
-        self._hang: verdicts.Diagnosis | None = None
-        self._store_pid = self._beats = 0
-        self._store_end: int | None = None  # This is the store's exit code, if it died while the job needed it.
-        self._disk_was_full = self._was_signalled = False
-        self.has_obeyed_scheduler = False  # A rank has ended for a signal of which its guard had not yet heard.
-        self._log = StartLog()
-        self._victim_since = 0.0
-        self._give_up_at = self._aborted_at = self._warn_at = self._profile_due = math.inf
-        self._tasks: dict[int, list[int]] = {}
-        self._began = self._clock.now()
+        """Put the attempt on record, or raise Superseded."""
+        self._run = run
+        self._job = job
+        self._folder = folder
+        self._allocation = allocation
+        self._signals = signals
+        self._clock = clock
+        self._history = _History(began=clock.now())
+        self._store = Store(job.size, table)
 
-        self._listener = store.reserve_port(job.size.nodes, job.size.ranks)
-        host = address.of_first_node(job)
-        dirs = (record.dir for attempt in earlier if (record := attempt.read()))
-        dir = next(dirs, job.dir.replace(JOB_ID, allocation.job_id))
-        me, port = system.ProcessId.own(), self._listener.getsockname()[1]
-        record = Attempt(time.time(), allocation.job_id, dir, me, job.size.ranks, host, port, allocation.handle)
-        self._job_key = f"{run.created}/{job.number}"
-        record = replace(record, job_key=self._job_key)
+        record = self._describe(earlier)
+        job_dir = run.path / record.dir
         self._guards = Guards(job, record, clock)
-        self._sending = optional.integrations.Sending(run, job, run.path / dir)
-        for shared in (run.metrics(job.number), run.path / dir):  # No other host may find them missing first.
+        self._tasks = Tasks(allocation, self._guards, table)
+        self._ending = Ending(self._guards, allocation, job.settings.stop_grace_s, clock)
+        self._inspector = Inspector(folder, self._guards, clock)
+        self._stall_timer = StallTimer(job.settings, clock)
+        self._sending = optional.integrations.Sending(run, job, job_dir)
+
+        for shared in (run.metrics(job.number), job_dir):  # No other host may find them missing first.
             with contextlib.suppress(OSError):  # The rank will meet the same error, and report it.
                 shared.mkdir(parents=True, exist_ok=True)
         ledger.begin(folder, record, has_growth=allocation.has_distant_console)
-        reruns.note(run, job, folder.number, earlier, run.path / dir)
+        reruns.note(run, job, folder.number, earlier, job_dir)
+
+    def _describe(self, earlier: list[AttemptFolder]) -> Attempt:
+        """All attempts of a job have the folder of its first."""
+        first = next(filter(None, (attempt.read() for attempt in earlier)), None)
+        return Attempt(
+            started=time.time(),
+            id=self._allocation.job_id,
+            dir=first.dir if first else self._job.dir.replace(JOB_ID, self._allocation.job_id),
+            supervisor=system.ProcessId.own(),
+            ranks=self._job.size.ranks,
+            address=address_of_first_node(self._job),
+            port=self._store.port,
+            handle=self._allocation.handle,
+            job_key=f"{self._run.created}/{self._job.number}",
+        )
 
     @property
     def stop(self) -> Stop | None:
-        return self._guards.instruction.stop
+        return self._ending.reason
 
     @property
-    def _is_aborted(self) -> bool:
-        return self._guards.instruction.abort
+    def has_obeyed_scheduler(self) -> bool:
+        """Return whether a rank has ended for a signal of which its guard had not yet heard."""
+        return self._history.has_obeyed_scheduler
 
     def run(self) -> Verdict:
         if self._run.is_cancelled(self._job):
-            self._stop(Stop.CANCEL)
+            self._ending.stop(Stop.CANCEL)
             return self.judge(self.stop)
-        self._tasks = self._allocation.start(self._folder, self._in_child, self._guards.variables)
-        self._guards.allow_many()
-        if self._allocation.starts_ranks_cold and self._job.size.ranks > 1:  # It imports torch while the ranks do.
-            self._store_pid = self._children.start_store(self._listener)
-        self._sending.start()
-        while self._is_waiting():
+        self._start()
+        while self._ending.has_time_left() and (self._guards.unfinished() or self._tasks.unfinished()):
             self._wait(_CALM_POLL_S if self._is_calm() else _POLL_S)
             self._check_clock()
             self._check_folder()
             self._reap()
-            if not self._is_aborted:
+            if not self._ending.is_aborted:
                 self._check_failure()
-            if not self._is_aborted:
+            if not self._ending.is_aborted:
                 self._check_stall()
-            self._settle_doubts()
-            self._children.revive(filter(None, [*self._tasks, self._store_pid]))
+            self._explain_unclear_exits()
+            self._tasks.unfreeze(self._store.pid)
         self._end_what_is_left()
         return self.judge(self.stop)
 
     def judge(self, stop: Stop | None) -> Verdict:
         ends = self._guards.ends
-        found = self._log.quoted_in(verdicts.judge(ends, stop, self._hang, self._job.settings.gpu_visibility))
-        found = replace(found, warnings=verdicts.warnings(found, ends, self._disk_was_full) + self._sending.warnings)
-        if self._store_end is None or found.state is State.COMPLETED:
-            return found
-        return verdicts.lost(f"the store through which its ranks meet {how_ended(self._store_end)}")
+        verdict = verdicts.judge(ends, stop, self._ending.hang, self._job.settings.gpu_visibility)
+        if self._store.exit_code is not None and verdict.state is not State.COMPLETED:
+            return verdicts.lost(f"the store through which its ranks meet {how_ended(self._store.exit_code)}")
+        warnings = verdicts.warnings(verdict, ends, self._history.disk_was_full) + self._sending.warnings
+        return replace(self._with_own_log(verdict), warnings=warnings)
 
     def failed_start(self) -> Verdict | None:
         """When a task dies before its guard has called us, srun signals the other ranks. That is no request to stop."""
         unstarted = [end for end in self._guards.ends if end.never_started]
-        if self._was_signalled or not unstarted:
+        if self._ending.was_signalled or not unstarted:
             return None
-        return self._log.quoted_in(verdicts.lost_together(unstarted))
+        return self._with_own_log(verdicts.lost_together(unstarted))
+
+    def _with_own_log(self, verdict: Verdict) -> Verdict:
+        """Quote our stderr for a lost rank. A wrapper, srun or a dying guard writes there, and in no rank's log."""
+        if not (verdict.failure and verdict.failure.kind == "lost"):
+            return verdict
+        path = Path(file_descriptors.path_of(_STDERR))
+        said = files.tail(path, start=self._history.log_start)
+        if not said:
+            return verdict
+        quote = f"The last lines of {path}:\n{textwrap.indent(said, '  ')}"
+        return replace(verdict, detail=f"{verdict.detail}\n{quote}".lstrip("\n"))
+
+    def _start(self) -> None:
+        self._tasks.ranks = self._allocation.start(self._folder, self._in_child, self._guards.variables)
+        self._guards.allow_many()
+        if self._allocation.starts_ranks_cold and self._store.awaits_first_call:
+            self._store.start()  # The store then imports torch while the ranks do.
+        self._sending.start()
 
     def _in_child(self) -> None:
-        self._listener.close()
+        self._store.listener.close()
         self._guards.close()
         os.environ.update(self._guards.variables)
 
     def _is_calm(self) -> bool:
         """Return whether a local job just runs on. On a cluster, the console's output waits for our rounds."""
-        has_news = self.stop or self._profile_due < math.inf or len(self._live()) < len(self._guards.ends)
-        is_young = self._clock.now() - self._began < _HEARTBEAT_S
+        has_news = self.stop or self._inspector.is_profiling or len(self._guards.live()) < self._job.size.ranks
+        is_young = self._clock.now() - self._history.began < _HEARTBEAT_S
         return not (self._allocation.has_distant_console or has_news or is_young)
 
     def _wait(self, seconds: float) -> None:
         """Listen to the guards for that long, or until something needs a decision."""
         deadline = self._clock.now() + seconds
+        store_port = self._store.listener.fileno()
         while True:
-            awaits_store = self._job.size.ranks > 1 and not self._store_pid
-            listened = [self._guards.fileno(), *([self._listener.fileno()] if awaits_store else [])]
+            listened = [self._guards.fileno()]
+            if self._store.awaits_first_call:
+                listened.append(store_port)
             received, ready = self._signals.wait(max(0, deadline - self._clock.now()), *listened)
-            if self._listener.fileno() in ready:  # A rank has called.
-                self._store_pid = self._children.start_store(self._listener)
+            if store_port in ready:
+                self._store.start()
             is_urgent = self._guards.listen()
-            self._heed(received)
+            self._ending.heed(received)
             if received or is_urgent or self._clock.now() >= deadline:
                 return
 
-    def _heed(self, received: set[int]) -> None:
-        for signum, reason in _STOP_SIGNALS.items():
-            if signum in received:
-                self._was_signalled = True
-                self._stop(reason)
-        if self._guards.stop:
-            self._stop(self._guards.stop)
-        if KILL_NOW in received:
-            self._stop(Stop.INTERRUPT)
-            self._abort(kill=True)
-        if signal.SIGUSR1 in received and self._allocation.sends_warnings:
-            self._guards.warn(signal.SIGUSR1)
-        if signal.SIGUSR2 in received and self._allocation.sends_warnings:
-            self._warn_at = self._clock.now()
-        elif signal.SIGUSR2 in received:
-            self._stop(Stop.TIMEOUT)
-
-    def _stop(self, reason: Stop) -> None:
-        if self._is_aborted and reason in (Stop.INTERRUPT, Stop.CANCEL):  # Nobody wants to wait for its threads.
-            self._abort(kill=True)
-        elif self.stop is None and not self._is_aborted:
-            self._give_up_at = self._clock.now() + self._job.settings.stop_grace_s + _ABORT_S
-            self._guards.instruct(stop=reason)
-
-    def _abort(self, kill: bool = False) -> None:
-        """End every rank whose program still runs. Unless `kill`, one whose program has ended may finish its exit."""
-        if not self._is_aborted and any(end.lost for end in self._guards.ends):
-            self._hang = None  # A rank was lost while we looked at the hang, and so explains that.
-        self._aborted_at = min(self._aborted_at, self._clock.now())
-        self._guards.instruct(abort=True, kill=kill or self._guards.instruction.kill)
-
-    def _is_waiting(self) -> bool:
-        """Return whether some guard has yet to end, and still has time for that."""
-        left = [end for end in self._guards.ends if not (end.exit or end.lost)]
-        # A guard that has said that it waits for the file system is slow, and not lost.
-        is_exiting = any(end.outcome or (end.placement and end.rank in self._guards.unready) for end in left)
-        grace_s = self._job.settings.stop_grace_s if is_exiting and not self._guards.instruction.kill else 0
-        has_time = self._clock.now() < min(self._give_up_at, self._aborted_at + grace_s + _ABORT_S)
-        return has_time and bool(left or self._tasks.keys() - self._kept())
-
-    def _kept(self) -> list[int]:
-        """Return the child that serves the next attempt too. It may stay only if each of its guards has ended well."""
-        is_done = all(end.exit for end in self._guards.ends)
-        return [pid for pid in self._tasks if pid == self._allocation.keeper_pid and is_done]
-
     def _check_clock(self) -> None:
-        elapsed = self._clock.now() - self._began
-        if elapsed >= (self._allocation.time_limit_s or math.inf):
-            self._stop(Stop.TIMEOUT)
-        if self._clock.now() >= self._warn_at:  # The limit may have been raised meanwhile, so this asks again.
-            delay = self._allocation.warning_delay_s()
-            self._warn_at = self._clock.now() + delay if delay else math.inf
-            if not delay:
-                self._guards.warn(signal.SIGUSR2)
-        if elapsed >= (self._beats + 1) * _HEARTBEAT_S:
-            self._beat()
+        elapsed_s = self._clock.now() - self._history.began
+        self._ending.check_time_limit(elapsed_s)
+        if elapsed_s >= (self._history.heartbeats + 1) * _HEARTBEAT_S:
+            self._history.heartbeats += 1
+            self._beat(self._history.heartbeats)
 
-    def _beat(self) -> None:
-        self._beats += 1
+    def _beat(self, count: int) -> None:
         with contextlib.suppress(OSError):
             os.utime(self._folder.record)
-            if self._beats % math.ceil(self._job.size.ranks / _RANKS_SUMMARISED_PER_BEAT) == 0:
+            if count % math.ceil(self._job.size.ranks / _RANKS_SUMMARISED_PER_BEAT) == 0:
                 metrics.save_summary(self._run.metrics(self._job.number))
-        if self._beats == 1 and self._run.is_cancelled(self._job):  # `cancel` may have found the job still pending.
-            self._stop(Stop.CANCEL)
-        is_due = self._beats == _UNJOINED_S // _HEARTBEAT_S and self._job.size.ranks > 1
-        if is_due and not any(end.joining for end in self._guards.ends):
+        if count == 1 and self._run.is_cancelled(self._job):  # `cancel` may have found the job still pending.
+            self._ending.stop(Stop.CANCEL)
+        should_have_joined = count == _UNJOINED_S // _HEARTBEAT_S and self._job.size.ranks > 1
+        if should_have_joined and not any(end.joining for end in self._guards.ends):
             files.append(self._folder.notes, f"warning: job {self._job.number}: so far {hints.NEVER_JOINED}")
 
     def _check_folder(self) -> None:
         """Make the same few calls to the file system, however many ranks there are."""
         if self._run.is_replaced():  # What the ranks saved now would lie in the folders of the new run's jobs.
-            self._stop(Stop.TERMINATE)
-            self._abort(kill=True)
+            self._ending.stop(Stop.TERMINATE)
+            self._ending.kill()
             return
         names = self._folder.names()
         if stop := self._folder.requested_stop(names):
-            self._stop(stop)
+            self._ending.stop(stop)
         elif not names and self._run.is_gone():
-            self._stop(Stop.TERMINATE)
-        self._disk_was_full |= files.is_disk_full(self._folder.path, margin=4096)
+            self._ending.stop(Stop.TERMINATE)
+        self._history.disk_was_full |= files.is_disk_full(self._folder.path, margin=4096)
         if self._guards.grown:
             files.append(self._folder.growth, " ".join(sorted(self._guards.grown)))
             self._guards.grown.clear()
         self._read_ranks_own_records()
-        self._serve_profile(self._folder.profile_request.name in names)
-        if self._folder.report_request.name in names and not self._is_aborted:
+        self._inspector.serve_profile(names)
+        if self._folder.report_request.name in names and not self._ending.is_aborted:
             text = "\n".join(self._diagnose().lines)
             with contextlib.suppress(OSError):
                 files.write_bytes(self._folder.report, text.encode(errors="backslashreplace"))
@@ -243,128 +233,95 @@ class RunningAttempt:
         present = self._folder.rank_records()
         for end in self._guards.ends:
             if end.rank in present["outcome"] and end.outcome is None:
-                self._guards.update(end.rank, outcome=self._folder.outcome(end.rank, self._job_key))
+                self._guards.update(end.rank, outcome=self._folder.outcome(end.rank, self._guards.attempt.job_key))
             if end.rank in present["joining"] and not end.joining:
                 self._guards.update(end.rank, joining=True)
-        is_alone = not (self._store_pid or present["joining"]) and self._job.size.ranks > 1
+        is_alone = self._store.awaits_first_call and not present["joining"]
         for end in self._guards.ends:
             if end.is_alone != is_alone:
                 self._guards.update(end.rank, is_alone=is_alone)
 
     def _reap(self) -> None:
-        ended = self._children.reap()
-        self._guards.listen()
-        for pid in ended:
-            ranks = self._tasks.pop(pid, [])
-            if self._allocation.starts_guards_itself:  # A guard may outlive its wrapper. Its link tells of its end.
-                ranks = [rank for rank in ranks if self._guards.ends[rank].placement is None]
-            self._guards.lose(ranks)
-        if self._store_pid in ended and not (self._is_aborted or self.stop):
-            self._store_end = ended[self._store_pid]
-            self._abort()
+        ended = self._tasks.reap()
+        if self._store.pid in ended and self._ending.phase is Phase.RUNNING:
+            self._store.exit_code = ended[self._store.pid]
+            self._ending.abort()
+
+    def _check_failure(self) -> None:
+        ends = self._guards.ends
+        if self._has_obeyed_a_warning():
+            self._ending.stop(Stop.TIMEOUT)
+        if verdicts.causes(ends, self.stop):
+            self._ending.abort()
+        elif self.stop:
+            return  # The ranks that are saving keep their grace.
+        elif any(end.timed_out for end in ends):
+            diagnosis = self._diagnose()
+            if diagnosis.culprit is not None or len(diagnosis.lines) > 1:
+                self._ending.abort_for(diagnosis)
+            else:  # The rank's own error says more.
+                self._ending.abort()
+        elif verdicts.left_too_early(ends):
+            self._ending.abort()
+        elif any(end.is_victim for end in ends):
+            self._history.first_victim_at = self._history.first_victim_at or self._clock.now()
+            if self._clock.now() > self._history.first_victim_at + _CAUSE_S:
+                self._ending.abort()
+
+    def _has_obeyed_a_warning(self) -> bool:
+        """Return whether a rank has ended for a scheduler's warning, so that the others should stop too."""
+        ends = self._guards.ends
+        has_saved = any(end.outcome and end.outcome.told_to_stop for end in ends)
+        if has_saved and self._allocation.sends_warnings:
+            return True
+        has_reacted = self._clock.now() < self._guards.reacts_until and any(end.outcome or end.exit for end in ends)
+        # A program may take a warning as a request to save and continue, so an error of its own is still a failure.
+        return has_reacted and not verdicts.errors(ends)
+
+    def _check_stall(self) -> None:
+        guards = self._guards
+        live = guards.live()
+        signs_of_work = guards.signs_of_work
+        waited_s = max((report.waited_s for rank, report in guards.reports.items() if rank in live), default=0)
+        # A rank's end changes both counts too.
+        should_report, may_end = self._stall_timer.tick(
+            guards.advances - len(live), signs_of_work - len(live), waited_s
+        )
+        if self.stop or not live or not (should_report or may_end):
+            return
+        diagnosis = self._diagnose()
+        if should_report:
+            headline = f"job {self._job.number} has made no progress for {self._job.settings.stall_report_s:g} s"
+            text = "\n  ".join([headline, *diagnosis.lines])
+            files.append(self._folder.notes, text)
+            files.append(self._folder.stalls, json.dumps(text))
+        if may_end and self._stall_timer.confirms(diagnosis.hopeless and guards.signs_of_work == signs_of_work):
+            self._ending.abort_for(diagnosis)
+
+    def _diagnose(self) -> verdicts.Diagnosis:
+        return self._inspector.diagnose(self._wait, self._read_ranks_own_records)
+
+    def _explain_unclear_exits(self) -> None:
+        """Ask at once whether the scheduler's signal has ended a rank. A signal that comes later has not."""
+        unclear = {end.rank: end.exit for end in self._guards.ends if end.exit and end.exit.is_in_doubt}
+        if not unclear:
+            return
+        has_obeyed = self.stop is Stop.TERMINATE or self._allocation.is_being_ended()
+        received, _ = self._signals.wait(0)  # A scheduler that is too busy to answer has sent its signal by now.
+        self._ending.heed(received)
+        has_obeyed |= self.stop is Stop.TERMINATE
+        self._history.has_obeyed_scheduler |= has_obeyed
+        for rank, exit in unclear.items():
+            self._guards.update(rank, exit=replace(exit, is_in_doubt=False, signalled=exit.signalled or has_obeyed))
 
     def _end_what_is_left(self) -> None:
         self._guards.listen()
         self._read_ranks_own_records()
-        self._settle_doubts()
-        kept = self._kept()
+        self._explain_unclear_exits()
         self._guards.lose([end.rank for end in self._guards.ends])
-        for pid in self._tasks.keys() - kept:
-            self._children.terminate(pid)  # srun then kills its tasks, which SIGKILL would leave running.
-            self._clock.sleep(0.2 / len(self._tasks))
-        self._children.kill_all(spare=[*kept, *self._sending.pids])
+        self._tasks.terminate(self._clock)
+        self._tasks.kill_all(spare=self._sending.pids)
         self._sending.finish(self.judge(self.stop).state, self._signals)
-        self._children.kill_all(spare=kept)
-        self._listener.close()
+        self._tasks.kill_all()
+        self._store.listener.close()
         self._guards.close()
-
-    def _live(self) -> set[int]:
-        return {end.rank for end in self._guards.ends if end.exit is None and not end.failed}
-
-    def _check_failure(self) -> None:
-        ends = self._guards.ends
-        has_saved = any(end.outcome and end.outcome.told_to_stop for end in ends)
-        has_reacted = self._clock.now() < self._guards.reacts_until and any(end.outcome or end.exit for end in ends)
-        # A program may take a warning as a request to save and go on, so an error of its own is still a failure.
-        if (has_reacted and not verdicts.errors(ends)) or (has_saved and self._allocation.sends_warnings):
-            self._stop(Stop.TIMEOUT)
-        if verdicts.causes(ends, self.stop):
-            self._abort()
-        elif self.stop:
-            return  # Those that are saving keep their grace.
-        elif any(end.timed_out for end in ends):
-            diagnosis = self._diagnose()
-            if diagnosis.culprit is not None or len(diagnosis.lines) > 1:  # Else the rank's own error says more.
-                self._hang = diagnosis
-            self._abort()
-        elif any(end.is_victim for end in ends):
-            self._victim_since = self._victim_since or self._clock.now()
-            if verdicts.deserter(ends) or self._clock.now() > self._victim_since + _CAUSE_S:
-                self._abort()
-        elif verdicts.deserter(ends):
-            self._abort()
-
-    def _settle_doubts(self) -> None:
-        """Ask at once whether the scheduler's signal has ended a rank. A signal that comes later has not."""
-        doubtful = {end.rank: end.exit for end in self._guards.ends if end.exit and end.exit.is_in_doubt}
-        if not doubtful:
-            return
-        has_obeyed = self.stop is Stop.TERMINATE or self._allocation.is_being_ended()
-        self._heed(self._signals.wait(0)[0])  # A scheduler that is too busy to answer has sent its signal by now.
-        has_obeyed |= self.stop is Stop.TERMINATE
-        self.has_obeyed_scheduler |= has_obeyed
-        for rank, exit in doubtful.items():
-            self._guards.update(rank, exit=replace(exit, is_in_doubt=False, signalled=exit.signalled or has_obeyed))
-
-    def _check_stall(self) -> None:
-        live, work = self._live(), self._guards.signs_of_work
-        waited_s = max((pulse.waited_s for rank, pulse in self._guards.pulses.items() if rank in live), default=0)
-        report, kill = self._watch.tick(self._guards.advances - len(live), work - len(live), waited_s)
-        if self.stop or not (report or kill) or not live:
-            return
-        diagnosis = self._diagnose()
-        if report:
-            headline = f"job {self._job.number} has made no progress for {self._job.settings.stall_report_s:g} s"
-            files.append(self._folder.notes, text := "\n  ".join([headline, *diagnosis.lines]))
-            files.append(self._folder.stalls, json.dumps(text))
-        if kill and self._watch.confirms(diagnosis.hopeless and self._guards.signs_of_work == work):
-            self._hang = diagnosis
-            self._abort()
-
-    def _serve_profile(self, is_requested: bool) -> None:
-        """The job is watched as ever while its guards take their samples."""
-        if is_requested and self._profile_due == math.inf:
-            with contextlib.suppress(OSError, ValueError):
-                seconds = float(files.read_bytes(self._folder.profile_request))
-                self._guards.profiles.clear()
-                self._guards.instruct(request=self._guards.instruction.request + 1, profile_s=seconds)
-                self._profile_due = self._clock.now() + seconds + _LOOK_S
-        elif is_requested and (self._live() <= self._guards.profiles.keys() or self._clock.now() > self._profile_due):
-            self._profile_due = math.inf
-            found = {rank: asdict(profile) for rank, profile in self._guards.profiles.items()}
-            with contextlib.suppress(OSError):
-                files.write_bytes(self._folder.profile, json.dumps(found).encode())
-                self._folder.profile_request.unlink()
-
-    def _diagnose(self) -> verdicts.Diagnosis:
-        request = self._guards.instruction.request + 1
-        self._guards.instruct(request=request, profile_s=0)
-        deadline = self._clock.now() + _LOOK_S
-        while True:
-            self._wait(0.1)
-            answers = {rank: sample for rank, sample in self._guards.samples.items() if sample.request == request}
-            samples = {rank: answers.get(rank) for rank in self._live()}
-            if all(samples.values()) or self._clock.now() > deadline:
-                break
-        if unready := self._guards.unready & samples.keys() - answers.keys():
-            line = f"the guard of {numbered('rank', unready)} has not started, or the file system does not answer it"
-            return verdicts.Diagnosis([line], culprit=None, hopeless=False)
-        self._read_ranks_own_records()
-        save_stacks(self._folder, samples)
-        ends = self._guards.ends
-        return stall_report.diagnose(
-            {rank: samples[rank] for rank in self._live() & samples.keys()},
-            hosts={end.rank: end.placement.host for end in ends if end.placement},
-            finished=[end.rank for end in ends if end.finished],
-            timed_out={end.rank: self._guards.last_wait(end.rank) for end in ends if end.is_victim},
-        )

@@ -17,7 +17,7 @@ from orchestrate.runs.verdicts import RankEnd
 from orchestrate.util import environment
 from orchestrate.util.clock import Clock
 
-_KEEP_ALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 15, socket.TCP_KEEPCNT: 18}  # That is five minutes.
+_KEEP_ALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 15, socket.TCP_KEEPCNT: 18}  # Five minutes in all.
 
 
 class Guards:
@@ -27,23 +27,26 @@ class Guards:
         self.samples: dict[int, Sample] = {}
         self.stop: Stop | None = None  # A guard was signalled for this reason.
         self.profiles: dict[int, Profile] = {}
-        self.pulses: dict[int, ProgressReport] = {}  # This has each rank's latest.
-        self.advances = self.signs_of_work = 0
+        self.reports: dict[int, ProgressReport] = {}  # Each rank's latest.
+        self.advances = 0
+        self.signs_of_work = 0
         self.reacts_until = 0.0  # Some rank has a handler for the warning that it got.
-        self.grown: set[str] = set()
-        self.unready = set(range(job.size.ranks))  # These have yet to connect, or wait for the file system.
-        self._greeting = {"job": job, "attempt": attempt}
-        self._reaction_s, self._clock = job.settings.reaction_s, clock
+        self.grown: set[str] = set()  # The logs that have grown since the console was last notified.
+        self.unready = set(range(job.size.ranks))  # Guards that have yet to connect, or wait for the file system.
+        self.attempt = attempt
+        self._job = job
+        self._clock = clock
         self._ranks: dict[Link, int] = {}
         self._token = os.urandom(16).hex()
-        self._listener = socket.create_server(("127.0.0.1" if job.size.nodes == 1 else "", 0), backlog=4096)
+        interface = "127.0.0.1" if job.size.nodes == 1 else ""
+        self._listener = socket.create_server((interface, 0), backlog=4096)
         self._listener.setblocking(False)
         self.variables = {environment.SUPERVISOR: f"{attempt.address} {self._listener.getsockname()[1]} {self._token}"}
         self._selector = selectors.EpollSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
 
     def fileno(self) -> int:
-        """It can be read when `listen` has something to do."""
+        """Return a descriptor that is readable when `listen` has something to do."""
         return self._selector.fileno()
 
     def allow_many(self) -> None:
@@ -67,8 +70,26 @@ class Guards:
             link.send(warning=signum)
 
     def last_wait(self, rank: int) -> Collective | None:
-        """Return where a rank stood at its last pulse. One that a timeout has killed can no longer say."""
-        return self.pulses[rank].collective if rank in self.pulses else None
+        """Return where a rank stood at its last report. One that a timeout has killed can no longer say."""
+        report = self.reports.get(rank)
+        return report.collective if report else None
+
+    def live(self) -> set[int]:
+        """Return the ranks that have neither ended nor failed."""
+        return {end.rank for end in self.ends if end.exit is None and not end.failed}
+
+    def unfinished(self) -> list[RankEnd]:
+        """Return the ranks whose guards have neither sent their last record nor been lost."""
+        return [end for end in self.ends if not (end.exit or end.lost)]
+
+    def is_one_exiting(self) -> bool:
+        """Return whether a rank is past its program's end, or its guard has said that it waits for the file system."""
+        return any(end.outcome or (end.placement and end.rank in self.unready) for end in self.unfinished())
+
+    def ask(self, profile_s: float = 0) -> int:
+        """Ask each guard for a sample, or for a profile over that many seconds. Return the request's number."""
+        self.instruct(request=self.instruction.request + 1, profile_s=profile_s)
+        return self.instruction.request
 
     def update(self, rank: int, **news: Any) -> None:
         self.ends[rank] = replace(self.ends[rank], **news)
@@ -116,13 +137,14 @@ class Guards:
         if "stop" in message:
             self.stop = self.stop or Stop(message["stop"])
         if "is_reacting" in message:
-            self.reacts_until = self._clock.now() + self._reaction_s
+            self.reacts_until = self._clock.now() + self._job.settings.reaction_s
         if "profile" in message:
             self.profiles[rank] = files.decode(Profile, message["profile"])
-        if "pulse" in message and not self.ends[rank].failed:
-            pulse = self.pulses[rank] = files.decode(ProgressReport, message["pulse"])
-            self.advances += pulse.has_advanced
-            self.signs_of_work += pulse.has_worked
+        if "progress" in message and not self.ends[rank].failed:
+            report = files.decode(ProgressReport, message["progress"])
+            self.reports[rank] = report
+            self.advances += report.has_advanced
+            self.signs_of_work += report.has_worked
         self.grown.update(message.get("grown", ()))
         link.is_closed |= "exit" in message
 
@@ -131,9 +153,10 @@ class Guards:
         if link.is_closed or not hmac.compare_digest(ascii(message.get("token")), ascii(self._token)):
             link.is_closed = True
             return
-        self._ranks[link] = rank = message["rank"]
+        rank = message["rank"]
+        self._ranks[link] = rank
         self.update(rank, placement=Placement(message["host"], [], 0))
-        link.send(**self._greeting, instruction=self.instruction)
+        link.send(job=self._job, attempt=self.attempt, instruction=self.instruction)
 
     def _drop(self, link: Link) -> None:
         self._selector.unregister(link.socket)

@@ -31,7 +31,7 @@ class _Role(IntEnum):
 
 
 class _Verbs(NamedTuple):
-    """These words must agree in number with the ranks that a line is about."""
+    """The words that must agree in number with the ranks that a line is about."""
 
     is_: str
     has: str
@@ -52,7 +52,8 @@ def diagnose(
 ) -> Diagnosis:
     """`samples` has every live rank, with None for one that did not answer. `timed_out` has where others died."""
     answered = {rank: sample for rank, sample in samples.items() if sample}
-    waits = {rank: wait for rank, sample in answered.items() if (wait := _wait(sample))}
+    calls = {rank: _wait(sample) for rank, sample in answered.items()}
+    waits = {rank: wait for rank, wait in calls.items() if wait}
     waits |= {rank: wait or Collective("a collective") for rank, wait in (timed_out or {}).items()}
     waits = {rank: _unanswered_part(rank, wait, answered) for rank, wait in waits.items()}
     everyone = {*samples, *finished, *waits}
@@ -71,7 +72,8 @@ def diagnose(
     for rank in sorted({*samples, *missed, *waits} & everyone):
         alike[describe(rank, _OF_ONE)].append(rank)
     ordered = sorted((role, len(ranks), ranks) for (role, _), ranks in alike.items())
-    lines, texts = [], []
+    lines = []
+    texts = []
     for role, count, ranks in ordered:
         _, text = describe(ranks[0], _OF_ONE if count == 1 else _OF_SEVERAL)
         host = _common_host(ranks, hosts) if role < _Role.WAITER else ""
@@ -99,7 +101,8 @@ def _wait(sample: Sample) -> Collective | None:
 def _unanswered_part(rank: int, wait: Collective, samples: Mapping[int, Sample]) -> Collective:
     """Of a batch of sends and receives, return one whose peer has not made the opposite call."""
     for name, peer in wait.batch:
-        ours, theirs = replace(wait, name=name, peer=peer), replace(wait, name=_OPPOSITES[name], peer=rank)
+        ours = replace(wait, name=name, peer=peer)
+        theirs = replace(wait, name=_OPPOSITES[name], peer=rank)
         if not {rank, peer} <= samples.keys():
             continue
         if samples[rank].transfers.get(ours.route, 0) > samples[peer].transfers.get(theirs.route, 0):
@@ -118,26 +121,26 @@ def _culprits(
     alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for rank, wait in sorted(waits.items()):
         alike[(*_what(wait), rank if wait.peer is not None else None)].append(rank)
-    parties = sorted(alike.values(), key=len, reverse=True)
-    awaited = {party[0]: _awaited(party, waits, samples, everyone) for party in parties}
+    cohorts = sorted(alike.values(), key=len, reverse=True)
+    awaited = {cohort[0]: _awaited(cohort, waits, samples, everyone) for cohort in cohorts}
     is_certain = {first: waits[first].number is not None or waits[first].peer is not None for first in awaited}
     for firsts in ([first for first in awaited if is_certain[first]], list(awaited)):
         ends = {rank: first for first in reversed(firsts) for rank in awaited[first] if rank not in waits}
         if ends:
             return dict(ends)
-    return _odd_ones_in_a_circle(parties, awaited, samples)
+    return _odd_ones_in_a_circle(cohorts, awaited, samples)
 
 
 def _awaited(
-    party: list[int], waits: Mapping[int, Collective], samples: Mapping[int, Sample], everyone: set[int]
+    cohort: list[int], waits: Mapping[int, Collective], samples: Mapping[int, Sample], everyone: set[int]
 ) -> set[int]:
-    """Return the ranks without which a party of ranks that wait in the same call cannot go on."""
-    wait = waits[party[0]]
+    """Return the ranks without which a cohort cannot continue. A cohort is all ranks that wait in the same call."""
+    wait = waits[cohort[0]]
     if wait.peer is not None:
         theirs = waits.get(wait.peer)
-        is_matched = theirs and (theirs.name, theirs.peer) == (_OPPOSITES.get(wait.name), party[0])
+        is_matched = theirs and (theirs.name, theirs.peer) == (_OPPOSITES.get(wait.name), cohort[0])
         return set() if is_matched else {wait.peer}
-    absent = (set(wait.members) or everyone) - set(party)
+    absent = (set(wait.members) or everyone) - set(cohort)
     if wait.number is None:
         return absent
     # A rank that has gone past the collective, as the root of a broadcast may, holds no one up.
@@ -149,25 +152,25 @@ def _awaited(
 
 
 def _odd_ones_in_a_circle(
-    parties: list[list[int]], awaited: Mapping[int, set[int]], samples: Mapping[int, Sample]
+    cohorts: list[list[int]], awaited: Mapping[int, set[int]], samples: Mapping[int, Sample]
 ) -> dict[int, int | None]:
     """Where all wait, blame those that ran out of data first, or else a clear minority. A tie blames no one."""
     while True:
-        waited_for = set().union(*(awaited[party[0]] for party in parties))
-        inner = [party for party in parties if awaited[party[0]] and waited_for.intersection(party)]
-        if inner == parties:
+        waited_for = set().union(*(awaited[cohort[0]] for cohort in cohorts))
+        inner = [cohort for cohort in cohorts if awaited[cohort[0]] and waited_for.intersection(cohort)]
+        if inner == cohorts:
             break
-        parties = inner  # The others only wait for the circle.
-    if len(parties) < 2:
+        cohorts = inner  # The others only wait for the circle.
+    if len(cohorts) < 2:
         return {}
 
-    def oddness(party: list[int]) -> tuple[int, int]:
-        return min(samples[rank].epochs if rank in samples else 0 for rank in party), -len(party)
+    def oddness(cohort: list[int]) -> tuple[int, int]:
+        return min(samples[rank].epochs if rank in samples else 0 for rank in cohort), -len(cohort)
 
-    usual, *others = sorted(parties, key=oddness)
+    usual, *others = sorted(cohorts, key=oddness)
     if oddness(usual) == oddness(others[0]):
         return {}
-    return {rank: usual[0] for party in others for rank in party if rank in awaited[usual[0]]}
+    return {rank: usual[0] for cohort in others for rank in cohort if rank in awaited[usual[0]]}
 
 
 def _is_connecting(sample: Sample) -> bool:
@@ -202,16 +205,17 @@ def _describe(
         return _Role.UNREACHABLE, f"{verbs.is_} in a debugger{at}"
     if rank in waits and rank not in missed:
         return _Role.WAITER, f"{verbs.waits} in {_name(waits[rank])}{_sizes_if_they_differ(waits[rank], waits)}{at}"
-    role, waiter = _Role.CULPRIT if rank in missed else _Role.BYSTANDER, missed.get(rank)
-    opening = verbs.is_
+    role = _Role.CULPRIT if rank in missed else _Role.BYSTANDER
+    waiter = missed.get(rank)
+    start = verbs.is_
     if waiter is not None:
-        opening = f"{_omission(sample, waiter, waits, samples, verbs)}. {verbs.it_is}"
+        start = f"{_omission(sample, waiter, waits, samples, verbs)}. {verbs.it_is}"
     if sample.worker is not None:
         which = f", which is at\n  {sample.worker_where}" if sample.worker_where else at
-        return role, f"{opening} waiting for loader worker {sample.worker}{which}"
+        return role, f"{start} waiting for loader worker {sample.worker}{which}"
     if rank in waits:
-        return role, f"{opening} in {_name(waits[rank])}{_sizes_if_they_differ(waits[rank], waits)}{at}"
-    return role, f"{opening}{' computing' if sample.is_computing else ''} at\n  {sample.where or 'an unknown line'}"
+        return role, f"{start} in {_name(waits[rank])}{_sizes_if_they_differ(waits[rank], waits)}{at}"
+    return role, f"{start}{' computing' if sample.is_computing else ''} at\n  {sample.where or 'an unknown line'}"
 
 
 def _omission(

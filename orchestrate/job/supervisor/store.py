@@ -1,11 +1,27 @@
-"""The store through which a job's ranks meet. It has its own process, so that any rank may finish first."""
+"""The store through which a job's ranks meet. A process of its own serves it, so any rank may finish first."""
 
 import os
 import signal
 import socket
 import sys
 
+import psutil
+
+from orchestrate.runs.records import Job
 from orchestrate.util import processes
+
+
+def address_of_first_node(job: Job) -> str:
+    """`hydra.launcher.master_addr` names a network interface, or is a text in which `HOST` stands for the node."""
+    if job.size.nodes == 1:
+        return "127.0.0.1"
+    chosen = job.settings.master_addr
+    if not chosen:
+        return socket.gethostname()
+    for address in psutil.net_if_addrs().get(chosen, []):
+        if address.family == socket.AF_INET:
+            return address.address
+    return chosen.replace("HOST", socket.gethostname().partition(".")[0])
 
 
 def reserve_port(nodes: int, ranks: int) -> socket.socket:
@@ -21,12 +37,14 @@ def reserve_port(nodes: int, ranks: int) -> socket.socket:
 def start(listener: socket.socket) -> int:
     listener.set_inheritable(True)
     fd = listener.fileno()
-    return processes.fork(lambda: serve(fd) if "torch" in sys.modules else _exec(fd))
+    if "torch" in sys.modules:
+        return processes.fork(lambda: serve(fd))
+    return processes.fork(lambda: _exec(fd))
 
 
 def _exec(fd: int) -> None:
     command = processes.engine_command("store", fd)
-    os.execv(command[0], command)  # Its signals stay blocked: the store must outlast a stop.
+    os.execv(command[0], command)  # Signals stay blocked: the store must outlast a stop.
 
 
 def serve(fd: int) -> int:

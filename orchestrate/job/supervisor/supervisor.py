@@ -1,4 +1,4 @@
-"""The supervisor: one process for each job. It runs attempts, and decides on restarts and requeues."""
+"""The supervisor, one process for each job: runs attempts, and decides on restarts and requeues."""
 
 import contextlib
 import os
@@ -6,8 +6,9 @@ import time
 from dataclasses import replace
 
 from orchestrate.job.supervisor.allocation import Allocation
-from orchestrate.job.supervisor.attempt import SIGNALS, RunningAttempt
-from orchestrate.job.supervisor.children import Children
+from orchestrate.job.supervisor.attempt import RunningAttempt
+from orchestrate.job.supervisor.children import ProcessTable
+from orchestrate.job.supervisor.ending import SIGNALS
 from orchestrate.runs import files, ledger, metrics, parentage, status, upgrade
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Failure, Job, State, Stop, Verdict
@@ -24,7 +25,7 @@ def job_for_allocation(run: RunFolder, number: int, first_attempt: int, id: str)
     job = run.job(number) if found.is_damaged else found.job
     if job.first_attempt > first_attempt and job.handle != id:
         raise ledger.Superseded
-    if job.first_attempt < first_attempt:  # This node still sees an earlier record.
+    if job.first_attempt < first_attempt:  # An earlier record still shows on this node.
         return replace(job, first_attempt=first_attempt)
     if run.is_cancelled(job):
         ledger.end_own(run, job, status.CANCELLED)
@@ -43,41 +44,62 @@ def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict | Non
         earlier = run.attempts_of(job)
         try:
             folder = ledger.next_attempt(run, job, earlier, allocation.job_id)
-            attempt = RunningAttempt(run, job, folder, allocation, signals, earlier, Children())
+            attempt = RunningAttempt(run, job, folder, allocation, signals, earlier, ProcessTable())
         except ledger.Superseded:
             return None
-        found, stop, requeue = attempt.run(), attempt.stop, False
+        verdict = attempt.run()
         if run.is_gone():
-            return _conclude_elsewhere(anchor, run, folder)
-        is_lost = found.failure and found.failure.kind == "lost"
-        if not stop and (attempt.has_obeyed_scheduler or (is_lost and allocation.is_being_ended())):
-            stop, found = Stop.TERMINATE, attempt.judge(Stop.TERMINATE)
-        if stop and found.stop and stop is not Stop.PRUNE:
-            if run.is_cancelled(job):
-                stop = Stop.CANCEL
-            else:
-                stop, requeue = allocation.classify_stop(stop, has_saved=found.state is State.STOPPED)
-            found = attempt.judge(stop)
-        if stop is Stop.TERMINATE and (failed_start := attempt.failed_start()) and not allocation.is_being_ended():
-            stop, found = None, failed_start
-        restart = found.state is State.FAILED and not stop and _crashes(job, earlier) < job.settings.max_restarts
-        if found.blames_host and not stop and found.failure and found.failure.host:
-            must_move, note = allocation.exclude(found.failure.host)
-            found = replace(found, note=f"{found.note} {note}".strip())
+            return _conclude_in_moved_run(anchor, run, folder)
+        verdict, stop, requeue = _with_true_reason(verdict, attempt, run, job, allocation)
+        restart = verdict.state is State.FAILED and not stop and _crashes(job, earlier) < job.settings.max_restarts
+        if verdict.blames_host and not stop and verdict.failure and verdict.failure.host:
+            must_move, note = allocation.exclude(verdict.failure.host)
+            verdict = replace(verdict, note=f"{verdict.note} {note}".strip())
             if must_move and restart:
-                restart, requeue = False, True
-        if found.state is State.COMPLETED and job.reads_parent and (problem := parentage.replacement(job)):
-            found = replace(found, state=State.FAILED, result=None, failure=Failure(None, "lost", problem))
-        found = replace(found, time=time.time(), again=restart or requeue)
+                restart = False
+                requeue = True
+        verdict = replace(_unless_parent_was_replaced(verdict, job), time=time.time(), again=restart or requeue)
         with contextlib.suppress(OSError):
             metrics.save_summary(run.metrics(job.number))
-        files.try_write(folder.verdict_record, found)
+        files.try_write(folder.verdict_record, verdict)
         if requeue:
             allocation.requeue()
         if not restart:
             upgrade.remove_data_links(run, status.is_finished)
-            return found
+            return verdict
     return None
+
+
+def _with_true_reason(
+    verdict: Verdict, attempt: RunningAttempt, run: RunFolder, job: Job, allocation: Allocation
+) -> tuple[Verdict, Stop | None, bool]:
+    """Return the verdict, the reason for a stop, and whether to requeue. A signal alone does not say why it came."""
+    stop = attempt.stop
+    requeue = False
+    is_lost = verdict.failure and verdict.failure.kind == "lost"
+    if not stop and (attempt.has_obeyed_scheduler or (is_lost and allocation.is_being_ended())):
+        stop = Stop.TERMINATE
+        verdict = attempt.judge(stop)
+    if stop and verdict.stop and stop is not Stop.PRUNE:
+        if run.is_cancelled(job):
+            stop = Stop.CANCEL
+        else:
+            stop, requeue = allocation.classify_stop(stop, has_saved=verdict.state is State.STOPPED)
+        verdict = attempt.judge(stop)
+    if stop is Stop.TERMINATE:
+        failed_start = attempt.failed_start()
+        if failed_start and not allocation.is_being_ended():
+            return failed_start, None, requeue
+    return verdict, stop, requeue
+
+
+def _unless_parent_was_replaced(verdict: Verdict, job: Job) -> Verdict:
+    if verdict.state is not State.COMPLETED or not job.reads_parent:
+        return verdict
+    problem = parentage.replacement(job)
+    if not problem:
+        return verdict
+    return replace(verdict, state=State.FAILED, result=None, failure=Failure(None, "lost", problem))
 
 
 def _crashes(job: Job, earlier: list[AttemptFolder]) -> int:
@@ -85,7 +107,7 @@ def _crashes(job: Job, earlier: list[AttemptFolder]) -> int:
     return sum(1 for verdict in verdicts if verdict and verdict.failure and not verdict.stop)
 
 
-def _conclude_elsewhere(anchor: int, run: RunFolder, folder: AttemptFolder) -> Verdict:
+def _conclude_in_moved_run(anchor: int, run: RunFolder, folder: AttemptFolder) -> Verdict:
     """Leave the verdict in a run folder that has been moved, if it is still on this disk."""
     verdict = lost(f"the run folder was moved away from {run.path}; what the job has saved since is still there")
     moved = RunFolder(file_descriptors.path_of(anchor))

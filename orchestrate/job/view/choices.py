@@ -11,16 +11,25 @@ _LIBRARY = os.path.dirname(os.__file__) + "/"
 _TRIES = 3  # The guard hangs up on a process that is held up in the middle of its question.
 SEPARATOR = "\0"
 # What a Python process tells its guard. A path, a command line or the process's own facts follow.
-START, END, RUN, OPEN, WRITE, IMPORT = "start", "end", "run", "open", "write", "import"
-# What it asks about a file that has changed, and the answers. If the job cannot go on, the guard ends it instead.
-LOOK, READ = "look", "read"
-PROJECT, COPY = "project", "copy"
+START = "start"
+END = "end"
+RUN = "run"
+OPEN = "open"
+WRITE = "write"
+IMPORT = "import"
+# What it asks about a file that has changed, and the answers. If the job cannot continue, the guard ends it instead.
+LOOK = "look"
+READ = "read"
+PROJECT = "project"
+COPY = "copy"
 
 
 class Choices:
-    def __init__(self, snapshot: Snapshot, guard: str) -> None:
-        """`guard` is the name of the guard's socket. The launcher has none."""
-        self.snapshot, self._guard = snapshot, guard
+    def __init__(self, snapshot: Snapshot, guard: str, package: str = "") -> None:
+        """`guard` is the name of the guard's socket, and `package` the job's copy of ours. The launcher has neither."""
+        self.package = package
+        self.snapshot = snapshot
+        self._guard = guard
         self._written: set[str] = set()
         self._opened: set[str] = set()
 
@@ -63,7 +72,8 @@ class Choices:
 
     def note_import(self, path: str) -> None:
         """The program may have put a folder on its path of which the launch knew nothing."""
-        if not (path.startswith(_LIBRARY) or "-packages/" in path or self.entry(path)):
+        is_ours = bool(self.package) and path.startswith(self.package + "/")
+        if not (is_ours or path.startswith(_LIBRARY) or "-packages/" in path or self.entry(path)):
             self.ask(IMPORT, os.path.abspath(path))
 
     def note_write(self, path: object) -> None:
@@ -78,7 +88,9 @@ class Choices:
 
     def ask(self, *words: str) -> str:
         """Without an answer, as on a node that the job has reached by itself, the snapshot counts."""
-        for _ in range(_TRIES if self._guard else 0):
+        if not self._guard:
+            return COPY
+        for _ in range(_TRIES):
             answer = self._ask_once(os.fsencode(SEPARATOR.join(words)))
             if answer:
                 return answer.decode()

@@ -8,7 +8,7 @@ import io
 import os
 import posix
 import sys
-from _frozen_importlib_external import SourceFileLoader  # This is `importlib.machinery`'s, which is not loaded yet.
+from _frozen_importlib_external import SourceFileLoader  # `importlib.machinery` is not loaded yet.
 
 from .choices import RUN, Choices
 
@@ -29,7 +29,7 @@ _CHANGES = {
 }
 # For each audit event that starts a program, the place of its command line.
 _STARTS = {"subprocess.Popen": 1, "os.system": 0, "os.exec": 1, "os.posix_spawn": 1}
-_KEEP_THEIR_OWN = ("tokenize", "pathlib", "glob")  # These modules, or their classes, bind the functions at import.
+_KEEP_THEIR_OWN = ("tokenize", "pathlib", "glob")  # Modules that bind the functions at import, or in classes.
 _os_open = os.open
 
 
@@ -37,10 +37,10 @@ def install(choices: Choices) -> None:
     replacements = {
         io.open: _Replacement(io.open, _open, choices),
         os.open: _Replacement(os.open, _open_descriptor, choices),
-        os.stat: _Replacement(os.stat, _look, choices),
-        os.lstat: _Replacement(os.lstat, _look, choices),
-        os.access: _Replacement(os.access, _look, choices),
-        os.listxattr: _Replacement(os.listxattr, _look, choices),  # `shutil.copy2` calls it.
+        os.stat: _Replacement(os.stat, _stat_or_access, choices),
+        os.lstat: _Replacement(os.lstat, _stat_or_access, choices),
+        os.access: _Replacement(os.access, _stat_or_access, choices),
+        os.listxattr: _Replacement(os.listxattr, _stat_or_access, choices),  # `shutil.copy2` calls it.
         os.listdir: _Replacement(os.listdir, _listdir, choices),
         os.scandir: _Replacement(os.scandir, _scandir, choices),
     }
@@ -66,7 +66,9 @@ class _Replacement:
     def __init__(self, original: Any, call: Callable[..., Any], choices: Choices) -> None:
         for name in ("__module__", "__name__", "__qualname__", "__doc__"):
             setattr(self, name, getattr(original, name))
-        self.__wrapped__, self._call, self._choices = original, call, choices
+        self.__wrapped__ = original
+        self._call = call
+        self._choices = choices
         self._is_finalizing = sys.is_finalizing
 
     def __call__(self, *args: Any, **options: Any) -> Any:
@@ -82,7 +84,7 @@ def _open(choices: Choices, original: Any, /, file: Any, mode: Any = "r", *args:
     only_reads = isinstance(mode, str) and not mode.strip("rbt")
     has_opener = len(args) > 5 or options.get("opener")
     copy = choices.to_read(file) if only_reads and not has_opener else None
-    if copy:  # This way the file object keeps the name that it was asked for.
+    if copy:  # With an opener, the file object keeps the name that it was asked for.
         options["opener"] = lambda _, flags: _instead(file, _os_open, copy, flags)
     return original(file, mode, *args, **options)
 
@@ -95,7 +97,7 @@ def _open_descriptor(choices: Choices, original: Any, /, path: Any, flags: Any, 
     return original(path, flags, *args, **options)
 
 
-def _look(choices: Choices, original: Any, /, path: Any, *args: Any, **options: Any) -> Any:
+def _stat_or_access(choices: Choices, original: Any, /, path: Any, *args: Any, **options: Any) -> Any:
     entry = choices.entry(path) if options.get("dir_fd") is None else None
     if entry is None:
         return original(path, *args, **options)
@@ -182,7 +184,8 @@ class _RemovedEntry:
     """Stands for the `os.DirEntry` of something that only the snapshot still has."""
 
     def __init__(self, folder: str, name: str) -> None:
-        self.name, self.path = name, os.path.join(folder, name)
+        self.name = name
+        self.path = os.path.join(folder, name)
 
     def __fspath__(self) -> str:
         return self.path
@@ -216,7 +219,7 @@ def _load_code_from_copies(choices: Choices) -> None:
         if not copy:
             choices.note_import(path)
             return get_code(loader, fullname)
-        if type(loader) is not SourceFileLoader:  # It may change the code, as a type checker's does.
+        if type(loader) is not SourceFileLoader:  # Another loader may change the code, as a type checker's does.
             return loader.source_to_code(loader.get_data(path), path)  # type: ignore[no-any-return]
         code = get_code(SourceFileLoader(fullname, copy), fullname)
         return code and _renamed(code, path)
@@ -231,7 +234,8 @@ def _renamed(code: CodeType, path: str) -> CodeType:
 
 def _listener(choices: Choices) -> Callable[[str, tuple[Any, ...]], None]:
     """Return the audit hook. Python calls it even for each `id()`, and until its very end."""
-    events, is_finalizing = {"open", "import", "ctypes.dlopen", *_CHANGES, *_STARTS}, sys.is_finalizing
+    events = {"open", "import", "ctypes.dlopen", *_CHANGES, *_STARTS}
+    is_finalizing = sys.is_finalizing
 
     def listen(event: str, arguments: tuple[Any, ...]) -> None:
         if event in events and not is_finalizing():
@@ -250,7 +254,8 @@ def _heed(choices: Choices, event: str, arguments: tuple[Any, ...]) -> None:
         choices.to_read(arguments[0])
     elif event in _CHANGES:
         for place, folders_place in _CHANGES[event]:
-            path, folder = arguments[place], arguments[folders_place]
+            path = arguments[place]
+            folder = arguments[folders_place]
             if folder >= 0:
                 path = os.path.join(os.readlink(f"/proc/self/fd/{folder}"), os.fsdecode(path))
             choices.note_write(path)

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import os
 from os import open as open_descriptor
-from os import readlink, scandir  # These names keep the functions that the view replaces.
+from os import readlink, scandir  # The originals of the functions that the view replaces.
 
 CODE = (".py", ".yaml", ".yml")  # A snapshot has all such files of a folder, so a job must not see any other there.
 WITHHELD = ".withheld"  # A file with this ending stands for one that was not copied, and holds that one's `stamp`.
-_MOST_FOLDERS, _MOST_LINKS = 50_000, 40
+_MOST_FOLDERS = 50_000
+_MOST_LINKS = 40
 
 
 class Entry:
     """A file or a folder of the project, and what the snapshot has in its place."""
 
     def __init__(self, path: str, copy: str, *, is_withheld: bool = False, is_added: bool = False) -> None:
-        self.path, self.copy = path, copy
+        self.path = path
+        self.copy = copy
         self.is_withheld = is_withheld
-        self.is_added = is_added  # It is code that the project lacked at the launch, so `copy` does not exist.
+        self.is_added = is_added  # Code that the project lacked at the launch, so `copy` does not exist.
 
     def seems_unchanged(self) -> bool:
         """Compare sizes and times. To read the file would look to the guard like another program's use of it."""
@@ -45,11 +47,15 @@ def stamp(path: str) -> str:
 
 class Snapshot:
     def __init__(self, copies: dict[str, str], left_out: str = "") -> None:
-        """`copies` has the copy of each root folder. The folder `left_out` counts as not copied."""
+        """`copies` has the copy of each root folder.
+
+        `left_out` is where our own package is installed. A project may hold that folder, but a job runs the copy of
+        its submission, and not that of its snapshot.
+        """
         self._real_folders: dict[str, str] = {}
         self._listings: dict[str, tuple[str, frozenset[str]]] = {}
         self.copies = {self._real(root): copy for root, copy in copies.items()}
-        self._left_out = left_out
+        self.left_out = left_out
 
     def entry(self, path: str) -> Entry | None:
         """Return None for data, for outputs, and for all that lies outside the project."""
@@ -58,7 +64,8 @@ class Snapshot:
         copy, names = self._listing(folder)
         if not copy:
             return None
-        path, copy = os.path.join(folder, name), os.path.join(copy, name)
+        path = os.path.join(folder, name)
+        copy = os.path.join(copy, name)
         if name in names:
             return Entry(path, copy)
         if name + WITHHELD in names:
@@ -76,19 +83,20 @@ class Snapshot:
         """Return a folder's copy and the names in that. Only what a listing has shown is looked up, for NFS's sake."""
         found = self._listings.get(folder)
         if found is None:
-            found = self._listings[folder] = self._list(folder)
+            found = self._list(folder)
+            self._listings[folder] = found
         return found
 
     def _list(self, folder: str) -> tuple[str, frozenset[str]]:
         copy = self.copies.get(folder, "")
         parent, name = os.path.split(folder)
-        if name and not copy and folder != self._left_out:
+        if name and not copy and folder != self.left_out:
             parents_copy, siblings = self._listing(parent)
             if name in siblings:
                 copy = os.path.join(parents_copy, name)
         if not copy or stamp(copy) != "folder":
             return "", frozenset()
-        with scandir(copy) as entries:  # The snapshot of an earlier release has links to the data.
+        with scandir(copy) as entries:  # A link in a snapshot leads to data, and is no copy.
             return copy, frozenset(entry.name for entry in entries if not entry.is_symlink()) - {"__pycache__"}
 
     def _real(self, folder: str, links: int = 0) -> str:
@@ -104,7 +112,7 @@ class Snapshot:
         if links < _MOST_LINKS:
             try:  # noqa: SIM105
                 found = self._real(os.path.join(parent, readlink(found)), links + 1)
-            except OSError:  # It is no link.
+            except OSError:  # The folder is no link.
                 pass
         if len(self._real_folders) > _MOST_FOLDERS:  # A data set may have millions.
             self._real_folders.clear()

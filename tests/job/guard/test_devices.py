@@ -120,7 +120,7 @@ def test_a_kill_for_memory_names_the_key_by_which_the_job_asked(how, note):
 def test_only_a_recent_kill_by_the_kernel_counts(monkeypatch):
     kills = [4]
     monkeypatch.setattr(meter.procfs, "kills_for_memory", lambda: kills[0])
-    monkeypatch.setattr(meter.Meter, "_keep_looking", lambda _: None)
+    monkeypatch.setattr(meter.Meter, "_keep_sampling", lambda _: None)
     watching = meter.Meter(1, "a", [], [])
     assert not watching.memory_ran_out()
     kills[0] += 1

@@ -23,6 +23,6 @@ def test_numbers_are_read_as_they_were_meant_or_left_out_with_a_warning(tmp_path
 
 @pytest.mark.timeout(20)
 def test_a_pattern_that_backtracks_is_named_and_costs_only_its_own_metrics(tmp_path, monkeypatch):
-    monkeypatch.setattr(scraper, "_PATIENCE_S", 0.05)
+    monkeypatch.setattr(scraper, "_CPU_LIMIT_S", 0.05)
     rows, notes = scraped(tmp_path, [r"(?P<a>(\d+)+)x", PATTERN], f"{'1' * 60}\nstep 1 loss 2")
     assert rows == [(1, 2)] and "(?P<a>" in notes and "takes too long" in notes

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pretend
 import pytest
 
-from orchestrate.job.guard import rank_environment, triton_cache
+from orchestrate.job.guard import rank_environment
 from orchestrate.runs.records import Attempt, Size
 from orchestrate.util.system import ProcessId
 
@@ -64,7 +64,7 @@ def test_tritons_cache_is_never_a_folder_that_others_could_write(tmp_path):
     (parents[0] / name).chmod(0o777)
     parents[1].mkdir()
     (parents[1] / name).symlink_to(tmp_path)
-    assert triton_cache.variables({}, "/job", parents) == {"TRITON_CACHE_DIR": "/job/triton"}
+    assert rank_environment.triton_cache({}, "/job", parents) == {"TRITON_CACHE_DIR": "/job/triton"}
     parents[3].mkdir()
-    assert triton_cache.variables({}, "/job", parents) == {"TRITON_CACHE_DIR": str(parents[3] / name)}
-    assert triton_cache.variables({"TRITON_HOME": "/mine"}, "/job", parents) == {}
+    assert rank_environment.triton_cache({}, "/job", parents) == {"TRITON_CACHE_DIR": str(parents[3] / name)}
+    assert rank_environment.triton_cache({"TRITON_HOME": "/mine"}, "/job", parents) == {}

@@ -93,12 +93,12 @@ def test_without_a_watchdog_a_healthy_job_advances_and_a_hung_one_is_explained(p
     for _ in range(4):
         for each in ranks:
             each.finish().all_reduce()
-        pulse = progress.pulse()
-        assert pulse.has_advanced and not pulse.waited_s
+        report = progress.report()
+        assert report.has_advanced and not report.waited_s
     assert not diagnose(probe, *(each.finish() for each in ranks)).hopeless
 
     ranks[0].all_reduce(), ranks[2].all_reduce()
-    assert [progress.pulse().waited_s > 0 for _ in range(3)] == [False, True, True]
+    assert [progress.report().waited_s > 0 for _ in range(3)] == [False, True, True]
     found = diagnose(probe, *ranks)
     assert found.culprit == 1 and "has not entered all_reduce #5" in found.lines[0]
 

@@ -10,7 +10,7 @@ import pytest
 from orchestrate.job.messages import Collective, Link, ProgressReport, Sample
 from orchestrate.job.supervisor.allocation import Allocation
 from orchestrate.job.supervisor.attempt import RunningAttempt
-from orchestrate.job.supervisor.children import Children
+from orchestrate.job.supervisor.children import ProcessTable
 from orchestrate.runs import files, hints, ledger
 from orchestrate.runs.records import Exit, Outcome, State
 from orchestrate.util import environment
@@ -43,7 +43,7 @@ class Guard:
         while not self.link.is_closed:
             for message in [] if self.is_deaf else self.link.receive():
                 self.obey(message["instruction"])
-            self.link.send(pulse=ProgressReport(self.doing is AT_WORK, self.doing is AT_WORK))
+            self.link.send(progress=ProgressReport(self.doing is AT_WORK, self.doing is AT_WORK))
             yield TICK_S
 
     def obey(self, instruction):
@@ -52,7 +52,7 @@ class Guard:
         elif instruction["request"] > self.request:
             self.request = instruction["request"]
             self.link.send(sample=Sample(**vars(self.doing) | {"request": self.request}))
-            self.machine.after_a_look()
+            self.machine.after_a_sample()
 
     def end(self, code=0, error=None, **facts):
         now = self.machine.clock.time
@@ -61,7 +61,7 @@ class Guard:
         self.machine.ended[FIRST_GUARD + self.rank] = 0
 
 
-class Machine(Allocation, Children):
+class Machine(Allocation, ProcessTable):
     """All that surrounds one attempt of a job with two ranks."""
 
     job_id, has_distant_console, sends_warnings = "1", False, False
@@ -70,7 +70,7 @@ class Machine(Allocation, Children):
         self.clock, self.run = pretend.ScriptedClock(), pretend.new_run(folder)
         (self.job,) = pretend.submit(self.run, pretend.job(0, ranks=2, **settings))
         self.folder, self.guards = self.run.attempt(0, 0), [Guard(self, rank) for rank in range(2)]
-        self.ended, self.terminated, self.signals, self.after_a_look = {}, [], set(), lambda: None
+        self.ended, self.terminated, self.signals, self.after_a_sample = {}, [], set(), lambda: None
 
     def play(self):
         self.attempt = RunningAttempt(self.run, self.job, self.folder, self, self, [], self, self.clock)
@@ -81,7 +81,7 @@ class Machine(Allocation, Children):
 
     def start(self, folder, in_child, variables):
         for guard in self.guards:
-            guard.connect(*self.attempt._guards.variables[environment.SUPERVISOR].split())
+            guard.connect(*variables[environment.SUPERVISOR].split())
         return {FIRST_GUARD + rank: [rank] for rank in range(2)}
 
     def wait(self, timeout, *fds):
@@ -99,7 +99,7 @@ class Machine(Allocation, Children):
     def terminate(self, pid):
         self.terminated.append(pid)
 
-    def revive(self, pids):
+    def unfreeze(self, pids):
         pass
 
     def kill_all(self, spare):
@@ -128,10 +128,10 @@ def test_a_stall_is_reported_once_after_a_minute_and_ended_at_its_limit(tmp_path
     assert machine.notes.count("no progress for 60 s") == 1 and 105 < machine.clock.time < 120
 
 
-def test_a_rank_that_is_released_during_the_last_look_is_not_ended(tmp_path):
+def test_a_rank_that_is_released_during_the_last_diagnosis_is_not_ended(tmp_path):
     """So it goes when a stalled file system comes back: the guard answers before it has seen its rank work again."""
     machine = Machine(tmp_path, stall_report_s=0, stall_kill_s=3)
-    machine.after_a_look = lambda: machine.clock.at(machine.clock.time + 0.5, machine.release)
+    machine.after_a_sample = lambda: machine.clock.at(machine.clock.time + 0.5, machine.release)
     machine.hang(), machine.clock.at(20, machine.finish)
     assert machine.play().state is State.COMPLETED and machine.guards[1].request == 1
 

@@ -16,21 +16,21 @@ _WORD = re.compile(r"[^\s=;|&<>()`,:]+")
 _SCRIPT = re.compile(r".*\.(sh|bash|zsh|slurm|sbatch|mk)|[^.]*")
 # A Python command's arguments, up to where the shell takes over again. Python reads those through its view.
 _FOR_PYTHON = re.compile(
-    r"(?<![\w.-])(python[\d.]*|torchrun|accelerate|deepspeed)[ \t](?!-\w*[IES])"  # These flags turn the view off.
+    r"(?<![\w.-])(python[\d.]*|torchrun|accelerate|deepspeed)[ \t](?!-\w*[IES])"  # -I, -E and -S turn the view off.
     r"""('[^']*'|"((?!\$\()[^"`])*"|(?!\$\()[^|;&<>`\n])*"""
 )
 _BEFORE_A_PROGRAM = r"(\w+=\S*|if|then|elif|else|while|until|do|exec|env|time|nohup|[!{])"
 _PROGRAM = re.compile(
     rf"(?m)(^|[;&|(`]|\)[ \t]|\s-c\s)(\s*{_BEFORE_A_PROGRAM}(?=\s))*\s*(?P<word>[^\s;&|()<>`=]+)(?![^\s;&|)`])"
 )
-# These programs write to a project only where their command line says so. Any other may write anywhere.
+# Programs that write to a project only where their command line says so. Any other may write anywhere.
 _PREDICTABLE = re.compile(
     r"python[\d.]*|torchrun|accelerate|deepspeed|(ba|da|z|k)?sh|\[|test|true|false|echo|printf|cat|head|tail|grep|cut|tr"
     r"|wc|seq|ls|pwd|dirname|basename|realpath|readlink|which|date|sleep|kill|hostname|uname|nproc|mkdir|tee|sed|touch"
     r"|rm|jq|yq|sort|uniq|diff|cmp|stat|id|expr|bc|git|file|ldconfig|lscpu|nvidia-smi|scontrol|wandb-core"
 )
 _READS_CHANGED_FILES = re.compile(r"\bgit\s.*\b(status|diff|describe|ls-files|add|stash)\b|\bwandb-core\b")
-# Each of these is followed by the path of a file that the command writes.
+# Words that are followed by the path of a file that the command writes.
 _WRITERS = (
     r">>?\s*",
     r"\s(-o|--out[\w-]*)[=\s]\s*",
@@ -45,7 +45,7 @@ class Commands:
         self._files = files
         self._texts: set[str] = set()
         self._words: set[str] = set()
-        self.named: set[str] = set()  # A command may read these files.
+        self.named: set[str] = set()  # Files that a command may read.
         self.may_write_anywhere = False
         self.runs_git_on_files = False
 
@@ -103,7 +103,8 @@ class Commands:
 
     def write(self, path: str) -> bool:
         """Return whether a command plainly writes the file, by its name or through a variable that has that."""
-        text, name = "\n".join(self._texts), re.escape(os.path.basename(path))
+        text = "\n".join(self._texts)
+        name = re.escape(os.path.basename(path))
         variables = re.findall(rf"\b(\w+)=(?:\S*/)?{name}(?![\w.])", text)
         target = "|".join([rf"(\S*/)?{name}", *(rf"\$\{{?{variable}" for variable in variables)])
         return bool(re.search(rf"({'|'.join(_WRITERS)})({target})(?![\w.])", text))

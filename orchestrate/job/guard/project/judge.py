@@ -12,7 +12,6 @@ from orchestrate.job.guard.project.accesses import Accesses, Watch
 from orchestrate.job.guard.project.commands import Commands
 from orchestrate.job.guard.project.other_programs import Activity, OtherPrograms
 from orchestrate.job.guard.project.snapshot_files import SnapshotFiles, differs
-from orchestrate.job.guard.project.writers import MAY_BE_DATA, Writers
 from orchestrate.job.view import choices
 from orchestrate.job.view.snapshot import Entry, Snapshot
 from orchestrate.runs.folder import shown
@@ -42,6 +41,8 @@ _OLDER_DATA = (
 )
 _NEWER_DATA = "has changed since the launch, and this job read it as it is now"
 _GUESSED = "changed while the job was writing, and was taken for its output"
+MAY_BE_DATA = (".json", ".txt", ".xml")
+_SAVED_BY_NAME = re.compile(r"(?:(?:save|dump|export)\w*\(|--(?:out|save)[\w-]*[=\n])[^)\n]*?([\w.-]+\.\w+)")
 
 
 class Changed(Exception):
@@ -49,20 +50,71 @@ class Changed(Exception):
         super().__init__(_about(path, what))
 
 
+class Writers:
+    """Tells the job's own writes to the project from edits. Python announces its writes, but no other code does."""
+
+    def __init__(self, outputs: Outputs, commands: Commands) -> None:
+        self.outputs = outputs
+        self._commands = commands
+        self.guessed: set[str] = set()  # Files that were taken for outputs without proof.
+        self.maybe_by_tool: set[str] = set()  # Changed while a program that may write anything was writing.
+        self.maybe_by_library: set[str] = set()  # Changed while Python's processes wrote as many bytes.
+        self._saved_names: set[str] = set()
+
+    def note_python(self, text: str) -> None:
+        """Take a program's source and arguments. A library such as XGBoost saves in compiled code."""
+        self._saved_names.update(name for name in _SAVED_BY_NAME.findall(text) if name.endswith(MAY_BE_DATA))
+
+    def note_change(self, entry: Entry, activity: Activity) -> None:
+        path = entry.path
+        exists = os.path.isfile(entry.path)
+        is_written_by_command = (activity.may_have_read or activity.may_have_written) and self._commands.write(path)
+        if is_written_by_command or (exists and os.path.basename(path) in self._saved_names):
+            self.outputs.add(path)
+        elif activity.may_have_written and self._commands.may_write_anywhere:
+            self.maybe_by_tool.add(path)
+            if entry.is_added:  # No content of the launch's is at stake.
+                self.outputs.add(path)
+        elif exists and 0 < _size(path) <= activity.written_by_python:
+            self.maybe_by_library.add(path)
+
+    def is_output(self, entry: Entry) -> bool:
+        """Tools such as simulators write their results as JSON or text, often over those of the run before."""
+        if entry.path in self.outputs:
+            return True
+        if entry.path in self.maybe_by_tool and entry.path.endswith(MAY_BE_DATA):
+            self.guess(entry.path)
+            return True
+        return entry.path in self.maybe_by_tool and entry.is_withheld  # A build, for one.
+
+    def guess(self, path: str) -> None:
+        self.outputs.add(path)
+        self.guessed.add(path)
+
+
+def _size(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return 0
+
+
 class Judge:
     def __init__(self, snapshot: Snapshot, outputs: Outputs) -> None:
-        self._snapshot, self._files = snapshot, SnapshotFiles(snapshot)
-        self._programs, self._commands = OtherPrograms(), Commands(self._files)
+        self._snapshot = snapshot
+        self._files = SnapshotFiles(snapshot)
+        self._programs = OtherPrograms()
+        self._commands = Commands(self._files)
         self._writers = Writers(outputs, self._commands)
-        self.watch: Watch | None = None  # It begins once something that has no view may read the project.
+        self.watch: Watch | None = None  # The watch begins once something that has no view may read the project.
         self._late_accesses = Accesses()
         self._warnings: dict[str, str] = {}
-        self._given: set[str] = set()  # A Python program names these files, and may pass them to compiled code.
-        self._opened: set[str] = set()  # Python has opened these.
-        self._served: set[str] = set()  # Python has got the copies of these, in place of other content.
-        self._differing: set[str] = set()  # These differed from their copies at the last look.
-        self._read_sources: set[str] = set()  # These Python files were read in their changed form.
-        self._unless_opened: dict[str, str] = {}  # Each of these fails the job, unless it was meant for Python.
+        self._given: set[str] = set()  # Files that a Python program names, and may pass to compiled code.
+        self._opened: set[str] = set()  # Files that Python has opened.
+        self._served: set[str] = set()  # Files whose copies Python has got, in place of other content.
+        self._differing: set[str] = set()  # Files that differed from their copies at the last check.
+        self._read_sources: set[str] = set()  # Python files that were read in their changed form.
+        self._unless_opened: dict[str, str] = {}  # Files that fail the job, unless they were meant for Python.
 
     def warnings(self) -> list[str]:
         found = self._warnings | dict.fromkeys(self._writers.guessed, _GUESSED)
@@ -122,13 +174,14 @@ class Judge:
                 self._warnings[path] = _OLDER_DATA
         return choices.COPY
 
-    def look(self) -> None:
-        """Judge what has happened since the last look. What happens during this one may show in the next activity."""
+    def check(self) -> None:
+        """Judge what has happened since the last check. What happens during this one may show in the next activity."""
         if self.watch is None:
             return
-        accesses, self._late_accesses = self._late_accesses, Accesses()
+        accesses = self._late_accesses
+        self._late_accesses = Accesses()
         self.watch.add_news_to(accesses)
-        activity = self._programs.look()
+        activity = self._programs.activity()
         self.watch.add_news_to(self._late_accesses)
         if activity.may_have_read:
             accesses.unwatched |= self.watch.renew()
@@ -143,7 +196,7 @@ class Judge:
 
     def conclude(self) -> None:
         """Call this when the job's processes have ended. By then, Python has asked for all that was meant for it."""
-        self.look()
+        self.check()
         suspects = {path: what for path, what in self._unless_opened.items() if path not in self._opened}
         suspects |= dict.fromkeys(self._read_sources - self._served, _WAS_READ)
         for path, what in sorted(suspects.items()):
@@ -154,7 +207,7 @@ class Judge:
         read = accesses.read & self._files.by_path.keys()
         if accesses.unwatched:
             read |= {path for path in self._files.by_path if os.path.dirname(path) in accesses.unwatched}
-        if self._commands.runs_git_on_files:  # That reads every changed file, and computes nothing from them.
+        if self._commands.runs_git_on_files:  # git reads every changed file, and computes nothing from them.
             read &= self._commands.named | self._given
         if not activity.may_have_read:
             read &= self._given
@@ -174,7 +227,8 @@ class Judge:
     def _had_changed_when_read(self, entry: Entry, accesses: Accesses) -> bool:
         """An editor reads a file just before it changes it. A file may also be changed, read and restored."""
         assert self.watch
-        path, differs_now = entry.path, differs(entry)
+        path = entry.path
+        differs_now = differs(entry)
         self.watch.add_news_to(self._late_accesses)
         has_just_changed = path in accesses.changed or path in self._late_accesses.changed
         if has_just_changed and os.path.dirname(path) not in accesses.unwatched:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from orchestrate.job.guard import family
+from orchestrate.job.guard import descendants
 
 _STARTING_S = 30  # A tool such as `tee` is taken to have read its configs by then. An interpreter never is.
 _SPAWN_S = 0.2
@@ -36,7 +36,7 @@ class OtherPrograms:
         self._before: dict[int, _Counts] = {}
         self._members: set[int] = set()
         self._started_at: float | None = None  # The job last started a program then.
-        self._is_starting = False  # That one may start and end between two looks.
+        self._is_starting = False  # The latest program may start and end between two checks.
 
     def note_view(self, pid: int) -> None:
         self._with_view.setdefault(pid, 0)
@@ -46,23 +46,29 @@ class OtherPrograms:
         self._started_at = time.monotonic()
         self._is_starting = True
 
-    def look(self) -> Activity:
-        """Return what they may have done since the last look."""
+    def activity(self) -> Activity:
+        """Return what they may have done since the last call."""
         written_by_python = self._written_by_python()
         if self._started_at is None:
             return Activity(written_by_python=written_by_python)
-        was_starting, self._is_starting = self._is_starting, time.monotonic() < self._started_at + _SPAWN_S
-        earlier_members, self._members = self._members, {process.pid for process in family.members()}
-        before, self._before = self._before, {}
-        has_read = has_written = was_starting
+        was_starting = self._is_starting
+        self._is_starting = time.monotonic() < self._started_at + _SPAWN_S
+        earlier_members = self._members
+        self._members = {process.pid for process in descendants.members()}
+        before = self._before
+        self._before = {}
+        has_read = was_starting
+        has_written = was_starting
         with_view: set[int] = set()
-        for process in family.of_the_program():
-            with contextlib.suppress(psutil.Error):  # It has just ended.
+        for process in descendants.of_the_program():
+            with contextlib.suppress(psutil.Error):  # The process has just ended.
                 if self._has_view(process, with_view):
                     with_view.add(process.pid)
                     continue
-                io, earlier = process.io_counters(), before.get(process.pid, _Counts())
-                now = self._before[process.pid] = _Counts(io.read_count, io.write_chars)
+                io = process.io_counters()
+                earlier = before.get(process.pid, _Counts())
+                now = _Counts(io.read_count, io.write_chars)
+                self._before[process.pid] = now
                 has_read |= now.reads != earlier.reads and _may_read_code(process)
                 has_written |= now.bytes_written != earlier.bytes_written
         begun = self._members - earlier_members - with_view
@@ -78,7 +84,7 @@ class OtherPrograms:
             try:
                 self._with_view[pid] = psutil.Process(pid).io_counters().write_chars - _printed_by(pid)
                 total += max(0, self._with_view[pid] - before)
-            except psutil.AccessDenied:  # It is ending, or has made itself unreadable.
+            except psutil.AccessDenied:  # The process is ending, or has made itself unreadable.
                 pass
             except psutil.NoSuchProcess:
                 del self._with_view[pid]
@@ -86,12 +92,13 @@ class OtherPrograms:
 
     def _has_view(self, process: psutil.Process, with_view: set[int]) -> bool:
         """`with_view` has its parent, if that has a view."""
-        if process.ppid() in with_view and family.is_fork_of_parent(process):
+        if process.ppid() in with_view and descendants.is_fork_of_parent(process):
             return True
         return process.pid in self._with_view and _name_of(process).startswith(("python", "pypy"))
 
 
 def _printed_by(pid: int) -> int:
+    """Return the size of the logs behind stdout and stderr. psutil has no sizes."""
     sizes = {}
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):

@@ -17,12 +17,12 @@ from orchestrate.job.view.snapshot import Snapshot
 from orchestrate.runs import files, outputs, packages
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job
-from orchestrate.util import processes
+from orchestrate.util import processes, system
 from orchestrate.util.errors import Refused
 
-_LOOK_S = 0.5
+_CHECK_S = 0.5
 _REST_S = 0.05  # Data that lies beside the code may be read without a pause.
-_CPU_SHARE = 0.01  # A look reads all of /proc, which takes a while on a busy node.
+_CPU_SHARE = 0.01  # A check reads all of /proc, which takes a while on a busy node.
 _QUESTION_S = 2  # A signal handler may interrupt a question, and ask one of its own.
 _CREDENTIALS = struct.Struct("iII")
 
@@ -31,7 +31,10 @@ class ProjectWatch:
     """Make it before the rank is forked, and give that its `variables`. Then call `start`, and at the end `finish`."""
 
     def __init__(self, run: RunFolder, job: Job, folder: AttemptFolder, rank: int) -> None:
-        self._run, self._job, self._folder, self._rank = run, job, folder, rank
+        self._run = run
+        self._job = job
+        self._folder = folder
+        self._rank = rank
         self.variables = {starting.VARIABLE: ""}
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
@@ -42,13 +45,16 @@ class ProjectWatch:
             copies = run.copies_for(job)
         if not copies:
             return
-        self._judge = Judge(Snapshot(copies), outputs.Outputs(run))
+        installed = str(system.installed_package())
+        self._judge = Judge(Snapshot(copies, left_out=installed), outputs.Outputs(run))
         name = f"orchestrate-{uuid.uuid4().hex}"
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind("\0" + name)  # A container that shares the host's network need not share its /tmp.
             listener.listen(socket.SOMAXCONN)
             self._listener = listener.detach()  # No object in the forked rank may own it.
-        self.variables = {starting.VARIABLE: starting.describe(name, copies)}
+        self.variables = {
+            starting.VARIABLE: starting.describe(name, installed, str(processes.package_in_use()), copies)
+        }
 
     def start(self, pid: int) -> None:
         if self._listener >= 0:
@@ -70,13 +76,16 @@ class ProjectWatch:
     def _serve(self) -> None:
         with socket.socket(fileno=self._listener) as listener:
             try:
-                while self._ended not in (ready := self._wait(listener)):
+                while True:
+                    ready = self._wait(listener)
+                    if self._ended in ready:
+                        break
                     if listener in ready:
                         connection = listener.accept()[0]
                         self._answer(connection)
                         connection.close()
                     else:
-                        self._look()
+                        self._check()
             except Exception as error:  # Whatever it is, the job is no longer watched.
                 self._failure = error
                 self._record_failure()
@@ -88,9 +97,9 @@ class ProjectWatch:
         except Exception as error:
             self._failure = error
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         began = time.thread_time()
-        self._judge.look()
+        self._judge.check()
         self._rest_s = max(_REST_S, (time.thread_time() - began) / _CPU_SHARE)
 
     def _wait(self, listener: socket.socket) -> list[object]:
@@ -98,9 +107,11 @@ class ProjectWatch:
         watch = self._judge.watch
         if watch is None:
             return list(select.select(urgent, [], [])[0])
-        if ready := select.select(urgent, [], [], self._rest_s)[0]:
+        ready = select.select(urgent, [], [], self._rest_s)[0]
+        if ready:
             return list(ready)
-        return list(select.select([*urgent, watch.fd] if watch.fd >= 0 else urgent, [], [], _LOOK_S)[0])
+        changes = [watch.fd] if watch.fd >= 0 else []
+        return list(select.select([*urgent, *changes], [], [], _CHECK_S)[0])
 
     def _answer(self, connection: socket.socket) -> None:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
@@ -118,7 +129,7 @@ class ProjectWatch:
 
     def _answer_to(self, pid: int, question: str, words: list[str]) -> str:
         if question not in (choices.OPEN, choices.IMPORT):  # The answer depends on what has just happened.
-            self._look()
+            self._check()
         if question == choices.START:
             version, search_path, *arguments = words
             self._judge.note_python(pid, arguments, self._config())
@@ -136,7 +147,7 @@ class ProjectWatch:
         return choices.COPY
 
     def _config(self) -> str:
-        with contextlib.suppress(FileNotFoundError):  # An older run has no such record.
+        with contextlib.suppress(FileNotFoundError):  # A job may lack this record.
             return files.read_bytes(self._run.job_identity(self._job.number)).decode()
         return ""
 

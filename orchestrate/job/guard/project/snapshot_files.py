@@ -21,8 +21,11 @@ class SnapshotFiles:
         found = {}
         for root, copy in self.snapshot.copies.items():
             for top, inner, names in os.walk(copy):
-                inner[:] = set(inner) - {"__pycache__"}
-                found[root + top.removeprefix(copy)] = [name.removesuffix(WITHHELD) for name in names]
+                folder = root + top.removeprefix(copy)
+                inner[:] = [
+                    name for name in inner if name != "__pycache__" and f"{folder}/{name}" != self.snapshot.left_out
+                ]
+                found[folder] = [name.removesuffix(WITHHELD) for name in names]
         return found
 
     @functools.cached_property
@@ -32,15 +35,19 @@ class SnapshotFiles:
 
     def is_edited_in_another_project(self, path: str, launched: float) -> bool:
         """Libraries generate and download Python files too, but not into projects that were there at the launch."""
-        is_ours = any(
-            Path(path).is_relative_to(folder) for folder in (str(system.PACKAGE), *self.snapshot.copies.values())
-        )
-        if is_ours or files.modified(Path(path)) <= launched:
+        is_a_copy = any(Path(path).is_relative_to(copy) for copy in self.snapshot.copies.values())
+        if is_a_copy or _is_in_our_package(path) or files.modified(Path(path)) <= launched:
             return False
         project = next(filter(find.is_project, Path(path).parents), None)
         if project is None or project == Path.home() or os.path.realpath(project) in self.snapshot.copies:
             return False
         return any(each.lstat().st_ctime < launched for each in project.iterdir())
+
+
+def _is_in_our_package(path: str) -> bool:
+    """A run's copy of our package is newer than the launch, if the run was resumed after an upgrade."""
+    real = Path(os.path.realpath(path))
+    return real.is_relative_to(system.installed_package()) or system.is_in_a_runs_copy(str(real))
 
 
 def differs(entry: Entry) -> bool:

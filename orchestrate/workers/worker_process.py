@@ -1,6 +1,7 @@
 """Runs in a loader worker, forked or from the server: torch's loop, between our ends of its two queues."""
 
 import faulthandler
+import gc
 import multiprocessing
 import multiprocessing.resource_sharer
 import os
@@ -16,8 +17,9 @@ from typing import Any
 
 from orchestrate.job.patches import python_hooks, torch_hooks
 from orchestrate.util import environment, file_descriptors, stacks, system
-from orchestrate.workers import evidence, renewal
+from orchestrate.workers import evidence
 from orchestrate.workers.channels import Answer, Sender, Trouble
+from orchestrate.workers.variables import LOCKS
 
 _CAUSED_BY_FORK = re.compile(
     r"in forked subprocess|fork-based multiprocessing|not fork-safe|CUDA error: initialization error"
@@ -30,36 +32,38 @@ class QueuePlace:
 
 @dataclass(frozen=True)
 class Assignment:
-    """One worker process is told this, beside the dataset."""
+    """What one worker process gets, beside the dataset."""
 
     task_pipe: Connection
     answer_pipe: Connection
     answers_to_drop: int  # The DataLoader has had this many answers from earlier processes,
     checksum: int  # and this is their checksum.
-    may_be_replaced: bool  # This process or an earlier one is a watched fork.
-    identity: tuple[int, ...]  # As multiprocessing numbers its processes. Some programs make a seed of it.
+    may_be_replaced: bool  # The process or a predecessor is a watched fork.
+    process_number: tuple[int, ...]  # As multiprocessing numbers its processes. Some programs make a seed of it.
     stack_file: int | None  # Where a watched worker writes its stack when it is asked. None if it is not watched.
     may_ask_for_server: bool
-    renews_locks: bool  # It is a fork, and those before it have deadlocked.
+    renews_locks: bool  # The process is a fork, and its predecessors have deadlocked.
 
 
 def work(loop: Callable[..., None], arguments: list[Any], assignment: Assignment) -> None:
     if assignment.renews_locks:
-        renewal.open_locks()
+        open_locks()
     torch_hooks.outlast_stop_signals_in_worker()
     # Tensors travel through a socket, whose path has at most 107 bytes. The guard removes this folder.
-    python_hooks.set_up_this_process(assignment.identity, file_descriptors.short_path(os.environ[environment.SOCKETS]))
+    python_hooks.set_up_this_process(
+        assignment.process_number, file_descriptors.short_path(os.environ[environment.SOCKETS])
+    )
     link = _Link(assignment)
     if assignment.stack_file is not None:
         _prepare_to_be_watched(assignment.stack_file)
     if assignment.renews_locks:
-        renewal.restart_thread_pools()
+        restart_thread_pools()
     loop(*(link if argument is QueuePlace else argument for argument in arguments))
 
 
 def _prepare_to_be_watched(stack_file: int) -> None:
     """Start and name all the threads that are not the program's, so that the watch can tell them apart."""
-    os.close(multiprocessing.resource_sharer.DupFd(stack_file).detach())  # This starts the thread that shares tensors.
+    os.close(multiprocessing.resource_sharer.DupFd(stack_file).detach())  # Start the thread that shares tensors.
     for thread in threading.enumerate():
         if thread is not threading.current_thread() and thread.native_id:
             system.mark_as_helper(thread.native_id)
@@ -72,7 +76,8 @@ class _Link:
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
         self._sender = Sender(assignment.answer_pipe, _serialise)
-        self._answers = self._checksum = 0
+        self._answers = 0
+        self._checksum = 0
 
     def get(self, timeout: float) -> Any:
         if not self._assignment.task_pipe.poll(timeout):
@@ -116,3 +121,24 @@ def _serialise(answer: Any) -> Any:
     except Exception:  # multiprocessing's own queue would drop this batch, and the rank would wait for it for ever.
         traceback.print_exc()
         os._exit(1)
+
+
+def open_locks() -> None:
+    """Free the locks that the rank's other threads held, which do not exist in a fork and would never let go.
+
+    A worker that replaces a deadlocked one calls this before it starts any thread of its own.
+    """
+    for each in _objects():
+        if type(each) in LOCKS:
+            python_hooks.open_lock(each)
+
+
+def restart_thread_pools() -> None:
+    """A pool has no threads in a fork, and would never answer."""
+    for each in _objects():
+        python_hooks.restart_if_thread_pool(each)
+
+
+def _objects() -> list[Any]:
+    gc.unfreeze()  # What a warm rank has inherited would not be listed.
+    return gc.get_objects()

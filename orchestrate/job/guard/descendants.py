@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import time
+from typing import NamedTuple
 
 import psutil
 
@@ -20,7 +21,8 @@ def members() -> list[psutil.Process]:
 
 def of_the_program() -> list[psutil.Process]:
     """Return the live processes that the program itself has started, and the rank if it lives. Parents come first."""
-    found, ours = [], set()
+    found = []
+    ours = set()
     for process in members():
         with contextlib.suppress(psutil.Error):
             if system.is_helper(process.name()) or process.ppid() in ours:
@@ -47,26 +49,38 @@ def is_fork_of_parent(process: psutil.Process) -> bool:
     return False
 
 
+class _Totals(NamedTuple):
+    cpu_s: float = 0
+    awake_s: float = 0
+    moved_bytes: float = 0
+
+
 class Usage:
-    """Tells which of the processes have been busy since the last look."""
+    """Tells which of the processes have been busy since the last measurement."""
 
     def __init__(self) -> None:
-        self._before: dict[int, tuple[float, float, int]] = {}
-        self._looked = time.monotonic()
+        self._before: dict[int, _Totals] = {}
+        self._measured_at = time.monotonic()
 
-    def look(self, our_cpu: dict[int, float]) -> tuple[set[int], set[int]]:
+    def measure(self, our_cpu: dict[int, float]) -> tuple[set[int], set[int]]:
         """Return those that have computed, and those that have moved data. `our_cpu` is taken off first."""
-        elapsed, self._looked = time.monotonic() - self._looked, time.monotonic()
-        before, self._before = self._before, {}
-        computing, moving = set(), set()
+        now = time.monotonic()
+        elapsed = now - self._measured_at
+        self._measured_at = now
+        earlier = self._before
+        self._before = {}
+        computing = set()
+        moving = set()
         for process in members():
             with contextlib.suppress(psutil.Error):
-                io, pid = process.io_counters(), process.pid
-                cpu = sum(process.cpu_times()[:4]) - our_cpu.get(pid, 0)
-                now = self._before[pid] = (cpu, procfs.seconds_awake(pid), io.read_chars + io.write_chars)
-                cpu, awake, moved = map(operator.sub, now, before.get(pid, (0, 0, 0)))
-                if cpu > BUSY_CPU_SHARE * elapsed or awake > _BUSY_AWAKE_SHARE * elapsed:
+                pid = process.pid
+                io = process.io_counters()
+                cpu_s = sum(process.cpu_times()[:4]) - our_cpu.get(pid, 0)
+                totals = _Totals(cpu_s, procfs.seconds_awake(pid), io.read_chars + io.write_chars)
+                self._before[pid] = totals
+                gain = _Totals(*map(operator.sub, totals, earlier.get(pid, _Totals())))
+                if gain.cpu_s > BUSY_CPU_SHARE * elapsed or gain.awake_s > _BUSY_AWAKE_SHARE * elapsed:
                     computing.add(pid)
-                if moved > BUSY_BYTES or process.status() == psutil.STATUS_DISK_SLEEP:
+                if gain.moved_bytes > BUSY_BYTES or process.status() == psutil.STATUS_DISK_SLEEP:
                     moving.add(pid)
         return computing, moving

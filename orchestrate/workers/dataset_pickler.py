@@ -1,4 +1,4 @@
-"""Packs a dataset, with the variables that the program has changed since the worker server was forked.
+"""Pickles a dataset, with the variables that the program has changed since the worker server was forked.
 
 A changed variable that the worker's code names is sent. One that it does not name is sent if it is
 plain and small, and otherwise replaced by something that raises: the worker never sees a stale value.
@@ -7,23 +7,25 @@ plain and small, and otherwise replaced by something that raises: the worker nev
 import dis
 import importlib
 import sys
+import threading
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 
+from orchestrate.job.patches import python_hooks
 from orchestrate.util import stacks
 from orchestrate.util.pickling import importable
-from orchestrate.workers import client, installed, parcel, placeholders, variables
-from orchestrate.workers.parcel import Parcel, Unsendable
-from orchestrate.workers.placeholders import NotSent
+from orchestrate.workers import client, installed, payload, variables
+from orchestrate.workers.payload import Payload, Unsendable
 from orchestrate.workers.variables import DEFINITIONS, LOCKS, Variable, is_plain
 
+_MOST_PARTS_TRIED = 20
 _NAMES_ANYTHING = {"globals", "eval", "exec", "getattr", "hasattr", "vars", "__dict__"}
 
 
-class Packer:
+class DatasetPickler:
     def __init__(self, renews_locks: bool) -> None:
         """Whatever might differ from fork raises Unsendable. With `renews_locks`, any lock or pool is made anew."""
         self._renews_locks = renews_locks
@@ -37,10 +39,10 @@ class Packer:
         self._unnamed = dict(self.variables)  # No code that has been scanned so far mentions these.
         self._changed: set[variables.Key] = set()
         self._definitions: dict[variables.Key, list[Any]] = {}  # Each unchanged value holds these.
-        self._unchanged: dict[int, variables.Key] = {}  # They are kept by the value's address.
+        self._unchanged: dict[int, variables.Key] = {}  # The unchanged variables, by their value's address.
         for key, variable in self._unnamed.items():
             self._compare(key, variable)
-        self.parcel = Parcel(self._by_name)
+        self.payload = Payload(self._by_name)
 
     def _compare(self, key: variables.Key, variable: Variable) -> None:
         if isinstance(variable.value, LOCKS):
@@ -63,7 +65,7 @@ class Packer:
 
     def add(self, obj: Any, label: str | None = None) -> None:
         try:
-            self.parcel.add(obj)
+            self.payload.add(obj)
         except Unsendable:
             raise
         except Exception as error:  # A __reduce__ may raise anything.
@@ -71,7 +73,7 @@ class Packer:
                 obj = obj[0] if type(obj) is list and len(obj) == 1 else obj  # torch 2.14 wraps the dataset.
                 label = getattr(obj, "__qualname__", type(obj).__name__)
             raise Unsendable(f"{self._culprit(obj, label, set())} cannot be sent to them ({error})") from None
-        if self.parcel.pickler.reorders_a_set:
+        if self.payload.pickler.reorders_a_set:
             raise Unsendable("the copy of a set would have its items in another order")
 
     def _take_from_server(self, key: variables.Key) -> None:
@@ -117,7 +119,7 @@ class Packer:
         return variable.name in self.names or bool(self.names & _NAMES_ANYTHING)
 
     def _by_name(self, obj: Any) -> Any:
-        """Return a reduction for what the worker has already, or can import. None leaves `obj` to the parcel."""
+        """Return a reduction for what the worker has already, or can import. None leaves `obj` to the payload."""
         is_definition = isinstance(obj, DEFINITIONS)
         if is_definition:
             self._scan(obj)
@@ -132,9 +134,10 @@ class Packer:
             return self._reduce_definition(obj)
         if reduction := installed.reduce_by_reference(obj):
             return reduction
-        may_be_new = id(obj) in self._global_locks or self._renews_locks
-        if may_be_new and (reduction := placeholders.reduce_as_new(obj)):
-            return reduction
+        if id(obj) in self._global_locks or self._renews_locks:
+            reduction = reduce_as_new(obj)
+            if reduction:
+                return reduction
         if lack := self._what_a_copy_lacks(obj):
             raise Unsendable(lack)
         return None
@@ -147,7 +150,7 @@ class Packer:
         if isinstance(obj, sys.modules["torch"].Tensor) and (obj.grad_fn is not None or obj.grad is not None):
             return "the copy of a tensor would lack its gradient"
         if isinstance(obj, sys.modules["numpy"].ndarray) and obj.size and not obj.dtype.hasobject:
-            return None  # The parcel copies its attributes too.
+            return None  # The payload copies its attributes too.
         return variables.pickling_flaw(obj)
 
     def _reduce_definition(self, definition: Any) -> Any:
@@ -163,10 +166,10 @@ class Packer:
         if isinstance(definition, types.FunctionType):
             module = sys.modules.get(definition.__globals__.get("__name__", ""))
             if module and vars(module) is definition.__globals__:
-                return parcel.reduce_function(definition)
+                return payload.reduce_function(definition)
         elif importable(definition) and definition.__module__ != "__main__":
             raise TypeError(f"{definition.__qualname__} has been defined anew since the imports")
-        return cloudpickle.Pickler.reducer_override(self.parcel.pickler, definition)  # This is by value.
+        return cloudpickle.Pickler.reducer_override(self.payload.pickler, definition)  # By value.
 
     def _scan(self, definition: Any) -> None:
         """Note the names that a definition of the user's mentions."""
@@ -193,11 +196,13 @@ class Packer:
     def _culprit(self, obj: Any, label: str, seen: set[int]) -> str:
         """Return the path to the innermost part of `obj` that cannot be sent."""
         seen.add(id(obj))
-        for name, part in _members(obj) if len(seen) < 20 else ():
+        if len(seen) >= _MOST_PARTS_TRIED:
+            return label
+        for name, part in _members(obj):
             if id(part) not in seen and not is_plain(part, 10):
                 try:
-                    self.parcel = Parcel(self._by_name)
-                    self.parcel.add(part)
+                    self.payload = Payload(self._by_name)
+                    self.payload.add(part)
                 except Exception:
                     return self._culprit(part, f"{label}{name}", seen)
         return label
@@ -206,14 +211,17 @@ class Packer:
 def _import_from_file(name: str, file: str | None) -> types.ModuleType:
     """Runs in the worker."""
     module = importlib.import_module(name)
-    if name != "__main__" and vars(module).get("__file__") != file:  # A server may be older than the program.
+    # A warm rank has loaded our own package from where it is installed, and a new interpreter from the run's copy.
+    may_differ = name == "__main__" or installed.is_ours(name)
+    if not may_differ and vars(module).get("__file__") != file:  # A server may be older than the program.
         raise Unsendable(f"the module {name} was loaded from {file}, and importing it gives another")
     return module
 
 
 def _uses_global(code: types.CodeType, *names: str) -> bool:
-    instructions = dis.get_instructions(code) if set(names).intersection(code.co_names) else ()
-    return any(each.opname == "LOAD_GLOBAL" and each.argval in names for each in instructions)
+    if not set(names).intersection(code.co_names):
+        return False
+    return any(each.opname == "LOAD_GLOBAL" and each.argval in names for each in dis.get_instructions(code))
 
 
 def _depends_on_hashes(code: types.CodeType) -> bool:
@@ -228,8 +236,9 @@ def _parts(definition: Any) -> Iterator[Any]:
     else:
         members = [value for _, value in _members(definition)]
     for member in members:
-        for attribute in ("__func__", "fget", "func", "__wrapped__"):  # These unwrap static, class and cached methods.
-            member = getattr(member, attribute, member) if hasattr(type(member), "__get__") else member
+        for attribute in ("__func__", "fget", "func", "__wrapped__"):  # Unwrap static, class and cached methods.
+            if hasattr(type(member), "__get__"):
+                member = getattr(member, attribute, member)
         if issubclass(type(member), type | types.FunctionType):
             yield member
     yield from (m for m in members if isinstance(m, types.FunctionType))
@@ -237,10 +246,49 @@ def _parts(definition: Any) -> Iterator[Any]:
 
 def _members(obj: Any) -> list[tuple[str, Any]]:
     if isinstance(obj, types.FunctionType):
-        cells = parcel.reduce_function(obj)[2][0]
+        cells = payload.reduce_function(obj)[2][0]
         return [(f".{obj.__code__.co_freevars[index]}", value) for index, value in cells.items()]
     if isinstance(obj, dict):
         return [(f"[{key!r}]", value) for key, value in obj.items()]
     if isinstance(obj, list | tuple):
         return [(f"[{index}]", value) for index, value in enumerate(obj)]
     return [(f".{name}", value) for name, value in getattr(obj, "__dict__", {}).items()]
+
+
+def reduce_as_new(obj: Any) -> Any:
+    """Return a reduction to an open lock or a new thread pool, or None if `obj` is neither.
+
+    The threads that hold the rank's locks and serve its pools do not exist in a worker.
+    """
+    if isinstance(obj, LOCKS):
+        return _new_lock, (isinstance(obj, LOCKS[1]),)
+    if isinstance(obj, threading.Thread):
+        return NotSent, (f"the thread {obj.name}",)
+    return python_hooks.reduce_thread_pool(obj)
+
+
+def _new_lock(is_reentrant: bool) -> Any:
+    return threading.RLock() if is_reentrant else threading.Lock()
+
+
+class NotSent:
+    """What a worker gets in place of a variable that is not sent to it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __reduce__(self) -> Any:
+        return NotSent, (self._name,)
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise RuntimeError(
+            f"{self._name} was not sent to this loader worker, whose code does not name it. "
+            "Make it an attribute of the dataset, or set hydra.launcher.start_method=fork."
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self._refuse()
+
+    __call__ = __getitem__ = __iter__ = __len__ = __bool__ = __eq__ = __str__ = __contains__ = _refuse

@@ -23,7 +23,7 @@ from orchestrate.util.pickling import SameProgramPickler
 _ALIGNMENT = 64
 _CONTAINERS = {list, dict, set, frozenset, bytearray}
 
-# In the worker, these describe the parcel that is being unpacked.
+# In the worker, these describe the payload that is being loaded.
 _inherited: list[int] = []
 _segments: list[tuple[int, memoryview]] = []  # Each piece of the rank's memory, by the address that it had there.
 
@@ -42,7 +42,7 @@ class _Inherited:
         return _inherited[self._index]
 
 
-class Parcel:
+class Payload:
     """A series of pickles with one memo, and the descriptors and the memory that they refer to."""
 
     DupFd = _Inherited
@@ -57,10 +57,10 @@ class Parcel:
         close(self.fds[0])
 
     @classmethod
-    def of(cls, obj: object) -> "Parcel":
-        parcel = cls()
-        parcel.add(obj)
-        return parcel.seal()
+    def of(cls, obj: object) -> "Payload":
+        payload = cls()
+        payload.add(obj)
+        return payload.seal()
 
     def duplicate_for_child(self, fd: int) -> int:
         self.fds.append(fd)
@@ -73,7 +73,7 @@ class Parcel:
         finally:
             multiprocessing.context.set_spawning_popen(None)
 
-    def seal(self) -> "Parcel":
+    def seal(self) -> "Payload":
         """Write the file: the pickles, the pieces of memory, a table of those, and where the table begins.
 
         Ranges that overlap in the rank are written once, so arrays that share memory there do so in the worker.
@@ -99,7 +99,7 @@ def _merged(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return merged
 
 
-def unpack(fds: list[int]) -> Iterator[Any]:
+def load_all(fds: list[int]) -> Iterator[Any]:
     """Yield each object in turn. The mapping is private, so a worker that writes to an array changes its own."""
     memory = memoryview(mmap.mmap(fds[0], 0, access=mmap.ACCESS_COPY))
     stream_size, table = pickle.loads(memory[int.from_bytes(memory[-8:], "little") : -8])
@@ -132,10 +132,11 @@ class _Pickler(SameProgramPickler):
         self.ranges: list[tuple[int, int]] = []
         self.reorders_a_set = False
         self._by_name = by_name
-        self._numpy, self._torch = sys.modules["numpy"], sys.modules["torch"]
+        self._numpy = sys.modules["numpy"]
+        self._torch = sys.modules["torch"]
 
     def persistent_id(self, obj: Any) -> Any:
-        """This is the only hook that the pickler calls for Python's own containers."""
+        """The only hook that the pickler calls for Python's own containers."""
         if type(obj) not in _CONTAINERS:
             return None
         if reduction := self._by_name(obj):
@@ -146,7 +147,8 @@ class _Pickler(SameProgramPickler):
         return None
 
     def reducer_override(self, obj: Any) -> Any:
-        if (reduction := self._by_name(obj)) is not None:
+        reduction = self._by_name(obj)
+        if reduction is not None:
             return reduction
         if isinstance(obj, self._numpy.ndarray) and obj.size and not obj.dtype.hasobject:
             return self._reduce_array(obj)
