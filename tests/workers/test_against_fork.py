@@ -1,5 +1,6 @@
 """Generated datasets give the batches that plain Python's forked workers give, with either start method."""
 
+import itertools
 import json
 import random
 
@@ -25,38 +26,46 @@ def in_groups(names, size, rng):
     return [shuffled[start : start + size] for start in range(0, len(shuffled), size)]
 
 
-def compare(project, programs, method, seed):
-    """Return, for each program, whether its loader warned that it forks."""
+def compare(project, programs, methods, seed):
+    """Return, for each start method, the programs whose loaders warned that they fork."""
     names = [f"program{index}" for index in range(len(programs))]
     for index, traits in enumerate(programs):
         project.write(f"program{index}.py", generated_datasets.write(traits, seed * 1000 + index))
     expected = project.python(project.write("plain.py", PLAIN_PYTHON), *names).out.splitlines()
     targets = ",".join(f"{name}.main" for name in names)
-    launch = ["-l", "-n1", f"task._target_={targets}", f"hydra.launcher.start_method={method}"]
-    project.run(*launch, env=stand_in_gpus(3), code=None)
-    jobs = project.jobs()
-    for traits, job, batches in zip(programs, jobs, expected, strict=True):
-        assert (traits, job["failure"], job["result"]) == (traits, None, json.loads(batches))
-    return ["start by fork" in log_of(job, "rank0.err") for job in jobs]
+    sweep = [f"hydra.launcher.start_method={','.join(methods)}", f"task._target_={targets}"]
+    project.run("-l", "-n1", *sweep, env=stand_in_gpus(3), code=None)
+    cases = itertools.product(methods, zip(programs, expected, strict=True))
+    forked = {method: [] for method in methods}
+    for (method, (traits, batches)), job in zip(cases, project.jobs(), strict=True):
+        assert (method, traits, job["failure"], job["result"]) == (method, traits, None, json.loads(batches))
+        if "start by fork" in log_of(job, "rank0.err"):
+            forked[method].append(traits)
+    return forked
 
 
-SEEDS = [0, pytest.param(1, marks=pytest.mark.long)]
+def test_a_sample_gives_the_same_batches_with_either_start_method(project):
+    """Each trait that the server can send is in one program. So is each other, but one of those makes a loader fork."""
+    rng = random.Random(0)
+    unsendable = in_groups(UNSENDABLE, 9, rng)
+    programs = in_groups(SENDABLE, 8, rng) + unsendable
+    assert compare(project, programs, ["auto", "forkserver"], seed=0) == {"auto": [], "forkserver": unsendable}
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.long
 def test_watched_forks_give_the_same_batches_without_a_warning(project, seed):
     programs = in_groups(SENDABLE | UNSENDABLE, 8, random.Random(seed))
-    assert not any(compare(project, programs, "auto", seed))
+    assert compare(project, programs, ["auto"], seed) == {"auto": []}
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.long
 def test_the_server_gives_the_same_batches_or_the_loader_warns_and_forks(project, seed):
     rng = random.Random(seed)
     sendable = in_groups(SENDABLE, 4, rng)
     unsendable = [[name, rng.choice(sorted(SENDABLE))] for name in UNSENDABLE]
-    has_forked = compare(project, sendable + unsendable, "forkserver", seed)
-    assert [traits for traits, forked in zip(sendable + unsendable, has_forked, strict=True) if forked] == unsendable
+    assert compare(project, sendable + unsendable, ["forkserver"], seed) == {"forkserver": unsendable}
 
 
 NEEDS_CUDA = """

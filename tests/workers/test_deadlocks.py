@@ -52,11 +52,12 @@ def test_a_worker_that_cannot_be_replaced_exactly_fails_the_job_with_the_line_an
 
 def test_the_server_starts_only_for_a_rescue_and_is_no_child_of_the_rank(project):
     script = """
-        import os, psutil, torch
+        import os, psutil, torch, orchestrate
         class Squares(torch.utils.data.Dataset):
             def __getitem__(self, index):
                 if index == 3 and os.getppid() == RANK:
                     raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+                assert orchestrate.__file__  # A warm rank and a new interpreter have our package from two places.
                 return index**POWER
         POWER, RANK = 2, os.getpid()
         for count in (3, 4):

@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import multiprocessing.process
 import runpy
+import sys
 import threading
 import weakref
 from contextlib import AbstractContextManager
@@ -17,6 +18,17 @@ from orchestrate.util.patching import patched
 def run_module_as_main(name: str) -> None:
     """`python -m` calls this very function. The public one would run the module in a `__main__` that it then drops."""
     runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+
+
+def reorder_main_after_torch() -> None:
+    """Call this when the program has imported torch, so that Python clears `__main__` when it would without us.
+
+    At the exit Python clears the modules that are left, the latest first. `__main__` takes its turn under its second
+    name, `__mp_main__`, which it gets when torch imports multiprocessing. We have imported that earlier. So the
+    program's globals would outlast `gzip`, say, and a file that one of them holds open could no longer be finished.
+    """
+    if "__mp_main__" in sys.modules:
+        sys.modules["__mp_main__"] = sys.modules.pop("__mp_main__")
 
 
 def skip_finalizers_at_exit() -> None:

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from orchestrate import optional
 from orchestrate.job import rank_state
-from orchestrate.job.patches import hidden_gpus, submitit_hooks, torch_hooks
+from orchestrate.job.patches import hidden_gpus, python_hooks, submitit_hooks, torch_hooks
 from orchestrate.job.rank import probe, program, shadows, stop_signal, teardown, warm
 from orchestrate.job.rank.program import Assignment, exec_cold, receive
 from orchestrate.job.rank.recorder import Recorder, exit_status
@@ -128,6 +128,7 @@ class Rank:
 
     def _attach_to_torch(self) -> None:
         job = self._assignment.job
+        python_hooks.reorder_main_after_torch()
 
         def context_for(loader: Any) -> Any:
             from orchestrate.workers import context

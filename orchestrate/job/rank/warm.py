@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from orchestrate.job.patches import python_hooks
 from orchestrate.job.rank import import_scan, shadows
 from orchestrate.runs import packages
 from orchestrate.runs.records import Program
@@ -120,6 +121,8 @@ class HiddenModules:
     def exec_module(self, module: ModuleType) -> None:
         for package in {module.__name__, "numpy"}:  # torch imports numpy.
             sys.modules.update(self._hidden.pop(package, {}))
+        if module.__name__ == "torch":
+            python_hooks.reorder_main_after_torch()
         if not self._hidden:
             sys.meta_path.remove(self)
         assert _preload

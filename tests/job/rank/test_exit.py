@@ -113,10 +113,25 @@ def test_an_error_after_a_stop_is_a_note_and_no_failure(project):
     assert "after the stop, rank 0" in launch.err and "ZeroDivisionError" in launch.err
 
 
-@pytest.mark.parametrize("handler", ["signal.SIG_IGN", "lambda *_: os.waitpid(-1, os.WNOHANG)"])
-def test_a_program_that_reaps_its_own_children_never_meets_one_of_ours(project, handler):
-    top = f"import signal\nif 'RANK' in os.environ:\n    signal.signal(signal.SIGCHLD, {handler})"
-    project.run("-l", "--app", project.app("pass", top))
+REAPS = """
+    import psutil, signal
+    HANDLERS = {"0": signal.SIG_IGN, "1": lambda *_: os.waitpid(-1, os.WNOHANG)}
+    if "RANK" in os.environ:
+        signal.signal(signal.SIGCHLD, HANDLERS[os.environ["RANK"]])
+"""
+MEETS = """
+    me = psutil.Process()
+    while not any("-wor" in each.name() for each in me.parent().children(recursive=True)):
+        time.sleep(0.02)  # The worker server has yet to take its name.
+    print("children:", me.children(), "handler kept:", signal.getsignal(signal.SIGCHLD) is HANDLERS[str(rank)])
+"""
+
+
+def test_a_program_that_reaps_its_own_children_never_meets_one_of_ours(project):
+    """The worker server is forked just before the task, when the program has long set its handler."""
+    app = project.app(MEETS, REAPS)
+    said = project.run("-l", "-n2", "--app", app, "hydra.launcher.start_method=forkserver").out
+    assert sorted(said.splitlines()) == [f"[rank {rank}] children: [] handler kept: True" for rank in range(2)]
 
 
 LATE_GLOO = """

@@ -9,6 +9,8 @@ FAILS_ON_NODE_2 = """
     if [ "$SLURMD_NODENAME" = node2 ]; then
         until ls | grep -q "^$1$"; do sleep 0.1; done
         echo "no such image" >&2
+        # srun may drop a task's last words as it ends the step.
+        until grep -qs "no such image" outputs/*/*/.submitit/*/*_log.err; do sleep 0.1; done
         exit 3
     fi
     [ "$1" = up ] || exec sleep 600
@@ -49,6 +51,5 @@ def test_a_task_that_dies_on_one_node_fails_the_job_and_no_other_rank_is_blamed(
     (job,) = project.jobs()
     assert (job["state"], job["failure"]["rank"], job["failure"]["message"]) == ("failed", rank, message)
     assert "node2: task 1: Exited with exit code 3" in said and "excluded" not in said
-    # srun may drop a task's last words as it ends the step. Whatever has reached the log must be quoted.
-    (log,) = project.path.glob("outputs/*/*/.submitit/*/*_log.err")
-    assert ("no such image" in said) == ("no such image" in log.read_text())
+    assert "no such image" in verdict_of(job)["detail"]
+    assert "no such image" in said
