@@ -95,7 +95,11 @@ def after_import(name: str, action: Callable[[], object]) -> None:
 
 
 def remove_import_hooks() -> None:
-    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _AfterImport)]
+    """Remove every finder of our package. Python keeps this list past its last collection, with all that it leads to.
+
+    A finder would so keep `typing` alive, say, and the program's objects in its caches would be finalized too late.
+    """
+    sys.meta_path[:] = [each for each in sys.meta_path if type(each).__module__.partition(".")[0] != "orchestrate"]
 
 
 class _AfterImport:

@@ -15,6 +15,7 @@ import hydra
 import psutil
 import torch
 import torch.distributed as dist
+import atexit
 
 SLOW_S = 7
 
@@ -140,6 +141,7 @@ def main(cfg):
             store.set(f"{step}", "") if rank == odd else store.get(f"{step}")
         with at(step, "backward"):
             model(torch.ones(1)).backward()
+    atexit.register(os._exit, 0)  # Taking torch apart takes longer than a case does.
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from datetime import timedelta
 import hydra
 import torch
 import torch.distributed as dist
+import atexit
 
 SILENCE_S = 7
 
@@ -87,6 +88,7 @@ def main(cfg):
     if odd:
         hold_up(cfg.case)
     dist.all_reduce(torch.ones(1), group=group)
+    atexit.register(os._exit, 0)  # Taking torch apart takes longer than a case does.
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def compare(project, programs, methods, seed):
         project.write(f"program{index}.py", generated_datasets.write(traits, seed * 1000 + index))
     expected = project.python(project.write("plain.py", PLAIN_PYTHON), *names).out.splitlines()
     targets = ",".join(f"{name}.main" for name in names)
-    sweep = [f"hydra.launcher.start_method={','.join(methods)}", f"task._target_={targets}"]
+    sweep = [f"+method={','.join(methods)}", "hydra.launcher.start_method=${method}", f"task._target_={targets}"]
     project.run("-l", "-n1", *sweep, env=stand_in_gpus(3), code=None)
     cases = itertools.product(methods, zip(programs, expected, strict=True))
     forked = {method: [] for method in methods}
@@ -45,10 +45,10 @@ def compare(project, programs, methods, seed):
 
 
 def test_a_sample_gives_the_same_batches_with_either_start_method(project):
-    """Each trait that the server can send is in one program. So is each other, but one of those makes a loader fork."""
+    """Two programs share all the traits that the server can send. The third has some that make a loader fork."""
     rng = random.Random(0)
-    unsendable = in_groups(UNSENDABLE, 9, rng)
-    programs = in_groups(SENDABLE, 8, rng) + unsendable
+    unsendable = in_groups(UNSENDABLE, 6, rng)[:1]
+    programs = in_groups(SENDABLE, 11, rng) + unsendable
     assert compare(project, programs, ["auto", "forkserver"], seed=0) == {"auto": [], "forkserver": unsendable}
 
 

@@ -1,5 +1,6 @@
 import pytest
 from harness import log_of, stand_in_gpus
+from case_sweeps import marked, selected
 
 pytestmark = pytest.mark.slow
 THE_GLOBAL_LOCK = "in take_lock: with LOCK:  # the global lock"
@@ -25,17 +26,20 @@ REASONS = {
     "no_exact_copy": "20 new workers have done the same",
     "hashes": "20 new workers have done the same",
 }
+# Variants of the other cases. A rescue costs a new interpreter, and CI has two.
+LONG = {"later_batch", "iterable", "after_many_batches", "database", "with_the_gil", "thread_pool", "cuda"}
+LONG |= {"global_file", "hashes"}
 
 
 @pytest.fixture(scope="module")
-def jobs(shared_project):
-    cases = f"+case={','.join([*REASONS, *LINES, 'slow', 'unpicklable'])}"
+def jobs(shared_project, request):
+    cases = f"+case={','.join([*selected(request, [*REASONS, *LINES]), 'slow', 'unpicklable'])}"
     app = shared_project.copy("deadlocks.py")
     shared_project.run("-l", "--app", app, cases, "hydra.launcher.stall_kill_s=30", env=stand_in_gpus(7), code=None)
     return shared_project.cases()
 
 
-@pytest.mark.parametrize("case", LINES)
+@pytest.mark.parametrize("case", marked(LINES, LONG))
 def test_a_stuck_worker_is_replaced_with_no_batch_changed_and_one_warning(jobs, case):
     assert jobs[case]["failure"] is None
     troubled, untroubled = jobs[case]["result"]
@@ -44,7 +48,7 @@ def test_a_stuck_worker_is_replaced_with_no_batch_changed_and_one_warning(jobs, 
     assert ("new interpreters" in str(jobs[case]["warnings"])) == (case in ("with_the_gil", "openmp", "cuda"))
 
 
-@pytest.mark.parametrize("case", REASONS)
+@pytest.mark.parametrize("case", marked(REASONS, LONG))
 def test_a_worker_that_cannot_be_replaced_exactly_fails_the_job_with_the_line_and_the_reason(jobs, case):
     assert "deadlocked at deadlocks.py" in jobs[case]["failure"]["message"]
     assert REASONS[case] in log_of(jobs[case], "rank0.traceback")

@@ -47,6 +47,7 @@ def launch(project, *keys):
     return project.cases()
 
 
+@pytest.mark.long
 def test_by_default_a_worker_has_every_setting_also_after_a_deadlock(project):
     jobs = launch(project, "+case=all,deadlock")
     assert [job["failure"] for job in jobs.values()] == [None, None]

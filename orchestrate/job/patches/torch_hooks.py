@@ -40,14 +40,10 @@ hiding_worker_deaths = threading.Lock()
 def install(context_for: Callable[[Any], Any] | None, on_join: Callable[[], None]) -> None:
     """`context_for` returns the multiprocessing context for a DataLoader. Without it, loaders have no workers."""
     attempt = patching.attempt
-    attempt(
-        "free choice of a port, and a second init_process_group",
-        functools.partial(_meet_at_our_store, on_join),
-        "store",
-    )
-    if not attempt(
-        "the cure for gloo's deadlock in its destructor", functools.partial(_keep_groups_alive, on_join), "groups"
-    ):
+    meet_at_our_store = functools.partial(_meet_at_our_store, on_join)
+    keep_groups_alive = functools.partial(_keep_groups_alive, on_join)
+    attempt("free choice of a port, and a second init_process_group", meet_at_our_store, "store")
+    if not attempt("the cure for gloo's deadlock in its destructor", keep_groups_alive, "groups"):
         on_join()  # We may not see whether it joins the other ranks, and must not say that it never did.
     attempt("the watch on loader workers", functools.partial(_watch_workers, context_for), "workers")
     attempt("the counts of batches in stall reports", _count_batches, "batches")

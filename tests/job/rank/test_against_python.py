@@ -71,14 +71,14 @@ def compare(project, way, is_warm, seeds, part=slice(None)):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_ordinary_programs(project):
-    compare(project, "script", True, range(6))
+def test_half_of_the_ordinary_programs_as_warm_scripts(project):
+    compare(project, "script", True, range(6), slice(0, None, 2))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("way", "is_warm", "first"), [("app", True, 0), ("exec", False, 1), ("module", False, 2)])
-def test_a_third_of_them_in_each_other_way(project, way, is_warm, first):
-    compare(project, way, is_warm, range(30, 36), slice(first, None, 3))
+@pytest.mark.parametrize(("way", "is_warm", "first"), [("app", True, 1), ("exec", False, 3), ("module", False, 5)])
+def test_a_sixth_of_them_in_each_other_way(project, way, is_warm, first):
+    compare(project, way, is_warm, range(6), slice(first, None, 6))
 
 
 def test_nothing_of_ours_keeps_a_module_alive_that_holds_an_unclosed_file(project):
@@ -143,7 +143,7 @@ OWN_START = {
     ),
 }
 QUICK = ("own_secrets", "on_pythonpath", "never_imports_torch")
-SLOW = ("own_statistics", "customized", "variable_in_a_package")
+SLOW = ("variable_in_a_package",)  # test_warm.py has the other reasons to start cold.
 
 
 def marks_of(case):

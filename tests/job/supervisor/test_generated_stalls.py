@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow
 # On a busy machine an earlier report may be about the start-up, and names no one.
 BLAME = r"job (\d+) has made no progress.*\n  rank \d \("
 IMPATIENT = ["hydra.launcher.stall_report_s=3", "hydra.launcher.stall_kill_s=4"]
+HANGS_THAT_WAIT = [35, 36, 38, 40]  # Both kinds that must be ended, a poll, and a wait at the store.
 ONE_OF_EACH_THAT_WAITS = [35, 36, 37, 38, 40]  # test_hangs.py has the healthy job that computes.
 
 
@@ -20,12 +21,10 @@ def launch(project, seeds, hangs, **env):
     return project.start("-l", "-n4", "--app", app, *keys, *IMPATIENT, env=stand_in_gpus(4 * 7) | env)
 
 
-def batches(in_ci=35):
-    """CI runs one batch, which has both kinds of hang that must be ended."""
-    return [pytest.param(range(n, n + 7), marks=[] if n == in_ci else pytest.mark.long) for n in range(0, 105, 7)]
+BATCHES = [pytest.param(range(first, first + 7), marks=pytest.mark.long) for first in range(0, 105, 7)]
 
 
-@pytest.mark.parametrize("seeds", batches(), ids=str)
+@pytest.mark.parametrize("seeds", [HANGS_THAT_WAIT, *BATCHES], ids=str)
 @pytest.mark.timeout(900)
 def test_each_hang_is_reported_with_its_rank_and_line(project, seeds):
     running = launch(project, seeds, True)
@@ -44,7 +43,7 @@ def test_each_hang_is_reported_with_its_rank_and_line(project, seeds):
         assert not (job["failure"] and trouble is generated_stalls.spins), "a rank that computes must never be ended"
 
 
-@pytest.mark.parametrize("seeds", [ONE_OF_EACH_THAT_WAITS, *batches(in_ci=None)], ids=str)
+@pytest.mark.parametrize("seeds", [ONE_OF_EACH_THAT_WAITS, *BATCHES], ids=str)
 @pytest.mark.timeout(900)
 def test_no_healthy_job_is_ended(project, seeds):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), generated_stalls.SlowServer) as server:

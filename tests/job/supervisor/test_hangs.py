@@ -3,6 +3,7 @@ import time
 
 import pytest
 from harness import log_of, stand_in_gpus, verdict_of, wait_for
+from case_sweeps import marked, selected
 
 pytestmark = pytest.mark.slow
 IMPATIENT = ["hydra.launcher.stall_report_s=2", "hydra.launcher.stall_kill_s=3"]
@@ -19,16 +20,19 @@ HANGS = {
     "torch_timeout": ["# in its own code"],
 }
 HEALTHY = ["computes", "compiles", "saves", "slow_loop", "debugger", "all_sleep"]
+# test_generated_stalls.py has a poll, a slow loop and children that work.
+LONG = {"deep", "polling", "compiles", "slow_loop"}
 
 
 @pytest.fixture(scope="module")
-def sweep(shared_project):
-    app, cases = shared_project.copy("hangs.py"), ",".join([*HANGS, *HEALTHY])
+def sweep(shared_project, request):
+    app = shared_project.copy("hangs.py")
+    cases = ",".join(dict.fromkeys(["own_code", "worker", *selected(request, [*HANGS, *HEALTHY])]))
     done = shared_project.run("-l", "-n3", "--app", app, f"+case={cases}", *IMPATIENT, env=stand_in_gpus(15), code=1)
     return done, shared_project.cases()
 
 
-@pytest.mark.parametrize("case", HANGS)
+@pytest.mark.parametrize("case", marked(HANGS, LONG))
 def test_a_hang_ends_with_its_rank_and_line(sweep, case):
     failure = sweep[1][case]["failure"]
     assert (failure["kind"], failure["rank"]) == ("hang", 1)
@@ -36,7 +40,7 @@ def test_a_hang_ends_with_its_rank_and_line(sweep, case):
         assert words in failure["message"]
 
 
-@pytest.mark.parametrize("case", HEALTHY)
+@pytest.mark.parametrize("case", marked(HEALTHY, LONG))
 def test_a_healthy_job_is_never_killed(sweep, case):
     assert sweep[1][case]["state"] == "completed"
 
