@@ -27,7 +27,9 @@ class Items(Dataset):
     """From item `first` on, each calls `obstacle`. Its values come from every kind of generator."""
 
     def __init__(self, obstacle, first, count=12):
-        self.obstacle, self.first, self.count = obstacle, first, count
+        self.obstacle = obstacle
+        self.first = first
+        self.count = count
         self.own = random.Random(1)
 
     def __len__(self):

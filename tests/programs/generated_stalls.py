@@ -1,5 +1,6 @@
 """Four ranks on a 2x2 mesh. A seed chooses a rank, the step and the call before which it hangs or is slow, and how."""
 
+import atexit
 import contextlib
 import http.server
 import multiprocessing
@@ -15,7 +16,6 @@ import hydra
 import psutil
 import torch
 import torch.distributed as dist
-import atexit
 
 SLOW_S = 7
 
@@ -72,24 +72,31 @@ class SlowServer(http.server.BaseHTTPRequestHandler):
     """The test runs this, outside the job."""
 
     def do_GET(self):
-        self.send_response(200), self.end_headers()
+        self.send_response(200)
+        self.end_headers()
         for _ in range(10 * SLOW_S):
-            self.wfile.write(bytes(20_000)), time.sleep(0.1)
+            self.wfile.write(bytes(20_000))
+            time.sleep(0.1)
 
     def do_POST(self):
         for _ in range(10 * SLOW_S):
-            self.rfile.read(300_000), time.sleep(0.1)
-        self.send_response(200), self.end_headers()
+            self.rfile.read(300_000)
+            time.sleep(0.1)
+        self.send_response(200)
+        self.end_headers()
 
 
 def heartbeat():
     while True:
-        print("alive"), time.sleep(0.3)
+        print("alive")
+        time.sleep(0.3)
 
 
 def monitor():
     while True:
-        psutil.Process().memory_full_info(), psutil.net_io_counters(), time.sleep(0.5)
+        psutil.Process().memory_full_info()
+        psutil.net_io_counters()
+        time.sleep(0.5)
 
 
 HANGS = [waits, spins, polls, loses_its_pool]
@@ -100,7 +107,9 @@ CALLS = ["world", "row", "column", "pipeline", "batch", "store", "backward"]
 def plan(seed, kinds):
     """Return the rank, the step, the call, what the rank does there, and every rank's background thread."""
     rng = random.Random(seed)
-    rank, call, background = rng.randrange(4), CALLS[seed % len(CALLS)], rng.choice([None, heartbeat, monitor])
+    rank = rng.randrange(4)
+    call = CALLS[seed % len(CALLS)]
+    background = rng.choice([None, heartbeat, monitor])
     return rank, rng.randrange(3), call, kinds[seed % len(kinds)], background if kinds is HANGS else None
 
 
@@ -108,12 +117,11 @@ def plan(seed, kinds):
 def main(cfg):
     odd, odd_step, odd_call, trouble, background = plan(cfg.seed, HANGS if cfg.hangs else HEALTHY)
     dist.init_process_group("gloo")
-    rank, one = dist.get_rank(), torch.ones(1)
+    rank = dist.get_rank()
+    one = torch.ones(1)
     rows, columns = ([dist.new_group(each) for each in pairs] for pairs in ([[0, 1], [2, 3]], [[0, 2], [1, 3]]))
-    model, store = (
-        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)),
-        dist.distributed_c10d._get_default_store(),
-    )
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    store = dist.distributed_c10d._get_default_store()
     if background:
         threading.Thread(target=background, daemon=True).start()
 

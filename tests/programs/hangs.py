@@ -1,5 +1,6 @@
 """Rank 1 of three holds the others up in the way that `case` names: for ever, or in good health."""
 
+import atexit
 import ctypes
 import inspect
 import os
@@ -14,14 +15,14 @@ from datetime import timedelta
 import hydra
 import torch
 import torch.distributed as dist
-import atexit
 
 SILENCE_S = 7
 
 
 class Items(torch.utils.data.Dataset):
     def __init__(self, count, stuck=False):
-        self.count, self.stuck = count, stuck
+        self.count = count
+        self.stuck = stuck
 
     def __len__(self):
         return self.count
@@ -55,7 +56,8 @@ def hold_up(case):
     elif case == "saves":
         with open(os.devnull, "wb", buffering=0) as file:
             for _ in iter(lambda end=time.monotonic() + SILENCE_S: time.monotonic() > end, True):  # noqa: B008
-                file.write(bytes(1 << 20)), time.sleep(0.1)
+                file.write(bytes(1 << 20))
+                time.sleep(0.1)
     elif case == "slow_loop":
         for _step in range(SILENCE_S * 4):
             time.sleep(0.25)

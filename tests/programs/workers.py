@@ -122,7 +122,8 @@ def sentinel():
 
 
 def unnamed_global():
-    helper.SETTINGS, helper.PLAIN = argparse.Namespace(value=1), 3
+    helper.SETTINGS = argparse.Namespace(value=1)
+    helper.PLAIN = 3
     names = {"plain": "PLAIN", "object": "SETTINGS"}
     plain = load(lambda _: getattr(helper, names["plain"]))
     return plain + load(lambda _: getattr(helper, names["object"]).value)
@@ -142,7 +143,9 @@ def global_database():
 
 def arrays():
     numpy.save("mapped.npy", numpy.arange(12).reshape(3, 4))
-    mapped, strided, tensor = numpy.load("mapped.npy", mmap_mode="r")[1:, ::2], numpy.arange(8)[::2], torch.arange(6.0)
+    mapped = numpy.load("mapped.npy", mmap_mode="r")[1:, ::2]
+    strided = numpy.arange(8)[::2]
+    tensor = torch.arange(6.0)
     shared = torch.zeros(2).share_memory_()
 
     def item(index):

@@ -122,4 +122,5 @@ def test_a_rank_that_no_longer_answers_is_lost_even_if_nobody_waits_for_it():
     found = stall_report.diagnose({1: None}, {1: "node2"}, finished=[0])
     assert found.hopeless
     failure = judge([RankEnd(0), RankEnd(1)], None, found).failure
-    assert (failure.rank, failure.kind) == (1, "lost") and "(node2) does not answer" in failure.message
+    assert (failure.rank, failure.kind) == (1, "lost")
+    assert "(node2) does not answer" in failure.message

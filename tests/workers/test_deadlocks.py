@@ -1,6 +1,6 @@
 import pytest
-from harness import log_of, stand_in_gpus
 from case_sweeps import marked, selected
+from harness import log_of, stand_in_gpus
 
 pytestmark = pytest.mark.slow
 THE_GLOBAL_LOCK = "in take_lock: with LOCK:  # the global lock"
@@ -43,7 +43,8 @@ def jobs(shared_project, request):
 def test_a_stuck_worker_is_replaced_with_no_batch_changed_and_one_warning(jobs, case):
     assert jobs[case]["failure"] is None
     troubled, untroubled = jobs[case]["result"]
-    assert troubled == untroubled and len(troubled[0]) >= 6
+    assert troubled == untroubled
+    assert len(troubled[0]) >= 6
     assert log_of(jobs[case], "rank0.err").count(LINES[case]) == 1
     assert ("new interpreters" in str(jobs[case]["warnings"])) == (case in ("with_the_gil", "openmp", "cuda"))
 
@@ -78,9 +79,11 @@ def test_the_server_starts_only_for_a_rescue_and_is_no_child_of_the_rank(project
 
 def test_a_slow_worker_is_left_alone(jobs):
     troubled, untroubled = jobs["slow"]["result"]
-    assert troubled == untroubled and "warning: loader" not in log_of(jobs["slow"], "rank0.err")
+    assert troubled == untroubled
+    assert "warning: loader" not in log_of(jobs["slow"], "rank0.err")
 
 
 def test_a_batch_that_cannot_be_pickled_fails_the_job_instead_of_hanging_it(jobs):
     said = log_of(jobs["unpicklable"], "rank0.err") + jobs["unpicklable"]["failure"]["message"]
-    assert "pickle" in said and "DataLoader worker" in said
+    assert "pickle" in said
+    assert "DataLoader worker" in said

@@ -101,7 +101,8 @@ def test_a_program_whose_import_starts_a_thread_still_gets_safe_workers(project,
         project.write("unguarded.py", f"{program}\n        {last}\n"),
         f"hydra.launcher.start_method={method}",
     )
-    assert "[rank 0] [5, 6]" in done.out and ("deadlocked" in done.err) == ("fork" in done.err) == (method == "auto")
+    assert "[rank 0] [5, 6]" in done.out
+    assert ("deadlocked" in done.err) == ("fork" in done.err) == (method == "auto")
 
 
 @pytest.mark.long

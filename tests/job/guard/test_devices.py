@@ -37,7 +37,8 @@ def test_nvml_starts_once_in_the_command_and_once_in_the_queue_and_no_rank_inher
     launch.shows("waits for 1 GPU")
     time.sleep(1.2)  # The queue looks twice more.
     assert len((project.path / "gpus.json.starts").read_text().split()) == 2
-    project.write("go", ""), nvml(project, {})
+    project.write("go", "")
+    nvml(project, {})
     assert "holding 0 0" in launch.ends().out
 
 
@@ -60,7 +61,8 @@ def test_gpus_that_the_scheduler_does_not_name_are_used_only_if_they_are_all_tha
     launch.append(f"hydra.launcher.python={sys.executable}")
     assert "holding 0 0" in project.run(*launch, env=nvml(project, {})).out
     done = project.run(*launch, env=nvml(project, {}, {}), code=1)
-    assert "the scheduler has not said which" in done.err and "holding" not in done.out
+    assert "the scheduler has not said which" in done.err
+    assert "holding" not in done.out
 
 
 @pytest.mark.slow
@@ -84,7 +86,9 @@ def test_status_shows_what_a_job_used_beside_what_it_asked_for(project):
     assert 0.5 < job["usage"]["cores"] * job["seconds"] < job["seconds"]
     _, _, first, second, note = project.run("status", "--usage").out.splitlines()
     assert all(words in first for words in (" of 1 ", "GiB of 2 GiB", "80%", "3.00 GiB of 80 GiB"))
-    assert " 0%" in second and "GPU 1 of" in note and "sat idle" in note
+    assert " 0%" in second
+    assert "GPU 1 of" in note
+    assert "sat idle" in note
     (row,) = csv.DictReader(io.StringIO(project.run("status", "--usage", "--csv").out))
     assert (row["usage.gpus.0.percent"], row["usage.asked.mem_gb"]) == ("80.0", "2")
 

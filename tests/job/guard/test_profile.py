@@ -41,9 +41,11 @@ def test_a_slow_rank_a_slow_loader_and_a_balanced_job_are_told_apart(project, tr
         ]:
             project.write(planted, "")
             said = project.run("profile", "--seconds=4").out
-            assert len(said.splitlines()) == 7 and re.match(words, said.splitlines()[-1]), said
+            assert len(said.splitlines()) == 7, said
+            assert re.match(words, said.splitlines()[-1]), said
             (project.path / planted).unlink()
-    project.run("cancel"), launch.ends(1)
+    project.run("cancel")
+    launch.ends(1)
 
 
 def test_a_large_job_shows_only_its_outliers():

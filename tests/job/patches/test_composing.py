@@ -74,7 +74,8 @@ def test_generated_overrides_compose_as_under_hydra_alone(tmp_path, seed):
     with initialize_config_dir(str(tmp_path), version_base=None):
         loader = GlobalHydra.instance().config_loader()
         master = loader.load_configuration("config", ["hydra.job.name=given"], RunMode.MULTIRUN)
-        composer, composed = hydra_hooks.SweepComposer(loader, master), []
+        composer = hydra_hooks.SweepComposer(loader, master)
+        composed = []
         for overrides in sweeps(random.Random(seed)):
             overrides = [override.replace("FOLDER", str(tmp_path)) for override in overrides]
             with omegaconf_hooks.faster():
@@ -94,12 +95,15 @@ class Typed:
 def test_a_clone_is_a_deep_copy_and_shares_nothing_that_changes():
     config = OmegaConf.create({"typed": Typed, "list": [{"a": "${typed.either}"}], "none": None})
     OmegaConf.get_cache(config)["now"]["%Y"] = "2000"
-    expected, twin = everything(copy.deepcopy(config)), omegaconf_hooks.clone(config)
+    expected = everything(copy.deepcopy(config))
+    twin = omegaconf_hooks.clone(config)
     assert everything(twin) == expected
-    twin.typed.either, twin.typed["items"].a[0] = "text", 2
+    twin.typed.either = "text"
+    twin.typed["items"].a[0] = 2
     OmegaConf.get_cache(twin)["now"]["%Y"] = "2001"
     OmegaConf.set_readonly(twin.list, True)
-    assert twin.list[0].a == "text" and everything(config) == expected
+    assert twin.list[0].a == "text"
+    assert everything(config) == expected
 
 
 def test_a_sweep_is_composed_once_for_each_choice_of_groups(project):
@@ -114,6 +118,8 @@ def test_a_sweep_is_composed_once_for_each_choice_of_groups(project):
         hydra.main(version_base=None)(lambda cfg: None)()
         """,
     )
-    project.write("conf/db/a.yaml", ""), project.write("conf/db/b.yaml", "")
+    project.write("conf/db/a.yaml", "")
+    project.write("conf/db/b.yaml", "")
     done = project.run("-l", "--dry-run", "--app", "app.py", "-cd", "conf", "+db=a,b", "+n=1,2,3")
-    assert done.out.count("composing") == 2 and "6 job(s)" in done.out
+    assert done.out.count("composing") == 2
+    assert "6 job(s)" in done.out

@@ -52,7 +52,8 @@ def test_a_job_runs_with_one_warning_for_each_name_that_has_moved(project):
 def test_a_job_runs_with_every_patch_turned_off(project):
     off = f"hydra.launcher.patches_off=[{','.join(PATCHES)}]"
     done = project.run("-l", "-n2", "--script", project.write("train.py", TRAINS), off)
-    assert sorted(done.out.splitlines()) == ["[rank 0] 6 True", "[rank 1] 6 True"] and "warning" not in done.err
+    assert sorted(done.out.splitlines()) == ["[rank 0] 6 True", "[rank 1] 6 True"]
+    assert "warning" not in done.err
 
 
 def test_an_unknown_patch_is_refused(project):

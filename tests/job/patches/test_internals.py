@@ -42,7 +42,8 @@ def test_it_is_there_with_its_parameters(name):
 def group(monkeypatch):
     """A group of one rank in this process, with its store and the calls of the helper that made it."""
     dist = importlib.import_module("torch.distributed")
-    make, calls = dist.distributed_c10d._new_process_group_helper, []
+    make = dist.distributed_c10d._new_process_group_helper
+    calls = []
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
     monkeypatch.setattr(
@@ -57,7 +58,8 @@ def group(monkeypatch):
 
 def stack_within(monkeypatch, owner, name, action):
     """Return the stack at the first call of a function."""
-    original, found = getattr(owner, name), []
+    original = getattr(owner, name)
+    found = []
 
     def spy(*args, **kwargs):
         found.append([stacks.describe(frame) for frame in stacks.walk(sys._getframe())])
@@ -72,12 +74,14 @@ def test_joining_makes_its_group_store_and_excepthook_where_we_look(group):
     dist, store, [(size, made)] = group
     assert (size, made[0]) == (1, dist.group.WORLD)
     torch_hooks.default_store().set("key", "value")
-    assert store.num_keys() and torch_hooks.default_store().get("key") == b"value"
+    assert store.num_keys()
+    assert torch_hooks.default_store().get("key") == b"value"
     assert sys.excepthook is not sys.__excepthook__ is torch_hooks.unwrap_excepthook(sys.excepthook)
 
 
 def test_a_rank_that_waits_in_ddps_first_check_is_seen_to_wait(group, monkeypatch):
-    nn, dist = importlib.import_module("torch.nn"), group[0]
+    nn = importlib.import_module("torch.nn")
+    dist = group[0]
     stack = stack_within(
         monkeypatch,
         dist,

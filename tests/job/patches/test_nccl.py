@@ -63,14 +63,17 @@ def ring(steps):
 
 def test_ranks_whose_batches_have_finished_do_not_wait(probe):
     found = diagnose(probe, *ring(2))
-    assert not found.hopeless and "wait" not in " ".join(found.lines)
+    assert not found.hopeless
+    assert "wait" not in " ".join(found.lines)
 
 
 def test_after_finished_batches_a_real_hang_gets_its_own_culprit(probe):
     ranks = ring(2)
-    ranks[0].all_reduce(), ranks[1].all_reduce()
+    ranks[0].all_reduce()
+    ranks[1].all_reduce()
     found = diagnose(probe, *ranks)
-    assert found.culprit == 2 and "has not entered all_reduce #1" in found.lines[0]
+    assert found.culprit == 2
+    assert "has not entered all_reduce #1" in found.lines[0]
 
 
 @pytest.mark.parametrize("late", [0, 2])
@@ -94,18 +97,22 @@ def test_without_a_watchdog_a_healthy_job_advances_and_a_hung_one_is_explained(p
         for each in ranks:
             each.finish().all_reduce()
         report = progress.report()
-        assert report.has_advanced and not report.waited_s
+        assert report.has_advanced
+        assert not report.waited_s
     assert not diagnose(probe, *(each.finish() for each in ranks)).hopeless
 
-    ranks[0].all_reduce(), ranks[2].all_reduce()
+    ranks[0].all_reduce()
+    ranks[2].all_reduce()
     assert [progress.report().waited_s > 0 for _ in range(3)] == [False, True, True]
     found = diagnose(probe, *ranks)
-    assert found.culprit == 1 and "has not entered all_reduce #5" in found.lines[0]
+    assert found.culprit == 1
+    assert "has not entered all_reduce #5" in found.lines[0]
 
 
 def profile_of(probe, monkeypatch, finishes_every):
     """Sample for 4 s, every 20 ms. The rank calls again as soon as its collective has finished."""
-    recorder, now = Recorder().all_reduce(), [0.0]
+    recorder = Recorder().all_reduce()
+    now = [0.0]
     monkeypatch.setattr(profiler, "time", SimpleNamespace(monotonic=lambda: now[0]))
     sampler = profiler.Profiler(watching(probe, recorder), [], 1, 4)
     for tick in range(1, 300):
@@ -120,8 +127,10 @@ def profile_of(probe, monkeypatch, finishes_every):
 
 
 def test_the_watchdogs_lag_is_not_taken_for_communication(probe, monkeypatch):
-    quick, held_up = profile_of(probe, monkeypatch, 1), profile_of(probe, monkeypatch, 50)
-    assert quick.ranks == 0 and held_up.ranks > 0.7
+    quick = profile_of(probe, monkeypatch, 1)
+    held_up = profile_of(probe, monkeypatch, 50)
+    assert quick.ranks == 0
+    assert held_up.ranks > 0.7
     assert profiles.conclusion({0: held_up, 1: quick}, {}).startswith("rank 1 (?) holds the others back")
     for each in (quick, held_up):  # A long step that the GPU has queued looks like the second, on all ranks.
         assert "communication" not in profiles.conclusion({0: each, 1: each}, {})
@@ -149,7 +158,8 @@ def test_the_thread_of_a_background_save_takes_no_cuda_stream(tmp_path, monkeypa
     monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: taken.append("a stream of GPU 0"))
     (tmp_path / "shards").mkdir()
     thread = threading.Thread(target=shards.write, args=({"weight": torch.ones(3)}, tmp_path / "shards", None))
-    thread.start(), thread.join()
+    thread.start()
+    thread.join()
     assert not taken
     dcp.load(loaded := {"weight": torch.zeros(3)}, checkpoint_id=tmp_path / "shards", no_dist=True)
     assert loaded["weight"].tolist() == [1, 1, 1]

@@ -31,7 +31,8 @@ def test_peers_are_ended_while_a_failed_rank_finishes_its_thread(project):
     """
     project.run("-l", "-n2", "--script", project.write("train.py", script), code=1)
     (job,) = project.jobs()
-    assert job["failure"]["rank"] == 1 and (project.path / "saved").exists()
+    assert job["failure"]["rank"] == 1
+    assert (project.path / "saved").exists()
     assert (exit_of(job, 0)["killed"], exit_of(job, 1)["code"]) == (True, 1)
 
 
@@ -46,7 +47,8 @@ def test_peers_are_ended_while_a_failed_rank_finishes_its_thread(project):
 def test_what_never_ends_does_not_hold_a_failed_job(project, hold_up, keys):
     script = project.write("train.py", f"import atexit, threading, time\n{hold_up}\nraise ValueError('bad batch')")
     said = project.start("-l", "--script", script, *keys).ends(1, timeout=45).err
-    assert "raised ValueError: bad batch" in said and "killed before its threads and exit handlers had ended" in said
+    assert "raised ValueError: bad batch" in said
+    assert "killed before its threads and exit handlers had ended" in said
 
 
 def test_a_job_whose_thread_is_stopped_at_its_work_is_not_completed(project):
@@ -55,7 +57,9 @@ def test_a_job_whose_thread_is_stopped_at_its_work_is_not_completed(project):
         threading.Thread(target=lambda: threading.main_thread().join() or print("up") or time.sleep(600)).start()
     """
     launch = project.start("-l", "--script", project.write("train.py", script))
-    launch.shows("up"), launch.send_signal(signal.SIGTERM), launch.ends(None)
+    launch.shows("up")
+    launch.send_signal(signal.SIGTERM)
+    launch.ends(None)
     assert project.jobs()[0]["state"] == "cancelled"
 
 
@@ -100,17 +104,21 @@ def test_the_python_that_a_shell_script_runs_gets_the_stop_and_saves(project, st
     if stop == "cancel":
         project.run("cancel")
     launch.ends(1)
-    assert (project.path / "saved").exists() and not (project.path / "went_on").exists()
+    assert (project.path / "saved").exists()
+    assert not (project.path / "went_on").exists()
     assert project.jobs()[0]["state"] == ("cancelled" if stop == "cancel" else "stopped")
 
 
 def test_an_error_after_a_stop_is_a_note_and_no_failure(project):
     body = "signal.signal(signal.SIGTERM, lambda *_: 1 / 0)\nprint('up')\ntime.sleep(600)"
     launch = project.start("-l", "--app", project.app(body, "import signal"), COLD)
-    launch.shows("up"), project.run("cancel"), launch.ends(1)
+    launch.shows("up")
+    project.run("cancel")
+    launch.ends(1)
     (job,) = project.jobs()
     assert (job["state"], job["failure"]) == ("cancelled", None)
-    assert "after the stop, rank 0" in launch.err and "ZeroDivisionError" in launch.err
+    assert "after the stop, rank 0" in launch.err
+    assert "ZeroDivisionError" in launch.err
 
 
 REAPS = """

@@ -32,7 +32,8 @@ def environments(done):
     ],
 )
 def test_each_rank_has_its_gpu_before_the_program_is_imported(project, visible, ranks, mode, expected):
-    app, env = project.app(SHOW, top=AT_IMPORT), {"CUDA_VISIBLE_DEVICES": visible}
+    app = project.app(SHOW, top=AT_IMPORT)
+    env = {"CUDA_VISIBLE_DEVICES": visible}
     start = [COLD] if visible == "6,3" else []
     done = project.run("-l", f"-n{ranks}", "--app", app, f"hydra.launcher.gpu_visibility={mode}", *start, env=env)
     assert [(e["CUDA_VISIBLE_DEVICES"], e["LOCAL_RANK"]) for e in environments(done)] == expected
@@ -61,7 +62,8 @@ def test_four_tasks_get_four_gpus_a_console_and_working_workers_despite_a_stale_
     }
     done = project.run("-l", "task._target_=mine.run", "data.workers=2", env=stand_in_gpus(4) | stale)
     assert sorted(done.out.splitlines()) == [f"[rank {r}] {r} of 4 on {r} 12 []" for r in range(4)]
-    assert "rank 3 on" in done.err and "GPU 3" in done.err
+    assert "rank 3 on" in done.err
+    assert "GPU 3" in done.err
     assert done.err.count("CPU-only build") == (not __import__("torch").version.cuda)
 
 
@@ -224,7 +226,8 @@ def test_a_program_may_meet_at_an_address_of_its_own(with_torch):
 
 def test_a_save_in_the_background_outlives_a_crash(with_torch):
     job = with_torch["crashes_while_saving"]
-    assert "bad batch" in job["failure"]["message"] and list(Path(job["dir"]).glob("checkpoints/step-*.pt"))
+    assert "bad batch" in job["failure"]["message"]
+    assert list(Path(job["dir"]).glob("checkpoints/step-*.pt"))
 
 
 def test_one_node_listens_on_loopback_only_and_a_rank_can_join_twice(with_torch):
@@ -277,7 +280,8 @@ def test_local_rank_names_the_ranks_first_gpu_and_the_users_variables_stay(proje
     own = dict.fromkeys(["MASTER_KEY", "PMI_TOKEN", "SLURM_ACCOUNT", "SUBMITIT_NOTES"], "mine")
     launch = ["-l", "-n2", "--app", project.app(SHOW, top=AT_IMPORT), "hydra.launcher.gpus_per_task=2"]
     found = environments(project.run(*launch, env=stand_in_gpus(4) | own))
-    assert [env["LOCAL_RANK"] for env in found] == ["0", "2"] and own.items() <= found[1].items()
+    assert [env["LOCAL_RANK"] for env in found] == ["0", "2"]
+    assert own.items() <= found[1].items()
 
 
 def test_destroyed_groups_leave_no_threads_or_descriptors(with_torch):
@@ -288,4 +292,5 @@ def test_destroyed_groups_leave_no_threads_or_descriptors(with_torch):
 def test_a_result_that_cannot_be_kept_is_not_lost_in_silence(project):
     app = project.app("return [(n for n in []), {1}][cfg.n]")
     said = project.run("-l", "--app", app, "+n=0,1").err
-    assert "job 0: its result cannot be pickled" in said and "job 1: its result, {1}, cannot be held as JSON" in said
+    assert "job 0: its result cannot be pickled" in said
+    assert "job 1: its result, {1}, cannot be held as JSON" in said

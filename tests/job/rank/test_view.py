@@ -94,7 +94,8 @@ def after_changes(shared_project):
     project.env["PATH"] = f"{os.path.dirname(PYTHON)}:{project.env['PATH']}"
     for name, text in BEFORE.items() | {"native.py": NATIVE, "gate.py": OWN_GATE, ".gitignore": "ignored.py"}.items():
         project.write(name, text)
-    gate, runs = {"gate": "python gate.py"}, {}
+    gate = {"gate": "python gate.py"}
+    runs = {}
     runs["run"] = gate | {"main": "python tools/show.py a"} | SEES_OLD | SEES_ITS_OWN
     runs["fails"] = gate | {name: body for name, (body, _) in FAILS.items() if name != "optional source"}
     runs["optional"] = {"optional source": f"python gate.py\n{FAILS['optional source'][0]}"}

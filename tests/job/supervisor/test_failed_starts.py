@@ -38,7 +38,8 @@ def test_each_verdict_quotes_what_its_own_wrapper_has_said(project):
 def test_a_stop_while_a_wrapper_is_slow_is_no_failure(project):
     launch = project.start("-l", *wrapped(project, "touch wrapped; exec sleep 600"), "hydra.launcher.stop_grace_s=0.1")
     wait_for((project.path / "wrapped").exists)
-    launch.terminate(), launch.ends(130)
+    launch.terminate()
+    launch.ends(130)
     assert project.jobs()[0]["state"] == "cancelled"
 
 
@@ -50,6 +51,7 @@ def test_a_task_that_dies_on_one_node_fails_the_job_and_no_other_rank_is_blamed(
     said = project.run("-g", "--nodes=2", *wrapped(project, FAILS_ON_NODE_2, awaited), code=1).err
     (job,) = project.jobs()
     assert (job["state"], job["failure"]["rank"], job["failure"]["message"]) == ("failed", rank, message)
-    assert "node2: task 1: Exited with exit code 3" in said and "excluded" not in said
+    assert "node2: task 1: Exited with exit code 3" in said
+    assert "excluded" not in said
     assert "no such image" in verdict_of(job)["detail"]
     assert "no such image" in said

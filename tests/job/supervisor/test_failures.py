@@ -49,7 +49,8 @@ def test_the_console_has_each_distinct_failure_once_and_no_frames_of_ours(sweep)
     assert said.count('raise ValueError("bad batch")') == 1
     assert "jobs 1-3 failed in the same way" in said
     assert "ranks 0, 2 were stopped because of it" in said
-    assert "orchestrate/job/rank/hydra_job.py" not in said and "site-packages/hydra" not in said
+    assert "orchestrate/job/rank/hydra_job.py" not in said
+    assert "site-packages/hydra" not in said
 
 
 @pytest.mark.slow
@@ -61,7 +62,8 @@ def test_a_plain_hydra_program_exits_1_with_the_verdict_last(project):
     app = project.app("assert rank == 0, 'only rank 1 fails'")
     launcher = ["hydra/launcher=orchestrate_local", "hydra.launcher.tasks_per_node=2"]
     said = project.python(app, "-m", *launcher, code=1).err
-    assert "job 0 failed: rank 1 (" in said and said.count("Traceback") == 1
+    assert "job 0 failed: rank 1 (" in said
+    assert said.count("Traceback") == 1
     assert "Logs: multirun/" in said.splitlines()[-1]
 
 

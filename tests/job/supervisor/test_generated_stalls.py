@@ -17,7 +17,8 @@ ONE_OF_EACH_THAT_WAITS = [35, 36, 37, 38, 40]  # test_hangs.py has the healthy j
 
 
 def launch(project, seeds, hangs, **env):
-    app, keys = project.copy("generated_stalls.py"), [f"+seed={','.join(map(str, seeds))}", f"+hangs={hangs}"]
+    app = project.copy("generated_stalls.py")
+    keys = [f"+seed={','.join(map(str, seeds))}", f"+hangs={hangs}"]
     return project.start("-l", "-n4", "--app", app, *keys, *IMPATIENT, env=stand_in_gpus(4 * 7) | env)
 
 
@@ -33,12 +34,14 @@ def test_each_hang_is_reported_with_its_rank_and_line(project, seeds):
     idle = (generated_stalls.waits, generated_stalls.loses_its_pool)
     hopeless = [n for n, (*_, trouble, background) in enumerate(plans) if trouble in idle and background is None]
     wait_for(lambda: all(project.jobs()[n]["state"] == "failed" for n in hopeless), "the hopeless jobs to be ended")
-    project.run("cancel"), running.ends(1)
+    project.run("cancel")
+    running.ends(1)
     jobs = project.jobs()
     for seed, job in zip(seeds, jobs, strict=True):
         rank, _, call, trouble, _ = generated_stalls.plan(seed, generated_stalls.HANGS)
         _, culprit, line, *_ = (notes := log_of(job, "notes.txt"))[re.search(BLAME, notes).start() :].splitlines()
-        assert culprit.startswith(f"  rank {rank} (") and f"in {trouble.__name__}:" in line, (seed, call)
+        assert culprit.startswith(f"  rank {rank} ("), (seed, call)
+        assert f"in {trouble.__name__}:" in line, (seed, call)
         assert (job["state"], (job["failure"] or {}).get("rank")) in [("failed", rank), ("cancelled", None)]
         assert not (job["failure"] and trouble is generated_stalls.spins), "a rank that computes must never be ended"
 
@@ -62,5 +65,6 @@ def test_only_the_main_threads_output_is_progress(project, body, is_reported):
     app = project.app(f"threading.Thread(target=chatter, args=[10**6], daemon=True).start()\n{body}", top)
     running = project.start("-l", "--app", app, "hydra.launcher.stall_report_s=2")
     if is_reported:
-        running.shows("Event().wait()"), project.run("cancel")
+        running.shows("Event().wait()")
+        project.run("cancel")
     assert ("no progress" in running.ends(None).err) == is_reported

@@ -2,8 +2,8 @@ import signal
 import time
 
 import pytest
-from harness import log_of, stand_in_gpus, verdict_of, wait_for
 from case_sweeps import marked, selected
+from harness import log_of, stand_in_gpus, verdict_of, wait_for
 
 pytestmark = pytest.mark.slow
 IMPATIENT = ["hydra.launcher.stall_report_s=2", "hydra.launcher.stall_kill_s=3"]
@@ -49,7 +49,8 @@ def test_the_report_comes_once_and_groups_the_waiting_ranks(sweep):
     done, jobs = sweep
     assert done.err.count("job 0 has made no progress for 2 s") == 1
     waiting = verdict_of(jobs["worker"])["detail"]
-    assert waiting.startswith("ranks 0, 2 wait in all_reduce #") and waiting.endswith("model(batch).sum().backward()")
+    assert waiting.startswith("ranks 0, 2 wait in all_reduce #")
+    assert waiting.endswith("model(batch).sum().backward()")
     assert "loader worker 1:" in log_of(jobs["worker"], "stacks.txt")
 
 
@@ -66,7 +67,8 @@ def test_stacks_reports_on_a_live_run_and_a_suspension_is_no_stall(project):
     launch = project.start("-l", "-n2", "--app", app, "hydra.launcher.stall_kill_s=8")
     launch.shows("joined", 2)
     report = project.run("stacks").out
-    assert "rank 1 (" in report and "rank 0 waits in barrier #1 at app.py" in report
+    assert "rank 1 (" in report
+    assert "rank 0 waits in barrier #1 at app.py" in report
 
     everything = project.processes()
     for process in everything:

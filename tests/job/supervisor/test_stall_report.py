@@ -57,12 +57,14 @@ def test_a_coalesced_receive_names_its_peer_by_its_rank_in_the_job():
 def test_a_mismatch_blames_the_minority(odd, words):
     usual = rank_with(("0", "all_reduce", 2))
     found = diagnose(usual, usual, rank_with(odd), usual)
-    assert found.culprit == 2 and words in found.lines[0]
+    assert found.culprit == 2
+    assert words in found.lines[0]
 
 
 def test_two_ranks_that_wait_for_each_other_are_both_named_and_neither_is_blamed():
     found = diagnose(rank_with(("a", "recv 0<-1", 0)), rank_with(("a", "recv 1<-0", 0)))
-    assert (found.culprit, found.hopeless) == (None, True) and "wait for each other" in found.lines[-1]
+    assert (found.culprit, found.hopeless) == (None, True)
+    assert "wait for each other" in found.lines[-1]
 
 
 def test_ranks_that_spin_in_a_call_without_a_record_are_connecting():
@@ -91,7 +93,8 @@ def test_after_the_watchdog_the_rank_that_never_entered_is_blamed_with_its_line(
     app = project.app(body, "import torch, torch.distributed as dist")
     project.run("-l", "-n2", "--app", app, "hydra.launcher.stall_report_s=0", code=1)
     failure = project.jobs()[0]["failure"]
-    assert (failure["rank"], failure["kind"]) == (1, "hang") and "# the culprit" in failure["message"]
+    assert (failure["rank"], failure["kind"]) == (1, "hang")
+    assert "# the culprit" in failure["message"]
 
 
 @pytest.mark.parametrize(
@@ -105,4 +108,5 @@ def test_after_the_watchdog_the_rank_that_never_entered_is_blamed_with_its_line(
 )
 def test_errors_of_cuda_and_nccl_get_a_cause_and_a_fix(error, fix, blames_host):
     verdict = judge([RankEnd(0, outcome=Outcome(1, error), exit=Exit(1, 1))], None)
-    assert fix in verdict.detail and verdict.blames_host == blames_host
+    assert fix in verdict.detail
+    assert verdict.blames_host == blames_host

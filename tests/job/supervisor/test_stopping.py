@@ -91,8 +91,10 @@ def test_should_stop_turns_true_at_one_step_on_all_ranks_at_a_time_limit_and_at_
     launch.ends(130)
     for job in range(2):
         steps = re.findall(rf"job {job} rank \d\] saved at (\d+)", launch.out)
-        assert len(steps) == 3 and len(set(steps)) == 1
-    assert [job["state"] for job in project.jobs()] == ["stopped"] * 2 and "resume" in launch.err
+        assert len(steps) == 3
+        assert len(set(steps)) == 1
+    assert [job["state"] for job in project.jobs()] == ["stopped"] * 2
+    assert "resume" in launch.err
 
 
 def test_a_programs_own_handler_has_its_grace_and_a_second_ctrl_c_ends_that(project):
