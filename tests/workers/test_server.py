@@ -53,10 +53,10 @@ def test_workers_see_what_forked_ones_would(jobs, case):
     assert all(FALL_BACK[case] in warning and "deadlock" in warning for warning in warnings)
 
 
-@pytest.mark.parametrize("cases", [["changed_globals"], pytest.param(EXPECTED, marks=pytest.mark.long)])
-def test_a_rank_that_starts_cold_has_such_workers_too(project, cases):
-    found = launch(project, cases, SERVER, COLD)
-    assert [found[case]["result"] for case in cases] == [EXPECTED[case] for case in cases]
+@pytest.mark.long
+def test_a_rank_that_starts_cold_has_such_workers_too(project):
+    found = launch(project, EXPECTED, SERVER, COLD)
+    assert {case: job["result"] for case, job in found.items()} == EXPECTED
 
 
 def test_a_workers_log_records_are_kept(jobs):
