@@ -27,7 +27,7 @@ import omegaconf  # noqa: F401
 import torch._dynamo
 import torch.utils.tensorboard
 import transformers.trainer  # noqa: F401
-from programs import changing_fits, generated_fits, model_families, resumed_fits, special_fits
+from programs import changing_fits, generated_fits, model_families, private_names, resumed_fits, special_fits
 
 from orchestrate.integrations import interface
 from orchestrate.runs import metrics
@@ -63,7 +63,8 @@ def rank_main(folder, parts, attempt, stop_at, frameworks):
     generated_fits.Stopper.crashes = parts.get("crashes", False)
     program = model_families.program if "case" in parts else generated_fits.program
     if "special" in parts:
-        program = (vars(special_fits) | vars(resumed_fits) | vars(changing_fits))[parts["special"]]
+        programs = vars(special_fits) | vars(resumed_fits) | vars(changing_fits) | vars(private_names)
+        program = programs[parts["special"]]
     outcome = {"result": None, "error": None}
     try:
         outcome["result"] = program(parts)
@@ -81,7 +82,7 @@ def run_attempt(folder, parts, attempt=0, stop_at=None, frameworks=True):
     folder.mkdir(parents=True, exist_ok=True)
     with socket.create_server(("127.0.0.1", 0)) as server:
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": server.getsockname()[1], "TORCHELASTIC_RUN_ID": 0}
-    env |= {"WORLD_SIZE": parts["ranks"], "LOCAL_WORLD_SIZE": parts["ranks"], "GROUP_RANK": 0}
+    env |= {"WORLD_SIZE": parts["ranks"], "LOCAL_WORLD_SIZE": parts["ranks"], "GROUP_RANK": 0, "GROUP_WORLD_SIZE": 1}
     pids = []
     for rank in range(parts["ranks"]):
         sys.stdout.flush()

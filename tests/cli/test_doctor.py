@@ -27,7 +27,7 @@ def climb(backend, passes):
         ("a miracle", None, 7),
     ],
 )
-def test_the_ladder_finds_what_nccl_needs(needs, fix, trials):
+def test_the_trials_find_what_nccl_needs(needs, fix, trials):
     assert climb("nccl", lambda trial: trial.backend == "gloo" or needs in trial.env) == (fix, trials)
 
 

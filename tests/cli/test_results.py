@@ -11,10 +11,12 @@ from datetime import datetime
 
 import pytest
 import torch
-from harness import wait_for
+from harness import COLD, wait_for
+from made_runs import subcommand
 
 import orchestrate
 from orchestrate.console import plot
+from orchestrate.util import environment
 
 LOGS = """
     import orchestrate
@@ -43,8 +45,11 @@ def rows(done):
 
 @pytest.mark.parametrize("words", [["lr"], ["other"], ["lr", "other", "--at=max"], ["lr", "--group"]])
 @pytest.mark.parametrize("width", [80, 140])
-def test_the_table_fits_and_names_every_metric(runs, words, width):
-    said = runs.run("status", *words, env={"COLUMNS": str(width)}).out
+def test_the_table_fits_and_names_every_metric(runs, monkeypatch, words, width):
+    monkeypatch.chdir(runs.path)
+    monkeypatch.setenv("XDG_STATE_HOME", runs.env["XDG_STATE_HOME"])
+    monkeypatch.setenv("COLUMNS", str(width))
+    said = subcommand("status", *words)
     assert max(map(len, said.splitlines())) <= width
     assert all(f"a_rather_long_name_{n}" in said for n in range(8))
     assert ("key_1" in said) <= (words == ["other"])
@@ -117,20 +122,17 @@ def test_logs_are_in_the_order_of_time(project):
     assert began < times[0] < times[1] < times[2]
 
 
-@pytest.mark.slow
-def test_clean_removes_only_our_intermediate_checkpoints_of_completed_jobs(project):
-    body = """
-        import torch, orchestrate
-        checkpoints = orchestrate.Checkpoints(keep=9, model=torch.nn.Linear(2, 2))
-        for step in range(1, 6):
-            checkpoints.save(step, score=-abs(step - 2))
-        print("saved")
-        time.sleep(cfg.sleep)
-    """
-    project.run("-l", "--app", project.app(body), "+sleep=0,600", "--detach")
+def test_clean_removes_only_our_intermediate_checkpoints_of_completed_jobs(project, monkeypatch):
+    project.run("-l", "--app", project.app("time.sleep(cfg.sleep)"), "+sleep=0,600", "--detach", COLD)
     run = orchestrate.Run(project.status()["dir"])
-    done, live = (run.dir / f"{job}/checkpoints" for job in (0, 1))
-    wait_for(lambda: run.jobs[0].state == "completed" and (live / "step-000000005.pt").exists())
+    wait_for(lambda: [job.state for job in run.jobs] == ["completed", "running"])
+    for job in run.jobs:
+        with monkeypatch.context() as as_that_job:
+            as_that_job.setenv(environment.JOB_DIR, str(job.dir))
+            checkpoints = orchestrate.Checkpoints(keep=9, model=torch.nn.Linear(2, 2))
+            for step in range(1, 6):
+                checkpoints.save(step, score=-abs(step - 2))
+    done = run.dir / "0/checkpoints"
     torch.save({"step": 0}, done / "step-000000000.pt")
     shutil.copy(done / "step-000000001.pt", done / "keep.pt")
     (run.dir / "paper.pt").symlink_to(done / "step-000000003.pt")

@@ -140,7 +140,7 @@ def test_a_newer_or_truncated_run_gets_a_clear_message(project, old_run, file, c
     assert words in project.refused("logs", old_run)
 
 
-def test_the_reading_verbs_unpickle_nothing(project, old_run):
+def test_the_reading_subcommands_unpickle_nothing(project, old_run):
     run = Path(shutil.copytree(old_run, project.path / "outputs/old/run"))
     trap = b"cos\nmkdir\n(S'%s'\ntR." % bytes(project.path / "unpickled")
     for path in run.rglob("*.pkl"):

@@ -18,7 +18,7 @@ def hung(rank, line):
     return verdicts.judge([RankEnd(0), RankEnd(1)], None, found)
 
 
-def test_failures_that_differ_only_in_their_rank_and_host_are_told_once(tmp_path):
+def test_failures_that_differ_only_in_their_rank_and_host_are_reported_once(tmp_path):
     found = [raised(0, "a", "OSError"), raised(1, "b (spare)", "OSError"), raised(0, "a", "KeyError")]
     found += [hung(0, "a.py:1"), hung(1, "a.py:1"), hung(1, "a.py:2")]
     jobs = [pretend.job(number) for number in range(len(found))]

@@ -67,20 +67,20 @@ def test_an_earlier_submission_never_ends_the_following_and_shows_only_as_histor
     assert capsys.readouterr().out.splitlines() == [f"[rank 0] {line}" for line in shown]
 
 
-def test_a_job_that_dies_in_silence_is_found_by_looks_that_grow_rare(run, clock, capsys):
+def test_a_job_that_dies_in_silence_is_found_by_surveys_that_grow_rare(run, clock, capsys):
     (job,) = pretend.submit(run, pretend.job(0, backend="slurm"))
-    looks = []
+    surveys = []
     pretend.say(pretend.begin(run, job), 0, "last words")
 
-    def look(run, numbers):
-        looks.append(clock.time)
+    def survey(run, numbers):
+        surveys.append(clock.time)
         (found,) = as_recorded(run, numbers)
         return [status.ended(found, Verdict(State.FAILED, failure=CRASH)) if clock.time > 200 else found]
 
-    assert follow(run, [job], clock, survey=look) == {0: State.FAILED}
+    assert follow(run, [job], clock, survey=survey) == {0: State.FAILED}
     assert clock.time < 232
-    assert looks[0] < 2
-    assert len(looks) < 20
+    assert surveys[0] < 2
+    assert len(surveys) < 20
     assert capsys.readouterr().out == "[rank 0] last words\n"
 
 

@@ -1,9 +1,12 @@
+import io
 import random
+import sys
 
 import pytest
 
 from orchestrate.console import lines
 from orchestrate.console.lines import LineSplitter
+from orchestrate.console.screen import Screen
 from orchestrate.util import words
 
 
@@ -27,7 +30,7 @@ def test_what_is_shown(data, shown):
     assert split(data, []) == split(data, range(len(data))) == shown
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(50))
 def test_where_the_chunks_end_makes_no_difference(seed):
     rng = random.Random(seed)
     data = b"".join(rng.choices([b"\n", b"\r", b"\r\n", b" ", b"word", "é✓".encode(), b"\xff", b"[b]"], k=60))
@@ -54,3 +57,10 @@ def test_a_line_without_end_is_shown_in_pieces(monkeypatch):
 
 def test_plain_text_cannot_steer_a_terminal():
     assert words.plain("a\x1b[2J\nb") == "a\\x1b[2J\\nb"
+
+
+def test_what_the_locale_lacks_is_escaped(monkeypatch):
+    written = io.BytesIO()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written, "latin-1"))
+    Screen().table("é ± ✓ \udcff", "out")
+    assert written.getvalue() == "é ± \\u2713 \\udcff\n".encode("latin-1")

@@ -13,6 +13,7 @@ import pytest
 from harness import ROOT
 from made_runs import add_job, add_launch, make_run, subcommand
 from matplotlib.figure import Figure
+from variants import long
 
 from orchestrate.console import paper
 from orchestrate.runs import files, find
@@ -62,7 +63,7 @@ REFERENCES = {
 }
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, *long(1)])
 def test_every_table_is_what_pandas_computes(seed):
     history = generated(seed)
     for at, reference in REFERENCES.items():
@@ -224,7 +225,7 @@ def test_a_mean_has_the_digits_that_its_deviation_allows(value, deviation, text)
     assert paper._number(paper.MARKDOWN, value, deviation) == text
 
 
-def test_equal_warnings_are_told_once_and_whole_and_filters_find_the_failures():
+def test_equal_warnings_are_reported_once_and_whole_and_filters_find_the_failures():
     run = make_run("noisy")
     warning = "something is amiss. " * 15 + "Set this key."
     for number in range(60):

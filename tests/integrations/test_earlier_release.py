@@ -1,18 +1,17 @@
-"""A training that release 6a3dd21 has interrupted resumes under today's code."""
+"""A training that release 6a3dd21 has interrupted resumes under today's code.
 
-import subprocess
+Without that commit in the history, `checkout` skips and says why, or fails if REQUIRE_HISTORY is set.
+"""
 
 import pytest
-from harness import ROOT
+from harness import checkout
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("framework", ["lightning", "trainer"])
-def test_it_resumes_exactly(project, tmp_path, framework):
-    (release := tmp_path / "release").mkdir()
-    subprocess.run(["git", "-C", ROOT, "archive", "6a3dd21", "-o", tmp_path / "release.tar"], check=True)
-    subprocess.run(["tar", "-xf", tmp_path / "release.tar", "-C", release], check=True)
+def test_it_resumes_exactly(project, tmp_path_factory, framework):
+    release = checkout("6a3dd21", tmp_path_factory.mktemp("release"))
     launch = ["-l", "--script", project.copy("two_frameworks.py"), "hydra.launcher.snapshot=false", "--", framework]
     project.python(release / "launch.py", *launch, code=1)
     assert list(project.path.glob("outputs/*/*/0/stopped-0.state"))

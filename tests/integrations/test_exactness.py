@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from variants import long, long_but_for
 
 pytestmark = pytest.mark.slow
 EQUAL = ("equal", "equal, from step 0", "ended before the stop")
@@ -24,12 +25,7 @@ SAMPLE = {  # Each seed chooses the rest of its program.
 }
 
 
-IN_CI = ("swa", "streams", "trainer's stream", "adapter only", "vit", "two adapters")
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.long] * (name not in IN_CI)) for name in SAMPLE]
-)
+@pytest.mark.parametrize("name", long_but_for(["streams", "trainer's stream", "vit", "two adapters"], SAMPLE))
 def test_a_generated_program_resumes_and_ends_as_without_its_interruptions(ask, tmp_path, name):
     seed, changes = SAMPLE[name]
     assert ask(tmp_path, seed=seed, **{"crashes": False, "loop": "one", "ranks": 1} | changes) == "equal"
@@ -48,17 +44,19 @@ def test_so_does_one_that_is_chosen_whole_by_its_seed(ask, tmp_path, seed):
         ("kept_state", {"what": "global"}, 6),
         ("kept_state", {"what": "replay buffer"}, 7),
         ("kept_state", {"what": "own counter"}, 2),
-        ("kept_state", {"what": "class's counter"}, 10),
         ("kept_state", {"what": "curriculum"}, 13),
-        ("kept_state", {"what": "background save"}, 6),
-        ("kept_state", {"what": "mixed precision"}, 6),
-        pytest.param("kept_state", {"what": "three ranks", "ranks": 3}, 6, marks=pytest.mark.long),
-        ("module_and_trainer", {}, 6),
-        ("resampled", {}, 6),
-        ("masked_words", {}, 6),
-        pytest.param("sharded", {"ranks": 2}, 5, marks=pytest.mark.long),
         ("whole_weights_only", {}, 6),
-        ("ignoring_the_place", {}, 6),
+        *long(
+            ("kept_state", {"what": "class's counter"}, 10),
+            ("kept_state", {"what": "background save"}, 6),
+            ("kept_state", {"what": "mixed precision"}, 6),
+            ("kept_state", {"what": "three ranks", "ranks": 3}, 6),
+            ("module_and_trainer", {}, 6),
+            ("resampled", {}, 6),
+            ("masked_words", {}, 6),
+            ("sharded", {"ranks": 2}, 5),
+            ("ignoring_the_place", {}, 6),
+        ),
     ],
     ids=str,
 )
@@ -71,7 +69,7 @@ def test_what_no_checkpoint_holds_comes_back(job, program, parts, stop_at):
     assert second["result"] == fit.unbroken()
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.parametrize("workers", [0, *long(1)])
 def test_a_slow_loader_skips_to_its_place_without_loading(job, workers):
     fit = job("slow_loader", workers=workers)
     fit.attempt(stop_at=60)
@@ -117,7 +115,7 @@ def test_a_finished_fold_that_runs_again_leaves_no_stale_file(job):
     assert folds.attempt()["result"] == folds.unbroken()
 
 
-@pytest.mark.parametrize("loads_best", [False, True])
+@pytest.mark.parametrize("loads_best", [False, *long(True)])
 def test_an_earlier_training_in_the_same_folder_removes_no_interruptions_checkpoint(job, loads_best):
     stages = job("stages_in_one_folder", loads_best=loads_best)
     assert "saved at step 5" in stages.attempt(stop_at=19)["output"]
@@ -138,9 +136,9 @@ def test_frozen_weights_that_were_drawn_without_a_seed_come_back(job):
 @pytest.mark.parametrize(
     ("framework", "differs"),
     [
-        *(("lightning", each) for each in ("values", "fold", "stream", "seed")),
+        ("lightning", "values"),
         ("trainer", "stream"),
-        ("trainer", "values"),
+        *long(("lightning", "fold"), ("lightning", "stream"), ("lightning", "seed"), ("trainer", "values")),
     ],
 )
 def test_a_turn_of_a_loop_takes_only_its_own_checkpoint(job, framework, differs):
@@ -161,7 +159,7 @@ def test_a_loop_in_another_order_resumes_the_right_turn(job):
     assert (second["result"], second["passes"], second["warnings"]) == (fits.unbroken(), 31, [])
 
 
-@pytest.mark.parametrize("has_folder", [False, True])
+@pytest.mark.parametrize("has_folder", [False, *long(True)])
 def test_a_loop_without_a_seed_resumes(job, has_folder):
     fits = job("unseeded_folds", has_folder=has_folder)
     fits.attempt(stop_at=5)
@@ -173,7 +171,7 @@ def test_a_loop_without_a_seed_resumes(job, has_folder):
     ("parts", "first_step"),
     [
         ({"saver": {}, "fails_at": 14}, 12),
-        ({"saver": {"every_n_train_steps": 5, "save_top_k": -1}, "fails_at": 12}, 10),
+        *long(({"saver": {"every_n_train_steps": 5, "save_top_k": -1}, "fails_at": 12}, 10)),
         ({"saver": {"save_weights_only": True, "monitor": "val"}, "fails_at": 6}, 4),
         ({"saver": {"every_n_train_steps": 4}, "fails_validating": 12}, 0),  # The last record's file is replaced.
     ],
@@ -198,7 +196,7 @@ def test_other_code_does_not_resume_from_a_crashed_attempt(job):
     assert second["result"] == fit.unbroken()
 
 
-@pytest.mark.parametrize("family", ["vit", pytest.param("mixtral", marks=pytest.mark.long)])
+@pytest.mark.parametrize("family", ["vit", *long("mixtral")])
 def test_a_programs_own_resume_after_a_crash_gets_its_renamed_weights(job, family):
     fit = job("renamed_after_a_crash", family=family, crashes=True)
     fit.attempt(stop_at=6)
@@ -257,9 +255,10 @@ CORRUPTIONS = [
     ("trainer", TRAINERS / "trainer_state.json", EARLY_STOPPING, "a callback's state"),
     ("trainer", None, None, "the place in the data"),
 ]
+CORRUPTIONS_IN_CI = [CORRUPTIONS[index] for index in (0, 2, 5, 7, 9, 10, 11)]  # Each part, under one framework.
 
 
-@pytest.mark.parametrize(("framework", "file", "keys", "words"), CORRUPTIONS, ids=[each[3] for each in CORRUPTIONS])
+@pytest.mark.parametrize(("framework", "file", "keys", "words"), long_but_for(CORRUPTIONS_IN_CI, CORRUPTIONS), ids=str)
 def test_a_corrupted_part_fails_the_job_is_named_and_loses_nothing(job, framework, file, keys, words):
     fit = job("to_corrupt", framework=framework)
     assert "saved at step 6" in fit.attempt(stop_at=6 if framework == "lightning" else 8)["output"]

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from variants import long
 
 from orchestrate.runs import metrics
 from orchestrate.runs.folder import RunFolder
@@ -10,7 +11,7 @@ from orchestrate.runs.folder import RunFolder
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("varies", ["optimizer", "dropout", "data", "trainer"])
+@pytest.mark.parametrize("varies", ["optimizer", "trainer", *long("dropout", "data")])
 def test_the_next_trial_of_a_programs_own_study_does_not_get_the_stopped_trials_checkpoint(job, varies):
     study = job("study", varies=varies)
     assert "saved at step 5" in study.attempt(stop_at=5)["output"]
@@ -20,20 +21,26 @@ def test_the_next_trial_of_a_programs_own_study_does_not_get_the_stopped_trials_
     assert re.search(r"stopped-0\.ckpt|out/checkpoint-5", warning)
 
 
-@pytest.mark.parametrize("program", ["own_checkpoints", "own_trainer_checkpoints"])
-@pytest.mark.parametrize(("fails_at", "goes_on_from"), [(34, 32), (7, 6)])
-def test_the_later_of_a_stops_checkpoint_and_the_programs_counts(job, program, fails_at, goes_on_from):
+@pytest.mark.parametrize(
+    ("program", "fails_at", "resumes_from"),
+    [
+        ("own_checkpoints", 34, 32),
+        ("own_trainer_checkpoints", 7, 6),
+        *long(("own_checkpoints", 7, 6), ("own_trainer_checkpoints", 34, 32)),
+    ],
+)
+def test_the_later_of_an_interruptions_checkpoint_and_the_programs_counts(job, program, fails_at, resumes_from):
     fit = job(program, fails_at=fails_at)
     fit.attempt(stop_at=6)
     assert fit.attempt()["steps"][0] == 6
     last = fit.attempt()
-    assert last["steps"] == list(range(goes_on_from, 40))
+    assert last["steps"] == list(range(resumes_from, 40))
     assert not last["warnings"]
     assert not list(fit.folder.glob("stopped-*"))
     assert not (fit.folder / "out/checkpoint-6").exists()
 
 
-def test_a_trainer_that_is_called_from_another_line_to_go_on_gets_everything_back(job):
+def test_a_trainer_that_is_called_from_another_line_to_resume_gets_everything_back(job):
     fit = job("two_branches")
     fit.attempt(stop_at=7)
     assert (fit.folder / "out/checkpoint-7/optimizer.pt").exists()
@@ -78,8 +85,8 @@ def test_a_fit_with_one_batch_an_epoch_saves(job):
     assert (second["steps"], second["result"]) == (list(range(5, 12)), fit.unbroken())
 
 
-@pytest.mark.parametrize("kind", ["tuner", "callback"])
-def test_a_stop_during_the_search_for_a_learning_rate_is_heeded(job, kind):
+@pytest.mark.parametrize("kind", ["callback", *long("tuner")])
+def test_an_interruption_during_the_search_for_a_learning_rate_is_heeded(job, kind):
     fit = job("finder", kind=kind)
     first = fit.attempt(stop_at=3)
     assert (first["result"], first["passes"], list(fit.folder.glob("*.ckpt"))) == (None, 3, [])
@@ -89,7 +96,7 @@ def test_a_stop_during_the_search_for_a_learning_rate_is_heeded(job, kind):
     assert (last["steps"], last["result"], last["warnings"]) == (list(range(5, 12)), fit.unbroken(), [])
 
 
-def test_a_stop_in_a_fits_last_step_stops_the_next_fit_and_one_trainer_may_fit_twice(job):
+def test_an_interruption_in_a_fits_last_step_stops_the_next_fit_and_one_trainer_may_fit_twice(job):
     fits = job("one_trainer_twice")
     assert fits.attempt(stop_at=12)["steps"] == list(range(12))
     assert fits.attempt(stop_at=18)["steps"] == list(range(18))
@@ -108,8 +115,8 @@ def test_a_handler_that_the_program_sets_as_the_training_begins_runs(job, framew
 
 
 @pytest.mark.parametrize("framework", ["lightning", "trainer"])
-@pytest.mark.parametrize("helper", ["pipe", pytest.param("wandb", marks=pytest.mark.long)])
-def test_a_fit_saves_although_the_stop_has_ended_its_loggers_process(job, framework, helper):
+@pytest.mark.parametrize("helper", ["pipe", *long("wandb")])
+def test_a_fit_saves_although_the_interruption_has_ended_its_loggers_process(job, framework, helper):
     fit = job("dying_helper", framework=framework, helper=helper)
     first = fit.attempt()
     assert "saved at step 6" in first["output"]

@@ -1,11 +1,14 @@
 """Unchanged Lightning and Trainer programs keep their work."""
 
+import re
 import signal
 
 import pytest
-from harness import stand_in_gpus, steps_of
+from variants import long
 
 import orchestrate
+from orchestrate.runs import metrics
+from orchestrate.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 
@@ -14,33 +17,27 @@ def launch_of(project, kinds, *more):
     return ["-l", "-n2", "--script", project.copy("stacks.py"), f"+kind={','.join(kinds)}", *more, "--", "${kind}"]
 
 
-def losses(run, job):
-    return [row["loss"] for row in run.metrics() if row["job"] == job and "loss" in row]
-
-
-@pytest.mark.parametrize(
-    "kinds",
-    [["lightning", "forgetful_trainer"], pytest.param(["trainer", "forgetful_trainer"], marks=pytest.mark.long)],
-)
+@pytest.mark.parametrize("kind", ["lightning", *long("trainer", "forgetful_trainer")])
 @pytest.mark.timeout(900)
-def test_they_save_at_ctrl_c_and_go_on_from_that_step(project, kinds):
-    launch = project.start(*launch_of(project, kinds), env=stand_in_gpus(4) | {"CRAWL_S": "2"})
-    for job in range(2):
-        launch.shows(f"[job {job} rank 0] crawling", timeout=150)
+def test_it_saves_at_ctrl_c_and_resumes_with_the_losses_of_an_unbroken_job(project, job, kind):
+    launch = project.start(*launch_of(project, [kind]), env={"CRAWL_S": "2"})
+    launch.shows("[rank 0] crawling", timeout=150)
     launch.send_signal(signal.SIGINT)
-    assert launch.ends(130).err.count("and stopping") == 4
+    assert launch.ends(130).err.count("and stopping") == 2
     assert "finished" not in launch.out
-    assert [job["state"] for job in project.jobs()] == ["stopped"] * 2
-    assert launch.err.count("frameworks=false") == 2
+    assert project.jobs()[0]["state"] == "stopped"
+    assert launch.err.count("frameworks=false") == 1
 
     project.write("go", "")
-    said = project.run("resume", env=stand_in_gpus(4)).err
-    done = project.run("logs")
-    resumed = orchestrate.Run(project.status()["dir"])
-    assert [steps_of(done, job) for job in range(2)] == [[list(range(1, 41))] * 2] * 2
-    assert "went on from" not in said
-    assert len(losses(resumed, 0)) == len(losses(resumed, 1)) == 40
-    assert "lightning" in kinds or losses(resumed, 0) == losses(resumed, 1)
+    assert "resuming after step" in project.run("resume").err
+    logs = project.run("logs").out
+    for rank in range(2):
+        assert re.findall(rf"\[rank {rank}\] step (\d+)", logs) == [str(step) for step in range(1, 41)]
+    losses = [row["loss"] for row in orchestrate.Run(project.status()["dir"]).metrics() if "loss" in row]
+    unbroken = job("unbroken_stack", kind=kind, ranks=2)
+    assert unbroken.attempt()["error"] is None
+    assert len(losses) == 40
+    assert losses == [loss for _, loss in metrics.points(RunFolder(unbroken.folder).metrics(0), "loss")]
 
 
 @pytest.mark.long

@@ -148,7 +148,7 @@ def test_an_id_that_the_program_chooses_wins(project):
 @pytest.mark.long
 @pytest.mark.parametrize("tracker", ["wandb", "mlflow"])
 @pytest.mark.parametrize("kind", ["lightning", "trainer"])
-def test_a_frameworks_logger_continues_one_run_after_a_stop(project, kind, tracker):
+def test_a_frameworks_logger_continues_one_run_after_an_interruption(project, kind, tracker):
     keys = ["--script", project.copy("stacks.py"), f"hydra.launcher.tracker={tracker}", "--", kind, tracker]
     running = project.start("-l", "-n2", *keys)
     running.shows("crawling", timeout=200)

@@ -1,8 +1,10 @@
-"""Programs that each do one thing which a stop could get wrong. tests/stopped_fits.py runs them."""
+"""Programs that each do one thing which an interruption could get wrong. tests/stopped_fits.py runs them."""
 
 import os
+import runpy
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import lightning
@@ -76,7 +78,7 @@ def study(parts):
 
 
 def own_checkpoints(parts):
-    """It saves each four steps, and goes on from there."""
+    """It saves each four steps, and resumes from there."""
     fails_at = parts.get("fails_at") if os.environ["ORCHESTRATE_ATTEMPT"] == "1" else None
     saver = callbacks.ModelCheckpoint("own", every_n_train_steps=4, save_last=True)
     trainer, module = make(chosen=[saver], fails_at=fails_at, max_steps=40)
@@ -188,3 +190,10 @@ def dying_helper(parts):
     trainer, module = make(chosen=[Hook()], logger=Logger("logs"))
     trainer.fit(module, data())
     return digest(module)
+
+
+def unbroken_stack(parts):
+    """stacks.py, without its slow steps."""
+    Path("go").touch()
+    sys.argv = ["stacks.py", parts["kind"]]
+    runpy.run_path(str(Path(__file__).with_name("stacks.py")))

@@ -1,11 +1,14 @@
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from harness import RANDOM_EVERYTHING, ROOT, final_weights, same_bits
+from omegaconf import OmegaConf
 
 from orchestrate.reference import data
+from orchestrate.runs import upgrade
 
 pytestmark = pytest.mark.slow
 
@@ -100,7 +103,8 @@ def test_the_mlp_reaches_the_published_accuracy_on_fashion_mnist(project):
     assert project.jobs()[0]["result"] >= 0.8833
 
 
-def test_the_digits_are_scikit_learns_and_the_split_is_clean():
+@pytest.mark.long
+def test_the_digits_are_scikit_learns():
     from sklearn.datasets import load_digits
 
     expected = load_digits()
@@ -109,7 +113,24 @@ def test_the_digits_are_scikit_learns_and_the_split_is_clean():
     assert data.digits(train=True).targets == [t for i, t in enumerate(expected.target) if i % 5]
 
 
-KIT = """
+def test_the_digits_need_no_other_package_and_every_fifth_is_held_out(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    trained = data.digits(train=True)
+    held_out = data.digits(train=False)
+    assert (len(trained), len(held_out)) == (1437, 360)
+    assert held_out.targets[:4] == [0, 5, 0, 5]
+    assert trained.targets[:5] == [1, 2, 3, 4, 6]
+    assert (trained.images.sum() + held_out.images.sum()) * 16 == 561_718
+
+
+def test_a_config_of_an_earlier_release_gets_the_settings_that_it_lacks():
+    config = OmegaConf.create({"task": {"parallel": "fsdp"}})
+    OmegaConf.set_struct(config, True)
+    upgrade.add_later_settings(config)
+    assert config.task == {"parallel": "fsdp", "init_from": None}
+
+
+HELPERS = """
     import torch, orchestrate
     me = orchestrate.init()
     model = torch.nn.Linear(1, 1)
@@ -121,12 +142,12 @@ KIT = """
 """
 
 
-def test_the_kit_works_under_plain_python(project):
-    assert project.python(project.write("kit.py", KIT)).out == "0 of 1 resumes at 4\n"
+def test_the_helpers_work_under_plain_python(project):
+    assert project.python(project.write("helpers.py", HELPERS)).out == "0 of 1 resumes at 4\n"
     assert len((project.path / "metrics.jsonl").read_text().splitlines()) == 4
 
 
-def test_the_kit_works_under_torchrun(project):
+def test_the_helpers_work_under_torchrun(project):
     torchrun = [
         "-m",
         "torch.distributed.run",
@@ -135,7 +156,7 @@ def test_the_kit_works_under_torchrun(project):
         "--rdzv-endpoint=127.0.0.1:0",
         "--local-addr=127.0.0.1",
     ]
-    done = project.python(*torchrun, project.write("kit.py", KIT), env={"GLOO_SOCKET_IFNAME": "lo"})
+    done = project.python(*torchrun, project.write("helpers.py", HELPERS), env={"GLOO_SOCKET_IFNAME": "lo"})
     assert sorted(done.out.splitlines()) == ["0 of 2 resumes at 2", "1 of 2 resumes at 2"]
 
 

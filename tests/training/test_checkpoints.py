@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 from harness import ROOT, wait_for
+from variants import long
 
 import orchestrate
 
@@ -87,11 +88,12 @@ def save_for_ever(folder):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
+@pytest.mark.parametrize("kills", [5, *long(25)])
+def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path, kills):
     rng = random.Random(0)
     steps = [1]
     saved(tmp_path, [1], width=500)
-    for _ in range(25):
+    for _ in range(kills):
         saver = multiprocessing.get_context("fork").Process(target=save_for_ever, args=(tmp_path,))
         saver.start()
         wait_for(lambda: max(tmp_path.glob("step-*.pt")).name > f"step-{steps[-1]:09}.pt", "a save")

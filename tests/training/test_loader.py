@@ -14,7 +14,7 @@ def seen(shared_project):
 
 
 def items(ranks, epoch=0):
-    return [item for passes in ranks for batch in passes[epoch] for item in batch]
+    return [item for epochs in ranks for batch in epochs[epoch] for item in batch]
 
 
 @pytest.mark.slow
@@ -32,12 +32,12 @@ def items(ranks, epoch=0):
 def test_a_random_sampler_is_drawn_once_shared_out_and_redrawn(seen, name, expected):
     assert sorted(items(seen[name], 0)) == sorted(items(seen[name], 1)) == list(expected)
     assert items(seen[name], 0) != items(seen[name], 1)
-    assert len({len(batches) for passes in seen[name] for batches in passes}) == 1
+    assert len({len(batches) for epochs in seen[name] for batches in epochs}) == 1
 
 
 @pytest.mark.slow
 def test_a_deterministic_sampler_keeps_its_order(seen):
-    assert [passes[0][0] for passes in seen["ordered"]] == [[49 - r - 3 * i for i in range(4)] for r in range(3)]
+    assert [epochs[0][0] for epochs in seen["ordered"]] == [[49 - r - 3 * i for i in range(4)] for r in range(3)]
     assert items(seen["ordered"], 0) == items(seen["ordered"], 1)
 
 
@@ -51,13 +51,13 @@ def test_the_weights_hold(seen):
 @pytest.mark.slow
 def test_evaluation_sees_each_item_once_also_with_fewer_items_than_ranks(seen):
     assert sorted(items(seen["eval"])) == list(range(50))
-    assert [passes[0] for passes in seen["eval_few"]] == [[[0]], [[1]], []]
+    assert [epochs[0] for epochs in seen["eval_few"]] == [[[0]], [[1]], []]
 
 
 @pytest.mark.slow
 def test_uneven_iterables_end_together_in_training_only(seen):
-    assert [len(passes[1]) for passes in seen["iterable"]] == [2, 2, 2]
-    assert [len(passes[1]) for passes in seen["iterable_eval"]] == [2, 3, 4]
+    assert [len(epochs[1]) for epochs in seen["iterable"]] == [2, 2, 2]
+    assert [len(epochs[1]) for epochs in seen["iterable_eval"]] == [2, 3, 4]
 
 
 @pytest.mark.slow
@@ -67,7 +67,7 @@ def test_an_endless_sampler_is_shared_out(seen):
 
 
 @pytest.mark.slow
-def test_a_resumed_pass_finishes_the_same_draw(seen):
+def test_a_resumed_epoch_finishes_the_same_draw(seen):
     assert sorted(items(seen["resumed"])) == list(range(50))
 
 
@@ -112,7 +112,7 @@ def test_a_resume_gives_the_same_batches_and_loads_no_others(seed):
     assert len(resumed.dataset.loaded) == 4 * len(rest)
 
 
-LOOKS = [
+PEEKS = [
     "next(iter(batches))",
     "next(\n    iter(batches), None\n)",
     "next(iter(batches if batches else None)).shape",
@@ -127,12 +127,12 @@ LOOPS = [
 
 
 @pytest.mark.parametrize("loop", LOOPS)
-@pytest.mark.parametrize("look", LOOKS)
-def test_after_a_save_at_the_last_batch_a_look_gets_a_batch_and_the_loop_none(look, loop):
+@pytest.mark.parametrize("peek", PEEKS)
+def test_after_a_save_at_the_last_batch_a_peek_gets_a_batch_and_the_loop_none(peek, loop):
     saved, batches = (orchestrate.loader(range(4), 2, num_workers=0) for _ in range(2))
     batches.load_state_dict([saved.state_dict() for _ in saved][-1])
     program = {"batches": batches, "seen": []}
-    exec(f"assert ({look}) is not None", program)
+    exec(f"assert ({peek}) is not None", program)
     assert batches.epoch == 0
     exec(loop, program)
     assert (program["seen"], batches.epoch) == ([], 1)

@@ -106,7 +106,7 @@ def within(trained, restored):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(60), pytest.param(range(60, 3000), marks=pytest.mark.long)], ids=["few", "many"]
+    "seeds", [range(30), pytest.param(range(30, 3000), marks=pytest.mark.long)], ids=["few", "many"]
 )
 def test_any_values_come_back_over_any_others(seeds):
     for seed in seeds:

@@ -1,12 +1,18 @@
 """A job that is stopped and resumed sees the batches of one that never stopped, or it fails."""
 
 import itertools
+import json
+import multiprocessing
+import os
 import random
+import signal
+import warnings
 
 import numpy
 import pytest
 import torch
 from torch.utils import data
+from variants import long, long_but_for
 
 import orchestrate
 from orchestrate.util import environment
@@ -93,8 +99,8 @@ ENDLESS = {
 }
 
 
-def job(make, folder, stop=None, limit=None, look=""):
-    """Return the batches of three passes. With a `limit` passes are left early, and saves come only between them."""
+def job(make, folder, stop=None, limit=None, peek=""):
+    """Return the batches of three epochs. With a `limit` they are left early, and saves come only between them."""
     torch.manual_seed(0)
     random.seed(0)
     numpy.random.seed(0)
@@ -105,13 +111,13 @@ def job(make, folder, stop=None, limit=None, look=""):
     )
     step = checkpoints.load()
     seen = []
-    for _ in range(look.count("first")):
+    for _ in range(peek.count("first")):
         next(iter(batches))
     while batches.epoch < 3:
         for batch in itertools.islice(batches, limit):
             seen.append([batch.tolist(), torch.rand(()).item()])  # The model draws too.
             step += 1
-            if look == "within" and step % 4 == 0:
+            if peek == "within" and step % 4 == 0:
                 next(iter(batches))
             if step == stop and not limit:
                 checkpoints.save(step)
@@ -126,20 +132,36 @@ def resumed(make, folder, stop, **options):
     return job(make, folder, stop, **options) + job(make, folder, **options)
 
 
+PEEKS = ["", "first", "first, first", "within"]
+PEEKS_IN_CI = [  # Each loader once, and each kind of peek.
+    ("map", ""),
+    ("map", "first, first"),
+    ("map, workers", "within"),
+    ("stream, python", "first, first"),
+    ("stream, numpy, worker", "first"),
+    ("stream, lazy", "within"),
+    ("stream, lazy, workers", "within"),
+    ("stream, new workers", ""),
+    ("batches without a length", "first"),
+    ("sampler that is a part", ""),
+]
+
+
 @pytest.mark.filterwarnings("error:this loader's")
-@pytest.mark.parametrize("look", ["", "first", "first, first", "within"])
-@pytest.mark.parametrize("name", LOADERS)
-def test_a_resume_at_any_step_is_exact_and_a_look_changes_nothing(tmp_path, name, look):
+@pytest.mark.parametrize(("name", "peek"), long_but_for(PEEKS_IN_CI, itertools.product(LOADERS, PEEKS)))
+def test_a_resume_at_any_step_is_exact_and_a_peek_changes_nothing(tmp_path, name, peek):
     whole = job(LOADERS[name], tmp_path / "whole")
     assert len(whole) == 18
     assert [batch for batch, _ in whole[:6]] != [batch for batch, _ in whole[6:12]]
-    for stop in {6, random.Random(name + look).randrange(1, 18)}:
-        assert resumed(LOADERS[name], tmp_path / str(stop), stop, look=look) == whole
+    for stop in {6, random.Random(name + peek).randrange(1, 18)}:
+        assert resumed(LOADERS[name], tmp_path / str(stop), stop, peek=peek) == whole
 
 
 @pytest.mark.filterwarnings("ignore:this loader's")
-@pytest.mark.parametrize("name", LOADERS | ENDLESS)
-def test_a_pass_that_is_left_early_has_ended(tmp_path, name):
+@pytest.mark.parametrize(
+    "name", long_but_for(["map", "stream, lazy", "stream, numpy, worker", *ENDLESS], LOADERS | ENDLESS)
+)
+def test_an_epoch_that_is_left_early_has_ended(tmp_path, name):
     make = (LOADERS | ENDLESS)[name]
     whole = job(make, tmp_path / "whole", limit=4)
     assert len(whole) == 12
@@ -153,7 +175,7 @@ def test_an_endless_sampler_is_resumed_beyond_its_first_chunk(tmp_path):
     assert resumed(ENDLESS["batches"], tmp_path / "parts", 3000, limit=1500) == whole
 
 
-def test_a_program_that_takes_one_batch_from_each_pass_gets_new_ones(tmp_path):
+def test_a_program_that_takes_one_batch_from_each_epoch_gets_new_ones(tmp_path):
     whole = job(LOADERS["map"], tmp_path / "whole", limit=1)
     assert len({str(batch) for batch, _ in whole}) == 3
     assert resumed(LOADERS["map"], tmp_path / "parts", 4, limit=1) == whole
@@ -231,10 +253,11 @@ def launched(tmp_path, monkeypatch):
     monkeypatch.setenv(environment.JOB_DIR, str(tmp_path))
 
 
+@pytest.mark.parametrize("stops", [[8], *long([3, 6, 14])], ids=str)
 @pytest.mark.parametrize("name", KEEPING_STATE)
-def test_what_a_dataset_keeps_in_itself_comes_back(tmp_path, launched, name):
+def test_what_a_dataset_keeps_in_itself_comes_back(tmp_path, launched, name, stops):
     whole = job(KEEPING_STATE[name], tmp_path / "whole")
-    for stop in (3, 6, 8, 14):
+    for stop in stops:
         assert resumed(KEEPING_STATE[name], tmp_path / str(stop), stop) == whole
 
 
@@ -288,22 +311,32 @@ def test_the_rest_of_an_epoch_is_not_skipped_in_silence(tmp_path, launched):
         job(LOADERS["map"], tmp_path)
 
 
-def test_a_pass_that_is_left_in_order_to_stop_is_continued(project):
-    script = """
-        import os, signal, sys, torch, orchestrate
-        torch.manual_seed(0)
-        batches = orchestrate.loader(range(12), 2, num_workers=0)
-        checkpoints = orchestrate.Checkpoints(batches=batches)
-        step = checkpoints.load()
-        for step, batch in enumerate(batches, step + 1):
-            print(*batch.tolist())
-            if orchestrate.should_stop():
-                break
-            if step == 2:
-                os.kill(os.getpid(), signal.SIGTERM)
-        checkpoints.save(step)
-    """
-    first, second = (project.python(project.write("stops.py", script)) for _ in range(2))
-    assert len(first.out.split()) == 6
-    assert sorted(map(int, (first.out + second.out).split())) == list(range(12))
-    assert "may differ" not in second.err
+def one_epoch_with_a_signal(folder):
+    """Runs in a process of its own, as `should_stop` takes the signals."""
+    warnings.filterwarnings("error", "this loader's")
+    torch.manual_seed(0)
+    batches = orchestrate.loader(range(12), 2, num_workers=0)
+    checkpoints = orchestrate.Checkpoints(folder, batches=batches)
+    step = checkpoints.load()
+    seen = []
+    for batch in batches:
+        step += 1
+        seen += batch.tolist()
+        if orchestrate.should_stop():
+            break
+        if step == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+    checkpoints.save(step)
+    (folder / "seen.json").write_text(json.dumps(seen))
+
+
+def test_an_epoch_that_is_left_in_order_to_stop_is_resumed(tmp_path):
+    seen = []
+    for _ in range(2):
+        attempt = multiprocessing.get_context("fork").Process(target=one_epoch_with_a_signal, args=[tmp_path])
+        attempt.start()
+        attempt.join()
+        assert attempt.exitcode == 0
+        seen.append(json.loads((tmp_path / "seen.json").read_text()))
+    assert len(seen[0]) == 6
+    assert sorted(seen[0] + seen[1]) == list(range(12))

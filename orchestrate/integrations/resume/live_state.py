@@ -269,7 +269,7 @@ def _programs_name(hook: Any) -> str | None:
     code = getattr(function, "__code__", None)
     if code:
         if stacks.is_users(code.co_filename):
-            return code.co_name
+            return str(code.co_name)
         return None
     if is_programs(type(function)):
         return type(function).__name__
