@@ -40,7 +40,7 @@ TRIALS = 3
 BACKENDS = {"local": LocalBackend, "slurm": slurm.SlurmBackend}
 READS = ("listing", "read_bytes")
 WRITES = ("write_bytes", "create", "create_folder")
-MOST_ACCESSES = 500_000
+MOST_ACCESSES = 50_000  # A seed takes up to 7,000. So a hang shows as a count, however busy the machine is.
 world = None
 
 

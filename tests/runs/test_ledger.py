@@ -12,8 +12,8 @@ from harness import ROOT, on_another_host, wait_for
 
 WAITS = "print('up', cfg.n)\nwhile not os.path.exists(f'go-{cfg.n}'):\n    time.sleep(0.05)"
 ONE_AT_A_TIME = "hydra.launcher.array_parallelism=1"
-LONG = [pytest.mark.long, pytest.mark.timeout(1200)]
-MANY = [pytest.param(range(n, n + 1000), marks=LONG) for n in range(0, 10_000, 1000)]
+# A seed takes up to 0.3 CPU-seconds, so these fit the usual time limit.
+MANY = [pytest.param(range(n, n + 250), marks=pytest.mark.long) for n in range(0, 10_000, 250)]
 
 
 @pytest.mark.parametrize(("hosts", "steps"), [(two_hosts, 12), (packed_hosts, 40)], ids=["unpacked", "packed"])
