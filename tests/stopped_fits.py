@@ -43,6 +43,24 @@ class BecomeRank(BaseException):
     """A forked rank runs its program from the top of this file, since the loops here are not the program's."""
 
 
+def become_release(checkout, folder, ranks, frameworks):
+    """Have `import orchestrate` give an earlier release. With `frameworks` that must be 6a3dd21, which patches them."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "orchestrate"]:
+        del sys.modules[name]
+    sys.path.insert(0, checkout)
+    assert importlib.import_module("orchestrate").__file__.startswith(checkout)
+    if frameworks:
+
+        def old(name):
+            return importlib.import_module(f"orchestrate.{name}")
+
+        records = old("runs.records")
+        job = records.Job(0, [], ".", "local", records.Size(1, ranks, 0), old("runs.settings").Settings())
+        old("frameworks.attach").attach(
+            old("runs.folder").RunFolder(folder), job, old("rank.import_hooks").after_import
+        )
+
+
 def rank_main(folder, parts, attempt, stop_at, frameworks):
     run = RunFolder(folder)
     rank = os.environ["RANK"]
@@ -52,13 +70,17 @@ def rank_main(folder, parts, attempt, stop_at, frameworks):
     os.dup2(log, 2)
     os.environ |= {environment.JOB_DIR: str(folder), environment.METRICS: str(run.metrics(0))}
     os.environ |= {environment.ATTEMPT: str(attempt), environment.CHECK_RESUME: str(parts.get("check_resume", True))}
+    os.environ |= parts.get("env", {})
     run.metrics(0).mkdir(parents=True, exist_ok=True)
     torch.seed()
     numpy.random.seed()
     job = Job(
         0, [], ".", "local", Size(1, parts["ranks"], 0), Settings(frameworks=frameworks), launch=parts.get("launch", 0)
     )
-    interface.attach(run, job, patching.after_import)
+    if "release" in parts:
+        become_release(parts["release"], folder, parts["ranks"], frameworks)
+    else:
+        interface.attach(run, job, patching.after_import)
     generated_fits.Stopper.at = stop_at
     generated_fits.Stopper.crashes = parts.get("crashes", False)
     program = model_families.program if "case" in parts else generated_fits.program

@@ -48,6 +48,7 @@ def test_a_sound_machine_passes_and_the_users_run_stays_the_latest(project):
     assert project.status()["name"] == "mine"
 
 
+@pytest.mark.long  # test_doctor_gpus.py checks the same finding in CI, with stand-ins for the trials.
 def test_a_wrong_interface_is_found_with_its_fix(project):
     said = project.run("doctor", "-l", env={"GLOO_SOCKET_IFNAME": "nope0"}, code=1).out
     assert "It passed with GLOO_SOCKET_IFNAME=lo" in said

@@ -4,6 +4,7 @@ import re
 import signal
 
 import pytest
+from harness import PROGRAMS
 from variants import long
 
 import orchestrate
@@ -34,7 +35,9 @@ def test_it_saves_at_ctrl_c_and_resumes_with_the_losses_of_an_unbroken_job(proje
     for rank in range(2):
         assert re.findall(rf"\[rank {rank}\] step (\d+)", logs) == [str(step) for step in range(1, 41)]
     losses = [row["loss"] for row in orchestrate.Run(project.status()["dir"]).metrics() if "loss" in row]
-    unbroken = job("unbroken_stack", kind=kind, ranks=2)
+    unbroken = job("script", file=str(PROGRAMS / "stacks.py"), arguments=[kind], ranks=2)
+    unbroken.folder.mkdir()
+    (unbroken.folder / "go").touch()
     assert unbroken.attempt()["error"] is None
     assert len(losses) == 40
     assert losses == [loss for _, loss in metrics.points(RunFolder(unbroken.folder).metrics(0), "loss")]

@@ -1,7 +1,6 @@
 """Trains a sharded model from its latest checkpoint, and returns the step and a digest of all its state."""
 
 import os
-from pathlib import Path
 
 import hydra
 import torch
@@ -33,7 +32,7 @@ def main(cfg):
     if cfg.kind == "zero":
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
     checkpoints = orchestrate.Checkpoints("saved", keep=2, model=model, optimizer=optimizer)
-    start = checkpoints.load(max(Path("saved").glob("step-*.pt"), default=None) if cfg.get("i") else None)
+    start = checkpoints.load()
     loaded = digest(model, optimizer)
     for step in range(start + 1, start + cfg.steps + 1):
         model(torch.ones(2, 7)).square().sum().backward()
@@ -42,6 +41,8 @@ def main(cfg):
         checkpoints.save(step, score=-step, background=step % 2 == 0)
         print("saved", os.getpid())
     ended = digest(model, optimizer)
+    if cfg.get("waits", True):
+        checkpoints.wait()
     torch.distributed.destroy_process_group()
     return {"start": start, "loaded": loaded, "ended": ended}
 

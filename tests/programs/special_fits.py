@@ -13,6 +13,7 @@ import torch
 import transformers
 from lightning.pytorch import callbacks, loggers
 from lightning.pytorch.tuner import Tuner
+from omegaconf import OmegaConf
 from programs.generated_fits import Module, Net, Rows, digest
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0, "accelerator": "cpu"}
@@ -192,8 +193,10 @@ def dying_helper(parts):
     return digest(module)
 
 
-def unbroken_stack(parts):
-    """stacks.py, without its slow steps."""
-    Path("go").touch()
-    sys.argv = ["stacks.py", parts["kind"]]
-    runpy.run_path(str(Path(__file__).with_name("stacks.py")))
+def script(parts):
+    """Run any `file` with its `arguments`. Given a `config`, return what its Hydra task returns for that."""
+    sys.argv = [parts["file"], *parts.get("arguments", [])]
+    found = runpy.run_path(parts["file"])
+    if "config" in parts:
+        return found["main"](OmegaConf.create(parts["config"]))
+    return None

@@ -147,6 +147,7 @@ def test_the_helpers_work_under_plain_python(project):
     assert len((project.path / "metrics.jsonl").read_text().splitlines()) == 4
 
 
+@pytest.mark.long  # In CI, the forked ranks of tests/training have torchrun's variables and no guard.
 def test_the_helpers_work_under_torchrun(project):
     torchrun = [
         "-m",

@@ -1,5 +1,6 @@
 """`Checkpoints.load()` gives each rank the state that it saved, or fails and names the part."""
 
+import textwrap
 import time
 
 import numpy
@@ -135,7 +136,7 @@ def test_gradients_that_a_step_has_used_are_not_saved(saved):
 
 
 @pytest.mark.slow
-def test_three_ranks_with_states_of_their_own_end_with_the_bits_of_an_unbroken_job(project):
+def test_three_ranks_with_states_of_their_own_end_with_the_bits_of_an_unbroken_job(job, tmp_path):
     script = """
         import torch, orchestrate
         me = orchestrate.init()
@@ -165,6 +166,9 @@ def test_three_ranks_with_states_of_their_own_end_with_the_bits_of_an_unbroken_j
 
         whole = train("whole", 4)
         train("parts", 2)
-        print("equal:", all(map(torch.equal, whole.values(), train("parts", 4).values())))
+
+        def main(_):
+            return all(map(torch.equal, whole.values(), train("parts", 4).values()))
     """
-    assert project.run("-l", "-n3", "--script", project.write("three.py", script)).out.count("equal: True") == 3
+    (tmp_path / "three.py").write_text(textwrap.dedent(script))
+    assert job("script", file=str(tmp_path / "three.py"), ranks=3, config={}).attempt()["results"] == [True] * 3

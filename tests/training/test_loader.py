@@ -3,14 +3,18 @@ import random
 import numpy
 import pytest
 import torch
+from forked_ranks import Job
+from harness import PROGRAMS
 
 import orchestrate
 
 
 @pytest.fixture(scope="module")
-def seen(shared_project):
-    shared_project.run("-l", "-n3", "--app", shared_project.copy("samplers.py"))
-    return shared_project.jobs()[0]["result"]
+def seen(ask, tmp_path_factory):
+    training = Job(ask, tmp_path_factory.mktemp("samplers"), "script", file=str(PROGRAMS / "samplers.py"))
+    outcome = training.attempt(ranks=3, config={})
+    assert outcome["error"] is None
+    return outcome["result"]
 
 
 def items(ranks, epoch=0):

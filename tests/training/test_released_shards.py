@@ -2,38 +2,23 @@
 
 import pytest
 import torch
-from harness import checkout
-
-import orchestrate
+from harness import PROGRAMS, checkout
 
 pytestmark = pytest.mark.slow
-RELEASES = ["cef3a73", "6a3dd21"]
-ON_TWO_RANKS = ["-l", "-n2", "--app", "sharded.py", "+kind=fsdp", "hydra.launcher.snapshot=false"]
 
 
-def write_with(project, release):
-    """Have that release take two steps under FSDP2, and return the digests of its weights and Adam's moments."""
-    project.copy("sharded.py")
-    project.python(release / "launch.py", *ON_TWO_RANKS, "+steps=2")
-    assert torch.load(project.path / "saved/step-000000002.pt")["format"] == 2
-    return project.jobs()[0]["result"]["ended"]
-
-
-@pytest.mark.parametrize("commit", RELEASES)
-def test_it_loads_into_a_whole_model(project, tmp_path_factory, commit):
-    written = write_with(project, checkout(commit, tmp_path_factory.mktemp("release")))
-    model = torch.nn.Sequential(torch.nn.Linear(7, 600), torch.nn.ReLU(), torch.nn.Linear(600, 5))
-    optimizer = torch.optim.Adam(model.parameters())
-    assert orchestrate.Checkpoints(project.path / "saved", model=model, optimizer=optimizer).load() == 2
-    tensors = [*model.parameters(), *(state["exp_avg"] for state in optimizer.state.values())]
-    assert [each.detach().double().flatten().cumsum(0).sum().item() for each in tensors] == written
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("commit", RELEASES)
-def test_a_sharded_job_resumes_from_it(project, tmp_path_factory, commit):
-    written = write_with(project, checkout(commit, tmp_path_factory.mktemp("release")))
-    project.run(*ON_TWO_RANKS, "+steps=1")
-    result = project.jobs()[0]["result"]
-    assert result["start"] == 2
-    assert result["loaded"] == written
+@pytest.mark.parametrize("commit", ["cef3a73", "6a3dd21"])
+def test_it_loads_sharded_and_whole(job, tmp_path_factory, commit):
+    """The program returns digests of its weights and of Adam's moments."""
+    release = checkout(commit, tmp_path_factory.mktemp("release"))
+    training = job("script", file=str(PROGRAMS / "sharded.py"))
+    written = training.attempt(release=str(release), frameworks=False, ranks=2, config={"kind": "fsdp", "steps": 2})
+    assert written["error"] is None
+    content = torch.load(training.folder / "saved/step-000000002.pt")
+    assert content["format"] == 2
+    assert "ranks" not in content  # Today's have that.
+    for kind, ranks in (("fsdp", 2), ("whole", 1)):
+        loaded = training.attempt(ranks=ranks, config={"kind": kind, "steps": 0})
+        assert loaded["error"] is None
+        assert loaded["result"]["start"] == 2
+        assert loaded["result"]["loaded"] == written["result"]["ended"]

@@ -8,49 +8,36 @@ import time
 import psutil
 import pytest
 import torch
-from harness import wait_for
-from variants import long
+from harness import PROGRAMS, wait_for
 
 import orchestrate
+from orchestrate.util import environment
 
 pytestmark = pytest.mark.slow
 
 
-FEW_LAYOUTS = [("whole", 1), ("fsdp", 3), ("tensor", 2)]
-ALL_LAYOUTS = [("whole", 1), ("fsdp", 2), ("fsdp", 3), ("tensor", 2), ("whole", 1), ("fsdp", 2)]
-
-
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("layouts", [FEW_LAYOUTS, *long(ALL_LAYOUTS)], ids=["few", "all"])
-def test_a_checkpoint_loads_under_any_sharding_and_number_of_ranks(project, layouts):
-    steps = 2 * len(layouts)
-    sharded = [ranks for kind, ranks in layouts if kind != "whole"]
-    kinds, ranks = (f"[{','.join(map(str, column))}]" for column in zip(*layouts, strict=True))
-    keys = [
-        f"+kinds={kinds}",
-        f"+ranks={ranks}",
-        "+i=" + ",".join(f"'{i}'" for i in range(len(layouts))),
-        "+kind='${kinds.${i}}'",
-        "+steps=2",
-    ]
-    keys += ["hydra.launcher.tasks_per_node='${ranks.${i}}'", "hydra.launcher.array_parallelism=1"]
-    project.run("-l", "--app", project.copy("sharded.py"), *keys)
-    results = [job["result"] for job in project.jobs()]
-    assert [result["start"] for result in results] == list(range(0, steps, 2))
+def test_a_checkpoint_loads_under_any_sharding_and_number_of_ranks(job):
+    training = job("script", file=str(PROGRAMS / "sharded.py"))
+    results = []
+    for kind, ranks in [("whole", 1), ("fsdp", 2), ("fsdp", 3), ("tensor", 2), ("whole", 1), ("fsdp", 2)]:
+        outcome = training.attempt(ranks=ranks, config={"kind": kind, "steps": 2})
+        assert outcome["error"] is None
+        results.append(outcome["result"])
+    assert [result["start"] for result in results] == [0, 2, 4, 6, 8, 10]
     assert all(later["loaded"] == earlier["ended"] for earlier, later in itertools.pairwise(results))
 
-    folders = sorted((project.path / "saved").glob("shards-*"))
+    folders = sorted((training.folder / "saved").glob("shards-*"))
     sizes = [file.stat().st_size for file in folders[0].glob("*.distcp")]
-    assert len(folders) == 2 * len(sharded)  # No job removes another's.
-    assert len(sizes) == sharded[0]
-    assert max(sizes) < 1.2 / sharded[0] * sum(sizes)
+    assert len(folders) == 2  # The others have gone with their checkpoints.
+    assert len(sizes) == 2
+    assert max(sizes) < 0.6 * sum(sizes)
     model = torch.nn.Sequential(torch.nn.Linear(7, 600), torch.nn.ReLU(), torch.nn.Linear(600, 5))
-    assert orchestrate.Checkpoints(project.path / "saved", model=model).load() == steps
+    assert orchestrate.Checkpoints(training.folder / "saved", model=model).load() == 12
     assert model[0].weight.double().flatten().cumsum(0).sum().item() == results[-1]["ended"][0]
 
     os.truncate(next(max(folders).glob("*.distcp")), 100)
     with pytest.warns(UserWarning, match="unreadable"):
-        assert orchestrate.Checkpoints(project.path / "saved", model=model).load() == steps - 1
+        assert orchestrate.Checkpoints(training.folder / "saved", model=model).load() == 11
 
 
 @pytest.mark.long
@@ -81,3 +68,16 @@ def test_a_kill_of_any_rank_at_any_moment_leaves_a_whole_checkpoint(project):
     whole, zero = project.jobs()
     assert sum(whole["result"]["loaded"]) == digests[whole["result"]["start"]]
     assert "sharded by FSDP1 or ZeRO" in zero["failure"]["message"]
+
+
+def test_no_job_removes_the_shards_of_another(job):
+    training = job("script", file=str(PROGRAMS / "sharded.py"), ranks=2, config={"kind": "fsdp", "steps": 2})
+    for name in ("first", "second"):
+        assert training.attempt(env={environment.JOB_KEY: f"{name}/0"})["error"] is None
+    assert len(list(training.folder.glob("saved/shards-*"))) == 4
+
+
+def test_a_launched_job_that_destroys_its_group_first_finishes_its_save_in_the_background(project):
+    project.run("-l", "-n2", "--app", project.copy("sharded.py"), "+kind=fsdp", "+steps=2", "+waits=false")
+    model = torch.nn.Sequential(torch.nn.Linear(7, 600), torch.nn.ReLU(), torch.nn.Linear(600, 5))
+    assert orchestrate.Checkpoints(project.path / "saved", model=model).load() == 2

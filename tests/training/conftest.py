@@ -1,0 +1,3 @@
+from forked_ranks import ask, job
+
+__all__ = ["ask", "job"]
