@@ -10,7 +10,7 @@ FAILS_ON_NODE_2 = """
         until ls | grep -q "^$1$"; do sleep 0.1; done
         echo "no such image" >&2
         # srun may drop a task's last words as it ends the step.
-        until grep -qs "no such image" outputs/*/*/.submitit/*/*_log.err; do sleep 0.1; done
+        for _ in $(seq 200); do grep -qs "no such image" outputs/*/*/.submitit/*/*_log.err && break; sleep 0.1; done
         exit 3
     fi
     [ "$1" = up ] || exec sleep 600
