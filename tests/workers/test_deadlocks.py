@@ -73,7 +73,7 @@ def test_the_server_starts_only_for_a_rescue_and_is_no_child_of_the_rank(project
         except ChildProcessError:
             print("alone")
     """
-    said = project.run("-l", "--script", project.write("train.py", script)).out
+    said = project.run("-l", "--script", project.write("train.py", script), "hydra.launcher.snapshot=true").out
     assert said.replace("[rank 0] ", "").splitlines() == ["[0, 1, 4] False", "[0, 1, 4, 9] True", "alone"]
 
 
