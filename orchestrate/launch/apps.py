@@ -7,7 +7,7 @@ from typing import Any
 import hydra
 from omegaconf import DictConfig, OmegaConf
 
-from orchestrate.launch import own_copy
+from orchestrate.util import system
 
 
 def run_task(cfg: DictConfig) -> Any:
@@ -23,7 +23,7 @@ def run_task(cfg: DictConfig) -> Any:
 
 
 def run_built_in() -> None:
-    package = own_copy.installed()
+    package = system.installed_package()
     conf = next(
         path for path in (package / "conf", package.parent / "conf") if path.is_dir()
     )  # A wheel's, or a checkout's.

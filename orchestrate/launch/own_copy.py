@@ -14,11 +14,10 @@ import uuid
 from pathlib import Path
 
 from orchestrate.runs import files, find
-from orchestrate.runs.folder import MARKER, RunFolder
-from orchestrate.util.system import PACKAGE
+from orchestrate.runs.folder import RunFolder
+from orchestrate.util.system import PACKAGE, SOURCE_OF_COPY, installed_package
 
 _COPIED = (".py", f".{sys.implementation.cache_tag}.pyc", ".in", ".csv.gz", ".txt")
-_SOURCE = "source.txt"  # Beside a copy: where the package is installed.
 
 
 def make(run: RunFolder) -> Path:
@@ -31,7 +30,7 @@ def make(run: RunFolder) -> Path:
         unfinished = place.with_name(f".{uuid.uuid4().hex}.tmp")
         try:
             _copy(unfinished / PACKAGE.name, _latest_copy())
-            (unfinished / _SOURCE).write_bytes(os.fsencode(installed()))
+            (unfinished / SOURCE_OF_COPY).write_bytes(os.fsencode(installed_package()))
             unfinished.rename(place)
             _note_latest_copy(place / PACKAGE.name)
         except OSError:
@@ -39,13 +38,6 @@ def make(run: RunFolder) -> Path:
             if not files.is_listed(place):  # Otherwise another command has just made it.
                 raise
     return place / PACKAGE.name
-
-
-def installed() -> Path:
-    """Return where the package is installed, also in a process that runs a copy."""
-    if PACKAGE.parents[2:] and PACKAGE.parents[2].name == MARKER:
-        return Path(os.fsdecode((PACKAGE.parent / _SOURCE).read_bytes()))
-    return PACKAGE
 
 
 @functools.cache

@@ -13,13 +13,14 @@ from typing import Any
 
 from orchestrate.job.rank.program import task_name
 from orchestrate.job.view import patches
-from orchestrate.job.view.choices import COPY, LOOK, PROJECT, READ, Choices
+from orchestrate.job.view.choices import COPY, PROJECT, READ, STAT, Choices
 from orchestrate.job.view.snapshot import Snapshot
-from orchestrate.launch import lookup, own_copy
+from orchestrate.launch import lookup
 from orchestrate.launch.request import EXEC, MODULE, Target
 from orchestrate.runs.folder import LaunchFolder, shown
 from orchestrate.runs.outputs import Outputs
 from orchestrate.runs.records import Program
+from orchestrate.util import system
 from orchestrate.util.errors import Refused
 from orchestrate.util.patching import patched
 from orchestrate.util.words import did_you_mean
@@ -111,7 +112,7 @@ def show_snapshot(launch: LaunchFolder) -> None:
     """Let this process import the program and read its configs as that snapshot has them."""
     owner = launch.path.parent if launch.path.name == "kept" else launch.path
     # A snapshot may hold another version of our own package, which must not be mixed with the one that is running.
-    snapshot = Snapshot(launch.copies(), left_out=str(own_copy.installed()))
+    snapshot = Snapshot(launch.copies(), left_out=str(system.installed_package()))
     patches.install(_WithoutGuard(snapshot, Outputs(LaunchFolder(owner).run)))
 
 
@@ -121,7 +122,7 @@ class _WithoutGuard(Choices):
         self._outputs = outputs
 
     def ask(self, *words: str) -> str:
-        if words[0] not in (LOOK, READ):
+        if words[0] not in (STAT, READ):
             return COPY
         entry = self.snapshot.entry(words[1])
         if entry is None or entry.path in self._outputs:

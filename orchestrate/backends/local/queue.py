@@ -18,8 +18,7 @@ from orchestrate.backends.local import leases
 from orchestrate.backends.local.sizing import Needs
 from orchestrate.job.guard import guard
 from orchestrate.job.patches import submitit_hooks
-from orchestrate.job.supervisor.allocation import Allocation, guard_command
-from orchestrate.job.supervisor.attempt import KILL_NOW
+from orchestrate.job.supervisor.allocation import KILL_NOW, Allocation, guard_command
 from orchestrate.runs import ledger, status, upgrade
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Verdict

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrate import optional
-from orchestrate.job.supervisor.allocation import KILL_NOW as KILL_NOW
 from orchestrate.job.supervisor.allocation import Allocation
 from orchestrate.job.supervisor.children import ProcessTable, Store, Tasks
 from orchestrate.job.supervisor.ending import Ending, Phase

@@ -18,7 +18,7 @@ OPEN = "open"
 WRITE = "write"
 IMPORT = "import"
 # What it asks about a file that has changed, and the answers. If the job cannot continue, the guard ends it instead.
-LOOK = "look"
+STAT = "stat"
 READ = "read"
 PROJECT = "project"
 COPY = "copy"
@@ -45,7 +45,7 @@ class Choices:
     def copy_of(self, path: object) -> str | None:
         """Return the copy whose existence and size count for a path that has changed, unless it is an output."""
         entry = self.entry(path)
-        return None if entry is None or self._is_output(LOOK, entry) else entry.copy
+        return None if entry is None or self._is_output(STAT, entry) else entry.copy
 
     def to_read(self, path: object) -> str | None:
         """Return the copy to read for this path, or None. Even an unchanged file could be edited while it is read."""

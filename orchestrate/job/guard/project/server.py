@@ -142,7 +142,7 @@ class ProjectWatch:
             self._judge.note_import(words[0], files.modified(self._run.launch(self._job.launch).record))
         elif question == choices.WRITE:
             self._judge.note_write(words[0])
-        elif question in (choices.LOOK, choices.READ):
+        elif question in (choices.STAT, choices.READ):
             return self._judge.choose(words[0], is_to_be_read=question == choices.READ)
         return choices.COPY
 
