@@ -21,7 +21,8 @@ SECONDS = 10
 
 def calls_a_second(folder, nodes, tasks):
     (folder / "talks.py").write_text("import time\nwhile True:\n    print('step')\n    time.sleep(1)")
-    run, out = folder / f"run-{nodes}-{tasks}", folder / "out"
+    run = folder / f"run-{nodes}-{tasks}"
+    out = folder / "out"
     keys = [f"hydra.sweep.dir={run}", "hydra.launcher.cpus_per_task=1", "hydra.launcher.mem_gb=8"]
     command = [*LAUNCH, "-g", f"--nodes={nodes}", f"-n{tasks}", "--script", "talks.py", *keys]
     with out.open("w") as file, subprocess.Popen(command, cwd=folder, stdout=file, stderr=file) as console:

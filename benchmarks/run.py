@@ -20,7 +20,8 @@ import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 OURS = [sys.executable, str(ROOT / "launch.py")]
-FORK, SERVER = "hydra.launcher.start_method=fork", "hydra.launcher.start_method=forkserver"
+FORK = "hydra.launcher.start_method=fork"
+SERVER = "hydra.launcher.start_method=forkserver"
 BENCHMARKS = {}
 
 
@@ -65,7 +66,8 @@ def megabytes_when_ready(command):
 
 def seconds_and_peak(command):
     """And the launcher's own peak memory, in MB."""
-    began, peak = time.perf_counter(), 0
+    began = time.perf_counter()
+    peak = 0
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with contextlib.suppress(OSError, TypeError):
@@ -140,7 +142,8 @@ def cancelling():
 
 @benchmark
 def first_batch():
-    rows, command = {}, [*OURS, "-l", "--app", "first_batch.py"]
+    rows = {}
+    command = [*OURS, "-l", "--app", "first_batch.py"]
     forked = figures([*command, FORK], SLOW_IMPORT="1")
     for method, more in (("auto", []), ("forkserver", [SERVER])):
         pairs = zip(figures([*command, *more], SLOW_IMPORT="1"), forked, strict=True)
@@ -168,7 +171,8 @@ def memory():
 
 @benchmark
 def lines():
-    ours, began = [*OURS, "-l", "-n2", "--script", "chatter.py", "--"], time.perf_counter()
+    ours = [*OURS, "-l", "-n2", "--script", "chatter.py", "--"]
+    began = time.perf_counter()
     output = run([*ours, "200000"])
     elapsed = time.perf_counter() - began
     assert len(re.findall(r"(?m)^\[rank [01]\] line \d+ of a rank that has much to say$", output)) == 400_000
@@ -279,7 +283,8 @@ def planning():
         return sum(os.times()[2:4]) - sum(before[2:4])
 
     def seconds_to_first_job(count):
-        began, command = time.perf_counter(), [*OURS, "-l", f"seed=range({count})"]
+        began = time.perf_counter()
+        command = [*OURS, "-l", f"seed=range({count})"]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
             next(line for line in process.stderr if ": rank" in line)
             took = time.perf_counter() - began
@@ -318,7 +323,8 @@ def remote():
                 subprocess.run([*OURS, *args], cwd=cwd, env=os.environ | host.env, capture_output=True, check=True)
                 return time.perf_counter() - began
 
-            launch, there = ["-l", "--app", "empty.py"], host.home / "orchestrate-projects/project"
+            launch = ["-l", "--app", "empty.py"]
+            there = host.home / "orchestrate-projects/project"
             took(project, *launch, "--on", "box")
             return {
                 "--on, unchanged code (s) / typed on the host": (

@@ -15,7 +15,8 @@ from pathlib import Path
 import orchestrate
 from orchestrate.runs.folder import RunFolder
 
-SLOTS, TRIALS = 2, 20
+SLOTS = 2
+TRIALS = 20
 LAUNCH = [sys.executable, str(Path(__file__).resolve().parent.parent / "launch.py"), "-l", "-n1"]
 LAUNCH += ["data=fashion_mnist", "data.workers=0", "data.batch_size=512", "task.epochs=6"]
 LAUNCH += ["optimizer.lr=tag(log,interval(1e-5,0.3))", "model.dropout=interval(0,0.7)"]
@@ -24,13 +25,15 @@ LAUNCH += [f"hydra.launcher.array_parallelism={SLOTS}"]
 
 def measure(folder, command, limit=None, **env):
     """Return the time taken, when each accuracy was reached, and the share of the time for which slots were busy."""
-    began, quiet = time.time(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    began = time.time()
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([*command, f"hydra.sweep.dir={folder}"], env=os.environ | env, **quiet) as process:
         try:
             assert process.wait(limit) == 0, command
         except subprocess.TimeoutExpired:
             process.terminate()
-    took, attempts = time.time() - began, [each for job in RunFolder(folder).attempts().values() for each in job]
+    took = time.time() - began
+    attempts = [each for job in RunFolder(folder).attempts().values() for each in job]
     spans = [(each.read().started, each.verdict().time) for each in attempts if each.read()]
     busy = sum(end - start for start, end in spans) / SLOTS / (max(end for _, end in spans) - min(spans)[0])
     completed = [job for job in orchestrate.Run(folder).jobs if job.state == "completed"]

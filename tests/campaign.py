@@ -33,9 +33,16 @@ TIMINGS = {"alone": 6, "together": 2, "in recovery": 2}
 
 class Campaign:
     def __init__(self, folder, count, seed, cluster=False, only=(), kinds=(), say=print):
-        self.folder, self.count, self.cluster, self.say = folder, count, cluster, say
-        self.rng, self.hits, self.findings, self.tally = random.Random(seed), [], [], Counter()
-        self.kinds, self.references = kinds or KINDS, {}
+        self.folder = folder
+        self.count = count
+        self.cluster = cluster
+        self.say = say
+        self.rng = random.Random(seed)
+        self.hits = []
+        self.findings = []
+        self.tally = Counter()
+        self.kinds = kinds or KINDS
+        self.references = {}
         names = list(only or (faults.ON_THE_CLUSTER if cluster else faults.LOCAL))
         self.planned = (name for _ in itertools.count() for name in self.rng.sample(names, len(names)))
 
@@ -43,7 +50,8 @@ class Campaign:
         for number, kind in enumerate(itertools.cycle(self.kinds)):
             if len(self.hits) + len(self.findings) >= self.count:
                 break
-            reference, sweep = self.reference(kind), Sweep(self.folder / str(number), kind, self.cluster)
+            reference = self.reference(kind)
+            sweep = Sweep(self.folder / str(number), kind, self.cluster)
             try:
                 with nfs.shared(sweep.disk) if self.cluster else faults.small_disk(sweep.disk):
                     while not sweep.is_complete():
@@ -65,19 +73,24 @@ class Campaign:
 
     def command(self, sweep, reference):
         """Run one command, with faults until it ends."""
-        before, hits = sweep.state(), []
-        launch, timing = sweep.start(), "in recovery" if before.jobs else "alone"
+        before = sweep.state()
+        hits = []
+        launch = sweep.start()
+        timing = "in recovery" if before.jobs else "alone"
         if self.rng.random() < 0.2:
             delay = self.rng.uniform(0, reference.start_up_s)
         else:
             wait_for(lambda: ": rank" in launch.err or launch.poll() is not None, "the first job", 240)
-            delay, timing = self.rng.uniform(0, reference.job_s), "alone"
+            delay = self.rng.uniform(0, reference.job_s)
+            timing = "alone"
         fault = next(self.planned)
         while launch.poll() is None and len(self.hits) < self.count:
             time.sleep(delay)
             if not (hit := faults.inject(fault, launch, sweep.run, random.Random(self.rng.random()))):
                 break
-            hits.append(hit), self.hits.append(hit), self.tally.update([fault, timing, sweep.kind])
+            hits.append(hit)
+            self.hits.append(hit)
+            self.tally.update([fault, timing, sweep.kind])
             self.say(f"{sweep.project.path.name:>4} {sweep.kind:16} {timing:11} {hit}")
             fault = next(self.planned)
             timing, delay = self.next_moment(sweep, launch, hits, fault, reference)

@@ -31,13 +31,15 @@ def passed(command, module):
 
 
 def main():
-    total, differences = 0, []
+    total = 0
+    differences = []
     for module in sys.argv[1:] or MODULES:
         plain = passed([sys.executable, "-m", "test"], module)
         assert plain, f"no test of {module} passes under plain Python. Is CPython's test suite installed?"
         rank = passed([sys.executable, str(ROOT / "launch.py"), "-l", "--module", "test", "--"], module)
         print(f"{module}: {len(plain & rank)} of {len(plain)}", *sorted(plain - rank), sep="\n  ", flush=True)
-        total, differences = total + len(plain), [*differences, *(plain - rank)]
+        total = total + len(plain)
+        differences = [*differences, *(plain - rank)]
     print(f"{total - len(differences)} of {total} tests pass as a rank too")
     sys.exit(bool(differences))
 

@@ -120,7 +120,8 @@ def change_something(chance, folder):
     present = [name for name in [*FILES, "train.py", "run.sh"] if (folder / name).exists()]
     if not present:
         return None
-    name, how = chance.choice(present), chance.choice(["edit", "edit", "replace", "move", "delete", "folder"])
+    name = chance.choice(present)
+    how = chance.choice(["edit", "edit", "replace", "move", "delete", "folder"])
     path = folder / name
     if how in ("edit", "replace"):
         target = path if how == "edit" else path.with_name(".swap")
@@ -162,7 +163,8 @@ def campaign(project, way, seed, flags, jobs=4, there=None, python="python", pau
     folder = there or project.path
     write_data(folder)
     run = project.run(*flags, "--detach", *program, *sweep(chance, jobs), *arguments).out.strip()
-    waiting, changed = project.start("wait", run), []
+    waiting = project.start("wait", run)
+    changed = []
     if there:
         project.write("other.py", "")
         changed.append(change_something(chance, project.path))

@@ -20,7 +20,8 @@ class Results:
     """It is a plugin of pytest's."""
 
     def __init__(self):
-        self.problems, self.outcomes = {}, {}
+        self.problems = {}
+        self.outcomes = {}
 
     def pytest_collection_finish(self, session):
         for item in session.items:

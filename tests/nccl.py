@@ -7,7 +7,8 @@ class Recorder:
     """It is one rank's, for one group. Calls are made by the CPU, `finish`ed by the GPU, and then `look`ed at."""
 
     def __init__(self, rank=0, has_watchdog=True):
-        self.rank, self.has_watchdog = rank, has_watchdog
+        self.rank = rank
+        self.has_watchdog = has_watchdog
         self.entries, self.works = [], []  # The parts of a batch are entries without a work.
         self.numbers = {"collective_seq_id": 0, "p2p_seq_id": 0}
         self.status = {"last_enqueued_collective": -1, "last_completed_collective": -1}

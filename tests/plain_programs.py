@@ -198,7 +198,8 @@ _ENDINGS = ["pass", "pass", "sys.exit()", "sys.exit(3)", "raise ValueError('bad'
 
 
 def generated(seed, has_torch):
-    rng, parts = random.Random(seed), []
+    rng = random.Random(seed)
+    parts = []
     holders = _HOLDERS if has_torch else [*_HOLDERS, _HOLDER_WITHOUT_TORCH]
     for name in "abc"[: rng.randint(1, 3)]:
         parts += [rng.choice(kind).format(name) for kind in (_RESOURCES, holders, _ON_THE_SIDE)]

@@ -15,7 +15,8 @@ class ScriptedClock(Clock):
     """A sleep returns at once, after doing what was planned for its span of time."""
 
     def __init__(self):
-        self.time, self._planned = 0.0, []
+        self.time = 0.0
+        self._planned = []
 
     def at(self, time, action):
         self._planned = sorted([*self._planned, (time, action)], key=lambda each: each[0])

@@ -24,7 +24,9 @@ def study_in(folder):
 
 class PretendSearch:
     def __init__(self, folder, trials, slots=1, pruner="halving", seed=0, space=UNIT_INTERVAL):
-        self.run, self.clock, self.held = pretend.new_run(folder), pretend.ScriptedClock(), set()
+        self.run = pretend.new_run(folder)
+        self.clock = pretend.ScriptedClock()
+        self.held = set()
         self.record = Search("score", True, trials, pruner, seed, [])
         self.ask_for(trials)
         self._sweep = locks.take(self.run, locks.Role.SWEEP)
@@ -57,7 +59,8 @@ class PretendSearch:
         return job
 
     def _trial(self, job, x):
-        folder, step = pretend.begin(self.run, job), 0
+        folder = pretend.begin(self.run, job)
+        step = 0
         while step < 9 and x < 5:
             yield 0.5
             if stop := folder.requested_stop(folder.names()):

@@ -51,8 +51,14 @@ FAULTS = {
 
 class Storm:
     def __init__(self, folder, kind, jobs, steps, rng, say=print):
-        self.project, self.kind, self.size, self.steps = Project(folder / "project"), kind, jobs, steps
-        self.run, self.locks, self.rng, self.say = RunFolder(self.project.path / "run"), folder / "locks", rng, say
+        self.project = Project(folder / "project")
+        self.kind = kind
+        self.size = jobs
+        self.steps = steps
+        self.run = RunFolder(self.project.path / "run")
+        self.locks = folder / "locks"
+        self.rng = rng
+        self.say = say
         self.hits = []
         self.locks.mkdir()
         program = self.project.path / self.project.copy("chain.py")
@@ -65,7 +71,8 @@ class Storm:
         command += [*keys, "hydra.sweep.dir=run"]
         with nfs.shared(self.project.path):
             while True:
-                launch, before = self.project.start(*command), len(self.hits)
+                launch = self.project.start(*command)
+                before = len(self.hits)
                 launch.shows("Slurm job", timeout=600)
                 while len(self.hits) < most_faults and self._lasts(launch, self.rng.uniform(1, 9)):
                     self._hit(self.rng.choices(names, [FAULTS[name][0] for name in names])[0])
@@ -90,9 +97,13 @@ class Storm:
             where = self.rng.choice(["-N2", f"--nodelist={place.host}"])
             slurm("sbatch", "-p", "high", where, "--exclusive", "-o", "/dev/null", "--wrap", "true")
         elif fault == "dead node":
-            lab("crash", place.host), time.sleep(self.rng.uniform(1, 30)), lab("revive", place.host)
+            lab("crash", place.host)
+            time.sleep(self.rng.uniform(1, 30))
+            lab("revive", place.host)
         elif fault == "controller restart":  # A killed one drains nodes by itself: see docs/testing.md.
-            slurm("scontrol", "shutdown", "slurmctld"), time.sleep(self.rng.uniform(2, 20)), lab("revive", "head")
+            slurm("scontrol", "shutdown", "slurmctld")
+            time.sleep(self.rng.uniform(2, 20))
+            lab("revive", "head")
         elif fault == "scancel":
             subprocess.run(["scancel", "--quiet", victim.attempt.handle or victim.attempt.id], check=False)
         elif fault == "cancel":
@@ -133,7 +144,9 @@ class Storm:
 
 
 def campaign(folder, faults, seed, kinds):
-    rng, tally, findings = random.Random(seed), Counter(), []
+    rng = random.Random(seed)
+    tally = Counter()
+    findings = []
     for number, kind in enumerate(itertools.cycle(kinds)):
         if (left := faults - tally.total() - len(findings)) <= 0:
             break

@@ -20,7 +20,8 @@ PIECES = [*"ab1+~=#,.:@/\\'\"[]{}()$ \t\n\x00\u2212\u201c\u00e9", "a=", "a=", "$
 
 
 def test_an_experiment_file_gives_overrides_that_hydra_reads_or_names_its_bad_line():
-    rng, read = random.Random(0), 0
+    rng = random.Random(0)
+    read = 0
     for _ in range(1500):
         text = rng.choice(["", "a=", "+k="]) + "".join(rng.choices(PIECES, k=rng.randrange(8)))
         try:
@@ -35,7 +36,8 @@ def test_an_experiment_file_gives_overrides_that_hydra_reads_or_names_its_bad_li
 
 
 def test_job_ranges_name_just_their_jobs_or_are_refused(capsys):
-    rng, refused = random.Random(0), 0
+    rng = random.Random(0)
+    refused = 0
     for _ in range(300):
         spans = [(start := rng.randrange(30), start + rng.choice([0, 0, 1, 5])) for _ in range(rng.randint(1, 4))]
         text = ",".join(f"{start}-{end}" if end > start else str(start) for start, end in spans)
@@ -54,7 +56,8 @@ def test_job_ranges_name_just_their_jobs_or_are_refused(capsys):
 
 def test_no_record_that_is_cut_short_breaks_a_reader_or_completes_a_failed_job(tmp_path):
     run = shutil.copytree(ROOT / "tests/fixtures/run-format-1", tmp_path / "run")
-    rng, records = random.Random(0), [path for path in sorted(run.rglob("*")) if path.is_file()]
+    rng = random.Random(0)
+    records = [path for path in sorted(run.rglob("*")) if path.is_file()]
     for path in records:
         whole = path.read_bytes()
         for size in {0, *(rng.randrange(len(whole) + 1) for _ in range(3))}:
@@ -63,15 +66,19 @@ def test_no_record_that_is_cut_short_breaks_a_reader_or_completes_a_failed_job(t
                 opened = orchestrate.Run(run)
                 first, second = (job.state for job in opened.jobs)
                 assert first in ("completed", "unknown") and second in ("failed", "unknown"), (path, size)
-                assert len(opened.table()) == 2 and isinstance(opened.metrics(), list)
+                assert len(opened.table()) == 2
+                assert isinstance(opened.metrics(), list)
             except Refused as refusal:
-                assert path.name == "run.json" and path.name in str(refusal)
+                assert path.name == "run.json"
+                assert path.name in str(refusal)
         path.write_bytes(whole)
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_metrics_rows_that_are_cut_short_cost_only_themselves(tmp_path, seed):
-    rng, lines, expected = random.Random(seed), [], []
+    rng = random.Random(seed)
+    lines = []
+    expected = []
     for step in range(1500):
         line = json.dumps({"step": step, "metrics": {"loss": rng.random(), "note": rng.choice(['"', "]", "},{"])}})
         if rng.random() < 0.02:
@@ -88,6 +95,7 @@ def test_output_reads_the_same_however_it_arrives():
     for _ in range(300):
         data = b"".join(rng.choices([b"a", b"bc", b" ", b"\n", b"\r", b"\r\n", "\u00e9".encode(), b"\xff"], k=30))
         cuts = [0, *sorted(rng.sample(range(len(data)), 6)), len(data)]
-        at_once, in_parts = LineSplitter(), LineSplitter()
+        at_once = LineSplitter()
+        in_parts = LineSplitter()
         parts = [in_parts.feed(data[start:end]) for start, end in itertools.pairwise(cuts)]
         assert "".join(parts) + in_parts.close() == at_once.feed(data) + at_once.close(), (data, cuts)

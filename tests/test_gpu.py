@@ -6,8 +6,11 @@ import pytest
 from harness import log_of
 
 pytestmark = pytest.mark.gpu
-THREAD, HANG, SAMPLER = "a loader's thread on GPU 0", "a hang in the first collective", "a custom sampler"
-LOGS, RESUME = "a GPU for each task, with live logs", "a resume with no stray context"
+THREAD = "a loader's thread on GPU 0"
+HANG = "a hang in the first collective"
+SAMPLER = "a custom sampler"
+LOGS = "a GPU for each task, with live logs"
+RESUME = "a resume with no stray context"
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +68,8 @@ def test_the_rank_that_keeps_the_others_in_their_first_collective_is_named(proje
     """
     project.run("-l", "-n2", "--app", project.app(body, TOP), "hydra.launcher.stall_kill_s=20", code=1)
     failure = project.jobs()[0]["failure"]
-    assert failure["rank"] == 1 and "# the culprit" in failure["message"]
+    assert failure["rank"] == 1
+    assert "# the culprit" in failure["message"]
 
 
 @pytest.mark.problem(SAMPLER)
@@ -78,7 +82,8 @@ def test_a_custom_sampler_is_sharded_and_not_replaced(project, ranks):
     """
     project.run("-l", f"-n{ranks}", "--app", project.app(body, TOP))
     first, second = ([item for part in each for item in part] for each in project.jobs()[0]["result"])
-    assert sorted(first) == sorted(second) == list(range(10, 50)) and first != second
+    assert sorted(first) == sorted(second) == list(range(10, 50))
+    assert first != second
 
 
 @pytest.mark.problem(LOGS)
@@ -97,7 +102,8 @@ def test_each_task_has_its_own_gpu_and_its_lines_show_while_it_runs(project, ran
     project.write("go", "")
     launch.ends()
     (job,) = project.jobs()
-    assert [count for count, _ in job["result"]] == [1] * ranks and len({uuid for _, uuid in job["result"]}) == ranks
+    assert [count for count, _ in job["result"]] == [1] * ranks
+    assert len({uuid for _, uuid in job["result"]}) == ranks
     assert [gpu["is_idle"] for gpu in job["usage"]["gpus"]] == [False] * ranks
 
 
@@ -165,7 +171,9 @@ def test_a_forked_worker_that_needs_cuda_is_replaced_from_the_server(project):
 
 def test_doctor_passes(project):
     said = project.run("doctor", "-l").out
-    assert "with nccl passed" in said and "with gloo passed" in said and "unknown to NVML" not in said
+    assert "with nccl passed" in said
+    assert "with gloo passed" in said
+    assert "unknown to NVML" not in said
 
 
 STRAYS = """
@@ -252,4 +260,5 @@ def test_trouble_among_three_nccl_ranks_on_one_card_is_explained(project, case, 
         "-l", "-n3", "--script", project.write("s.py", ON_ONE_CARD), *keys, "--", case, env={"CARD": card}, code=1
     )
     failure = project.jobs()[0]["failure"]
-    assert failure["rank"] == 2 and words in failure["message"]
+    assert failure["rank"] == 2
+    assert words in failure["message"]

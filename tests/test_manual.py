@@ -16,7 +16,8 @@ from orchestrate.runs.settings import Settings
 
 def play(project, page):
     """Save the page's files and run its commands. Return each block of commands, as it has ended."""
-    path, blocks = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}, []
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    blocks = []
     for words, language, code in re.findall(r"(?s)(.*?)```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text()):
         if language == "sh":
             blocks.append(project.spawn("bash", "-ec", code, env=path).ends())
@@ -30,18 +31,23 @@ def play(project, page):
 def test_a_week_of_research(project):
     grown, read, branched, searched, _ = play(project, "studies.md")
     week, (longer,), (check,) = (project.jobs(run) for run in ("runs/week", "runs/longer", "check"))
-    assert "jobs 2-3 skipped, as completed" in grown.err and "jobs 4-5 added" in grown.err
+    assert "jobs 2-3 skipped, as completed" in grown.err
+    assert "jobs 4-5 added" in grown.err
     assert [(job["state"], job["attempts"]) for job in week] == [("completed", 1)] * 6
-    assert read.out.count("2 of 2") == 3 and (project.path / "week.png").stat().st_size > 10_000
+    assert read.out.count("2 of 2") == 3
+    assert (project.path / "week.png").stat().st_size > 10_000
     assert len(pandas.read_csv(project.path / "history.csv")) == 6 * 4
 
-    assert "epoch 5/8" in branched.out and "epoch 1/8" not in branched.out and "task.epochs: 4 -> 8" in branched.out
+    assert "epoch 5/8" in branched.out
+    assert "epoch 1/8" not in branched.out
+    assert "task.epochs: 4 -> 8" in branched.out
     assert longer["parent"] == week[4]["dir"]
     assert check["result"] == torch.load(Path(longer["dir"], "checkpoints/best.pt"))["best"]
 
     trials = project.jobs("tune")
     best = max((job for job in trials if job["state"] == "completed"), key=lambda job: job["result"])
-    assert len(trials) == 10 and {job["state"] for job in trials} <= {"completed", "pruned"}
+    assert len(trials) == 10
+    assert {job["state"] for job in trials} <= {"completed", "pruned"}
     assert searched.err.endswith(f"  {' '.join(best['overrides'])}\n")
     assert [len(os.listdir(Path(job["dir"], "checkpoints"))) for job in week] == [2] * 6
 
@@ -49,7 +55,9 @@ def test_a_week_of_research(project):
 @pytest.mark.slow
 def test_the_first_sweep(project):
     lr, checkpoint = play(project, "start.md")[-1].out.split()
-    assert lr == "0.03" and Path(checkpoint).exists() and project.jobs()[1]["result"] > 0.9
+    assert lr == "0.03"
+    assert Path(checkpoint).exists()
+    assert project.jobs()[1]["result"] > 0.9
 
 
 def test_every_launcher_key_is_listed():

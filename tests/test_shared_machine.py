@@ -17,7 +17,8 @@ WAITS = "print('up', os.environ['ORCHESTRATE_SOCKETS'])\nwhile not os.path.exist
 class User(Project):
     def __init__(self, shared, id):
         super().__init__(shared / str(id))
-        self.id, self.leases = id, Path(f"/tmp/orchestrate-{id}")
+        self.id = id
+        self.leases = Path(f"/tmp/orchestrate-{id}")
         os.chown(self.path, id, id)
         self.env |= stand_in_gpus(1) | {"HOME": str(self.path), "USER": f"user{id}", "ORCHESTRATE_LEASE_DIR": None}
 
@@ -72,7 +73,8 @@ def test_what_another_user_planted_in_a_shared_folder_is_refused(users, planted)
         trap.chmod(0o777)
     os.lchown(trap, other.id, other.id)
     said = victim.refused("-l", "--app", victim.app("pass"), f"hydra.sweep.dir={shared}/run")
-    assert str(trap) in said and not (victim.path / ".orchestrate").exists()
+    assert str(trap) in said
+    assert not (victim.path / ".orchestrate").exists()
 
 
 def test_status_from_another_container_does_not_take_a_live_job_for_dead(project):

@@ -48,7 +48,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if options.version:
         print(__version__)
         parser.exit()
-    options.script_args, options.command = argv[split + 1 :], argv
+    options.script_args = argv[split + 1 :]
+    options.command = argv
     if options.help and not options.app:
         purposes = "".join(f"  {name:8}{subcommand.purpose}\n" for name, subcommand in _subcommands().items())
         parser.epilog = f"subcommands (each has its own --help):\n{purposes}\n{_EXAMPLES}"

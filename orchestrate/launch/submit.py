@@ -70,7 +70,7 @@ def submit(batch: Batch, lock: Lock) -> Submission:
 
 
 def _needs_no_copy(batch: Batch) -> bool:
-    """Return whether all that the batch needs of our package is loaded at once."""
+    """A lone local job that starts at once uses the installed package, as any Python program would."""
     job = batch.jobs[0]
     may_start_later = batch.run.launch(job.launch).program().snapshot or batch.is_sweep or job.settings.notify
     return batch.backend.runs_on_this_machine and not may_start_later

@@ -106,7 +106,7 @@ def test_a_setting_that_the_training_has_not_changed_is_not_written(job):
     fit = job("with_a_secret")
     fit.attempt(stop_at=6)
     assert (fit.folder / "stopped-0.rank0.state").exists()
-    assert not [path for path in fit.folder.glob("stopped-*") if b"FAKE_token" in path.read_bytes()]
+    assert not [path for path in fit.folder.glob("stopped-*") if b"made-up-token" in path.read_bytes()]
 
 
 def test_a_finished_fold_that_runs_again_leaves_no_stale_file(job):

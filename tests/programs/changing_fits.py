@@ -133,5 +133,5 @@ def stages_in_one_folder(parts):
 
 def with_a_secret(parts):
     trainer, module = make()
-    module.token = "FAKE_token"
+    module.token = "made-up-token"
     trainer.fit(module, data())
