@@ -159,6 +159,9 @@ def check(folder, seed, **changes):
         outcome = run_attempt(folder / "stopped", parts, attempt, stop_at)
         if outcome["result"] or outcome["error"]:  # The signal may come too late to stop anything.
             break
+        for saved in (folder / "stopped").rglob("checkpoint-*"):
+            # A real restart takes seconds. Within one, the Trainer would take these times for a broken clock's.
+            os.utime(saved, (saved.stat().st_mtime - 10,) * 2)
     if not outcome["result"] or outcome["warnings"]:
         return f"DIFFERS, stopped at {stops}: {outcome['error'] or outcome['warnings']}"
     said = "".join(path.read_text() for path in (folder / "stopped").glob("*.0.log"))

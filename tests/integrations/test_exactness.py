@@ -16,6 +16,7 @@ SAMPLE = {  # Each seed chooses the rest of its program.
     "pruning": (36, {}),
     "fit start": (72, {}),
     "streams": (12, {}),
+    "accumulation": (114, {}),
     "trainer's stream": (10, {"extra": "average"}),
     "adapter only": (40, {"extra": "adapter only", "strategy": "no", "patience": None, "names_last": False}),
     "vit": (2, {"case": "vit"}),
@@ -25,7 +26,7 @@ SAMPLE = {  # Each seed chooses the rest of its program.
 }
 
 
-@pytest.mark.parametrize("name", long_but_for(["streams", "trainer's stream", "vit", "two adapters"], SAMPLE))
+@pytest.mark.parametrize("name", long_but_for(["accumulation", "trainer's stream", "vit", "two adapters"], SAMPLE))
 def test_a_generated_program_resumes_and_ends_as_without_its_interruptions(ask, tmp_path, name):
     seed, changes = SAMPLE[name]
     assert ask(tmp_path, seed=seed, **{"crashes": False, "loop": "one", "ranks": 1} | changes) == "equal"

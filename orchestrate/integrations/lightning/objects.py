@@ -23,6 +23,9 @@ _OF_A_MODULE = {
     "_hparams_name",
 }
 _OF_A_CALLBACK = {"log", "log_dict", "_t0s", "_throughputs"}  # The last two are ThroughputMonitor's timings.
+# Settings come back before `on_train_start`, where GradientAccumulationScheduler refuses an accumulation of its own
+# making. `loop_state` restores the last two later.
+_NOT_SETTINGS = {"num_sanity_val_steps", "should_stop", "accumulate_grad_batches"}
 
 
 def rules(package: str) -> Rules:
@@ -39,7 +42,7 @@ def rules(package: str) -> Rules:
 
 def settings(trainer: Any) -> dict[str, Root]:
     """A callback may change the limits or the clipping as the fit runs."""
-    public = {name for name in vars(trainer) if not name.startswith("_")} - {"num_sanity_val_steps", "should_stop"}
+    public = {name for name in vars(trainer) if not name.startswith("_")} - _NOT_SETTINGS
     found = settings_of(trainer, public) | settings_of(trainer.fit_loop, ("min_epochs", "max_epochs"))
     return found | settings_of(trainer.fit_loop.epoch_loop, ("min_steps", "max_steps"))
 
