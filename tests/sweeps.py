@@ -23,7 +23,7 @@ LOCAL = ["-l", "-n2", "hydra.launcher.stall_kill_s=4"]
 CLUSTER = ["-g", "--nodes=2", "-n1", "hydra.launcher.stall_kill_s=60"]
 KINDS = {
     "plain": [],
-    "sharded": ["task.parallel=fsdp"],
+    "sharded": ["task.parallel=fsdp", "hydra.launcher.start_method=forkserver"],
     "replaced workers": ["data.train._target_=deadlocking.Digits", "hydra.launcher.start_method=auto"],
     "into": [],  # It begins with half of the jobs, and is carried on by `--into` with all.
     "search": ["--maximize=val_accuracy", "--pruner=none"],

@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset
 
 from orchestrate.job import rank_state
 from orchestrate.job.patches import python_hooks, torch_hooks
-from orchestrate.util import caveats
+from orchestrate.util import caveats, processes
 from orchestrate.util.words import how_ended
 from orchestrate.workers import channels, client, deadlocks, evidence, server, startup, worker_process
 from orchestrate.workers.payload import Payload, Unsendable
@@ -171,6 +171,7 @@ class Worker:
     def is_alive(self) -> bool:
         if self._process.is_alive() or self._tasks.trouble is not None:
             return True
+        self._clear_up()
         code = self._process.exitcode or 0
         if code < 0 and not self._is_joined:  # torch often cannot tell how it ended.
             _warn(f"loader worker {self._process.pid} {how_ended(code)}")
@@ -180,6 +181,12 @@ class Worker:
         deadlocks.forget(self._process.pid or 0)
         self._is_joined = True
         self._process.join(timeout)
+        self._clear_up()
+
+    def _clear_up(self) -> None:
+        """The rank reaps a forked worker, so the guard never learns that it was killed."""
+        if self._process.pid and (self._process.exitcode or 0) < 0:
+            processes.remove_leftovers(self._process.pid)
 
     def replace_if_in_trouble(self, number: int) -> None:
         """The thread that waits for a batch calls this, so that a new fork finds the program at rest."""
@@ -272,6 +279,7 @@ class Worker:
     def _kill(self) -> None:
         deadlocks.forget(self._process.pid or 0)
         self._process.kill_unnoticed()
+        self._clear_up()
 
 
 class _Process(multiprocessing.process.BaseProcess):

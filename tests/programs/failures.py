@@ -23,6 +23,9 @@ class Exhausting(torch.utils.data.Dataset):
         return 4
 
     def __getitem__(self, index):
+        segment = f"/dev/shm/torch_{os.getpid()}_1_0"  # torch names each shared tensor so, for an instant.
+        open(segment, "w").close()
+        print("segment", segment, flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -1,3 +1,6 @@
+import os
+import re
+
 import pytest
 from harness import COLD, log_of, stand_in_gpus, verdict_of
 
@@ -79,3 +82,9 @@ def test_a_crash_restarts_all_ranks_up_to_max_restarts(project, restarts, state)
     (job,) = project.jobs()
     assert (job["state"], job["attempts"]) == (state, restarts + 1)
     assert done.err.count("job 0 restarts") == restarts
+
+
+@pytest.mark.slow
+def test_a_killed_worker_leaves_no_shared_memory(sweep):
+    (segment,) = re.findall(r"segment (\S+)", sweep[0].out)
+    assert not os.path.exists(segment)
