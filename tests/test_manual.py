@@ -26,7 +26,7 @@ def play(project, page):
     return blocks
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_a_week_of_research(project):
     grown, read, branched, searched, _ = play(project, "studies.md")

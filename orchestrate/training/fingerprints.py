@@ -5,7 +5,8 @@ A fingerprint maps the path of each value, as in `optimizer.state.0.exp_avg`, to
 
 import marshal
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy
@@ -13,12 +14,14 @@ import torch
 import xxhash
 
 from orchestrate.training.shards import is_sharded as is_sharded
-from orchestrate.util import caveats, environment
+from orchestrate.util import caveats, environment, system
 
 Fingerprint = dict[str, str]
 _STRETCHES = 8
 _STRETCH = 512
 _NAMED_AT_MOST = 4
+_LARGE = 1 << 20
+_MOST_THREADS = 4
 REGARDLESS = "`resume` with hydra.launcher.check_resume=false"
 
 
@@ -138,6 +141,19 @@ def of_tensor(tensor: Any) -> str:
     """Return a checksum of all values of a tensor or an array, behind their type and shape."""
     tensor = local(tensor)
     return f"{_layout(tensor)} {of_bytes(_bytes(_flat(tensor)))}"
+
+
+def of_tensors(tensors: Sequence[Any]) -> list[str]:
+    """Return `of_tensor` of each. Large ones in main memory go to threads; a GPU's need this thread's stream."""
+    with ThreadPoolExecutor(min(_MOST_THREADS, system.cores())) as pool:
+        pending = {index: pool.submit(of_tensor, each) for index, each in enumerate(tensors) if _suits_a_thread(each)}
+        return [pending[index].result() if index in pending else of_tensor(each) for index, each in enumerate(tensors)]
+
+
+def _suits_a_thread(tensor: Any) -> bool:
+    """Nothing may need a copy, for which torch would start threads of its own."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
+    return is_plain and tensor.is_contiguous() and tensor.nbytes >= _LARGE
 
 
 def of_sample(tensor: Any) -> str:

@@ -11,6 +11,7 @@ import time
 import pytest
 from harness import on_another_host, slurm, wait_for
 from stages import drivers
+from variants import long
 
 pytestmark = pytest.mark.cluster
 WAITS = "print('up', os.getppid())\nwhile 'go' not in os.listdir():\n    time.sleep(0.1)"
@@ -84,9 +85,9 @@ def test_a_driver_leaves_jobs_alone_that_were_cancelled_and_resumed_while_it_sle
 def test_a_dead_driver_is_missed_from_another_host_and_resume_submits_its_jobs(project):
     project.run("-g", "--app", project.app(WAITS), "hydra.launcher.qos=small", "+n=range(4)", "--detach")
     (driver,) = drivers(project)
-    wait_for(lambda: list(project.path.glob("outputs/*/*/.orchestrate/waiting.txt")))
+    submitted = 2  # The QOS admits no more.
+    wait_for(lambda: all(job["slurm_id"] for job in project.jobs()[:submitted]))
     driver.kill()
-    submitted = sum(bool(job["slurm_id"]) for job in project.jobs())
 
     def states_from_afar():
         said = on_another_host(project, "status", "--json").ends().out
@@ -144,7 +145,7 @@ def test_a_wrapped_task_has_its_own_pythons_packages_and_may_outlive_its_peer(pr
 
 
 @pytest.mark.parametrize(
-    "fault", ["os.kill(os.getppid(), 9)", "raise RuntimeError('uncorrectable ECC error encountered')"]
+    "fault", ["os.kill(os.getppid(), 9)", *long("raise RuntimeError('uncorrectable ECC error encountered')")]
 )
 def test_a_bad_node_is_excluded_from_restarts_and_pending_jobs(project, fault):
     body = f"if os.environ['SLURMD_NODENAME'] == 'node1':\n    {fault}\nreturn os.environ['SLURMD_NODENAME']"

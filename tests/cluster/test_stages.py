@@ -29,6 +29,7 @@ def preempt(project, run):
     slurm("sbatch", "--wait", "-p", "high", "-N2", "--exclusive", "-o", "/dev/null", "--wrap", "true")
 
 
+@pytest.mark.long
 def test_a_study_survives_a_failure_in_its_first_stage_and_a_preemption_in_its_second(project):
     tuned = study_with_a_failed_first_stage(project, "-g", meanwhile=lambda: preempt(project, "ft"))
     assert [job["attempts"] for job in tuned] == [2] * 4

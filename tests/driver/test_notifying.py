@@ -109,7 +109,7 @@ def test_an_attached_command_replaces_its_killed_driver(project):
     assert [facts["event"] for facts in told(project)] == ["failed", "ended"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_init_writes_a_project_that_runs_and_overwrites_nothing(project):
     project.write(".gitignore", "mine")
     launch, status = (shlex.split(line)[1:] for line in project.run("init").out.splitlines()[1:])

@@ -31,13 +31,13 @@ def printed(project, run):
     return [Path(job["logs"], "rank0.out").read_text().strip() for job in project.jobs(run)]
 
 
-@slow
+@pytest.mark.long
 def test_the_manuals_study(project):
     start_the_manuals_study(project, "-l").ends()
     check_the_manuals_study(project)
 
 
-@pytest.mark.long
+@slow
 def test_a_study_that_is_typed_at_once_survives_a_failure_and_a_killed_waiter(project):
     study_with_a_failed_first_stage(project, "-l")
 

@@ -77,7 +77,7 @@ def test_a_run_that_the_first_release_stopped_halfway_resumes_exactly(project, r
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("where", ["-l", pytest.param("-g", marks=pytest.mark.cluster)])
+@pytest.mark.parametrize("where", ["-l", pytest.param("-g", marks=[pytest.mark.cluster, pytest.mark.long])])
 def test_after_an_upgrade_in_place_a_run_resumes_with_todays_package(project, release, where):
     shutil.copytree(release, project.path, dirs_exist_ok=True)
     app = project.app("assert os.path.exists('fixed')\nreturn 'orchestrate.task.rank' in sys.modules")

@@ -14,6 +14,7 @@ import numpy
 import pytest
 import torch
 
+from orchestrate.training import fingerprints
 from orchestrate.training.objects.tracker import Tracker
 from orchestrate.training.objects.walk import Root
 from orchestrate.util import environment
@@ -197,3 +198,11 @@ def test_a_librarys_object_counts_if_it_is_plain_data():
     )
     assert (box.scaler.mean_.tolist(), box.table["a"].tolist(), differing) == ([2], [1], [])
     assert (box.count.value, box.slotted.best) == (1, 0.5)
+
+
+def test_checksums_from_threads_are_those_of_each_tensor_in_its_order():
+    large = [torch.rand(600, 600) for _ in range(5)]
+    tensors = [torch.rand(3), *large, large[0].T, large[1].numpy(), torch.nn.Parameter(large[2] + 1)]
+    threads = threading.active_count()
+    assert fingerprints.of_tensors(tensors) == list(map(fingerprints.of_tensor, tensors))
+    assert threading.active_count() == threads

@@ -75,6 +75,7 @@ class Tracker:
         room = {nodes.TRAINING: math.inf, nodes.VARIABLE: math.inf, nodes.DATA: MOST_DATA_BYTES}
         changed: dict[str, Any] = {}
         unchanged: dict[str, Any] = {}
+        to_check = []
         for path, node in walk.nodes.items():
             node.is_changed = is_all_changed or self._is_changed(path, node)
             value = walk.values[path]
@@ -101,9 +102,12 @@ class Tracker:
                 node.kind = nodes.OPAQUE
             elif node.kind == nodes.TENSOR:
                 room[node.scope] -= size_of(value)
-                node.checksum = fingerprints.of_tensor(value)
-                if isinstance(value, numpy.ndarray) or not (fingerprints.is_sharded(value) or is_held(node.token)):
-                    (changed if node.is_changed else unchanged)[node.checksum] = value
+                to_check.append((node, value))
+        checksums = fingerprints.of_tensors([value for _, value in to_check])
+        for (node, value), checksum in zip(to_check, checksums, strict=True):
+            node.checksum = checksum
+            if isinstance(value, numpy.ndarray) or not (fingerprints.is_sharded(value) or is_held(node.token)):
+                (changed if node.is_changed else unchanged)[checksum] = value
         tensors = changed | _smallest(unchanged, _MOST_UNCHANGED_BYTES)
         return Saved(walk.nodes, {checksum: _storable(value) for checksum, value in tensors.items()})
 
