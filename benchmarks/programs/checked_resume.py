@@ -79,5 +79,5 @@ model, words, alone = transformers.GPT2LMHeadModel(transformers.GPT2Config()), t
 with tempfile.TemporaryDirectory(dir=".") as name:
     folder = Path(name)
     check, save = {"Checkpoints": of_checkpoints, "Lightning": of_lightning, "Trainer": of_trainer}[sys.argv[1]]()
-    saves, checks = zip(*[(seconds(save), seconds(check)) for _ in range(3)], strict=True)
+    saves, checks = zip(*[(seconds(save), seconds(check)) for _ in range(5)], strict=True)
 print("figures", statistics.median(checks), statistics.median(saves))

@@ -3,6 +3,7 @@
 A fingerprint maps the path of each value, as in `optimizer.state.0.exp_avg`, to a short text that stands for it.
 """
 
+import contextlib
 import marshal
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -143,11 +144,12 @@ def of_tensor(tensor: Any) -> str:
     return f"{_layout(tensor)} {of_bytes(_bytes(_flat(tensor)))}"
 
 
-def of_tensors(tensors: Sequence[Any]) -> list[str]:
-    """Return `of_tensor` of each. Large ones in main memory go to threads; a GPU's need this thread's stream."""
+@contextlib.contextmanager
+def checksums_of(tensors: Sequence[Any]) -> Iterator[Iterator[str]]:
+    """Give `of_tensor` of each. Threads begin on the large ones in main memory; a GPU's need this thread's stream."""
     with ThreadPoolExecutor(min(_MOST_THREADS, system.cores())) as pool:
         pending = {index: pool.submit(of_tensor, each) for index, each in enumerate(tensors) if _suits_a_thread(each)}
-        return [pending[index].result() if index in pending else of_tensor(each) for index, each in enumerate(tensors)]
+        yield (pending[index].result() if index in pending else of_tensor(each) for index, each in enumerate(tensors))
 
 
 def _suits_a_thread(tensor: Any) -> bool:
@@ -162,9 +164,11 @@ def of_sample(tensor: Any) -> str:
     values = _flat(tensor) if isinstance(tensor, torch.Tensor) else tensor.flat
     if len(values) <= _STRETCHES * _STRETCH:
         return of_tensor(tensor)
-    starts = [(len(values) - _STRETCH) * number // (_STRETCHES - 1) for number in range(_STRETCHES)]
-    stretches = [values[start : start + _STRETCH] for start in starts]
-    sample = torch.cat(stretches) if isinstance(tensor, torch.Tensor) else numpy.concatenate(stretches)
+    step = (len(values) - _STRETCH) // (_STRETCHES - 1)
+    if isinstance(tensor, torch.Tensor):
+        sample = values.unfold(0, _STRETCH, step).reshape(-1)
+    else:
+        sample = numpy.concatenate([values[number * step : number * step + _STRETCH] for number in range(_STRETCHES)])
     return f"{_layout(tensor)} {of_bytes(_bytes(sample))}"
 
 

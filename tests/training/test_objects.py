@@ -204,5 +204,6 @@ def test_checksums_from_threads_are_those_of_each_tensor_in_its_order():
     large = [torch.rand(600, 600) for _ in range(5)]
     tensors = [torch.rand(3), *large, large[0].T, large[1].numpy(), torch.nn.Parameter(large[2] + 1)]
     threads = threading.active_count()
-    assert fingerprints.of_tensors(tensors) == list(map(fingerprints.of_tensor, tensors))
+    with fingerprints.checksums_of(tensors) as checksums:
+        assert list(checksums) == list(map(fingerprints.of_tensor, tensors))
     assert threading.active_count() == threads

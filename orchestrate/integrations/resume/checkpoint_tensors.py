@@ -31,27 +31,25 @@ class CheckpointTensors:
 
     def fingerprint(self) -> Fingerprint:
         """Of a large tensor only a sample counts. Its checksum is compared once it is loaded."""
-        return {
-            path: fingerprints.of_sample(value) if _is_tensor(value) else fingerprints.token(value)
-            for path, value in self._leaves
-        }
+        return {path: token for path, _, token in self._leaves}
 
     @functools.cached_property
-    def _leaves(self) -> list[tuple[str, Any]]:
+    def _leaves(self) -> list[tuple[str, Any, str]]:
+        """Each value in the files, between its path and its token."""
         found: list[tuple[str, Any]] = []
         for file in files_of(self._checkpoint):
             name = "checkpoint" if file == self._checkpoint else str(file.relative_to(self._checkpoint))
             content = self._read(file)
             if content is not None:
                 found += _within(name, content)
-        return found
+        return [(path, value, _token(value)) for path, value in found]
 
     @functools.cached_property
     def _by_sample(self) -> dict[str, list[torch.Tensor]]:
         found = defaultdict(list)
-        for _, value in self._leaves:
+        for _, value, token in self._leaves:
             if _is_tensor(value):
-                found[fingerprints.of_sample(value)].append(value)
+                found[token].append(value)
         return found
 
     def _read(self, file: Path) -> Any:
@@ -61,9 +59,11 @@ class CheckpointTensors:
                 return json.loads(file.read_bytes())
             if file.suffix == ".safetensors":
                 return sys.modules["safetensors.torch"].load_file(file)
-            # Lightning's one file is the job's own, and may hold its config. A folder has other pickles too.
+            # The files are the job's own. Lightning's may hold its config, and the restricted unpickler would take
+            # a fifth of the check's time for an optimizer. The other pickles in a folder count only if they are plain.
+            is_plain = file != self._checkpoint and file.name != "optimizer.pt"
             if file == self._checkpoint or file.suffix in (".pt", ".pth", ".bin"):
-                return torch.load(file, map_location="cpu", mmap=True, weights_only=file != self._checkpoint)
+                return torch.load(file, map_location="cpu", mmap=True, weights_only=is_plain)
         return None
 
 
@@ -75,6 +75,10 @@ def files_of(checkpoint: Path) -> list[Path]:
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and fingerprints.is_readable(value)
+
+
+def _token(value: Any) -> str:
+    return fingerprints.of_sample(value) if _is_tensor(value) else fingerprints.token(value)
 
 
 def _within(path: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -103,11 +103,15 @@ class Tracker:
             elif node.kind == nodes.TENSOR:
                 room[node.scope] -= size_of(value)
                 to_check.append((node, value))
-        checksums = fingerprints.of_tensors([value for _, value in to_check])
-        for (node, value), checksum in zip(to_check, checksums, strict=True):
-            node.checksum = checksum
-            if isinstance(value, numpy.ndarray) or not (fingerprints.is_sharded(value) or is_held(node.token)):
-                (changed if node.is_changed else unchanged)[checksum] = value
+        with fingerprints.checksums_of([value for _, value in to_check]) as checksums:
+            is_needed = [  # Reading the checkpoint takes about as long as the threads do meanwhile.
+                isinstance(value, numpy.ndarray) or not (fingerprints.is_sharded(value) or is_held(node.token))
+                for node, value in to_check
+            ]
+            for (node, value), checksum, must_store in zip(to_check, checksums, is_needed, strict=True):
+                node.checksum = checksum
+                if must_store:
+                    (changed if node.is_changed else unchanged)[checksum] = value
         tensors = changed | _smallest(unchanged, _MOST_UNCHANGED_BYTES)
         return Saved(walk.nodes, {checksum: _storable(value) for checksum, value in tensors.items()})
 
