@@ -13,6 +13,7 @@ import torch
 from harness import Project, slurm, stand_in_gpus, wait_for
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from orchestrate.backends import control
 from orchestrate.console import report
 from orchestrate.runs import metrics
 from orchestrate.runs.folder import RunFolder
@@ -88,7 +89,12 @@ class Sweep:
         return any((len(found) > 1 and not found[-1]) or (found[-1] and found[-1].again) for found in verdicts)
 
     def state(self):
-        return State(self.jobs(), set(self.run.attempt_names()), self.logged())
+        attempts = set(self.run.attempt_names())
+        statuses = control.survey(self.run) if self.run.record.exists() else []
+        for each in statuses:  # On a full disk, a job's end is recorded only by the next command.
+            if each.is_unrecorded and not each.is_running:
+                attempts.add(f"{each.job.number}.{each.next_attempt}")
+        return State(self.jobs(), attempts, self.logged())
 
     def logged(self):
         """Return the lines of the ranks' stdout, as the console labels them."""
