@@ -95,6 +95,8 @@ def _what_works_together(parts):
         changes["accumulate"] = 1
     if extra in ("OnExceptionCheckpoint", "ModelPruning", "masks that stay", "SpikeDetection"):
         changes |= {"loop": "one", "names_last": False}
+    if extra == "BatchSizeFinder" and parts["loop"].startswith(("folds", "rates")):
+        changes["loop"] = "folders"  # Nothing else would show which iteration was interrupted, so it would start again.
     if parts.get("loader") == "stateful":
         changes["ranks"] = 1
     return changes
