@@ -12,6 +12,7 @@ import sys
 ROLES = {
     "api": "launch.entry:serve_for_api",  # The command, as the Python API runs it.
     "wait": "driver.stage_start:attached",  # The command, while its stage waits.
+    "forecast": "launch.forecast:main",  # The command, as it sends a scout for a dry run.
     "driver": "driver.loop:main",
     "queue": "backends.local.command_queue:main",
     "pool": "backends.slurm.packing.pool_queue:main",  # The queue of a packed allocation.

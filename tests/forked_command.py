@@ -1,4 +1,4 @@
-"""Forks the command from a server that has made its imports, and also its queue, unless that is to import torch.
+"""Forks the command from a server that has made its imports, and also its queue.
 
 Those imports are two thirds of a short launch. Each fork goes on as Python's main program, so Python runs and ends
 it as any other. The supervisor, the guards and the ranks start as they do for a user. Our package counts as
@@ -7,6 +7,7 @@ installed from a wheel, so that a snapshot does not copy this checkout.
 
 import atexit
 import ctypes
+import fcntl
 import functools
 import gc
 import importlib
@@ -128,7 +129,7 @@ def _take_on(order, fds):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
-    for number, fd in enumerate(fds):
+    for number, fd in enumerate([_moved_up(fd) for fd in fds]):
         os.dup2(fd, number)
         os.close(fd)
     sys.argv = argv
@@ -139,20 +140,30 @@ def _take_on(order, fds):
     return compile(Path(argv[0]).read_bytes(), argv[0], "exec")
 
 
+def _moved_up(fd):
+    moved = fcntl.fcntl(fd, fcntl.F_DUPFD, 100)
+    os.close(fd)
+    return moved
+
+
 def _offer(queue, connection):
     """Have the command take that waiting child for its first queue, if a new one would have the same modules."""
     from orchestrate.backends.local import queue_handle
     from orchestrate.util import environment, processes
 
-    usual = processes.engine_command("queue", "cold"), os.getpid(), environment.read_at_import(os.environ)
+    def read_at_start(env):
+        return {name: value for name, value in env.items() if environment.is_read_at_start(name)}
+
+    usual = processes.engine_command("queue"), os.getpid(), read_at_start(os.environ)
 
     class Queue(subprocess.Popen):
         def __init__(self, command, stdin, stdout, stderr, env, **options):
-            self.is_forked = (command, os.getpid(), environment.read_at_import(env)) == usual
+            self.is_forked = (command[:-1], os.getpid(), read_at_start(env)) == usual
             queue_handle.subprocess = subprocess
             with connection:
                 if self.is_forked:
-                    _order(connection, command[2:], os.getcwd(), env, [stdin, stdout, stderr])
+                    files = [stdin, stdout, stderr, int(command[-1])]
+                    _order(connection, [*command[2:-1], "3"], os.getcwd(), env, files)
             super().__init__(command, stdin=stdin, stdout=stdout, stderr=stderr, env=env, **options)
 
         def _execute_child(self, *arguments):

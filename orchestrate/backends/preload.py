@@ -1,44 +1,31 @@
 """Runs first in a process that ranks will be forked from: imports once what each of them would import."""
 
+import dataclasses
 import functools
 import gc
 import importlib
 import os
+import re
 import sys
 
-from orchestrate.job.patches import torch_hooks
-from orchestrate.job.rank import import_scan
-from orchestrate.job.rank.warm import note_preload
-from orchestrate.runs.folder import RunFolder
-from orchestrate.runs.records import Job
-from orchestrate.util import file_descriptors, patching, procfs
+from orchestrate.backends.protocol import WarmStart
+from orchestrate.job.patches import python_hooks
+from orchestrate.job.rank import program as programs
+from orchestrate.job.rank import warm
+from orchestrate.job.view import patches
+from orchestrate.job.view.choices import Choices
+from orchestrate.job.view.snapshot import Snapshot
+from orchestrate.job.warm import scout, template
+from orchestrate.util import file_descriptors, patching, procfs, system
 
-# Nothing else: other packages may read their rank when they are imported.
 _ALWAYS = ("encodings.idna", "orchestrate.job.rank.hydra_job", "orchestrate.integrations.interface")
-_WITH_TORCH = (
-    "numpy",
-    "numpy.random",
-    "torch",
-    "torch._dynamo",  # The first optimizer imports it.
-    "orchestrate.workers.context",
-)
-# With one of these, importing torch ties its threads to the importer's cores, which are not each rank's.
-_BIND_THREADS = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"}
 _MANY_JOBS = 8
 
 
-def suits_slurm(run: RunFolder, job: Job) -> bool:
-    """Return whether a process in the job's allocation should import torch for its ranks."""
-    settings = job.settings
-    if settings.wrapper or settings.python or not settings.warm_start or _BIND_THREADS & os.environ.keys():
-        return False
-    return import_scan.gains_from_warm_torch(run.launch(job.launch).program())
-
-
-def preload(with_torch: bool) -> None:
-    """If this fails, every rank starts cold."""
+def preload(wanted: WarmStart | None) -> None:
+    """The process may start anew from here, so it must not have read its input yet. At a failure, ranks start cold."""
     gc.disable()
-    patching.attempt("warm starts", functools.partial(_import, with_torch))
+    patching.attempt("warm starts", functools.partial(_import, wanted))
     gc.freeze()  # A collection in a rank would touch, and so copy, all these pages.
     gc.enable()
 
@@ -49,12 +36,49 @@ def prepare_for(jobs: int) -> None:
         procfs.use_huge_pages()
 
 
-def _import(with_torch: bool) -> None:
-    imported_under = dict(os.environ)
+def forecast(wanted: WarmStart) -> str | None:
+    """Say why the program will start cold. This process must not have imported any of it."""
+    if reason := _customization():
+        return reason
+    importlib.import_module("hydra")
+    os.environ.update(wanted.variables)
+    return template.forecast(_opening(wanted))
+
+
+def _import(wanted: WarmStart | None) -> None:
+    if reason := _customization():
+        warm.note_no_preload(reason)
+        return
     open_before = file_descriptors.of_the_program()
-    for module in (*(_WITH_TORCH if with_torch else ()), *_ALWAYS):
+    for module in _ALWAYS:
         importlib.import_module(module)
-    if with_torch:
-        torch_hooks.prepare_for_forking()
+    if wanted:
+        made = template.build(_opening(wanted), wanted.variables)
+        if made.has_torch:
+            importlib.import_module("orchestrate.workers.context")
+        python_hooks.skip_finalizers_at_exit()  # To unregister torch's operators takes 50 ms.
+        warm.note_preload(made, file_descriptors.of_the_program() - open_before)
     sys.modules["orchestrate.job.rank.hydra_job"].warm_up()
-    note_preload(imported_under, file_descriptors.of_the_program() - open_before)
+
+
+def _customization() -> str | None:
+    """Code of the user's that runs at Python's start must run in each rank, and not once for all."""
+    for name in ("sitecustomize", "usercustomize"):
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if file and os.path.dirname(file) != os.path.dirname(os.__file__):
+            return f"{file} runs as Python starts"
+    return None
+
+
+def _opening(wanted: WarmStart) -> scout.Opening:
+    # An argument that refers to a config's value gets one that most parsers take.
+    arguments = [re.sub(r"\$\{.*\}", "1", argument) for argument in wanted.program.argv]
+    program = dataclasses.replace(wanted.program, argv=arguments)
+
+    def prepare() -> None:
+        if wanted.copies:
+            patches.install(Choices(Snapshot(wanted.copies, left_out=str(system.installed_package())), guard=""))
+        os.chdir(program.cwd)
+        programs.prepare(program)
+
+    return scout.Opening(prepare, functools.partial(programs.execute_opening, program, wanted.task))

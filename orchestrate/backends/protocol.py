@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:  # The command starts a backend before it imports anything else.
     from orchestrate.backends.submitit_job import QueuedJob
     from orchestrate.runs.folder import RunFolder
-    from orchestrate.runs.records import Job, Size, Verdict
+    from orchestrate.runs.records import Job, Program, Size, Verdict
     from orchestrate.runs.settings import Settings
     from orchestrate.runs.status import JobStatus
 
@@ -26,6 +26,30 @@ class Sizing:
     typed: Collection[str] = ()  # Settings from the command line, which are never changed.
     from_file: Collection[str] = ()  # Settings that may have been meant for a larger machine.
     before: Size | None = None  # The job had this size on this backend, and keeps it if it can.
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """The program for whose ranks a process is to make imports in advance."""
+
+    program: Program
+    task: str = ""  # The `_target_` of the built-in app.
+    variables: dict[str, str] = field(default_factory=dict)  # The job's own.
+    copies: dict[str, str] = field(default_factory=dict)  # The snapshot, where there is one yet.
+
+    @classmethod
+    def of(cls, run: RunFolder, job: Job) -> WarmStart | None:
+        from orchestrate.runs import starts
+
+        program = run.launch(job.launch).program()
+        if starts.ruled_out(job, program):
+            return None
+        return cls(program, job.task, job.env, run.copies_for(job))
+
+    def opening(self) -> tuple[object, ...]:
+        """Return what decides the program's first imports, as a rule."""
+        program = self.program
+        return program.target, program.runner, program.cwd, program.sys_path, self.task, self.variables
 
 
 class Backend(Protocol):
@@ -61,9 +85,17 @@ class Backend(Protocol):
         """Submit some of the jobs that `submit` has left `unsubmitted`, if there is room. Return whether any went."""
         return False
 
-    def prepare(self, warm: bool) -> None:
+    def prepare(self, likely: WarmStart | None) -> None:
         """Begin whatever takes long, or refuse, while the launch is still being planned."""
         return
+
+    def note_opening(self) -> None:
+        """The program has come to its `@hydra.main` call in this process, and may have set variables on its way."""
+        return
+
+    def why_cold(self, job: Job) -> str | None:
+        """Say why nothing would be preloaded for this job, whatever its program."""
+        return None
 
     def learn_from(self, run: RunFolder, job: Job, verdict: Verdict) -> Verdict:
         """Act on a verdict of `state` that is about to be recorded, and return it with a note on what was done."""

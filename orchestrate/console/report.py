@@ -14,7 +14,7 @@ from typing import Any
 from orchestrate.backends import stage_status
 from orchestrate.backends.control import survey
 from orchestrate.console import distinctions, usage
-from orchestrate.runs import files, heartbeats, metrics, upgrade
+from orchestrate.runs import files, heartbeats, metrics, starts, upgrade
 from orchestrate.runs.folder import RunFolder, shown
 from orchestrate.runs.records import Job, Program, Size, State
 from orchestrate.runs.settings import Settings
@@ -119,6 +119,7 @@ def row_of(run: RunFolder, status: JobStatus) -> Row:
     latest = metrics.latest(run.metrics(job.number)) if status.attempts or verdict else {}
     is_suspect = any(isinstance(value, float) and not is_finite(value) for value in latest.values())
     diverged = metrics.diverged(run.metrics(job.number)) if is_suspect else []
+    start = starts.of_attempt(ran[-1]) if ran else None
     seconds = None
     note = status.reason
     if attempt and verdict and verdict.time:
@@ -142,6 +143,7 @@ def row_of(run: RunFolder, status: JobStatus) -> Row:
         "note": note or None,
         "warnings": _warnings(run, status, diverged),
         "diverged": diverged,
+        "start": {"warm": start.warm, "reason": start.reason} if start else None,
         "usage": usage.of(job, verdict),
         "run": str(run.path),
         "parent": job.parent,

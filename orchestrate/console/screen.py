@@ -25,6 +25,7 @@ class Screen:
         dumb = os.environ.get("TERM") == "dumb"
         self._terminal = {name: stream.isatty() and not dumb for name, stream in self._streams.items()}
         self._live: list[str] = []
+        self._topics: set[str] = set()
         self.is_terminal = self._terminal["err"]
 
     def lines(self, stream: str, label: str, rank: int, text: str) -> None:
@@ -38,6 +39,11 @@ class Screen:
         """Print the launcher's own words. With `alarm`, their first line stands out."""
         first, *rest = (plain(_COLOUR.sub("", line).expandtabs()) for line in text.split("\n"))
         self._write("err", "\n".join([self._paint("err", first, 31) if alarm else first, *rest, ""]))
+
+    def say_once(self, topic: str, text: str) -> None:
+        if topic not in self._topics:
+            self._topics.add(topic)
+            self.say(text)
 
     def advise(self, text: str) -> None:
         """Say which command to type next."""

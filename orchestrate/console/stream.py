@@ -12,13 +12,14 @@ from pathlib import Path
 
 from orchestrate.console.lines import LineSplitter
 from orchestrate.console.screen import Screen
-from orchestrate.runs import files
+from orchestrate.runs import files, starts
 from orchestrate.runs.folder import AttemptFolder
 from orchestrate.util.words import numbered
 
 _CHUNK = 1 << 20
 _BAR_EVERY_S = 10  # In a pipe, a progress bar is shown this often.
 _MAP_WAIT_S = 0.15
+_COSTLY_S = 0.5
 _ENTRY = re.compile(rb"(?m)^(\d+\.\d+) (\d+) (\d+)\n")
 _ERROR = re.compile(
     r"^(?:.*(?:error|exception|traceback|fatal|critical).*|  File \".*)\n", re.IGNORECASE | re.MULTILINE
@@ -76,6 +77,7 @@ class AttemptStream:
         self._tails = {(r, name): Tail(folder.log(r, name)) for r in range(ranks) for name in ("out", "err")}
         self._keys = {tail.name: key for key, tail in self._tails.items()}
         self._notes = Tail(folder.notes)
+        self._starts = Tail(folder.starts)
         self._growth = Tail(folder.growth)
         self._to_read: dict[str, None] = {}  # The logs that may have grown, the next to read first.
         self._unfinished: dict[tuple[int, str], Tail] = {}
@@ -130,11 +132,19 @@ class AttemptStream:
             if self._read(self._keys[name]) == _CHUNK:
                 self._to_read[name] = None
                 more = True
+        if self._starts.name in names:
+            self._mention_cold_start()
         if self._notes.name in names:
             notes = self._notes.splitter.feed(self._notes.read())
             if notes:
                 self._screen.say(notes.rstrip("\n"), alarm=True)
         return more
+
+    def _mention_cold_start(self) -> None:
+        for start in starts.parse(self._starts.splitter.feed(self._starts.read())):
+            if start.import_s is not None and start.import_s >= _COSTLY_S:
+                text = f"{self._title} has started cold, and taken {start.import_s:g} s to import torch: {start.reason}"
+                self._screen.say_once("cold start", text)
 
     def _read(self, key: tuple[int, str]) -> int:
         tail = self._tails[key]

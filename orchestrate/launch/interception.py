@@ -24,12 +24,17 @@ Compose = Callable[[list[str]], Any]
 
 
 def run_program(
-    request: LaunchRequest, launcher: Any, program: Program, origins: Mapping[str, str]
+    request: LaunchRequest,
+    launcher: Any,
+    program: Program,
+    origins: Mapping[str, str],
+    after_opening: Callable[[], None],
 ) -> RunFolder | None:
     """Run the program under Hydra, which is given this launcher. Return the run, if one was made."""
     hook = _Interception(request, launcher, origins)
 
     def on_main(proceed: Callable[..., None], arguments: dict[str, Any]) -> None:
+        after_opening()
         # The program has made its imports. Those to come are ours, and a `csv.py` beside it is not meant for them.
         library = os.path.dirname(os.__file__)
         sys.path[:0] = [library, os.path.join(library, "lib-dynload")]

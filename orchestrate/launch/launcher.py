@@ -12,10 +12,9 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from orchestrate import optional
 from orchestrate.backends import control
-from orchestrate.backends.protocol import Backend
+from orchestrate.backends.protocol import Backend, WarmStart
 from orchestrate.backends.submitit_job import QueuedJob
 from orchestrate.console import endings
-from orchestrate.job.rank import import_scan
 from orchestrate.launch import claim, compose, submit, sweep_callbacks
 from orchestrate.launch.compose import Planned, counting_from
 from orchestrate.launch.hydra import callbacks, hydra_hooks
@@ -82,7 +81,7 @@ class SweepLauncher:
             raise Refused("--into, --from, --after and --each need to know their jobs. Add hydra/sweeper=basic.")
         if not (launch.setting("dry_run") or self._request.stage.awaited):
             warm = OmegaConf.select(config, "hydra.launcher.warm_start", throw_on_resolution_failure=False)
-            self._backend.prepare(warm is not False and import_scan.gains_from_warm_torch(launch.source.program))
+            self._backend.prepare(None if warm is False else WarmStart(launch.source.program))
         if not is_basic:
             return None
         return compose.sweep_points(config, launch.source.loader, launch.setting("max_jobs"), launch.study.sweeps)

@@ -20,7 +20,7 @@ from orchestrate.backends.protocol import Backend, Submission
 from orchestrate.console import tables
 from orchestrate.console.screen import Screen
 from orchestrate.job.rank.program import task_name
-from orchestrate.launch import claim, program, record, stage, submit
+from orchestrate.launch import claim, forecast, program, record, stage, submit
 from orchestrate.launch.compose import Numbering, Planned, Planner, Source, Study
 from orchestrate.launch.folder_choice import FolderChoice
 from orchestrate.launch.hydra import hydra_hooks
@@ -145,6 +145,8 @@ class Launch:
         tables.print_dry_run(
             self.run, jobs, [each.arguments for each in planned], self._backend.preview(self.run, jobs)
         )
+        if reason := forecast.why_cold(jobs[0], self.source.program, self._backend):
+            self.say([f"its ranks would start cold, and each import torch by itself: {reason}"])
         raise SystemExit(0)
 
     # 4. Snapshot

@@ -12,7 +12,7 @@ from typing import Any
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from orchestrate.job.rank import shadows
+from orchestrate.job.warm import shadows
 from orchestrate.launch import scripts
 from orchestrate.launch.hydra import config_classes, hydra_hooks
 from orchestrate.launch.request import LaunchRequest

@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from orchestrate import backends, optional
-from orchestrate.backends.protocol import Backend
-from orchestrate.job.rank import import_scan
+from orchestrate.backends.protocol import Backend, WarmStart
 from orchestrate.launch import program as programs
 from orchestrate.launch.request import LaunchRequest
 from orchestrate.runs.folder import LaunchFolder, RunFolder
 from orchestrate.runs.records import Program
 from orchestrate.util.errors import Refused
+
+_USUAL_TASK = "orchestrate.reference.trainer.train"
 
 
 def launch(request: LaunchRequest) -> RunFolder | None:
@@ -71,7 +72,7 @@ def _launch(request: LaunchRequest) -> RunFolder | None:
     sys.argv = [program.target, *arguments]
     if program.kind == "function":  # A script's folder is none of the launcher's business, and may shadow its imports.
         sys.path[:] = program.sys_path
-    return interception.run_program(request, launcher, program, origins)
+    return interception.run_program(request, launcher, program, origins, backend.note_opening)
 
 
 def _require_plain_name(name: str) -> None:
@@ -80,11 +81,11 @@ def _require_plain_name(name: str) -> None:
 
 
 def _prepare_early(backend: Backend, request: LaunchRequest, program: Program) -> None:
-    """Start the local queue before our own imports. That takes a guess at `warm_start`, which the config decides."""
+    """Start the local queue before our own imports. That takes a guess at what the config will decide."""
     starts_no_jobs = request.only_shows or request.dry_run or request.stage.awaited or request.debug_job is not None
     if backend.runs_on_this_machine and not starts_no_jobs:
-        may_be_warm = "hydra.launcher.warm_start=false" not in request.overrides
-        backend.prepare(warm=may_be_warm and import_scan.gains_from_warm_torch(program))
+        is_cold = program.runner == "exec" or "hydra.launcher.warm_start=false" in request.overrides
+        backend.prepare(None if is_cold else WarmStart(program, _USUAL_TASK if request.target.is_built_in else ""))
 
 
 def _overrides(request: LaunchRequest) -> tuple[list[str], list[str], Mapping[str, str]]:

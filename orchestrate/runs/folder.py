@@ -388,6 +388,10 @@ class AttemptFolder:
         return self.path / NOTES
 
     @property
+    def starts(self) -> Path:
+        return self.path / "starts.jsonl"
+
+    @property
     def stalls(self) -> Path:
         """Each line is a stall report, as a JSON string."""
         return self.path / "stalls.jsonl"

@@ -228,6 +228,15 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class Start:
+    """A rank gives this account of how it has started."""
+
+    warm: bool
+    reason: str | None = None
+    import_s: float | None = None  # A cold rank has taken this long to import torch, which it might have been spared.
+
+
+@dataclass(frozen=True)
 class Outcome:
     """A rank gives this account of how its program ended."""
 

@@ -37,13 +37,20 @@ _OF_A_RANK = re.compile(
 WANDB_SERVICE = "WANDB_SERVICE"
 # Within an allocation, Slurm has set a hundred of these. Outside one, they are the user's own.
 _OF_AN_ALLOCATION = re.compile(r"SLURM_(?!(CONF|CONF_SERVER|CLUSTERS|JWT)$)\w+|SLURMD_\w+|SRUN_\w+")
-# The dynamic loader, Python's start, or the import of numpy, torch, sympy or Hydra reads these.
+# A guard or a scheduler sets these, beside those of a rank.
+_GIVEN = re.compile(
+    r"(ORCHESTRATE|SLURM|SLURMD|SRUN|SUBMITIT|PMI|PMIX)_\w+|(GLOO|NCCL)_SOCKET_IFNAME"
+    r"|OMP_NUM_THREADS|PYTHONUNBUFFERED|PYTHONPATH|TORCH_FR_BUFFER_SIZE|TRITON_CACHE_DIR"
+)
+# The dynamic loader, the C library or Python reads these as a process starts.
+_READ_AT_START = re.compile(r"(MALLOC|MIMALLOC|GLIBC|LD_|PYTHON|LC_)\w*|LANG|TZ")
+# Compiled code reads these as it is loaded, where no one can watch it.
 _READ_AT_IMPORT = re.compile(
     r"(TORCH|PYTORCH|ATEN|C10|CAFFE2|GLOG|AOT|TRITON|OMP|GOMP|KMP|MKL|DNNL|ONEDNN|OPENBLAS|GOTO|BLIS|NPY|NUMPY"
-    r"|SYMPY|MPMATH|MALLOC|MIMALLOC|GLIBC|LD_|PYTHON|LC_)\w*|LANG|TZ"
+    r"|MALLOC|MIMALLOC|ARROW|JE_ARROW|RAYON|TOKENIZERS)\w*"
 )
 _READ_BY_COMPILER = re.compile(r"TORCH_?(DYNAMO|INDUCTOR|COMPILE)\w*")
-_SET_BY_IMPORTS = {"KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR"}
+_SET_BY_COMPILER = "TORCHINDUCTOR_CACHE_DIR"
 
 
 def without_stale(env: Mapping[str, str]) -> dict[str, str]:
@@ -59,14 +66,21 @@ def without_ranks(env: Mapping[str, str]) -> dict[str, str]:
     return {k: v for k, v in env.items() if not _OF_A_RANK.fullmatch(k) or k.startswith(("ORCHESTRATE_", "SUBMITIT_"))}
 
 
-def read_at_import(env: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables in which a warm queue must agree with its ranks."""
-    return {k: v for k, v in env.items() if _READ_AT_IMPORT.fullmatch(k) and k not in _SET_BY_IMPORTS}
+def differs_between_ranks(name: str) -> bool:
+    return bool(_OF_A_RANK.fullmatch(name) or _GIVEN.fullmatch(name)) or name in gpus.VARIABLES
+
+
+def is_read_at_start(name: str) -> bool:
+    return bool(_READ_AT_START.fullmatch(name))
+
+
+def is_read_at_import(name: str) -> bool:
+    return bool(_READ_AT_IMPORT.fullmatch(name))
 
 
 def read_by_compiler(env: Mapping[str, str]) -> dict[str, str]:
     """Return the variables of torch._dynamo, which a warm queue has imported earlier than the program would."""
-    return {k: v for k, v in read_at_import(env).items() if _READ_BY_COMPILER.fullmatch(k)}
+    return {k: v for k, v in env.items() if _READ_BY_COMPILER.fullmatch(k) and k != _SET_BY_COMPILER}
 
 
 def own_device_index(env: Mapping[str, str]) -> int | None:

@@ -50,6 +50,11 @@ def close_ours(connection: Any) -> None:
     connection.close()
 
 
+def close_own_descriptor(fd: int) -> None:
+    _ours.discard(fd)
+    os.close(fd)
+
+
 def open_files() -> dict[int, os.stat_result]:
     """Return the program's descriptors that are files, folders, pipes or sockets, other than torch's shared memory."""
     found = {}

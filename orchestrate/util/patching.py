@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -91,7 +92,17 @@ def after_import(name: str, action: Callable[[], object]) -> None:
     if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _AfterImport(name, action))
+        sys.meta_path.insert(0, _AroundImport(name, contextlib.nullcontext, action))
+
+
+def during_import(name: str, context: Callable[[], AbstractContextManager[object]]) -> None:
+    """Have a module imported within that context, if the program comes to import it."""
+    if name not in sys.modules:
+        sys.meta_path.insert(0, _AroundImport(name, context, lambda: None))
+
+
+def cancel_after_import() -> None:
+    sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _AroundImport)]
 
 
 def remove_import_hooks() -> None:
@@ -102,9 +113,12 @@ def remove_import_hooks() -> None:
     sys.meta_path[:] = [each for each in sys.meta_path if type(each).__module__.partition(".")[0] != "orchestrate"]
 
 
-class _AfterImport:
-    def __init__(self, name: str, action: Callable[[], object]) -> None:
+class _AroundImport:
+    def __init__(
+        self, name: str, context: Callable[[], AbstractContextManager[object]], action: Callable[[], object]
+    ) -> None:
         self._name = name
+        self._context = context
         self._action = action
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
@@ -116,7 +130,8 @@ class _AfterImport:
         execute = spec.loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
-            execute(module)
+            with self._context():
+                execute(module)
             sys.meta_path.remove(self)
             self._action()
 

@@ -64,6 +64,10 @@ def is_users(file: str) -> bool:
     return _distance(file) == 0
 
 
+def is_installed(file: str) -> bool:
+    return _distance(file) in (1, 2)
+
+
 def walk(frame: FrameType | None) -> list[FrameType]:
     """Return a frame and its callers, the outermost first, as in every stack here."""
     return [step for step, _ in traceback.walk_stack(frame)][::-1] if frame else []
@@ -160,6 +164,10 @@ def in_debugger(stack: Sequence[Frame]) -> bool:
 def note_preloaded() -> None:
     """No module so far is the user's. To check each of torch's would cost a forked rank 20 ms."""
     _preloaded.update(sys.modules)
+
+
+def was_preloaded(module: str) -> bool:
+    return module in _preloaded
 
 
 def users_modules() -> list[ModuleType]:

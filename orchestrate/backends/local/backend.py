@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 from orchestrate.backends.local import leases
 from orchestrate.backends.local.queue_handle import QueueHandle
 from orchestrate.backends.local.sizing import Machine, at_once, fit
-from orchestrate.backends.protocol import Backend, Sizing, Submission
-from orchestrate.job.rank import import_scan
+from orchestrate.backends.protocol import Backend, Sizing, Submission, WarmStart
 from orchestrate.runs import files, status
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, Size, State, Verdict
@@ -31,9 +30,13 @@ class LocalBackend(Backend):
     def __init__(self) -> None:
         self._queue: QueueHandle | None = None
 
-    def prepare(self, warm: bool) -> None:
+    def prepare(self, likely: WarmStart | None) -> None:
         """The queue has torch to import, which it does while Hydra composes."""
-        self._queue = self._queue or QueueHandle(warm)
+        self._queue = self._queue or QueueHandle(likely)
+
+    def note_opening(self) -> None:
+        if self._queue:
+            self._queue.known_variables = dict(os.environ)
 
     @property
     def queue(self) -> QueueHandle:
@@ -74,12 +77,12 @@ class LocalBackend(Backend):
         return len(lease.gpus) == job.size.gpus_per_node
 
     def own(self, run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
-        launches = {job.launch for job in jobs if job.settings.warm_start and not job.settings.wrapper}
-        warm = any(import_scan.gains_from_warm_torch(run.launch(launch).program()) for launch in launches)
-        if not (self._queue and self._queue.suits(warm)):
+        eager = (job for job in jobs if job.settings.warm_start and not job.settings.wrapper)
+        wanted = WarmStart.of(run, next(eager, jobs[0]))
+        if not (self._queue and self._queue.suits(wanted)):
             if self._queue:
                 self._queue.close()
-            self._queue = QueueHandle(warm)
+            self._queue = QueueHandle(wanted)
         return [replace(job, owner=self._queue.id) for job in jobs]
 
     def submit(self, run: RunFolder, jobs: list[Job], package: Path) -> Submission:

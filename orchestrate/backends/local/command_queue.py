@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import select
 import signal
 import time
@@ -13,6 +14,7 @@ from orchestrate.backends.local.queue import Entry, LocalAllocation, ProcessTabl
 from orchestrate.backends.local.queue_handle import Order
 from orchestrate.backends.local.sizing import Needs
 from orchestrate.backends.preload import preload, prepare_for
+from orchestrate.job.rank import warm
 from orchestrate.job.supervisor import supervisor
 from orchestrate.runs import files, ledger
 from orchestrate.runs.folder import RunFolder
@@ -23,11 +25,13 @@ _NEVER_STARTED = Verdict(State.CANCELLED, note="the run ended before it started"
 _LISTING_S = 0.5
 
 
-def main(start: str) -> int:
+def main(carrier: str) -> int:
+    """`carrier` is the descriptor of a file that has the `WarmStart`, or None."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    preload(pickle.loads(os.pread(int(carrier), os.fstat(int(carrier)).st_size, 0)))
+    os.close(int(carrier))
     launcher = Connection(os.dup(0), writable=False)
     system.redirect(0, os.devnull)
-    preload(with_torch=start == "warm")
     CommandQueue(launcher, system.cores(), processes).serve()
     return 0
 
@@ -68,6 +72,7 @@ class CommandQueue(Queue):
     def _accept(self, order: Order) -> None:
         os.environ.clear()
         os.environ.update(order.env)
+        warm.note_late_variables(order.set_later)
         processes.switch_to_copy(order.package)
         run = self._run = self._run or RunFolder(order.run)  # A command has one run.
         for fd in (1, 2):

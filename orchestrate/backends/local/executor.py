@@ -1,13 +1,12 @@
 """submitit's Executor, on the local queue."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import submitit
 from submitit.core.utils import DelayedSubmission
 
-from orchestrate.backends.local.queue_handle import Order, QueueHandle
+from orchestrate.backends.local.queue_handle import QueueHandle
 from orchestrate.backends.local.sizing import needs_of
 from orchestrate.backends.submitit_job import QueuedJob
 from orchestrate.runs.folder import RunFolder
@@ -30,5 +29,5 @@ class QueueExecutor(submitit.Executor):
         """The method that submitit asks an executor to define."""
         jobs: list[Job] = [submission.args[0] for submission in delayed_submissions]
         entries = [(job.number, job.first_attempt, needs_of(job)) for job in jobs]
-        self._queue.send(Order(str(self._run.path), self._package, dict(os.environ), entries))
+        self._queue.submit(self._run.path, self._package, entries)
         return [QueuedJob(self.folder, str(job.number)) for job in jobs]

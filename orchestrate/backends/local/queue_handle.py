@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import signal
 import subprocess
 import tempfile
@@ -11,7 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrate.backends.local.sizing import Needs
-from orchestrate.util import environment, processes, system
+from orchestrate.backends.protocol import WarmStart
+from orchestrate.util import environment, file_descriptors, processes, system
 
 
 class Order(NamedTuple):
@@ -20,36 +22,45 @@ class Order(NamedTuple):
     run: str
     package: Path
     env: dict[str, str]
+    set_later: list[str]  # A callback or a sweeper has set these variables, of which the queue's imports knew nothing.
     jobs: list[tuple[int, int, Needs]]  # Each job's number and first attempt.
 
 
 class QueueHandle:
-    def __init__(self, warm: bool) -> None:
-        self._made_for = (warm, environment.read_at_import(os.environ))
+    def __init__(self, wanted: WarmStart | None) -> None:
+        self._opening = wanted and wanted.opening()
+        self._is_in_use = False
         self._was_signalled = False
+        self.known_variables = dict(os.environ)  # The queue has these, or its scouts see the program set them.
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - The queue writes here until there is a run folder.
+        carrier = file_descriptors.memory_file()
+        os.pwrite(carrier, pickle.dumps(wanted), 0)
         reader, writer = os.pipe()
         self.process = subprocess.Popen(
-            processes.engine_command("queue", "warm" if warm else "cold"),
+            processes.engine_command("queue", carrier),
             stdin=reader,
             stdout=self._log,
             stderr=self._log,
             env=environment.without_stale(os.environ),
+            pass_fds=[carrier],
             start_new_session=True,  # Ctrl-C and a hang-up are the launcher's to pass on.
         )
+        os.close(carrier)
         os.close(reader)
         self.id = system.ProcessId.of(self.process.pid)
         self._connection = Connection(writer, readable=False)
         self.close = weakref.finalize(self, _close, self.process, self._connection)
 
-    def suits(self, warm: bool) -> bool:
-        """The program's first lines may have set variables that torch reads when it is imported.
-
-        A queue that was told to stop is never replaced, or a trial that was being planned meanwhile would run on.
-        """
+    def suits(self, wanted: WarmStart | None) -> bool:
+        """A queue that was told to stop is never replaced, or a trial that was being planned meanwhile would run on."""
         if self._was_signalled:
             return True
-        return self.process.poll() is None and self._made_for == (warm, environment.read_at_import(os.environ))
+        return self.process.poll() is None and (self._is_in_use or self._opening == (wanted and wanted.opening()))
+
+    def submit(self, run: Path, package: Path, jobs: list[tuple[int, int, Needs]]) -> None:
+        self._is_in_use = True
+        set_later = [name for name, _ in os.environ.items() - self.known_variables.items()]
+        self.send(Order(str(run), package, dict(os.environ), set_later, jobs))
 
     def send(self, message: object) -> None:
         with contextlib.suppress(BrokenPipeError):  # The console finds the queue dead, and says so.

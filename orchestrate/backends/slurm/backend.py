@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrate.backends import sizes
-from orchestrate.backends.protocol import Backend, Sizing, Submission
+from orchestrate.backends.protocol import Backend, Sizing, Submission, WarmStart
 from orchestrate.backends.slurm import ends, nodes, scheduler
 from orchestrate.backends.slurm.packing import members, room
 from orchestrate.backends.slurm.pool import Member, Pool
-from orchestrate.runs import heartbeats, status
+from orchestrate.runs import heartbeats, starts, status
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, Size, State, Verdict
 from orchestrate.runs.settings import Settings
@@ -31,8 +31,11 @@ class SlurmBackend(Backend):
     name = "slurm"
     _feeder: "Feeder | None" = None
 
-    def prepare(self, warm: bool) -> None:
+    def prepare(self, likely: WarmStart | None) -> None:
         scheduler.require()
+
+    def why_cold(self, job: Job) -> str | None:
+        return None if room.is_packed(job) or room.has_use_for_keepers(job) else starts.UNSHARED
 
     def size(self, settings: Settings, sizing: Sizing) -> tuple[Size, str | None]:
         if not settings.use_srun:

@@ -9,8 +9,9 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from orchestrate.backends import preload
+from orchestrate.backends.protocol import WarmStart
 from orchestrate.backends.slurm import keeper, nodes, scheduler, stops
+from orchestrate.backends.slurm.packing import room
 from orchestrate.job.guard import guard
 from orchestrate.job.supervisor import supervisor
 from orchestrate.job.supervisor.allocation import Allocation, guard_command, may_time_out_again
@@ -48,8 +49,8 @@ class BatchRun:
         found = status.of(job, run.attempts_of(job))
         if found.is_running and (host := nodes.lost_in(found.attempts[-1])):
             files.append(found.attempts[-1].notes, nodes.exclude(run, job, host)[1])
-        has_use_for_keepers = job.settings.max_restarts or (job.size.tasks_per_node > 1 and not job.settings.srun_args)
-        kind = _WarmAllocation if has_use_for_keepers and preload.suits_slurm(run, job) else _SlurmAllocation
+        is_warm = room.has_use_for_keepers(job) and WarmStart.of(run, job) is not None
+        kind = _WarmAllocation if is_warm else _SlurmAllocation
         with contextlib.closing(kind(run, job, id)) as allocation:
             verdict = supervisor.supervise(run, job, allocation)
         if verdict and verdict.state is State.FAILED and not verdict.again:

@@ -1,4 +1,4 @@
-"""Runs as a Slurm task: imports torch once, and forks the guards of each attempt from that.
+"""Runs as a Slurm task: imports the program's libraries once, and forks the guards of each attempt from that.
 
 Slurm starts one task for each rank, as it does for cold ranks. A node's other tasks hand what Slurm has given them to
 its first task, and end. So each rank has the variables and the cores of a real task, and all share one import.
@@ -30,22 +30,31 @@ class _Task:
     env: dict[str, str]
     cpus: set[int]
 
+    @classmethod
+    def own(cls) -> "_Task":
+        return cls(dict(os.environ), os.sched_getaffinity(0))
+
 
 def main(run: str, job: str, tasks_on_node: str, gpus_on_node: str, mode: str) -> int:
     """Each line of input orders an attempt: its number, and where its supervisor listens."""
     signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)  # One would end us while we import.
-    order = _read_order()
-    tasks = [_Task(dict(os.environ), os.sched_getaffinity(0))]
     # Where Slurm has bound each task to its own GPU or memory, a process forked from another task could not reach it.
     is_bound = len(gpus.named(os.environ) or []) < int(gpus_on_node) or "SLURM_MEM_BIND" in os.environ
-    if order and mode == SHARED and not is_bound:
-        if os.environ["SLURM_LOCALID"] != "0":
-            _hand_over(tasks[0], key=order)
-            return 0
-        tasks += _take_over(int(tasks_on_node) - 1, key=order)
+    is_shared = mode == SHARED and not is_bound
+    if is_shared and os.environ["SLURM_LOCALID"] != "0":
+        if order := _read_order():
+            _hand_over(_Task.own(), key=order)
+        return 0
     from orchestrate.backends.preload import preload
+    from orchestrate.backends.protocol import WarmStart
+    from orchestrate.runs.folder import RunFolder
 
-    preload(with_torch=True)
+    folder = RunFolder(run)
+    preload(WarmStart.of(folder, folder.job(int(job))))
+    tasks = [_Task.own()]
+    order = _read_order()
+    if order and is_shared:
+        tasks += _take_over(int(tasks_on_node) - 1, key=order)
     return _serve(run, job, tasks, order)
 
 

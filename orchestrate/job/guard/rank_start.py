@@ -11,8 +11,7 @@ from orchestrate.job.guard.project.server import ProjectWatch
 from orchestrate.job.guard.rank_logs import RankLogs
 from orchestrate.job.guard.rank_watch import RankWatch
 from orchestrate.job.messages import Link
-from orchestrate.job.patches import torch_hooks
-from orchestrate.job.rank import start
+from orchestrate.job.rank import start, warm
 from orchestrate.job.rank.recorder import Recorder
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Attempt, Job
@@ -78,7 +77,7 @@ def start_rank(spec: RankSpec, link: Link) -> StartedRank:
             return 1
         return start.main(spec.run, spec.job, spec.folder, spec.number, env, descriptors, spec.is_scheduled)
 
-    torch_hooks.limit_blas_before_fork({**os.environ, **env})
+    warm.limit_blas_before_fork({**os.environ, **env})
     pid = processes.fork(become_rank)
     os.close(theirs)
     watch = RankWatch(pid, ours, dumps)

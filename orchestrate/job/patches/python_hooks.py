@@ -4,6 +4,8 @@ import ctypes
 import itertools
 import multiprocessing
 import multiprocessing.process
+import os
+import random
 import runpy
 import sys
 import threading
@@ -13,6 +15,8 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from orchestrate.util.patching import patched
+
+SOURCES_OF_ENTROPY = [(os, "urandom"), (random, "_urandom")]  # `secrets`, and so numpy, calls the second.
 
 
 def run_module_as_main(name: str) -> None:

@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import os
+import pickle
 import pkgutil
 import signal
 import sys
@@ -29,6 +30,7 @@ class _Seen:
     fetching: Any = None  # The loader's iterator, while the program waits for a batch.
 
 
+COMPILER = "torch._dynamo"
 _seen = _Seen()
 _kept_groups: list[object] = []
 _WORKER_CHECK_S = 0.1
@@ -95,45 +97,48 @@ def only_frees_memory(kind: type) -> bool:
     return (kind.__module__, kind.__name__) == ("torch.multiprocessing.reductions", "StorageWeakRef")
 
 
-@functools.cache
-def thread_pools() -> Any:
+def thread_pools() -> list[Any]:
+    """Return a controller for each pool of OpenMP or BLAS that this process has loaded."""
     import threadpoolctl
 
-    return threadpoolctl.ThreadpoolController()
+    return list(threadpoolctl.ThreadpoolController().lib_controllers)
 
 
-def prepare_for_forking() -> None:
-    """Spare each rank what can be done once, or not at all."""
-    thread_pools()
-    python_hooks.skip_finalizers_at_exit()  # To unregister torch's operators takes 50 ms.
-
-
-def limit_blas_before_fork(env: Mapping[str, str]) -> None:
-    """Give OpenBLAS the thread count of the rank that has these variables.
-
-    That starts its threads, which would spin in the rank. Here they do not last, as OpenBLAS ends them at a fork.
-    """
-    if "torch" not in sys.modules:
+def limit_threads(pools: list[Any], has_torch: bool, env: Mapping[str, str]) -> None:
+    """Give libraries that were imported without OMP_NUM_THREADS the count that they would have taken from it."""
+    if not env.get("OMP_NUM_THREADS", "").isdigit():
         return
-    if threads := _threads_of_our_choice(env, "OPENBLAS_NUM_THREADS"):
-        thread_pools().select(internal_api="openblas").limit(limits=threads)
+    threads = int(env["OMP_NUM_THREADS"])
+    for pool in pools:
+        has_own_variable = f"{pool.internal_api.upper()}_NUM_THREADS" in env
+        if not has_own_variable and pool.get_num_threads() != threads:
+            pool.set_num_threads(threads)
+    if has_torch and "MKL_NUM_THREADS" not in env:
+        sys.modules["torch"].set_num_threads(threads)
 
 
-def refresh_after_fork() -> None:
-    """Give a warm rank the seeds and the thread count that importing would have given it."""
-    import numpy
-    import torch
-
-    torch.default_generator.seed()
-    numpy.random.seed()
-    if threads := _threads_of_our_choice(os.environ, "MKL_NUM_THREADS"):
-        torch.set_num_threads(threads)
+def reseed_after_fork() -> None:
+    """Give a warm rank the seeds that importing would have given it."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
 
 
-def _threads_of_our_choice(env: Mapping[str, str], own_variable: str) -> int | None:
-    """Counts that the user has set were in the queue's environment too, and are in effect."""
-    is_ours = env["OMP_NUM_THREADS"] == env[environment.CORES] and own_variable not in env
-    return int(env["OMP_NUM_THREADS"]) if is_ours else None
+def states_of_generators() -> dict[str, bytes]:
+    """Return those of torch's and numpy's global generators, as far as they are loaded."""
+    states = {}
+    if hasattr(sys.modules.get("torch"), "default_generator"):
+        states["torch"] = str(sys.modules["torch"].default_generator.get_state().tolist()).encode()
+    if hasattr(sys.modules.get("numpy.random"), "get_state"):
+        states["numpy"] = pickle.dumps(sys.modules["numpy.random"].get_state())
+    return states
+
+
+def calls_of_the_driver() -> list[tuple[Any, str]]:
+    """Return the functions through which torch first reaches a GPU. After any of them, a fork cannot use CUDA."""
+    core = sys.modules["torch._C"]
+    return [(core, name) for name in ("_cuda_getDeviceCount", "_cuda_init") if hasattr(core, name)]
 
 
 def _meet_at_our_store(on_join: Callable[[], None]) -> None:

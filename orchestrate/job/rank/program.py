@@ -5,20 +5,23 @@ function, where the job takes over. So all its set-up is in effect, and its clas
 """
 
 import builtins
+import importlib
 import os
 import pickle
+import runpy
 import signal
 import sys
 import types
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, NoReturn
 
 from orchestrate.job.patches import python_hooks
-from orchestrate.job.rank import executable, shadows
+from orchestrate.job.rank import executable
 from orchestrate.job.view import starting
+from orchestrate.job.warm import shadows
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Program
 from orchestrate.util import file_descriptors, patching, processes
@@ -38,12 +41,15 @@ class Assignment:
     probe: int  # The descriptor through which the guard asks its questions.
     dumps: int  # The descriptor through which the guard reads faulthandler's stacks.
     warnings: list[str]
+    own_variables: list[str]  # The names that were set for this job, as by its `env_set`.
+    why_cold: str = ""
 
 
-def exec_cold(assignment: Assignment, env: Mapping[str, str]) -> NoReturn:
+def exec_cold(assignment: Assignment, env: Mapping[str, str], reason: str) -> NoReturn:
     """Replace this process by a new interpreter, which has imported nothing, and runs the assignment."""
     carrier = file_descriptors.memory_file()
-    os.pwrite(carrier, pickle.dumps(assignment), 0)
+    os.pwrite(carrier, pickle.dumps(replace(assignment, why_cold=reason)), 0)
+    os.chdir(assignment.program.cwd)
     for fd in (carrier, assignment.probe, assignment.dumps):
         os.set_inheritable(fd, True)
     command = processes.engine_command("rank", carrier)
@@ -96,6 +102,18 @@ def execute(program: Program) -> None:
     namespace = vars(sys.modules["__main__"])
     namespace.update(__file__=file, __cached__=None, __loader__=SourceFileLoader("__main__", file))
     exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), namespace)
+
+
+def execute_opening(program: Program, task: str) -> None:
+    """Run in a scout what a rank runs first of the user's. `task` is the `_target_` of the built-in app."""
+    if task:
+        names = task.split(".")
+        for count in range(1, len(names)):
+            importlib.import_module(".".join(names[:count]))
+    elif program.kind == "function":  # The rank imports this file as it unpickles the task.
+        runpy.run_path(program.target)
+    else:
+        execute(program)
 
 
 def execute_job(assignment: Assignment, before_task: Callable[[], None], note: Callable[..., None]) -> None:

@@ -15,10 +15,12 @@ from typing import Any, NoReturn
 from orchestrate import optional
 from orchestrate.job import rank_state
 from orchestrate.job.patches import hidden_gpus, python_hooks, submitit_hooks, torch_hooks
-from orchestrate.job.rank import probe, program, shadows, stop_signal, teardown, warm
+from orchestrate.job.rank import cold, probe, program, stop_signal, teardown, warm
 from orchestrate.job.rank.program import Assignment, exec_cold, receive
 from orchestrate.job.rank.recorder import Recorder, exit_status
-from orchestrate.runs import hints
+from orchestrate.job.warm import shadows
+from orchestrate.runs import hints, starts
+from orchestrate.runs.records import Start
 from orchestrate.util import caveats, environment, patching, processes, stacks, system
 from orchestrate.workers import client, server
 
@@ -36,8 +38,8 @@ class Rank:
         self._recorder = Recorder(assignment.folder, assignment.number, assignment.guard)
         self._preloaded: set[str] = set()
         self._until_exit = contextlib.ExitStack()
-        self._compiler_variables = environment.read_by_compiler(os.environ)
-        self._has_warm_torch = "torch" in sys.modules
+        self._compiler_variables: dict[str, str] | None = None  # Those under which torch's compiler was preloaded.
+        self._watch: warm.RankWatch | None = None
 
     def __enter__(self) -> None:
         if self._is_warm:
@@ -58,14 +60,37 @@ class Rank:
         self._preloaded = shadows.loaded_by_us()
         stacks.note_preloaded()
         self._start_worker_server()
-        if self._has_warm_torch:
-            warm.HiddenModules(start_cold=lambda: exec_cold(assignment, env))
+        if self._is_warm:
+            self._watch_opening(env)
         if assignment.program.kind == "script":
             program.execute(assignment.program)
         else:
             program.execute_job(assignment, self._start_worker_server, self._recorder.note)
 
+    def _watch_opening(self, env: dict[str, str]) -> None:
+        assignment = self._assignment
+        has_torch = "torch" in sys.modules
+
+        def start_cold(reason: str) -> NoReturn:
+            if assignment.job.size.ranks > 1:
+                reason = f"on rank {assignment.number}, {reason}"
+            starts.note(assignment.folder, Start(warm=False, reason=reason))
+            exec_cold(assignment, env, reason)
+
+        def on_done() -> None:
+            if torch_hooks.COMPILER in sys.modules:
+                self._compiler_variables = environment.read_by_compiler(os.environ)
+            if assignment.number == 0:
+                starts.note(assignment.folder, Start(True) if has_torch else Start(False, warm.why_without_torch()))
+
+        inherited = {name: value for name, value in env.items() if name not in assignment.own_variables}
+        self._watch = warm.RankWatch(inherited, start_cold, on_done)
+        self._watch.start()
+
     def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._watch:
+            self._watch.stop()
+            self._watch = None
         self._warn_of_late_changes()
         self._recorder.note(error=error)
         status: int | None = exit_status(error)
@@ -119,8 +144,9 @@ class Rank:
             os.close(self._assignment.probe)
 
     def _attach(self) -> None:
-        if self._has_warm_torch:
-            torch_hooks.refresh_after_fork()
+        torch_hooks.reseed_after_fork()
+        if "torch" not in sys.modules:
+            cold.expect_torch(self._assignment, self._assignment.why_cold or warm.why_without_torch())
         server.expect_threads()
         patching.after_import("torch", self._attach_to_torch)
         patching.after_import("submitit", submitit_hooks.install)
@@ -155,7 +181,7 @@ class Rank:
                 f"{name} was loaded before the program put {file} on its path, so `import {name}` did not give that "
                 "file. If it should, name the folder in PYTHONPATH"
             )
-        if self._has_warm_torch:
+        if self._compiler_variables is not None:
             for name, _ in environment.read_by_compiler(os.environ).items() - self._compiler_variables.items():
                 caveats.add(
                     f"the program set {name} after the warm start had imported torch's compiler, which may not have "

@@ -12,9 +12,9 @@ from orchestrate.job.rank.program import Assignment, exec_cold, execute
 from orchestrate.job.rank.rank import Rank
 from orchestrate.job.rank.recorder import Recorder
 from orchestrate.job.view import starting
-from orchestrate.runs import packages, parentage
+from orchestrate.runs import packages, parentage, starts
 from orchestrate.runs.folder import AttemptFolder, RunFolder
-from orchestrate.runs.records import Job, Program
+from orchestrate.runs.records import Job, Program, Start
 from orchestrate.util import environment, file_descriptors, processes, system
 
 
@@ -57,11 +57,15 @@ def main(
             starting.install([program.target, *program.argv])
         if is_scheduled:
             _ignore_warnings(program)
+        own = warm.late_variables() | job.env | from_environment
+        assignment = Assignment(run, job, folder, number, program, env, guard, probe, dumps, warnings, list(own))
+        reason = starts.ruled_out(job, program) or warm.obstacle(program, own)
+        if reason and number == 0:
+            starts.note(folder, Start(warm=False, reason=reason))
         if program.runner == "exec":
             _exec_program(program, folder.of_rank(number, "joining"))
-        assignment = Assignment(run, job, folder, number, program, env, guard, probe, dumps, warnings)
-        if not (job.settings.warm_start and warm.is_exact(program, job.task, inherited | job.env | from_environment)):
-            exec_cold(assignment, os.environ)
+        if reason:
+            exec_cold(assignment, os.environ, reason)
     except Exception as error:
         Recorder(folder, number, guard).note(error=error)
         return 1

@@ -12,7 +12,6 @@ import sys
 import types
 
 from orchestrate.job.patches import torch_hooks
-from orchestrate.job.rank import warm
 from orchestrate.util import stacks, system
 
 _holder = types.ModuleType("orchestrate.job.rank.teardown.holder")
@@ -33,7 +32,7 @@ class _Trigger:
 
     def __del__(self) -> None:
         try:
-            if self._status is not None and not warm.has_loaded_a_library() and not _is_anything_left():
+            if self._status is not None and not _is_anything_left():
                 system.flush_output()
                 os._exit(self._status)
         finally:

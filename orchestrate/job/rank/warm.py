@@ -8,64 +8,86 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from typing import NoReturn
 
-from orchestrate.job.patches import python_hooks
-from orchestrate.job.rank import import_scan, shadows
-from orchestrate.runs import packages
+from orchestrate.job.patches import torch_hooks
+from orchestrate.job.warm import shadows
+from orchestrate.job.warm import template as templates
+from orchestrate.job.warm.opening import Watch
+from orchestrate.job.warm.steps import Statement, Step
+from orchestrate.job.warm.template import Template
+from orchestrate.runs import packages, starts
 from orchestrate.runs.records import Program
-from orchestrate.util import environment, file_descriptors, procfs
+from orchestrate.util import environment, file_descriptors
 
-# Lightning sets this before it imports torch, which reads it only when it is asked for a GPU.
-_READ_LATE = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_THREADS = "OMP_NUM_THREADS"
 
 
 @dataclass(frozen=True)
 class _Preload:
-    variables: dict[str, str]
-    modules: set[str]
+    template: Template
+    variables: dict[str, str]  # Those with which the process began.
     descriptors: set[int]
-    libraries: set[bytes]
     search_path: list[str]
     packages: dict[str, str]
 
 
 _preload: _Preload | None = None
+_problem = starts.UNSHARED  # A guard that Slurm has started by itself has made no imports.
+_late_variables: list[str] = []
 
 
-def note_preload(env: Mapping[str, str], descriptors: set[int]) -> None:
-    """The queue calls this after its imports, with the variables that they met and the descriptors that they opened."""
-    global _preload
+def note_preload(template: Template, descriptors: set[int]) -> None:
+    """The queue calls this after its imports, with the descriptors that they opened."""
+    global _preload, _problem
     torch = sys.modules.get("torch")
-    if threading.active_count() == 1 and not (torch and torch.cuda.is_initialized()) and not _is_customized():
-        variables = environment.read_at_import(env)
-        path = list(sys.path)
-        modules = shadows.loaded_by_us()
-        libraries = procfs.libraries()
-        _preload = _Preload(variables, modules, descriptors, libraries, path, packages.installed(path))
+    if threading.active_count() > 1 or (torch and torch.cuda.is_initialized()):
+        _problem = "an import has started a thread or CUDA"
+        return
+    path = list(sys.path)
+    _preload = _Preload(template, dict(os.environ), descriptors, path, packages.installed(path))
 
 
-def _is_customized() -> bool:
-    """Return whether code of the user's runs at Python's start. It must then run in each rank, and not once for all."""
-    modules = [sys.modules[name] for name in ("sitecustomize", "usercustomize") if name in sys.modules]
-    return any(os.path.dirname(module.__file__ or "") != os.path.dirname(os.__file__) for module in modules)
+def note_no_preload(reason: str) -> None:
+    global _problem
+    _problem = reason
 
 
-def is_exact(program: Program, task: str, env: Mapping[str, str]) -> bool:
-    """Return whether the program computes in this process what it would in a new one, started with `env`."""
-    if _preload is None or environment.read_at_import(env) != _preload.variables:
-        return False
-    if shadows.find(shadows.loaded_by_us(), program.sys_path):
-        return False
-    if packages.changed(_preload.packages, packages.installed(_preload.search_path)):  # We hold the old versions.
-        return False
-    found = import_scan.read(program, task)
-    if "torch" in sys.modules:
-        return found.suits_warm_torch
-    return program.kind != "script" and not found.steers_imports  # Only Hydra is loaded, which a script does not need.
+def note_late_variables(names: list[str]) -> None:
+    _late_variables[:] = names
+
+
+def late_variables() -> dict[str, str]:
+    """Return the variables that the launcher has set for its jobs since the queue began."""
+    return {name: os.environ[name] for name in _late_variables if name in os.environ}
+
+
+def obstacle(program: Program, own_variables: Mapping[str, str]) -> str | None:
+    """Say why the program, with these variables of its job's, cannot run in this process."""
+    if _preload is None:
+        return _problem
+    template = _preload.template
+    for name, value in own_variables.items():
+        if environment.is_read_at_start(name) and value != _preload.variables.get(name):
+            return f"the job has its own {name}, which is read as Python starts"
+    loaded = shadows.loaded_by_us()
+    for file in filter(None, [template.end.shadow, *shadows.find(loaded, program.sys_path).values()]):
+        return f"{file} has the name of a preloaded module"
+    namesakes = loaded.intersection(program.namesakes) - sys.stdlib_module_names
+    if namesakes and template.end.edits_path:
+        return f"the program edits sys.path, and its project has a module named {min(namesakes)}, as a preloaded one is"
+    if changes := packages.described(_preload.packages, packages.installed(_preload.search_path)):
+        return f"packages have changed since they were preloaded: {changes}"
+    if program.kind == "script" and not template.steps:  # Only Hydra is loaded, which a script does not need.
+        return why_without_torch()
+    return None
+
+
+def why_without_torch() -> str:
+    assert _preload
+    return templates.why_without_torch(_preload.template.end, _preload.template.excluded)
 
 
 def close_descriptors() -> None:
@@ -77,54 +99,49 @@ def close_descriptors() -> None:
             os.close(fd)
 
 
-def has_loaded_a_library() -> bool:
-    """Return whether the program has brought compiled code of its own into the process."""
-    assert _preload
-    return not procfs.libraries() <= _preload.libraries
+class RankWatch(Watch):
+    """Ends with the last step. Until then the rank can start anew, so it does that at anything unforeseen."""
 
+    def __init__(
+        self, inherited: Mapping[str, str], start_cold: Callable[[str], NoReturn], on_done: Callable[[], None]
+    ) -> None:
+        """A rank may differ from the template in the `inherited` variables, which are not its job's own.
 
-class HiddenModules:
-    """Keeps torch and numpy out of `sys.modules` until the program imports them, and then checks once more.
-
-    Only imports have run by then, but those may have set variables or changed the path. The rank then starts anew.
-    """
-
-    def __init__(self, start_cold: Callable[[], None]) -> None:
-        self._start_cold = start_cold
-        self._variables = self._read_variables()
-        self._hidden: dict[str, dict[str, ModuleType]] = {"torch": {}, "numpy": {}}
-        for name in list(sys.modules):
-            package = name.partition(".")[0]
-            if package in self._hidden:
-                self._hidden[package][name] = sys.modules.pop(name)
-        sys.meta_path.insert(0, self)
-
-    @staticmethod
-    def _read_variables() -> dict[str, str]:
-        return {name: value for name, value in environment.read_at_import(os.environ).items() if name != _READ_LATE}
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        """A library that only asks whether torch is installed gets a true answer, and loads nothing."""
-        if name not in self._hidden:
-            return None
-        real = self._hidden[name][name].__spec__
-        if real is None:
-            return None
-        spec = ModuleSpec(name, self, origin=real.origin)  # type: ignore[arg-type]
-        spec.submodule_search_locations = real.submodule_search_locations
-        spec.has_location = True
-        return spec
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        """Leave that to Python. `exec_module` replaces what it makes."""
-
-    def exec_module(self, module: ModuleType) -> None:
-        for package in {module.__name__, "numpy"}:  # torch imports numpy.
-            sys.modules.update(self._hidden.pop(package, {}))
-        if module.__name__ == "torch":
-            python_hooks.reorder_main_after_torch()
-        if not self._hidden:
-            sys.meta_path.remove(self)
+        Those are ours, the scheduler's, and under `--app` the ones that the opening has already set in the launcher.
+        """
         assert _preload
-        if self._read_variables() != self._variables or shadows.find(_preload.modules, sys.path):
-            self._start_cold()
+        self._steps = _preload.template.steps
+        given = {name: (value, _preload.template.variables.get(name)) for name, value in inherited.items()}
+        super().__init__(self._steps, given, _preload.template.excluded)
+        self._start_cold = start_cold
+        self._on_done = on_done
+
+    def start(self) -> None:
+        if self._steps:
+            super().start()
+        else:
+            self._on_done()
+
+    def on_end(self, reason: str) -> NoReturn:
+        self._start_cold(reason)
+
+    def on_new_import(self, statement: Statement) -> None:
+        self._end(f"imports {statement.name}, which was not preloaded at that point")
+
+    def on_replay(self, step: Step) -> None:
+        if _THREADS not in step.before.variables:
+            torch_hooks.limit_threads(step.thread_pools, "torch" in step.modules, os.environ)
+        if step is self._steps[-1]:
+            self.stop()
+            for each in self._steps:  # Until now the rank might have started anew, and written it twice.
+                os.write(1, each.output[1])
+                os.write(2, each.output[2])
+            self._on_done()
+
+
+def limit_blas_before_fork(env: Mapping[str, str]) -> None:
+    """Runs in the guard. A new count starts OpenBLAS's threads, which would spin in the rank. A fork ends them."""
+    for step in _preload.template.steps if _preload else ():
+        if _THREADS not in step.before.variables:
+            pools = [pool for pool in step.thread_pools if pool.internal_api == "openblas"]
+            torch_hooks.limit_threads(pools, False, step.before.variables | dict(env))

@@ -10,6 +10,7 @@ from dataclasses import replace
 from orchestrate.backends import preload
 from orchestrate.backends.local.queue import Entry, ProcessTable, Queue, Started, lost_supervisor
 from orchestrate.backends.local.sizing import Needs
+from orchestrate.backends.protocol import WarmStart
 from orchestrate.backends.slurm import nodes, scheduler, stops
 from orchestrate.backends.slurm.packing import members, room
 from orchestrate.backends.slurm.packing.allocation import PackedAllocation, Slot
@@ -44,7 +45,7 @@ def main(run: str, name: str, slots: str, *_submitits_arguments: str) -> int:
             f"The allocation has {needed} GPU(s), but Slurm has not said which, and the node shows {shown}. "
             "Export CUDA_VISIBLE_DEVICES in hydra.launcher.setup, or ask the administrator."
         )
-    preload.preload(preload.suits_slurm(pool.run, job))
+    preload.preload(None if job.settings.python else WarmStart.of(pool.run, job))
     preload.prepare_for(len(pool.unbegun()))
     queue = PoolQueue(pool, id, int(slots), processes)
     if not queue.has_time():

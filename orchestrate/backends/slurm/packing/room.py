@@ -17,6 +17,12 @@ def is_packed(job: Job) -> bool:
     return bool(job.settings.pack or (job.settings.jobs_per_gpu > 1 and job.size.gpus_per_node))
 
 
+def has_use_for_keepers(job: Job) -> bool:
+    """Return whether a job that is not packed has restarts, or ranks on one node, that could share their imports."""
+    shares_a_node = job.size.tasks_per_node > 1 and not job.settings.srun_args
+    return bool(job.settings.max_restarts or shares_a_node) and not job.settings.python
+
+
 def slots(job: Job) -> int:
     """Return for how many such jobs an allocation has room."""
     return job.settings.pack or job.settings.jobs_per_gpu

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from submitit.core.utils import FailedJobError
 
-from orchestrate.backends import preload
 from orchestrate.backends.slurm import options, scheduler
 from orchestrate.backends.slurm.executor import Executor
 from orchestrate.backends.slurm.packing import room
@@ -40,7 +39,7 @@ def with_pools(run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
     pools: dict[int, str] = {}
     for group in kinds([replace(job, pool=None) for job in jobs if room.is_packed(job)]):
         for launch, job in {job.launch: job for job in group}.items():
-            facts = json.dumps([*shared, job.cluster, _kind(job), preload.suits_slurm(run, job)])
+            facts = json.dumps([*shared, job.cluster, _kind(job), run.launch(launch).program().target])
             name = hashlib.sha256(facts.encode()).hexdigest()[:16]
             pools |= {each.number: name for each in group if each.launch == launch}
     return [replace(job, pool=pools.get(job.number)) for job in jobs]

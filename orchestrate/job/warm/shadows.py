@@ -11,6 +11,7 @@ from types import ModuleType
 
 from orchestrate.util import stacks
 
+_LOADED_UNASKED = {"hydra", "omegaconf", "antlr4", "yaml", "psutil", "cloudpickle", "threadpoolctl", "sympy", "mpmath"}
 _NEVER_IMPORTED_AGAIN = {"orchestrate", "__main__", "__mp_main__"}
 
 
@@ -41,15 +42,15 @@ def forget(search_path: list[str]) -> None:
 
 
 def namesakes_among(sources: Collection[Path]) -> list[str]:
-    """Return the modules of Python's library that these files would shadow, were their folders put on the path."""
+    """Return the modules of Python's library, and those that we load unasked, that these files might shadow."""
     modules = [path.parent if path.name == "__init__.py" else path for path in sources if path.suffix == ".py"]
     names = {path.stem for path in modules if path.with_name("__init__.py") not in sources}
-    return sorted(names & sys.stdlib_module_names)
+    return sorted(names & (sys.stdlib_module_names | _LOADED_UNASKED))
 
 
 def hide(names: Collection[str]) -> None:
-    """Keep these modules out of sight, as the program may put a folder with its own on the path before it asks."""
-    for name in loaded_by_us().intersection(names):
+    """Hide those of Python's library, as the program may put a folder with its own on the path before it asks."""
+    for name in loaded_by_us().intersection(names) & sys.stdlib_module_names:
         spec = sys.modules[name].__spec__
         if spec and spec.has_location:
             sys.meta_path.insert(0, _Hidden(spec))

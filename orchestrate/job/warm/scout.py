@@ -1,0 +1,132 @@
+"""The scout: a fork that runs a program's opening as far as the next library that has yet to be imported."""
+
+import os
+import pickle
+import re
+import select
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NoReturn
+
+from orchestrate.job.warm import shadows
+from orchestrate.job.warm.opening import Watch
+from orchestrate.job.warm.steps import State, Statement, Step
+from orchestrate.util import environment, processes, stacks, system
+
+_LONGEST_S = 20
+_EDIT_OF_PATH = re.compile(rb"sys\.path\b(?!\.append)|addsitedir|setup_root")
+_COMPILER_VARIABLE = re.compile(rb"\bTORCH_?(?:DYNAMO|INDUCTOR|COMPILE|LOGS)\w*")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The opening has come to an import for which there is no step."""
+
+    statement: Statement
+    state: State
+    loaded: frozenset[str]  # The packages that the opening has imported by itself.
+
+
+@dataclass(frozen=True)
+class End:
+    reason: str
+    has_used_all_steps: bool = True
+    shadow: str | None = None  # The opening's path leads to this file, in the place of a module that we have loaded.
+    edits_path: bool = False  # The program's files mention that, and may do it after the opening.
+    compiler_variables: frozenset[str] = frozenset()  # The files mention these too.
+
+
+@dataclass(frozen=True)
+class Opening:
+    prepare: Callable[[], None]  # Sets the scout up as the program's process.
+    run: Callable[[], object]
+
+
+def send(opening: Opening, steps: Sequence[Step], excluded: Collection[Statement], seeks: str = "") -> Request | End:
+    """With `seeks`, the scout itself imports all libraries but the one of that name."""
+    reader, writer = os.pipe()
+    folder = processes.private_folder()
+    pid = processes.fork(lambda: _Scout(steps, excluded, seeks, writer).run(opening, folder))
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        is_in_time = bool(select.select([pipe], [], [], _LONGEST_S)[0])
+        answer = pipe.read() if is_in_time else b""
+    processes.send(pid, signal.SIGKILL)
+    processes.wait_for(pid)
+    shutil.rmtree(folder, ignore_errors=True)
+    if not answer:
+        return End(f"the program {'crashes' if is_in_time else f'runs for over {_LONGEST_S} s'}")
+    found: Request | End = pickle.loads(answer)
+    return found
+
+
+def _stand_ins() -> dict[str, str]:
+    """Return variables that an opening may count on. Their leading zero tells them from any that the opening sets."""
+    zeros = ("RANK", "LOCAL_RANK", "GROUP_RANK", "MASTER_PORT", environment.ATTEMPT)
+    ones = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "OMP_NUM_THREADS")
+    values = dict.fromkeys(zeros, "00") | dict.fromkeys(ones, "01") | {"MASTER_ADDR": "127.0.0.01"}
+    return {name: value for name, value in values.items() if name not in os.environ}
+
+
+def _is_known_to_template(kind: type) -> bool:
+    return kind.__module__ != "__main__" and stacks.was_preloaded(kind.__module__)
+
+
+class _Scout(Watch):
+    def __init__(self, steps: Sequence[Step], excluded: Collection[Statement], seeks: str, answers: int) -> None:
+        self._stand_ins: Mapping[str, str] = _stand_ins()
+        super().__init__(steps, {name: (value, None) for name, value in self._stand_ins.items()}, excluded)
+        self._steps_left = len(steps)
+        self._seeks = seeks
+        self._answers = answers
+        self._loaded_before = shadows.loaded_by_us()
+
+    def run(self, opening: Opening, temporary_folder: str) -> int:
+        for fd in (0, 1, 2):
+            system.redirect(fd, os.devnull)
+        tempfile.tempdir = temporary_folder
+        os.environ.update(self._stand_ins)
+        stacks.note_preloaded()
+        opening.prepare()
+        self.start()
+        try:
+            opening.run()
+        except BaseException as error:
+            self.stop()
+            self.on_end(f"the program raises {type(error).__name__}")
+        self.stop()
+        self.on_end("the program ends")
+
+    def on_replay(self, step: Step) -> None:
+        self._steps_left -= 1
+
+    def on_new_import(self, statement: Statement) -> None:
+        if self._seeks and self._seeks != statement.package:
+            return
+        loaded = frozenset(name.partition(".")[0] for name in sys.modules)
+        self.stop()
+        state = State.now()
+        if self._steps_left:
+            self.on_end(f"the program imports {statement.name} out of turn")
+        if not all(_is_known_to_template(category) for _, _, category, _, _ in state.filters):
+            self.on_end("the program filters a warning class of its own")
+        variables = dict(state.variables.items() - self._stand_ins.items())
+        self._answer(Request(statement, replace(state, variables=variables), loaded))
+
+    def on_end(self, reason: str) -> NoReturn:
+        shadowing = shadows.find(self._loaded_before, sys.path).values()
+        files = [vars(module).get("__file__") for module in stacks.users_modules()]
+        sources = [Path(file).read_bytes() for file in files if file and file.endswith(".py")]
+        variables = {name.decode() for source in sources for name in _COMPILER_VARIABLE.findall(source)}
+        edits_path = any(map(_EDIT_OF_PATH.search, sources))
+        self._answer(End(reason, not self._steps_left, min(shadowing, default=None), edits_path, frozenset(variables)))
+
+    def _answer(self, answer: Request | End) -> NoReturn:
+        with open(self._answers, "wb") as pipe:
+            pickle.dump(answer, pipe)
+        os._exit(0)

@@ -1,0 +1,133 @@
+"""Runs in the queue or keeper: makes the imports of a program's opening, for the ranks that will be forked from it."""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import sys
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NoReturn
+
+from orchestrate.job.patches import torch_hooks
+from orchestrate.job.warm import inspection, scout
+from orchestrate.job.warm.scout import End, Opening, Request
+from orchestrate.job.warm.steps import State, Statement, Step
+from orchestrate.runs import files, find, packages
+
+# With one of these, importing torch ties its threads to the importer's cores, which are not each rank's.
+_BIND_THREADS = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"}
+_SLOW_SCOUT_S = 2  # Each further step would cost as much again.
+_EXCLUDED = "ORCHESTRATE_NOT_PRELOADED"
+_REMEMBERED_S = 24 * 3600
+
+
+@dataclass(frozen=True)
+class Template:
+    variables: dict[str, str]  # The variables with which the opening began.
+    steps: list[Step]
+    excluded: dict[Statement, str]  # Each with what its import does.
+    end: End  # Why there are no more steps.
+
+    @property
+    def has_torch(self) -> bool:
+        return _has_torch(self.steps)
+
+
+def build(opening: Opening, variables: dict[str, str]) -> Template:
+    """The process must be able to start anew: it does so, without that import, if one has spoilt it.
+
+    `variables` are the job's own.
+    """
+    handed_on = os.environ.pop(_EXCLUDED, "")
+    original = State.now()
+    exclusions = _Exclusions(original, handed_on)
+    start = replace(original, variables=original.variables | variables)
+    steps: list[Step] = []
+    while True:
+        start.restore()
+        found = _scout(opening, steps, exclusions.statements)
+        if isinstance(found, End):
+            break
+        steps.append(_make_import(found, exclusions))
+        original.restore()
+        known = {pool.filepath for step in steps for pool in step.thread_pools}
+        steps[-1].thread_pools = [pool for pool in torch_hooks.thread_pools() if pool.filepath not in known]
+    if not found.has_used_all_steps:
+        exclusions.start_anew_without(steps[-1].statement, f"cannot be replayed: {found.reason}")
+    if _has_torch(steps) and found.compiler_variables <= steps[-1].after.variables.keys():
+        _add_compiler(steps[-1], exclusions)
+    original.restore()
+    return Template(start.variables, steps, exclusions.statements, found)
+
+
+def forecast(opening: Opening) -> str | None:
+    """Say why `build` would not come to torch, without importing that."""
+    excluded = _Exclusions(State.now(), "").statements
+    found = _scout(opening, [], excluded, seeks="torch")
+    return why_without_torch(found, excluded) if isinstance(found, End) else None
+
+
+def why_without_torch(end: End, excluded: dict[Statement, str]) -> str:
+    if Statement("torch") in excluded:
+        return f"`import torch` {excluded[Statement('torch')]}"
+    return end.reason if "imports torch" in end.reason else f"{end.reason} before it imports torch"
+
+
+def _scout(opening: Opening, steps: list[Step], excluded: dict[Statement, str], seeks: str = "") -> Request | End:
+    began = time.monotonic()
+    found = scout.send(opening, steps, excluded, seeks)
+    if isinstance(found, End):
+        return found
+    if bound := _BIND_THREADS.intersection(found.state.variables):
+        return End(f"the program has {min(bound)} set")
+    if _has_torch(steps) and time.monotonic() - began > _SLOW_SCOUT_S:
+        return End("the program takes long")
+    return found
+
+
+def _has_torch(steps: list[Step]) -> bool:
+    return any("torch" in step.modules for step in steps)
+
+
+def _make_import(request: Request, exclusions: "_Exclusions") -> Step:
+    return inspection.make_import(request, lambda problem: exclusions.start_anew_without(request.statement, problem))
+
+
+def _add_compiler(last: Step, exclusions: "_Exclusions") -> None:
+    """The first optimizer imports it, which takes as long as torch does. It counts as part of the last step."""
+    statement = Statement(torch_hooks.COMPILER)
+    if statement in exclusions.statements or torch_hooks.COMPILER in sys.modules:
+        return
+    step = _make_import(Request(statement, last.after, frozenset()), exclusions)
+    last.after = replace(last.after, filters=step.after.filters)
+    last.read |= step.read
+    last.unseeded += step.unseeded
+
+
+class _Exclusions:
+    """The imports that ranks cannot share. They are remembered for a day, so that only one launch pays to find out."""
+
+    def __init__(self, original: State, handed_on: str) -> None:
+        self._original = original
+        installed = sorted(packages.installed(sys.path).items())
+        key = hashlib.sha256(repr(installed).encode(errors="backslashreplace")).hexdigest()[:16]
+        self._file = find.state_of(Path(original.folder)).with_suffix(f".{key}.imports")
+        self.statements: dict[Statement, str] = pickle.loads(bytes.fromhex(handed_on)) if handed_on else self._read()
+
+    def _read(self) -> dict[Statement, str]:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            if time.time() - self._file.stat().st_mtime < _REMEMBERED_S:
+                lines = [line.split("\t") for line in self._file.read_text().splitlines()]
+                return {Statement(name, tuple(fromlist.split())): problem for name, fromlist, problem in lines}
+        return {}
+
+    def start_anew_without(self, statement: Statement, problem: str) -> NoReturn:
+        self.statements[statement] = problem
+        self._original.restore()
+        lines = [f"{each.name}\t{' '.join(each.fromlist)}\t{text}\n" for each, text in self.statements.items()]
+        with contextlib.suppress(OSError):  # The home folder may be read-only.
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            files.write_bytes(self._file, "".join(lines).encode(errors="backslashreplace"))
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, _EXCLUDED: pickle.dumps(self.statements).hex()})

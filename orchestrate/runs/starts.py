@@ -1,0 +1,42 @@
+"""How an attempt's ranks have started: warm, or cold and why. Rank 0 says so, and any rank that has fallen back."""
+
+import contextlib
+import json
+
+from orchestrate.runs import files
+from orchestrate.runs.folder import AttemptFolder
+from orchestrate.runs.records import Job, Program, Start
+
+UNSHARED = "Slurm starts a new interpreter for a lone rank without restarts, and under hydra.launcher.python"
+
+
+def ruled_out(job: Job, program: Program) -> str | None:
+    """Say which choice of the user's has every rank start cold."""
+    settings = job.settings
+    if program.runner == "exec":
+        return "it is run with --exec"
+    if not settings.warm_start:
+        return "hydra.launcher.warm_start is false"
+    if settings.wrapper:
+        return "hydra.launcher.wrapper is set"
+    return None
+
+
+def note(folder: AttemptFolder, start: Start) -> None:
+    files.append(folder.starts, json.dumps(vars(start)))
+
+
+def parse(text: str) -> list[Start]:
+    found = []
+    for line in text.splitlines():
+        with contextlib.suppress(ValueError, TypeError):  # Two hosts have appended at once.
+            found.append(files.decode(Start, json.loads(line)))
+    return found
+
+
+def of_attempt(folder: AttemptFolder) -> Start | None:
+    """An attempt is warm only if all its ranks are. Return None until one has started."""
+    if not files.is_listed(folder.starts):
+        return None
+    found = parse(files.read_bytes(folder.starts).decode(errors="replace"))
+    return min(found, key=lambda start: start.warm, default=None)
