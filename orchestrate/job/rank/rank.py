@@ -117,6 +117,7 @@ class Rank:
         patching.remove_import_hooks()
         client.let_go()
         torch_hooks.let_gloo_come_to_rest()
+        teardown.note_threads()
 
     def _replace(self, owner: Any, name: str, value: Any) -> None:
         self._until_exit.callback(patching.replace(owner, name, value))

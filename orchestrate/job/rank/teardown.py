@@ -1,20 +1,30 @@
-"""Runs in a warm rank as Python finalizes: skips the teardown of the preloaded modules, where nothing can notice.
+"""Runs in a warm rank as Python finalizes: ends what is the program's, and leaves the preloaded modules as they are.
 
 Python has by then joined the threads, run the exit handlers, dropped the program's modules and collected their
-objects. What remains is to take torch apart, which costs more than a short job does. That is skipped only if no code
-of the program's and no object with a finalizer is left. Otherwise Python runs to its end.
+objects. What remains is to take torch apart, which costs more than a short job does, and serves only to let go of
+whatever of the program's a library still holds. All objects from before the program are frozen, so the collector lists
+just those.
 """
 
+import builtins
 import gc
 import io
 import os
 import sys
+import threading
 import types
+from collections.abc import Iterator
+from typing import Any
 
-from orchestrate.job.patches import torch_hooks
+from orchestrate.job.patches import python_hooks, torch_hooks
+from orchestrate.job.rank import warm
 from orchestrate.util import stacks, system
 
 _holder = types.ModuleType("orchestrate.job.rank.teardown.holder")
+# Programs keep things in these modules too. Python itself adds the names that begin so.
+_SHARED = [(vars(module), set(vars(module))) for module in (sys, builtins)]
+_PYTHONS_OWN = ("last_", "_")
+_daemon_threads: list[str] = []
 
 
 def arrange(status: int | None) -> None:
@@ -26,14 +36,21 @@ def arrange(status: int | None) -> None:
     sys.modules[_holder.__name__] = _holder
 
 
+def note_threads() -> None:
+    """Call this after the program's exit handlers. Python then stops the threads that are left, wherever they are."""
+    _daemon_threads[:] = [thread.name for thread in threading.enumerate() if thread.daemon]
+
+
 class _Trigger:
     def __init__(self, status: int | None) -> None:
         self._status = status
 
     def __del__(self) -> None:
         try:
-            if self._status is not None and not _is_anything_left():
+            if self._status is not None and _end_programs_objects():
                 system.flush_output()
+                if warm.has_more_than_torch():
+                    python_hooks.exit_as_c_does(self._status)
                 os._exit(self._status)
         finally:
             # The preloaded modules may hold objects of the program's, whose finalizers expect all modules to be whole.
@@ -44,18 +61,60 @@ class _Trigger:
             collect()
 
 
-def _is_anything_left() -> bool:
-    """Check the objects that were made since the program began. All older ones are frozen, and are not listed."""
+def _end_programs_objects() -> bool:
+    """Do as the collector would: call the finalizers, and then break the references. Return False if that is unsafe."""
     objects = gc.get_objects()
-    finalized = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
-    finalized -= {kind for kind in finalized if kind is _Trigger or torch_hooks.only_frees_memory(kind)}
+    kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
+    kinds -= {kind for kind in kinds if kind is _Trigger or torch_hooks.only_frees_memory(kind)}
+    unfinished = [each for each in objects if type(each) in kinds and not _is_finished(each)]
+    if unfinished and _daemon_threads:  # One may have been stopped within such an object, with its lock held.
+        return False
+    namespaces = list(_users_namespaces(objects))
+    python_hooks.call_finalizers(_holders_first(unfinished, set(map(id, objects))))
+    del objects, unfinished
+    for namespace in namespaces:  # A compiled class, such as a video writer, may do its last work as it is freed.
+        namespace.clear()
+    for namespace, names in _SHARED:
+        for name in namespace.keys() - names:
+            if not name.startswith(_PYTHONS_OWN):
+                del namespace[name]
+    gc.collect()
+    return True
+
+
+def _is_finished(each: Any) -> bool:
+    if type(each) is types.GeneratorType:
+        return each.gi_frame is None
+    return type(each) in (io.TextIOWrapper, io.BufferedWriter, io.FileIO) and getattr(each, "closed", False)
+
+
+def _users_namespaces(objects: list[Any]) -> Iterator[dict[str, Any]]:
     for each in objects:
-        if type(each) is types.FunctionType and stacks.is_users(each.__code__.co_filename):
-            return True
-        if type(each) in finalized and not _is_closed_file(each):
-            return True
-    return False
+        if type(each) is types.FunctionType and _is_users(each):
+            yield each.__globals__
+        elif type(each) is types.ModuleType and _is_users(each):
+            yield vars(each)
 
 
-def _is_closed_file(file: object) -> bool:
-    return type(file) in (io.TextIOWrapper, io.BufferedWriter, io.FileIO) and getattr(file, "closed", False)
+def _is_users(each: types.FunctionType | types.ModuleType) -> bool:
+    file = each.__code__.co_filename if isinstance(each, types.FunctionType) else vars(each).get("__file__")
+    return isinstance(file, str) and stacks.is_users(file)
+
+
+def _holders_first(unfinished: list[Any], young: set[int]) -> list[Any]:
+    """Sort the objects so that each comes before those that it leads to, as a text file comes before its buffer."""
+    wanted = set(map(id, unfinished))
+    order: list[Any] = []
+    path: list[tuple[Any, Iterator[Any]]] = [(None, iter(unfinished))]
+    while path:
+        holder, held = path[-1]
+        for each in held:
+            if id(each) in young and (type(each) not in (types.FunctionType, types.ModuleType) or _is_users(each)):
+                young.remove(id(each))
+                path.append((each, iter(gc.get_referents(each))))
+                break
+        else:
+            path.pop()
+            if id(holder) in wanted:
+                order.append(holder)
+    return order[::-1]

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from orchestrate.job.patches import torch_hooks
-from orchestrate.job.warm import shadows
+from orchestrate.job.warm import rules, shadows
 from orchestrate.job.warm import template as templates
 from orchestrate.job.warm.opening import Watch
 from orchestrate.job.warm.steps import Statement, Step
 from orchestrate.job.warm.template import Template
 from orchestrate.runs import packages, starts
 from orchestrate.runs.records import Program
-from orchestrate.util import environment, file_descriptors
+from orchestrate.util import environment, file_descriptors, procfs
 
 _THREADS = "OMP_NUM_THREADS"
 
@@ -30,6 +30,7 @@ class _Preload:
     template: Template
     variables: dict[str, str]  # Those with which the process began.
     descriptors: set[int]
+    torchs_libraries: set[bytes]  # The set is empty if others have been preloaded too.
     search_path: list[str]
     packages: dict[str, str]
 
@@ -47,7 +48,9 @@ def note_preload(template: Template, descriptors: set[int]) -> None:
         _problem = "an import has started a thread or CUDA"
         return
     path = list(sys.path)
-    _preload = _Preload(template, dict(os.environ), descriptors, path, packages.installed(path))
+    has_only_base = all(step.statement.package in rules.BASE for step in template.steps)
+    libraries = procfs.libraries() if has_only_base else set()
+    _preload = _Preload(template, dict(os.environ), descriptors, libraries, path, packages.installed(path))
 
 
 def note_no_preload(reason: str) -> None:
@@ -97,6 +100,12 @@ def close_descriptors() -> None:
     for fd in file_descriptors.of_the_program() - _preload.descriptors:
         if not os.get_inheritable(fd):
             os.close(fd)
+
+
+def has_more_than_torch() -> bool:
+    """Return whether compiled code is loaded, beside torch's and numpy's. It may have work to do at the exit."""
+    assert _preload
+    return not procfs.libraries() <= _preload.torchs_libraries
 
 
 class RankWatch(Watch):

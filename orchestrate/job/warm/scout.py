@@ -1,5 +1,6 @@
 """The scout: a fork that runs a program's opening as far as the next library that has yet to be imported."""
 
+import gc
 import os
 import pickle
 import re
@@ -89,6 +90,7 @@ class _Scout(Watch):
     def run(self, opening: Opening, temporary_folder: str) -> int:
         for fd in (0, 1, 2):
             system.redirect(fd, os.devnull)
+        gc.freeze()  # A collection would walk, and so copy, all that has been imported.
         tempfile.tempdir = temporary_folder
         os.environ.update(self._stand_ins)
         stacks.note_preloaded()
