@@ -8,7 +8,6 @@ import types
 
 import two_hosts
 
-from orchestrate.backends import preload
 from orchestrate.backends.slurm import nodes, stops
 from orchestrate.backends.slurm.packing import submit
 from orchestrate.backends.slurm.packing.pool_queue import PoolQueue
@@ -26,7 +25,6 @@ def install(patch):
 
     two_hosts.install(patch)
     patch.setattr(submit, "_executor", executor)
-    patch.setattr(preload, "suits_slurm", lambda *_: False)
     patch.setattr(nodes, "lost_in", lambda _: None)
     patch.setattr(stops, "describe", lambda _: ({}, None))
     patch.setattr(stops, "requeue", lambda id: two_hosts.world.requeued.add(id))

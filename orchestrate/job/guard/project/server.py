@@ -134,7 +134,7 @@ class ProjectWatch:
             version, search_path, *arguments = words
             self._judge.note_python(pid, arguments, self._config())
             self._note_packages(version, search_path.split(os.pathsep), arguments[0])
-        elif question == choices.RUN:
+        elif question == choices.RUN and not _is_cold_start(words):
             self._judge.note_command(words)
         elif question == choices.OPEN:
             self._judge.note_opened(words[0])
@@ -160,3 +160,8 @@ class ProjectWatch:
     def _record_failure(self) -> None:
         error = RuntimeError(str(self._failure)) if isinstance(self._failure, Changed) else self._failure
         Recorder(self._folder, self._rank, os.getpid()).note(error=error)
+
+
+def _is_cold_start(command: list[str]) -> bool:
+    """A rank that starts anew has its view again before it reads anything of the project."""
+    return command[:-1] == processes.engine_command("rank")
