@@ -22,6 +22,14 @@ ROOT = Path(__file__).resolve().parent.parent
 OURS = [sys.executable, str(ROOT / "launch.py")]
 FORK = "hydra.launcher.start_method=fork"
 SERVER = "hydra.launcher.start_method=forkserver"
+COLD = "hydra.launcher.warm_start=false"
+OPENINGS = {
+    "torch first": "import torch",
+    "a variable": "import os\nos.environ['PYTORCH_ALLOC_CONF'] = 'expandable_segments:True'",
+    "sys.path": "import os, sys\nsys.path.insert(0, os.path.dirname(os.path.dirname(__file__)))",
+    "Lightning": "import lightning",
+    "the Trainer": "from transformers import Trainer",
+}
 BENCHMARKS = {}
 
 
@@ -88,6 +96,47 @@ def short_job():
     }
 
 
+def openings(ours, peers_prefix=()):
+    """Four ranks, to the first step and from a fault to the next, for each way in which a script may begin."""
+    rows = {}
+    for name, opening in OPENINGS.items():
+        Path("opening.py").write_text(f"{opening}\n{Path('restarts.py').read_text()}")
+        commands = [
+            [*OURS, *ours, "-n4", "--script", "opening.py", "hydra.launcher.max_restarts=1"],
+            [*peers_prefix, *torchrun(4, "--max-restarts=1", "opening.py")],
+        ]
+        first_steps, restarts = zip(*(figures(command, BEGAN=str(time.time())) for command in commands), strict=True)
+        rows[f"{ours[0]} {name}: first step (s) / torchrun"] = first_steps
+        rows[f"{ours[0]} {name}: restart (s) / torchrun"] = restarts
+    return rows
+
+
+@benchmark
+def local_openings():
+    return openings(["-l"])
+
+
+@benchmark
+def slurm_openings():
+    return openings(["-g"], ["srun", "--cpus-per-task=4"])
+
+
+@benchmark
+def cold():
+    rows = {}
+    for n in (2, 8):
+        ours = [*OURS, "-l", f"-n{n}", "--script", "restarts.py", COLD, "hydra.launcher.max_restarts=1"]
+        commands = ours, torchrun(n, "--max-restarts=1", "restarts.py")
+        first_steps, restarts = zip(*(figures(command, BEGAN=str(time.time())) for command in commands), strict=True)
+        rows[f"cold, {n} ranks: first step (s) / torchrun"] = first_steps
+        rows[f"cold, {n} ranks: restart (s) / torchrun"] = restarts
+        rows[f"cold, {n} ranks: short job (s) / torchrun"] = (
+            seconds([*OURS, "-l", f"-n{n}", "--app", "short_job.py", COLD]),
+            seconds(torchrun(n, "short_job.py")),
+        )
+    return rows
+
+
 @benchmark
 def plugin():
     ours = [sys.executable, "short_job.py", "-m", "hydra/launcher=orchestrate_local"]
@@ -106,6 +155,13 @@ def sweep():
     stock = [sys.executable, "short_job.py", "-m", "hydra/launcher=submitit_local", "+stock=true", *points]
     ours = seconds([*OURS, "-l", "--app", "short_job.py", *points])
     return {"24 short jobs x 2 ranks (s) / submitit_local": (ours, seconds(stock))}
+
+
+@benchmark
+def lightning_sweep():
+    stock = [sys.executable, "lightning_job.py", "-m", "hydra/launcher=submitit_local", "+n=range(24)"]
+    ours = seconds([*OURS, "-l", "--app", "lightning_job.py", "+n=range(24)"])
+    return {"24 short Lightning jobs (s) / submitit_local": (ours, seconds(stock))}
 
 
 @benchmark

@@ -41,8 +41,7 @@ def forecast(wanted: WarmStart) -> str | None:
     if reason := _customization():
         return reason
     importlib.import_module("hydra")
-    os.environ.update(wanted.variables)
-    return template.forecast(_opening(wanted))
+    return template.forecast(_opening(wanted), wanted.variables)
 
 
 def _import(wanted: WarmStart | None) -> None:

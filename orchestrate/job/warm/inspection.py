@@ -1,6 +1,7 @@
 """Runs in the queue or keeper: makes one import in advance, and finds out whether ranks can share it."""
 
 import contextlib
+import logging
 import os
 import random
 import signal
@@ -75,6 +76,7 @@ class _Inspection:
         self._spy(variables, "__getitem__", lambda _, name: self._on_variable(name))
         self._spy(variables, "__iter__", lambda _: self._on_all_variables())
         self._spy(os, "getpid", lambda: self._on_taking(Taken.PID))
+        self._spy(logging.Logger, "isEnabledFor", self._on_message)
         self._spy(random.Random, "seed", self._on_seed)
         for owner, name in python_hooks.SOURCES_OF_ENTROPY:
             self._spy(owner, name, lambda _: self._on_taking(Taken.ENTROPY))
@@ -125,6 +127,11 @@ class _Inspection:
         self._step.read_prefixes.add(module.partition(".")[0].upper() + "_")
         if import_hooks.is_safe(module, Taken.ENVIRONMENT):
             self._scanners.add(module)
+
+    def _on_message(self, logger: logging.Logger, level: int) -> None:
+        """Only a logger that takes its level from the root is affected by what an opening may do to logging."""
+        if logger.getEffectiveLevel() == logging.root.level:
+            self._step.logged[logger.name, level] = level >= logging.root.level
 
     def _on_seed(self, generator: random.Random, a: object = None, version: int = 2) -> None:
         """`datasets` names its cache files by such a generator, so two jobs with one state would share them."""

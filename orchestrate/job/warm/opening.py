@@ -105,7 +105,7 @@ class Watch(ABC):
         self._remove_hooks()
         step = self._pending.popleft()
         if self._only_base_may_follow and step.statement.package not in rules.BASE:
-            self._end(f"imports {step.statement.name} after a package that may have changed it")
+            self._end(f"imports {step.statement.name} after something that may have changed it")
         self._require_own_streams()
         if difference := step.difference(self._given):
             self._end(f"imports {step.statement.name} under {difference} than it was preloaded with")
@@ -124,7 +124,9 @@ class Watch(ABC):
             self._on_library_module(rules.module_of(frame))
             return None
         is_call_out = owner not in _WATCHED and frame.f_back and self._is_checked(rules.owner(frame.f_back))
-        if is_call_out and not rules.may_call(frame):
+        if is_call_out and rules.sets_up_logging(frame) and "torch" not in sys.modules:
+            self._only_base_may_follow = True
+        elif is_call_out and not rules.may_call(frame):
             self._object(f"calls {rules.module_of(frame)}.{code.co_name}")
         return None
 
@@ -162,8 +164,7 @@ class Watch(ABC):
             self._only_base_may_follow = True
 
     def _require_own_streams(self) -> None:
-        """A library's loggers keep the stream that they find."""
-        if sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__:
+        if not rules.has_plain_streams():
             self._end("has replaced sys.stdout or sys.stderr")
 
     def _object(self, action: str) -> None:

@@ -7,10 +7,12 @@ unless we see that, and it can be run twice. Whatever is not listed here ends it
 import ast
 import dis
 import functools
+import io
 import os
 import re
 import stat
 import sys
+from collections import defaultdict
 from enum import Enum, auto
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
@@ -52,7 +54,15 @@ _C_FUNCTIONS = re.compile(
     r"|posix:(get\w+|l?stat|access|listdir|scandir|readlink|fspath|chdir|uname|cpu_count|sched_getaffinity|urandom)"
     r"|_?io:open|_io\.\w+:(read\w*|close|fileno|isatty|__enter__|__exit__)"
 )
-_OWN_TO_CHANGE = {"os.environ", "environ", "sys.path", "sys.argv", "sys.dont_write_bytecode"}
+_OWN_TO_CHANGE = {
+    "os.environ",
+    "environ",
+    "sys.path",
+    "sys.argv",
+    "sys.stdout",
+    "sys.stderr",
+    "sys.dont_write_bytecode",
+}
 _STORES = {dis.opmap[name] for name in ("STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR")}
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -106,6 +116,20 @@ def may_call(callee: FrameType) -> bool:
     return is_metaclass or bool(_FUNCTIONS.fullmatch(f"{module_of(callee)}:{code.co_name}"))
 
 
+def sets_up_logging(callee: FrameType) -> bool:
+    """Lightning, for one, gives itself a handler only if there is none yet. torch and numpy do not look."""
+    return (module_of(callee), callee.f_code.co_name) == ("logging", "basicConfig")
+
+
+def has_plain_streams() -> bool:
+    """A library's loggers keep the stream that they find, so another must write each line to the same place."""
+    streams = [(sys.stdout, sys.__stdout__, 1), (sys.stderr, sys.__stderr__, 2)]
+    return all(
+        now is first or (type(now) is io.TextIOWrapper and now.line_buffering and now.fileno() == fd)
+        for now, first, fd in streams
+    )
+
+
 def may_call_c(function: Any) -> bool:
     holder = function.__self__
     if holder is None or isinstance(holder, ModuleType):
@@ -123,32 +147,44 @@ def may_store(code: CodeType) -> bool:
 
 
 def patched_by(frame: FrameType) -> str | None:
-    """Return what the line that is about to run assigns to in a module or class that is not the program's."""
-    for target in _targets(frame.f_code.co_filename).get(frame.f_lineno, ()):
-        path = ast.unparse(target.value if isinstance(target, ast.Subscript) else target)
-        root = frame.f_globals.get(re.split(r"\W", path)[0])
-        if path not in _OWN_TO_CHANGE and _is_foreign(root):
+    """Return what the line that is about to run assigns to, if that may belong to another's module."""
+    targets, imported = _assignments(frame.f_code.co_filename)
+    for path in targets.get(frame.f_lineno, ()):
+        name = re.split(r"\W", path)[0]
+        root = frame.f_locals.get(name, frame.f_globals.get(name))
+        if path not in _OWN_TO_CHANGE and _is_foreign(root, was_imported=name in imported):
             return path
     return None
 
 
 @functools.cache
-def _targets(file: str) -> dict[int, list[ast.Attribute | ast.Subscript]]:
-    found: dict[int, list[ast.Attribute | ast.Subscript]] = {}
-    if not os.path.isfile(file):  # The module came from an archive.
-        return found
-    for node in ast.walk(stacks.parse(Path(file).read_bytes())):
-        if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
-            found.setdefault(node.lineno, []).append(node)
-    return found
+def _assignments(file: str) -> tuple[dict[int, list[str]], set[str]]:
+    """Return, for each line, the attributes and containers that it assigns to; and the names that imports bind."""
+    targets = defaultdict(list)
+    imported = set()
+    source = Path(file).read_bytes() if os.path.isfile(file) else b""  # The module may come from an archive.
+    for node in ast.walk(stacks.parse(source)):
+        if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
+            targets[node.lineno].append(ast.unparse(node))
+        elif isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            targets[node.lineno].append(ast.unparse(node.value))
+        elif isinstance(node, ast.alias):
+            imported.add(node.asname or node.name.partition(".")[0])
+    return targets, imported
 
 
-def _is_foreign(value: object) -> bool:
-    if issubclass(type(value), type):
-        value = sys.modules.get(value.__module__)
-    if not issubclass(type(value), ModuleType):
-        return value is sys.modules
-    return vars(value).get("__name__") != "__main__" and not stacks.is_users(vars(value).get("__file__") or "<none>")
+def _is_foreign(root: Any, was_imported: bool) -> bool:
+    """`root` is None if an import on the same line has yet to bind it."""
+    if issubclass(type(root), ModuleType):
+        module = root
+    elif issubclass(type(root), type):
+        module = sys.modules.get(root.__module__)
+    elif was_imported:
+        module = sys.modules.get(type(root).__module__)
+    else:
+        return False
+    namespace = vars(module) if module else {}
+    return namespace.get("__name__") != "__main__" and not stacks.is_users(namespace.get("__file__") or "<none>")
 
 
 def effect(event: str, arguments: tuple[Any, ...], frame: FrameType) -> str | None:

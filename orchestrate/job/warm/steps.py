@@ -1,5 +1,6 @@
 """What is known of an import that has been made in advance: its statement, the state that it met, and what it did."""
 
+import logging
 import os
 import random
 import sys
@@ -83,6 +84,7 @@ class Step:
     read: set[str] = field(default_factory=set)  # The variables that Python code has asked for.
     read_prefixes: set[str] = field(default_factory=set)  # Code has looked for all variables that begin so.
     output: dict[int, bytes] = field(default_factory=dict)  # What was written to descriptors 1 and 2.
+    logged: dict[tuple[str, int], bool] = field(default_factory=dict)  # Whether a logger took a message of a level.
     draws: int = 0  # How many words were drawn from Python's global generator.
     unseeded: list[random.Random] = field(default_factory=list)  # Generators that were seeded by the system.
     thread_pools: list[Any] = field(default_factory=list)  # threadpoolctl's controller for each that was loaded.
@@ -102,6 +104,10 @@ class Step:
             return "other warning filters"
         if now.folder != self.before.folder:
             return "another working directory"
+        has_handlers = bool(logging.root.handlers)
+        for (name, level), was_taken in self.logged.items():
+            if has_handlers and (was_taken or logging.getLogger(name).isEnabledFor(level)):
+                return "other settings of logging"
         return None
 
     def hide(self) -> None:

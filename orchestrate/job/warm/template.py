@@ -42,7 +42,7 @@ def build(opening: Opening, variables: dict[str, str]) -> Template:
     """
     handed_on = os.environ.pop(_EXCLUDED, "")
     original = State.now()
-    exclusions = _Exclusions(original, handed_on)
+    exclusions = _Exclusions(original, variables, handed_on)
     start = replace(original, variables=original.variables | variables)
     steps: list[Step] = []
     while True:
@@ -62,9 +62,10 @@ def build(opening: Opening, variables: dict[str, str]) -> Template:
     return Template(start.variables, steps, exclusions.statements, found)
 
 
-def forecast(opening: Opening) -> str | None:
+def forecast(opening: Opening, variables: dict[str, str]) -> str | None:
     """Say why `build` would not come to torch, without importing that."""
-    excluded = _Exclusions(State.now(), "").statements
+    excluded = _Exclusions(State.now(), variables, "").statements
+    os.environ.update(variables)
     found = _scout(opening, [], excluded, seeks="torch")
     return why_without_torch(found, excluded) if isinstance(found, End) else None
 
@@ -109,10 +110,10 @@ def _add_compiler(last: Step, exclusions: "_Exclusions") -> None:
 class _Exclusions:
     """The imports that ranks cannot share. They are remembered for a day, so that only one launch pays to find out."""
 
-    def __init__(self, original: State, handed_on: str) -> None:
+    def __init__(self, original: State, variables: dict[str, str], handed_on: str) -> None:
         self._original = original
-        installed = sorted(packages.installed(sys.path).items())
-        key = hashlib.sha256(repr(installed).encode(errors="backslashreplace")).hexdigest()[:16]
+        conditions = sorted(packages.installed(sys.path).items()), sorted(variables)
+        key = hashlib.sha256(repr(conditions).encode(errors="backslashreplace")).hexdigest()[:16]
         self._file = find.state_of(Path(original.folder)).with_suffix(f".{key}.imports")
         self.statements: dict[Statement, str] = pickle.loads(bytes.fromhex(handed_on)) if handed_on else self._read()
 
@@ -126,7 +127,9 @@ class _Exclusions:
     def start_anew_without(self, statement: Statement, problem: str) -> NoReturn:
         self.statements[statement] = problem
         self._original.restore()
-        lines = [f"{each.name}\t{' '.join(each.fromlist)}\t{text}\n" for each, text in self.statements.items()]
+        # To try torch again wastes no other import, and the user may have mended the cause by then.
+        kept = {each: text for each, text in self.statements.items() if each.name != "torch"}
+        lines = [f"{each.name}\t{' '.join(each.fromlist)}\t{text}\n" for each, text in kept.items()]
         with contextlib.suppress(OSError):  # The home folder may be read-only.
             self._file.parent.mkdir(parents=True, exist_ok=True)
             files.write_bytes(self._file, "".join(lines).encode(errors="backslashreplace"))
