@@ -27,6 +27,7 @@ HARMLESS = [
     "warnings.simplefilter('default', FutureWarning)",
     "logging.basicConfig(level=logging.INFO)",
     "sys.stderr = open(2, 'w', buffering=1, closefd=False)",
+    "import numpy; seen.append(numpy.random.Generator.__name__)",
     "import settings",
     "import small",
     "import noisy",

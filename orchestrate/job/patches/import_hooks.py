@@ -48,6 +48,7 @@ _HARMLESS = {
     Taken.PID: ("filelock", "fsspec", "psutil", "joblib", "wandb.sdk.wandb_settings"),
     # Keys within the process, ids for telemetry, and numbers for examples in docstrings.
     Taken.ENTROPY: (
+        "torch",
         "multiprocess.process",
         "opentelemetry.context",
         "transformers.utils.hub",

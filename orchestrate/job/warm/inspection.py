@@ -34,6 +34,10 @@ def make_import(request: Request, give_up: Callable[[str], NoReturn]) -> Step:
     own = rules.LIBRARIES - (request.loaded - {request.statement.package})
     new = {name: module for name, module in sys.modules.items() if name not in known}
     step.modules = {name: module for name, module in new.items() if name.partition(".")[0] in own}
+    for name, module in step.modules.items():
+        package, _, attribute = name.rpartition(".")
+        if package in known and vars(sys.modules[package]).get(attribute) is module:
+            step.attributes.append((vars(sys.modules[package]), attribute, module))
     return step
 
 

@@ -69,7 +69,7 @@ class Watch(ABC):
             builtins.__import__ = self._original_import
         gc.enable()
         for step in self._pending:
-            sys.modules.update(step.modules)
+            step.show()
 
     def _add_hooks(self) -> None:
         audit.listen(rules.EVENTS, self._on_event)

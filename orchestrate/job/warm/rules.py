@@ -40,7 +40,7 @@ _FUNCTIONS = re.compile(
     r"|(py)?rootutils(\.\w+)?|dotenv(\.\w+)?|orchestrate\.job\.(view\.\w+|warm\.opening)):[\w<>]+"
     r"|os:(getenv|walk|fsdecode|fsencode|__\w+item__|__iter__|__len__|setdefault|copy)"
     r"|(_py_)?warnings:(filterwarnings|simplefilter|resetwarnings|__init__|__enter__|__exit__)"
-    r"|logging:getLogger|[\w.]+:get_logger|socket:gethostname|shutil:which"
+    r"|logging:(getLogger|__init__)|threading:RLock|[\w.]+:get_logger|socket:gethostname|shutil:which"
     r"|multiprocessing\.context:cpu_count|hydra\.main:(main|main_decorator)|orchestrate\.launch\.hydra\.\w+:main"
     r"|torch\.(autograd\.grad_mode|utils\._contextlib):(__new__|__call__)|torch\.autograd\.grad_mode:__init__"
     # Python calls these as a class is defined, a type is written, or a lazy module is asked for a name.

@@ -81,6 +81,7 @@ class Step:
     before: State
     after: State
     modules: dict[str, ModuleType] = field(default_factory=dict)  # Each is hidden until the step is replayed.
+    attributes: list[tuple[dict[str, Any], str, ModuleType]] = field(default_factory=list)  # Those in older packages.
     read: set[str] = field(default_factory=set)  # The variables that Python code has asked for.
     read_prefixes: set[str] = field(default_factory=set)  # Code has looked for all variables that begin so.
     output: dict[int, bytes] = field(default_factory=dict)  # What was written to descriptors 1 and 2.
@@ -113,10 +114,17 @@ class Step:
     def hide(self) -> None:
         for name in self.modules:
             sys.modules.pop(name, None)
+        for namespace, name, _ in self.attributes:  # numpy imports `random` only if it lacks the attribute.
+            namespace.pop(name, None)
+
+    def show(self) -> None:
+        sys.modules.update(self.modules)
+        for namespace, name, module in self.attributes:
+            namespace[name] = module
 
     def replay(self) -> str | None:
         """Leave the process as the import would. Return the file that the path leads to instead, if there is one."""
-        sys.modules.update(self.modules)
+        self.show()
         for file in shadows.find({name for name in self.modules if "." not in name}, sys.path).values():
             return file
         self.after.follow(self.before)
