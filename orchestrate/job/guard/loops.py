@@ -28,7 +28,7 @@ def innermost(stack: Sequence[Frame]) -> Loop:
     if stacks.waits_for_worker(stack):  # The workers' own progress is what counts.
         return Loop.POLLS
     for frame in reversed(stack):
-        loop = _loop_at(frame.file, frame.line)
+        loop = _loop_at(frame.file, frame.line) if _may_matter(frame.file) else None
         if loop is None:
             continue
         if stacks.is_users(frame.file):
@@ -38,6 +38,16 @@ def innermost(stack: Sequence[Frame]) -> Loop:
         if frame.file.endswith(_POOLS):
             return Loop.COUNTS
     return Loop.POLLS
+
+
+@functools.cache
+def _may_matter(file: str) -> bool:
+    if stacks.is_users(file) or file.endswith(_POOLS):
+        return True
+    try:
+        return b"sleep" in Path(file).read_bytes()
+    except OSError:  # The code has no file.
+        return False
 
 
 def _kind(loop: ast.AST) -> Loop:

@@ -117,9 +117,8 @@ class Progress:
 
     def _signs_from_inside(self, answer: dict[str, Any], stack: list[Frame], elapsed: float, is_waiting: bool) -> Sign:
         """Return what the probe's answer shows. A thread that waits for other ranks may wake, but goes nowhere."""
-        loop = self._loop_that_woke(self._watch.pid, stack)
-        if is_waiting:
-            loop = None
+        # To find the loop takes parsing each file on the stack, and a thread that computes has advanced in any.
+        loop = self._loop_that_woke(self._watch.pid, [] if self.is_computing or is_waiting else stack)
         others = zip(answer["thread_ids"], answer["threads"], strict=True)
         their_loops = [self._loop_that_woke(id, [Frame(*frame) for frame in frames]) for id, frames in others]
         carried = self._growth("sockets", answer["socket_bytes"])
