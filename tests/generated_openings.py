@@ -25,6 +25,7 @@ HARMLESS = [
     "sys.path.insert(0, os.path.join(HERE, 'vendor'))",
     "warnings.filterwarnings('ignore', category=UserWarning)",
     "warnings.simplefilter('default', FutureWarning)",
+    "warnings.simplefilter('ignore', type('Mine', (Warning,), {}))",
     "logging.basicConfig(level=logging.INFO)",
     "sys.stderr = open(2, 'w', buffering=1, closefd=False)",
     "import numpy; seen.append(numpy.random.Generator.__name__)",

@@ -51,13 +51,13 @@ def _import(wanted: WarmStart | None) -> None:
     open_before = file_descriptors.of_the_program()
     for module in _ALWAYS:
         importlib.import_module(module)
+    sys.modules["orchestrate.job.rank.hydra_job"].warm_up()
     if wanted:
         made = template.build(_opening(wanted), wanted.variables)
         if made.has_torch:
             importlib.import_module("orchestrate.workers.context")
         python_hooks.skip_finalizers_at_exit()  # To unregister torch's operators takes 50 ms.
         warm.note_preload(made, file_descriptors.of_the_program() - open_before)
-    sys.modules["orchestrate.job.rank.hydra_job"].warm_up()
 
 
 def _customization() -> str | None:

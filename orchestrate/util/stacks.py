@@ -166,10 +166,6 @@ def note_preloaded() -> None:
     _preloaded.update(sys.modules)
 
 
-def was_preloaded(module: str) -> bool:
-    return module in _preloaded
-
-
 def users_modules() -> list[ModuleType]:
     """`__main__`, and every loaded module that is neither installed nor ours."""
     modules = {id(sys.modules["__main__"]): sys.modules["__main__"]}

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import random
+import shutil
 import signal
 import sys
 import threading
@@ -60,8 +61,6 @@ class _Inspection:
                 self._step.statement.execute()
             except Exception as error:  # Each rank will meet it.
                 self._refuse(f"raises {type(error).__name__}")
-        for folder in self._temporary_folders:
-            os.rmdir(folder)
         if problem := self._before.change():
             self._refuse(problem)
         draws = _draws_since(pythons_state)
@@ -75,6 +74,7 @@ class _Inspection:
 
     def _install_hooks(self) -> None:
         hooks = self._hooks
+        hooks.callback(self._remove_temporary_folders)
         hooks.enter_context(_captured(self._step.output))
         variables = type(os.environ)
         self._spy(variables, "__getitem__", lambda _, name: self._on_variable(name))
@@ -91,6 +91,10 @@ class _Inspection:
         patching.after_import("torch", self._watch_gpus)
         audit.listen({*rules.EVENTS, "exec"}, self._on_event)
         hooks.callback(audit.stop_listening)
+
+    def _remove_temporary_folders(self) -> None:
+        for folder in self._temporary_folders:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _spy(self, owner: Any, name: str, listener: Callable[..., None]) -> None:
         original = getattr(owner, name)

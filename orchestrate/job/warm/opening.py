@@ -3,6 +3,7 @@
 import builtins
 import gc
 import os
+import shutil
 import sys
 import threading
 from abc import ABC, abstractmethod
@@ -34,6 +35,7 @@ class Watch(ABC):
         self._thread = threading.get_ident()
         self._original_import = builtins.__import__
         self._statements: list[Statement] = []  # The imports of libraries that are under way, the innermost last.
+        self._temporary_folders: list[str] = []
         self._only_base_may_follow = False
         self._is_on = False
 
@@ -70,6 +72,13 @@ class Watch(ABC):
         gc.enable()
         for step in self._pending:
             step.show()
+
+    def abandon(self) -> None:
+        """Stop, in a process that will not continue, nor run its exit handlers."""
+        self._pending.clear()
+        self.stop()
+        for folder in self._temporary_folders:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _add_hooks(self) -> None:
         audit.listen(rules.EVENTS, self._on_event)
@@ -124,7 +133,7 @@ class Watch(ABC):
             self._on_library_module(rules.module_of(frame))
             return None
         is_call_out = owner not in _WATCHED and frame.f_back and self._is_checked(rules.owner(frame.f_back))
-        if is_call_out and rules.sets_up_logging(frame) and "torch" not in sys.modules:
+        if is_call_out and rules.may_call_before_torch(frame) and "torch" not in sys.modules:
             self._only_base_may_follow = True
         elif is_call_out and not rules.may_call(frame):
             self._object(f"calls {rules.module_of(frame)}.{code.co_name}")
@@ -149,6 +158,7 @@ class Watch(ABC):
             return
         if rules.makes_temporary_folder(frame) and _is_importing_a_package():
             self._object("makes a temporary folder")
+            self._temporary_folders.append(arguments[0])
         elif effect := rules.effect(event, arguments, frame):
             self._end(effect)
 
@@ -177,8 +187,7 @@ class Watch(ABC):
         frames = [each for each in stacks.walk(sys._getframe()) if rules.owner(each) in _WATCHED]
         users = [each for each in frames if rules.owner(each) is Code.USERS] or frames
         place = f"{os.path.basename(users[-1].f_code.co_filename)}:{users[-1].f_lineno}" if users else "the program"
-        self._pending.clear()
-        self.stop()
+        self.abandon()
         self.on_end(f"{place} {action}")
 
 

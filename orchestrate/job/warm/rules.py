@@ -30,15 +30,16 @@ LIBRARIES = BASE | {
     *("wandb", "tensorboard", "tqdm", "rich", "requests", "packaging", "typing_extensions"),
 }
 _ALWAYS_LOADED = {"hydra", "hydra_plugins", "omegaconf", "yaml", "antlr4", "psutil", "cloudpickle"}
+_FINDERS = ("__editable__", "editables", "_distutils_hack", "_virtualenv")  # Installers put them on `sys.meta_path`.
 
 # Python functions, as `module:function`.
 _FUNCTIONS = re.compile(
     r"(abc|argparse|collections(\.abc)?|contextlib|copy|dataclasses|enum|fnmatch|functools|glob|json|re|string"
     r"|textwrap|types|typing|typing_extensions|weakref|_weakrefset|codecs|encodings\.\w+|inspect|platform|uuid|shlex"
     r"|posixpath|genericpath|datetime|_strptime|pathlib(\._\w+)?|packaging\.\w+|omegaconf(\.\w+)*|yaml"
-    r"|importlib(\.util|\.metadata|\._bootstrap(_external)?)?|_frozen_importlib(_external)?|hydra\.core\.(config_store|singleton)"
+    r"|importlib(\.util|\.machinery|\.metadata|\._bootstrap(_external)?)?|_frozen_importlib(_external)?|hydra\.core\.(config_store|singleton)"
     r"|(py)?rootutils(\.\w+)?|dotenv(\.\w+)?|orchestrate\.job\.(view\.\w+|warm\.opening)):[\w<>]+"
-    r"|os:(getenv|walk|fsdecode|fsencode|__\w+item__|__iter__|__len__|setdefault|copy)"
+    r"|tempfile:gettempdir|getpass:getuser|os:(getenv|walk|makedirs|fsdecode|fsencode|__\w+item__|__iter__|__len__|setdefault|copy)"
     r"|(_py_)?warnings:(filterwarnings|simplefilter|resetwarnings|__init__|__enter__|__exit__)"
     r"|logging:(getLogger|__init__)|threading:RLock|[\w.]+:get_logger|socket:gethostname|shutil:which"
     r"|multiprocessing\.context:cpu_count|hydra\.main:(main|main_decorator)|orchestrate\.launch\.hydra\.\w+:main"
@@ -50,10 +51,12 @@ _FUNCTIONS = re.compile(
 _C_FUNCTIONS = re.compile(
     r"builtins(\.\w+)?:(?!(print|input|setattr|delattr|exec|eval|breakpoint|send|throw)$)\w+"
     r"|(math|_operator|itertools|_functools|_struct|_hashlib|_abc|collections|re|datetime)(\.\w+)?:\w+"
-    r"|time:(?!sleep|tzset)\w+|sys:(_getframe|exc_info|intern|get\w+)|_socket:gethostname|_thread:allocate_lock"
+    r"|time:(?!sleep|tzset)\w+|sys:(_getframe|exc_info|intern|get\w+|setrecursionlimit)|_socket:gethostname|_thread:allocate_lock"
     r"|posix:(get\w+|l?stat|access|listdir|scandir|readlink|fspath|chdir|uname|cpu_count|sched_getaffinity|urandom)"
-    r"|_?io:open|_io\.\w+:(read\w*|close|fileno|isatty|__enter__|__exit__)"
+    r"|numpy:(array|asarray|zeros|arange)|_?io:open|_io\.\w+:(read\w*|close|fileno|isatty|__enter__|__exit__)"
 )
+# These make no difference to torch or numpy, but may to others: Lightning adds a handler only if there is none yet.
+_BEFORE_TORCH = {("logging", "basicConfig"), ("matplotlib", "use"), ("site", "addsitedir")}
 _OWN_TO_CHANGE = {
     "os.environ",
     "environ",
@@ -103,7 +106,7 @@ def _owner(file: str, module: str) -> Code:
     package = module.partition(".")[0]
     if stacks.is_users(file):
         return Code.TRUSTED if package == "hydra_plugins" else Code.USERS
-    if not stacks.is_installed(file) or package in _ALWAYS_LOADED:
+    if not stacks.is_installed(file) or package in _ALWAYS_LOADED or package.startswith(_FINDERS):
         return Code.TRUSTED
     return Code.LIBRARY if package in LIBRARIES else Code.INSTALLED
 
@@ -116,9 +119,8 @@ def may_call(callee: FrameType) -> bool:
     return is_metaclass or bool(_FUNCTIONS.fullmatch(f"{module_of(callee)}:{code.co_name}"))
 
 
-def sets_up_logging(callee: FrameType) -> bool:
-    """Lightning, for one, gives itself a handler only if there is none yet. torch and numpy do not look."""
-    return (module_of(callee), callee.f_code.co_name) == ("logging", "basicConfig")
+def may_call_before_torch(callee: FrameType) -> bool:
+    return (module_of(callee), callee.f_code.co_name) in _BEFORE_TORCH
 
 
 def has_plain_streams() -> bool:

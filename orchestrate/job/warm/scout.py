@@ -5,10 +5,8 @@ import os
 import pickle
 import re
 import select
-import shutil
 import signal
 import sys
-import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -51,15 +49,13 @@ class Opening:
 def send(opening: Opening, steps: Sequence[Step], excluded: Collection[Statement], seeks: str = "") -> Request | End:
     """With `seeks`, the scout itself imports all libraries but the one of that name."""
     reader, writer = os.pipe()
-    folder = processes.private_folder()
-    pid = processes.fork(lambda: _Scout(steps, excluded, seeks, writer).run(opening, folder))
+    pid = processes.fork(lambda: _Scout(steps, excluded, seeks, writer).run(opening))
     os.close(writer)
     with open(reader, "rb") as pipe:
         is_in_time = bool(select.select([pipe], [], [], _LONGEST_S)[0])
         answer = pipe.read() if is_in_time else b""
     processes.send(pid, signal.SIGKILL)
     processes.wait_for(pid)
-    shutil.rmtree(folder, ignore_errors=True)
     if not answer:
         return End(f"the program {'crashes' if is_in_time else f'runs for over {_LONGEST_S} s'}")
     found: Request | End = pickle.loads(answer)
@@ -74,10 +70,6 @@ def _stand_ins() -> dict[str, str]:
     return {name: value for name, value in values.items() if name not in os.environ}
 
 
-def _is_known_to_template(kind: type) -> bool:
-    return kind.__module__ != "__main__" and stacks.was_preloaded(kind.__module__)
-
-
 class _Scout(Watch):
     def __init__(self, steps: Sequence[Step], excluded: Collection[Statement], seeks: str, answers: int) -> None:
         self._stand_ins: Mapping[str, str] = _stand_ins()
@@ -87,11 +79,10 @@ class _Scout(Watch):
         self._answers = answers
         self._loaded_before = shadows.loaded_by_us()
 
-    def run(self, opening: Opening, temporary_folder: str) -> int:
+    def run(self, opening: Opening) -> int:
         for fd in (0, 1, 2):
             system.redirect(fd, os.devnull)
         gc.freeze()  # A collection would walk, and so copy, all that has been imported.
-        tempfile.tempdir = temporary_folder
         os.environ.update(self._stand_ins)
         stacks.note_preloaded()
         opening.prepare()
@@ -99,9 +90,9 @@ class _Scout(Watch):
         try:
             opening.run()
         except BaseException as error:
-            self.stop()
+            self.abandon()
             self.on_end(f"the program raises {type(error).__name__}")
-        self.stop()
+        self.abandon()
         self.on_end("the program ends")
 
     def on_replay(self, step: Step) -> None:
@@ -111,12 +102,10 @@ class _Scout(Watch):
         if self._seeks and self._seeks != statement.package:
             return
         loaded = frozenset(name.partition(".")[0] for name in sys.modules)
-        self.stop()
+        self.abandon()
         state = State.now()
         if self._steps_left:
             self.on_end(f"the program imports {statement.name} out of turn")
-        if not all(_is_known_to_template(category) for _, _, category, _, _ in state.filters):
-            self.on_end("the program filters a warning class of its own")
         variables = dict(state.variables.items() - self._stand_ins.items())
         self._answer(Request(statement, replace(state, variables=variables), loaded))
 

@@ -47,12 +47,13 @@ class State:
 
     variables: dict[str, str]
     search_path: list[str]
-    filters: list[Any]
+    filters: list[Any]  # Each names its class, which may be one that only the scout has.
     folder: str
 
     @classmethod
     def now(cls) -> "State":
-        return cls(dict(os.environ), list(sys.path), list(warnings.filters), os.getcwd())
+        filters = [(action, text, _name_of(kind), *place) for action, text, kind, *place in warnings.filters]
+        return cls(dict(os.environ), list(sys.path), filters, os.getcwd())
 
     def restore(self) -> None:
         os.environ.clear()
@@ -62,8 +63,9 @@ class State:
 
     def _restore_lists(self) -> None:
         sys.path[:] = self.search_path
+        filters = [(action, text, _warning_class(*name), *place) for action, text, name, *place in self.filters]
         warnings.resetwarnings()
-        warnings.filters.extend(self.filters)  # type: ignore[attr-defined]
+        warnings.filters.extend(filters)  # type: ignore[attr-defined]
 
     def follow(self, earlier: "State") -> None:
         """Make in this process the changes that have led from `earlier` to this state."""
@@ -71,6 +73,19 @@ class State:
             os.environ.pop(name, None)
         os.environ.update(self.variables.items() - earlier.variables.items())
         self._restore_lists()
+
+
+def _name_of(kind: type) -> tuple[str, str]:
+    return kind.__module__, kind.__qualname__
+
+
+def _warning_class(module: str, name: str) -> type:
+    """Return a stand-in if this process lacks the class. Nothing here can then warn with it."""
+    for _, _, kind, _, _ in warnings.filters:
+        if _name_of(kind) == (module, name):
+            return kind
+    found = getattr(sys.modules.get(module), name, None)
+    return found if isinstance(found, type) else type(name, (Warning,), {"__module__": module})
 
 
 @dataclass

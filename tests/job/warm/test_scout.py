@@ -72,6 +72,8 @@ ALSO_WARM = {
     "changes its folder": "import os\nos.chdir(os.path.dirname(__file__))\nimport torch",
     "silences an import": "import warnings\nwith warnings.catch_warnings():\n    warnings.simplefilter('ignore')\n"
     "    import torch",
+    "chooses how to plot": "import matplotlib\nmatplotlib.use('Agg')\nimport torch",
+    "has a constant array": "import numpy\nMEAN = numpy.array([0.5])\nimport torch",
     "loads .env": "from dotenv import load_dotenv\nload_dotenv()\nimport torch",
     "was saved on Windows": "\ufeffimport os\r\n\r\nos.environ['A'] = '1'\r\nimport torch\r\n",
 }
@@ -95,7 +97,6 @@ COLD = {
     "os.environ['OMP_PROC_BIND'] = 'true'": "has OMP_PROC_BIND set",
     "import importlib; importlib.import_module('torch')": "main.py:2 imports torch in a way that cannot be preloaded",
     "raise ValueError": "the program raises ValueError",
-    "class Mine(Warning): pass\nimport warnings; warnings.simplefilter('ignore', Mine)": "a warning class of its own",
 }
 FORECASTS = """
     import json, os, sys
@@ -150,6 +151,12 @@ def test_a_dry_run_names_the_line_and_runs_nothing(project):
     assert not (project.path / "made").exists()
     project.write("train.py", "import os\nos.environ['A'] = '1'\nimport torch")
     assert "cold" not in project.run("-l", "--dry-run", "--script", "train.py").err
+
+
+@pytest.mark.parametrize("module", ["local.command_queue", "slurm.keeper", "slurm.packing.pool_queue"])
+def test_no_process_has_numpy_before_an_opening_has_had_its_say(project, module):
+    lines = f"import sys, orchestrate.backends.{module}, orchestrate.backends.preload as p; p.preload(None)"
+    assert project.python("-c", f"{lines}; print('numpy' in sys.modules)").out == "False\n"
 
 
 def test_a_sitecustomize_of_the_users_needs_a_cold_start(project):
