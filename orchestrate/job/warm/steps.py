@@ -75,11 +75,12 @@ class State:
         self._restore_lists()
 
 
-def _name_of(kind: type) -> tuple[str, str]:
-    return kind.__module__, kind.__qualname__
+def _name_of(kind: Any) -> tuple[str, str]:
+    """`warnings.simplefilter` also takes a tuple of classes."""
+    return ("", repr(kind)) if isinstance(kind, tuple) else (kind.__module__, kind.__qualname__)
 
 
-def _warning_class(module: str, name: str) -> type:
+def _warning_class(module: str, name: str) -> Any:
     """Return a stand-in if this process lacks the class. Nothing here can then warn with it."""
     for _, _, kind, _, _ in warnings.filters:
         if _name_of(kind) == (module, name):
