@@ -122,6 +122,20 @@ def slurm_openings():
 
 
 @benchmark
+def preloaded():
+    """The memory of the process that holds the imports, which is the only child of the command."""
+    rows = {}
+    for name in ("torch first", "Lightning", "the Trainer"):
+        Path("opening.py").write_text(f"{OPENINGS[name]}\nimport time, torch\nprint('up')\ntime.sleep(2)")
+        command = [*OURS, "-l", "--script", "opening.py"]
+        with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            process.stdout.readline()
+            memory = process.children()[0].memory_full_info()
+        rows[f"the queue, {name}: its own (MB) / all its pages"] = memory.uss / 1e6, memory.rss / 1e6
+    return rows
+
+
+@benchmark
 def cold():
     rows = {}
     for n in (2, 8):

@@ -159,6 +159,22 @@ def test_a_warm_rank_starts_cuda_and_then_safe_workers(project):
     assert project.jobs()[0]["result"] == [True, 2, False]
 
 
+def test_the_frameworks_are_preloaded_without_touching_a_gpu(project):
+    top = """
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+        import lightning, torch
+        from transformers import Trainer
+    """
+    body = """
+        torch.ones(2, device="cuda")
+        return [segment["is_expandable"] for segment in torch.cuda.memory_snapshot()]
+    """
+    project.run("-l", "--app", project.app(body, top))
+    [job] = project.jobs()
+    assert job["start"] == {"warm": True, "reason": None}
+    assert job["result"] == [True]
+
+
 def test_a_forked_worker_that_needs_cuda_is_replaced_from_the_server(project):
     body = """
         torch.ones(1, device="cuda")
