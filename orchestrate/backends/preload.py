@@ -80,4 +80,6 @@ def _opening(wanted: WarmStart) -> scout.Opening:
         os.chdir(program.cwd)
         programs.prepare(program)
 
-    return scout.Opening(prepare, functools.partial(programs.execute_opening, program, wanted.task))
+    return scout.Opening(
+        f"{program.target} {wanted.task}", prepare, functools.partial(programs.execute_opening, program, wanted.task)
+    )

@@ -14,6 +14,7 @@ from orchestrate.launch.hydra import hydra_hooks, schema
 from orchestrate.launch.request import LaunchRequest
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Program
+from orchestrate.util import environment
 from orchestrate.util.configs import key_of, quoted
 from orchestrate.util.errors import Refused, exit_on_refusal
 
@@ -32,8 +33,10 @@ def run_program(
 ) -> RunFolder | None:
     """Run the program under Hydra, which is given this launcher. Return the run, if one was made."""
     hook = _Interception(request, launcher, origins)
+    variables = dict(os.environ)
 
     def on_main(proceed: Callable[..., None], arguments: dict[str, Any]) -> None:
+        environment.note_opening(variables)
         after_opening()
         # The program has made its imports. Those to come are ours, and a `csv.py` beside it is not meant for them.
         library = os.path.dirname(os.__file__)

@@ -1,8 +1,9 @@
 """Names the environment variables that we set, and those that must not reach a job."""
 
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 
 from orchestrate.util import gpus, system
 
@@ -23,6 +24,7 @@ CHECK_RESUME = "ORCHESTRATE_CHECK_RESUME"
 SOCKETS = "ORCHESTRATE_SOCKETS"
 AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 SUPERVISOR = "ORCHESTRATE_SUPERVISOR"
+_OPENING = "ORCHESTRATE_OPENING"
 
 _OF_A_RANK = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_|GLOBAL_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)"
@@ -46,11 +48,10 @@ _GIVEN = re.compile(
 _READ_AT_START = re.compile(r"(MALLOC|MIMALLOC|GLIBC|LD_|PYTHON|LC_)\w*|LANG|TZ")
 # Compiled code reads these as it is loaded, where no one can watch it.
 _READ_AT_IMPORT = re.compile(
-    r"(TORCH|PYTORCH|ATEN|C10|CAFFE2|GLOG|AOT|TRITON|OMP|GOMP|KMP|MKL|DNNL|ONEDNN|OPENBLAS|GOTO|BLIS|NPY|NUMPY"
+    r"(?!TORCH(ELASTIC|INDUCTOR|DYNAMO|_NCCL|_HOME|_EXTENSIONS))"
+    r"(TORCH|PYTORCH|ATEN|C10|CAFFE2|GLOG|OMP|GOMP|KMP|MKL|DNNL|ONEDNN|OPENBLAS|GOTO|BLIS|NPY|NUMPY"
     r"|MALLOC|MIMALLOC|ARROW|JE_ARROW|RAYON|TOKENIZERS)\w*"
 )
-_READ_BY_COMPILER = re.compile(r"TORCH_?(DYNAMO|INDUCTOR|COMPILE)\w*")
-_SET_BY_COMPILER = "TORCHINDUCTOR_CACHE_DIR"
 
 
 def without_stale(env: Mapping[str, str]) -> dict[str, str]:
@@ -78,9 +79,26 @@ def is_read_at_import(name: str) -> bool:
     return bool(_READ_AT_IMPORT.fullmatch(name))
 
 
-def read_by_compiler(env: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables of torch._dynamo, which a warm queue has imported earlier than the program would."""
-    return {k: v for k, v in env.items() if _READ_BY_COMPILER.fullmatch(k) and k != _SET_BY_COMPILER}
+def note_opening(before: Mapping[str, str]) -> None:
+    """Runs in the launcher, at the program's `@hydra.main` call. Its ranks will run those first lines again.
+
+    The note travels in the environment, as the values may be secrets. The choice of GPUs and Slurm's settings are
+    meant for the launcher, and are left out.
+    """
+    changed = {name for name, _ in before.items() ^ os.environ.items()}
+    names = [name for name in changed if name not in gpus.VARIABLES and not name.startswith(("SLURM", "SBATCH"))]
+    if names:
+        os.environ[_OPENING] = json.dumps({name: [before.get(name), os.environ.get(name)] for name in sorted(names)})
+
+
+def undo_opening(env: MutableMapping[str, str]) -> None:
+    """Give each variable that the launcher's run of the program has changed the value with which that began."""
+    for name, (before, after) in json.loads(env.pop(_OPENING, "{}")).items():
+        if env.get(name) != after:  # A callback or the job's `setup` has set it since.
+            continue
+        env.pop(name, None)
+        if before is not None:
+            env[name] = before
 
 
 def own_device_index(env: Mapping[str, str]) -> int | None:

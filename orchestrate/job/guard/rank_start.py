@@ -55,6 +55,7 @@ def host() -> str:
 
 def start_rank(spec: RankSpec, link: Link) -> StartedRank:
     """The guard must have no other thread yet."""
+    environment.undo_opening(os.environ)
     _show_jobs_gpus(spec.job)
     private_folder = processes.private_folder()
     env = _environment(spec, private_folder)

@@ -42,8 +42,8 @@ _REPAIRS: dict[str, tuple[Taken, Callable[[ModuleType], None]]] = {
 }
 # For each kind, the packages or modules in which it is harmless.
 _HARMLESS = {
-    # These look for their own variables, which begin with the package's name.
-    Taken.ENVIRONMENT: ("tqdm", "fsspec"),
+    # These look for their own variables, which begin with the package's name, or for Google Colab's.
+    Taken.ENVIRONMENT: ("tqdm", "fsspec", "diffusers.utils.import_utils"),
     # These notice a fork by it, test whether a call works, or (W&B) replace it before they use it.
     Taken.PID: ("filelock", "fsspec", "psutil", "joblib", "wandb.sdk.wandb_settings"),
     # Keys within the process, ids for telemetry, and numbers for examples in docstrings.
@@ -52,6 +52,7 @@ _HARMLESS = {
         "multiprocess.process",
         "opentelemetry.context",
         "transformers.utils.hub",
+        "diffusers.utils.hub_utils",
         "mlflow.telemetry",
         "scipy.stats._distribution_infrastructure",
     ),

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import faulthandler
-import gc
 import os
 import signal
 import sys
@@ -38,7 +37,7 @@ class Rank:
         self._recorder = Recorder(assignment.folder, assignment.number, assignment.guard)
         self._preloaded: set[str] = set()
         self._until_exit = contextlib.ExitStack()
-        self._compiler_variables: dict[str, str] | None = None  # Those under which torch's compiler was preloaded.
+        self._compiler_variables: dict[str, str | None] = {}  # Those under which torch's compiler was preloaded.
         self._watch: warm.RankWatch | None = None
 
     def __enter__(self) -> None:
@@ -54,7 +53,7 @@ class Rank:
         self._set_up_process()
         self._attach()
         if self._is_warm:
-            gc.freeze()  # See teardown.py. All that is the program's, from its `__main__` on, must come after this.
+            teardown.begin()
         program.prepare(assignment.program)
         sys.orig_argv = program.command_line(assignment.program)
         self._preloaded = shadows.loaded_by_us()
@@ -78,8 +77,7 @@ class Rank:
             exec_cold(assignment, env, reason)
 
         def on_done() -> None:
-            if torch_hooks.COMPILER in sys.modules:
-                self._compiler_variables = environment.read_by_compiler(os.environ)
+            self._compiler_variables = warm.read_by_compiler()
             if assignment.number == 0:
                 starts.note(assignment.folder, Start(True) if has_torch else Start(False, warm.why_without_torch()))
 
@@ -117,7 +115,8 @@ class Rank:
         patching.remove_import_hooks()
         client.let_go()
         torch_hooks.let_gloo_come_to_rest()
-        teardown.note_threads()
+        if self._is_warm:
+            teardown.after_handlers()
 
     def _replace(self, owner: Any, name: str, value: Any) -> None:
         self._until_exit.callback(patching.replace(owner, name, value))
@@ -182,8 +181,8 @@ class Rank:
                 f"{name} was loaded before the program put {file} on its path, so `import {name}` did not give that "
                 "file. If it should, name the folder in PYTHONPATH"
             )
-        if self._compiler_variables is not None:
-            for name, _ in environment.read_by_compiler(os.environ).items() - self._compiler_variables.items():
+        for name, value in self._compiler_variables.items():
+            if os.environ.get(name) != value:
                 caveats.add(
                     f"the program set {name} after the warm start had imported torch's compiler, which may not have "
                     "read it. Set it in the shell, or set hydra.launcher.warm_start=false"

@@ -25,6 +25,13 @@ _holder = types.ModuleType("orchestrate.job.rank.teardown.holder")
 _SHARED = [(vars(module), set(vars(module))) for module in (sys, builtins)]
 _PYTHONS_OWN = ("last_", "_")
 _daemon_threads: list[str] = []
+_first_of_the_program: list[list[object]] = []
+
+
+def begin() -> None:
+    """Call this just before the program, from its `__main__` on, is made."""
+    gc.freeze()
+    _first_of_the_program.append([])
 
 
 def arrange(status: int | None) -> None:
@@ -36,9 +43,11 @@ def arrange(status: int | None) -> None:
     sys.modules[_holder.__name__] = _holder
 
 
-def note_threads() -> None:
+def after_handlers() -> None:
     """Call this after the program's exit handlers. Python then stops the threads that are left, wherever they are."""
     _daemon_threads[:] = [thread.name for thread in threading.enumerate() if thread.daemon]
+    if _first_of_the_program and id(_first_of_the_program[0]) not in map(id, gc.get_objects()):
+        gc.unfreeze()  # The program has frozen its own objects, and they can no longer be told from the others.
 
 
 class _Trigger:
@@ -63,6 +72,8 @@ class _Trigger:
 
 def _end_programs_objects() -> bool:
     """Do as the collector would: call the finalizers, and then break the references. Return False if that is unsafe."""
+    if not gc.get_freeze_count():
+        return False
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
     kinds -= {kind for kind in kinds if kind is _Trigger or torch_hooks.only_frees_memory(kind)}

@@ -90,7 +90,7 @@ def obstacle(program: Program, own_variables: Mapping[str, str]) -> str | None:
 
 def why_without_torch() -> str:
     assert _preload
-    return templates.why_without_torch(_preload.template.end, _preload.template.excluded)
+    return templates.why_without_torch(_preload.template.end)
 
 
 def close_descriptors() -> None:
@@ -100,6 +100,12 @@ def close_descriptors() -> None:
     for fd in file_descriptors.of_the_program() - _preload.descriptors:
         if not os.get_inheritable(fd):
             os.close(fd)
+
+
+def read_by_compiler() -> dict[str, str | None]:
+    """Return the variables of torch's compiler, which has been imported earlier than the program would."""
+    assert _preload
+    return {name: os.environ.get(name) for name in _preload.template.read_by_compiler}
 
 
 def has_more_than_torch() -> bool:
@@ -116,7 +122,7 @@ class RankWatch(Watch):
     ) -> None:
         """A rank may differ from the template in the `inherited` variables, which are not its job's own.
 
-        Those are ours, the scheduler's, and under `--app` the ones that the opening has already set in the launcher.
+        Those are ours and the scheduler's. No import that has read one of them was made in advance.
         """
         assert _preload
         self._steps = _preload.template.steps
@@ -126,6 +132,9 @@ class RankWatch(Watch):
         self._on_done = on_done
 
     def start(self) -> None:
+        assert _preload
+        for namespace, name in _preload.template.holders_of_main:
+            namespace[name] = sys.modules["__main__"]
         if self._steps:
             super().start()
         else:

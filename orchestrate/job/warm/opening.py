@@ -8,7 +8,7 @@ import sys
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -27,7 +27,7 @@ class Watch(ABC):
     that only torch and numpy are handed over: it may have patched any other library, or hooked its import.
     """
 
-    def __init__(self, steps: Sequence[Step], given: Given, excluded: Collection[Statement]) -> None:
+    def __init__(self, steps: Sequence[Step], given: Given, excluded: Mapping[Statement, str]) -> None:
         """The `excluded` statements cannot be made in advance."""
         self._pending = deque(steps)
         self._given = given
@@ -37,6 +37,7 @@ class Watch(ABC):
         self._statements: list[Statement] = []  # The imports of libraries that are under way, the innermost last.
         self._temporary_folders: list[str] = []
         self._only_base_may_follow = False
+        self._finders: list[object] = []
         self._is_on = False
 
     @abstractmethod
@@ -56,6 +57,7 @@ class Watch(ABC):
             step.hide()
         gc.disable()  # A finalizer would look like a call of the program's.
         builtins.__import__ = self._import
+        self._finders = list(sys.meta_path)
         self._is_on = True
         self._add_hooks()
 
@@ -115,12 +117,14 @@ class Watch(ABC):
         step = self._pending.popleft()
         if self._only_base_may_follow and step.statement.package not in rules.BASE:
             self._end(f"imports {step.statement.name} after something that may have changed it")
-        self._require_own_streams()
+        self._require_plain_import(step.modules)
         if difference := step.difference(self._given):
             self._end(f"imports {step.statement.name} under {difference} than it was preloaded with")
         if file := step.replay():
             self._end(f"imports {step.statement.name} with {file} on its path")
         self.on_replay(step)
+        step.modules.clear()  # A module that we held would be finalized later than under plain Python.
+        step.attributes.clear()
         if self._is_on:
             self._add_hooks()
 
@@ -166,14 +170,21 @@ class Watch(ABC):
         statement = self._statements[-1] if self._statements else None
         is_base = name.partition(".")[0] in rules.BASE
         if statement and statement not in self._excluded and (is_base or not self._only_base_may_follow):
-            self._require_own_streams()
+            self._require_plain_import([name])
             self.on_new_import(statement)
+        elif statement and statement in self._excluded and (is_base or "torch" in sys.modules):
+            self._end(f"imports {name}, which {self._excluded[statement]}")
         elif is_base or "torch" in sys.modules:
             self._end(f"imports {name} in a way that cannot be preloaded")
         else:
             self._only_base_may_follow = True
 
-    def _require_own_streams(self) -> None:
+    def _require_plain_import(self, modules: Iterable[str]) -> None:
+        """A tracker that asks to be imported before torch has a finder that patches what is loaded."""
+        for finder in [each for each in sys.meta_path if each not in self._finders]:
+            for name in modules:
+                if hasattr(finder, "find_spec") and "." not in name and finder.find_spec(name, None):
+                    self._end(f"imports {name} through a hook of {type(finder).__module__}")
         if not rules.has_plain_streams():
             self._end("has replaced sys.stdout or sys.stderr")
 

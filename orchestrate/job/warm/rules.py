@@ -38,7 +38,7 @@ _FUNCTIONS = re.compile(
     r"|textwrap|types|typing|typing_extensions|weakref|_weakrefset|codecs|encodings\.\w+|inspect|platform|uuid|shlex"
     r"|posixpath|genericpath|datetime|_strptime|pathlib(\._\w+)?|packaging\.\w+|omegaconf(\.\w+)*|yaml"
     r"|importlib(\.util|\.machinery|\.metadata|\._bootstrap(_external)?)?|_frozen_importlib(_external)?|hydra\.core\.(config_store|singleton)"
-    r"|(py)?rootutils(\.\w+)?|dotenv(\.\w+)?|orchestrate\.job\.(view\.\w+|warm\.opening)):[\w<>]+"
+    r"|(py)?rootutils(\.\w+)?|dotenv(\.\w+)?|orchestrate\.job\.(view\.\w+|warm\.(opening|scout))):[\w<>]+"
     r"|tempfile:gettempdir|getpass:getuser|os:(getenv|walk|makedirs|fsdecode|fsencode|__\w+item__|__iter__|__len__|setdefault|copy)"
     r"|(_py_)?warnings:(filterwarnings|simplefilter|resetwarnings|__init__|__enter__|__exit__)"
     r"|logging:(getLogger|__init__)|threading:RLock|[\w.]+:get_logger|socket:gethostname|shutil:which"
@@ -51,12 +51,17 @@ _FUNCTIONS = re.compile(
 _C_FUNCTIONS = re.compile(
     r"builtins(\.\w+)?:(?!(print|input|setattr|delattr|exec|eval|breakpoint|send|throw)$)\w+"
     r"|(math|_operator|itertools|_functools|_struct|_hashlib|_abc|collections|re|datetime)(\.\w+)?:\w+"
-    r"|time:(?!sleep|tzset)\w+|sys:(_getframe|exc_info|intern|get\w+|setrecursionlimit)|_socket:gethostname|_thread:allocate_lock"
+    r"|time:(?!sleep|tzset)\w+|sys:(_getframe|exc_info|intern|get\w+|setrecursionlimit)|_socket:gethostname|_thread:allocate_lock|faulthandler:enable"
     r"|posix:(get\w+|l?stat|access|listdir|scandir|readlink|fspath|chdir|uname|cpu_count|sched_getaffinity|urandom)"
     r"|numpy:(array|asarray|zeros|arange)|_?io:open|_io\.\w+:(read\w*|close|fileno|isatty|__enter__|__exit__)"
 )
 # These make no difference to torch or numpy, but may to others: Lightning adds a handler only if there is none yet.
-_BEFORE_TORCH = {("logging", "basicConfig"), ("matplotlib", "use"), ("site", "addsitedir")}
+_BEFORE_TORCH = {
+    ("logging", "basicConfig"),
+    ("matplotlib", "use"),
+    ("matplotlib.pyplot", "switch_backend"),
+    ("site", "addsitedir"),
+}
 _OWN_TO_CHANGE = {
     "os.environ",
     "environ",
@@ -120,7 +125,10 @@ def may_call(callee: FrameType) -> bool:
 
 
 def may_call_before_torch(callee: FrameType) -> bool:
-    return (module_of(callee), callee.f_code.co_name) in _BEFORE_TORCH
+    function = module_of(callee), callee.f_code.co_name
+    if function == ("logging", "setLevel"):  # torch sets the levels of its own loggers as it is imported.
+        return not str(callee.f_locals["self"].name).startswith(("torch", "c10d"))
+    return function in _BEFORE_TORCH
 
 
 def has_plain_streams() -> bool:

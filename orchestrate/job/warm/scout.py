@@ -7,7 +7,7 @@ import re
 import select
 import signal
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
@@ -18,8 +18,13 @@ from orchestrate.job.warm.steps import State, Statement, Step
 from orchestrate.util import environment, processes, stacks, system
 
 _LONGEST_S = 20
+# The CPU time for which a scout runs after its last step. Each further one, and each rank, would be traced as long.
+_COMPUTING_S = 3
+_COMPUTING_AFTER_TORCH_S = 0.7
 _EDIT_OF_PATH = re.compile(rb"sys\.path\b(?!\.append)|addsitedir|setup_root")
-_COMPILER_VARIABLE = re.compile(rb"\bTORCH_?(?:DYNAMO|INDUCTOR|COMPILE|LOGS)\w*")
+_SETTING_OF_A_VARIABLE = re.compile(
+    rb"""environ\[["'](\w+)["']\] *\+?=[^=]|(?:setdefault|putenv)\(["'](\w+)|\b(TORCH\w+)"""
+)
 
 
 @dataclass(frozen=True)
@@ -37,16 +42,21 @@ class End:
     has_used_all_steps: bool = True
     shadow: str | None = None  # The opening's path leads to this file, in the place of a module that we have loaded.
     edits_path: bool = False  # The program's files mention that, and may do it after the opening.
-    compiler_variables: frozenset[str] = frozenset()  # The files mention these too.
+    variables: frozenset[str] = frozenset()  # The files set these, maybe after the opening too.
+
+    @property
+    def is_at_an_import(self) -> bool:
+        return " imports " in self.reason
 
 
 @dataclass(frozen=True)
 class Opening:
+    name: str
     prepare: Callable[[], None]  # Sets the scout up as the program's process.
     run: Callable[[], object]
 
 
-def send(opening: Opening, steps: Sequence[Step], excluded: Collection[Statement], seeks: str = "") -> Request | End:
+def send(opening: Opening, steps: Sequence[Step], excluded: Mapping[Statement, str], seeks: str = "") -> Request | End:
     """With `seeks`, the scout itself imports all libraries but the one of that name."""
     reader, writer = os.pipe()
     pid = processes.fork(lambda: _Scout(steps, excluded, seeks, writer).run(opening))
@@ -63,15 +73,15 @@ def send(opening: Opening, steps: Sequence[Step], excluded: Collection[Statement
 
 
 def _stand_ins() -> dict[str, str]:
-    """Return variables that an opening may count on. Their leading zero tells them from any that the opening sets."""
+    """Return variables that an opening may count on. A leading zero tells the threads from a count that it sets."""
     zeros = ("RANK", "LOCAL_RANK", "GROUP_RANK", "MASTER_PORT", environment.ATTEMPT)
-    ones = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "OMP_NUM_THREADS")
-    values = dict.fromkeys(zeros, "00") | dict.fromkeys(ones, "01") | {"MASTER_ADDR": "127.0.0.01"}
+    others = {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "01"}
+    values = dict.fromkeys(zeros, "0") | others
     return {name: value for name, value in values.items() if name not in os.environ}
 
 
 class _Scout(Watch):
-    def __init__(self, steps: Sequence[Step], excluded: Collection[Statement], seeks: str, answers: int) -> None:
+    def __init__(self, steps: Sequence[Step], excluded: Mapping[Statement, str], seeks: str, answers: int) -> None:
         self._stand_ins: Mapping[str, str] = _stand_ins()
         super().__init__(steps, {name: (value, None) for name, value in self._stand_ins.items()}, excluded)
         self._steps_left = len(steps)
@@ -86,6 +96,7 @@ class _Scout(Watch):
         os.environ.update(self._stand_ins)
         stacks.note_preloaded()
         opening.prepare()
+        self._limit_computing()
         self.start()
         try:
             opening.run()
@@ -97,9 +108,21 @@ class _Scout(Watch):
 
     def on_replay(self, step: Step) -> None:
         self._steps_left -= 1
+        self._limit_computing()
+
+    def _limit_computing(self) -> None:
+        if not self._steps_left:
+            signal.signal(signal.SIGVTALRM, lambda *_: self._end("computes for long"))
+            seconds = _COMPUTING_AFTER_TORCH_S if "torch" in sys.modules else _COMPUTING_S
+            signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+
+    def abandon(self) -> None:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        super().abandon()
 
     def on_new_import(self, statement: Statement) -> None:
         if self._seeks and self._seeks != statement.package:
+            self._limit_computing()
             return
         loaded = frozenset(name.partition(".")[0] for name in sys.modules)
         self.abandon()
@@ -113,7 +136,7 @@ class _Scout(Watch):
         shadowing = shadows.find(self._loaded_before, sys.path).values()
         files = [vars(module).get("__file__") for module in stacks.users_modules()]
         sources = [Path(file).read_bytes() for file in files if file and file.endswith(".py")]
-        variables = {name.decode() for source in sources for name in _COMPILER_VARIABLE.findall(source)}
+        variables = {b"".join(found).decode() for source in sources for found in _SETTING_OF_A_VARIABLE.findall(source)}
         edits_path = any(map(_EDIT_OF_PATH.search, sources))
         self._answer(End(reason, not self._steps_left, min(shadowing, default=None), edits_path, frozenset(variables)))
 

@@ -123,7 +123,7 @@ class Step:
             return "another working directory"
         has_handlers = bool(logging.root.handlers)
         for (name, level), was_taken in self.logged.items():
-            if has_handlers and (was_taken or logging.getLogger(name).isEnabledFor(level)):
+            if logging.getLogger(name).isEnabledFor(level) != was_taken or (was_taken and has_handlers):
                 return "other settings of logging"
         return None
 

@@ -4,21 +4,24 @@ import contextlib
 import hashlib
 import os
 import pickle
+import re
 import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from types import ModuleType
+from typing import Any, NoReturn
 
 from orchestrate.job.patches import torch_hooks
-from orchestrate.job.warm import inspection, scout
+from orchestrate.job.warm import inspection, rules, scout
 from orchestrate.job.warm.scout import End, Opening, Request
 from orchestrate.job.warm.steps import State, Statement, Step
 from orchestrate.runs import files, find, packages
+from orchestrate.util import environment
 
 # With one of these, importing torch ties its threads to the importer's cores, which are not each rank's.
 _BIND_THREADS = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"}
-_SLOW_SCOUT_S = 2  # Each further step would cost as much again.
+_OF_THE_COMPILER = re.compile(r"TORCH_?(DYNAMO|INDUCTOR|COMPILE|LOGS)\w*")
 _EXCLUDED = "ORCHESTRATE_NOT_PRELOADED"
 _REMEMBERED_S = 24 * 3600
 
@@ -29,6 +32,8 @@ class Template:
     steps: list[Step]
     excluded: dict[Statement, str]  # Each with what its import does.
     end: End  # Why there are no more steps.
+    read_by_compiler: set[str]
+    holders_of_main: list[tuple[dict[str, Any], str]]  # dill, for one, keeps `__main__`, of which a rank has a new one.
 
     @property
     def has_torch(self) -> bool:
@@ -42,8 +47,8 @@ def build(opening: Opening, variables: dict[str, str]) -> Template:
     """
     handed_on = os.environ.pop(_EXCLUDED, "")
     original = State.now()
-    exclusions = _Exclusions(original, variables, handed_on)
-    start = replace(original, variables=original.variables | variables)
+    exclusions = _Exclusions(original, opening, variables, handed_on)
+    start = _as_the_program_begins(variables)
     steps: list[Step] = []
     while True:
         start.restore()
@@ -55,36 +60,34 @@ def build(opening: Opening, variables: dict[str, str]) -> Template:
         known = {pool.filepath for step in steps for pool in step.thread_pools}
         steps[-1].thread_pools = [pool for pool in torch_hooks.thread_pools() if pool.filepath not in known]
     if not found.has_used_all_steps:
-        exclusions.start_anew_without(steps[-1].statement, f"cannot be replayed: {found.reason}")
-    if _has_torch(steps) and found.compiler_variables <= steps[-1].after.variables.keys():
-        _add_compiler(steps[-1], exclusions)
+        exclusions.start_anew_without(steps[-1].statement, f"cannot be replayed ({found.reason})")
+    read_by_compiler = _add_compiler(steps[-1], found, exclusions) if _has_torch(steps) else set()
     original.restore()
-    return Template(start.variables, steps, exclusions.statements, found)
+    return Template(start.variables, steps, exclusions.statements, found, read_by_compiler, _holders_of_main())
 
 
 def forecast(opening: Opening, variables: dict[str, str]) -> str | None:
     """Say why `build` would not come to torch, without importing that."""
-    excluded = _Exclusions(State.now(), variables, "").statements
-    os.environ.update(variables)
+    excluded = _Exclusions(State.now(), opening, variables, "").statements
+    _as_the_program_begins(variables).restore()
     found = _scout(opening, [], excluded, seeks="torch")
-    return why_without_torch(found, excluded) if isinstance(found, End) else None
+    return why_without_torch(found) if isinstance(found, End) else None
 
 
-def why_without_torch(end: End, excluded: dict[Statement, str]) -> str:
-    if Statement("torch") in excluded:
-        return f"`import torch` {excluded[Statement('torch')]}"
-    return end.reason if "imports torch" in end.reason else f"{end.reason} before it imports torch"
+def why_without_torch(end: End) -> str:
+    return end.reason if end.is_at_an_import else f"{end.reason} before it imports torch"
+
+
+def _as_the_program_begins(variables: dict[str, str]) -> State:
+    state = State.now()
+    environment.undo_opening(state.variables)
+    return replace(state, variables=state.variables | variables)
 
 
 def _scout(opening: Opening, steps: list[Step], excluded: dict[Statement, str], seeks: str = "") -> Request | End:
-    began = time.monotonic()
     found = scout.send(opening, steps, excluded, seeks)
-    if isinstance(found, End):
-        return found
-    if bound := _BIND_THREADS.intersection(found.state.variables):
+    if isinstance(found, Request) and (bound := _BIND_THREADS.intersection(found.state.variables)):
         return End(f"the program has {min(bound)} set")
-    if _has_torch(steps) and time.monotonic() - began > _SLOW_SCOUT_S:
-        return End("the program takes long")
     return found
 
 
@@ -96,23 +99,34 @@ def _make_import(request: Request, exclusions: "_Exclusions") -> Step:
     return inspection.make_import(request, lambda problem: exclusions.start_anew_without(request.statement, problem))
 
 
-def _add_compiler(last: Step, exclusions: "_Exclusions") -> None:
-    """The first optimizer imports it, which takes as long as torch does. It counts as part of the last step."""
+def _add_compiler(last: Step, end: End, exclusions: "_Exclusions") -> set[str]:
+    """The first optimizer imports it, which takes as long as torch does. Return the variables that it has read."""
     statement = Statement(torch_hooks.COMPILER)
-    if statement in exclusions.statements or torch_hooks.COMPILER in sys.modules:
-        return
+    set_later = end.variables - last.after.variables.keys()
+    is_steered = any(map(_OF_THE_COMPILER.fullmatch, set_later))
+    if is_steered or statement in exclusions.statements or torch_hooks.COMPILER in sys.modules:
+        return set()
     step = _make_import(Request(statement, last.after, frozenset()), exclusions)
+    if set_later & step.read:
+        exclusions.start_anew_without(statement, f"reads {min(set_later & step.read)}, which the program sets later")
     last.after = replace(last.after, filters=step.after.filters)
     last.read |= step.read
     last.unseeded += step.unseeded
+    return step.read - (step.after.variables.keys() - step.before.variables.keys())
+
+
+def _holders_of_main() -> list[tuple[dict[str, Any], str]]:
+    main = sys.modules["__main__"]
+    namespaces = [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
+    return [(namespace, name) for namespace in namespaces for name, value in namespace.items() if value is main]
 
 
 class _Exclusions:
     """The imports that ranks cannot share. They are remembered for a day, so that only one launch pays to find out."""
 
-    def __init__(self, original: State, variables: dict[str, str], handed_on: str) -> None:
+    def __init__(self, original: State, opening: Opening, variables: dict[str, str], handed_on: str) -> None:
         self._original = original
-        conditions = sorted(packages.installed(sys.path).items()), sorted(variables)
+        conditions = opening.name, sorted(packages.installed(sys.path).items()), sorted(variables)
         key = hashlib.sha256(repr(conditions).encode(errors="backslashreplace")).hexdigest()[:16]
         self._file = find.state_of(Path(original.folder)).with_suffix(f".{key}.imports")
         self.statements: dict[Statement, str] = pickle.loads(bytes.fromhex(handed_on)) if handed_on else self._read()
@@ -127,8 +141,8 @@ class _Exclusions:
     def start_anew_without(self, statement: Statement, problem: str) -> NoReturn:
         self.statements[statement] = problem
         self._original.restore()
-        # To try torch again wastes no other import, and the user may have mended the cause by then.
-        kept = {each: text for each, text in self.statements.items() if each.name != "torch"}
+        # Without torch or numpy the start is cold, and the user may have mended the cause by the next launch.
+        kept = {each: text for each, text in self.statements.items() if each.name not in rules.BASE}
         lines = [f"{each.name}\t{' '.join(each.fromlist)}\t{text}\n" for each, text in kept.items()]
         with contextlib.suppress(OSError):  # The home folder may be read-only.
             self._file.parent.mkdir(parents=True, exist_ok=True)

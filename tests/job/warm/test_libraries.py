@@ -63,6 +63,17 @@ def test_a_generator_that_it_has_left_unseeded_differs_between_ranks(project):
     assert first[2] == second[2]
 
 
+def test_one_that_keeps_main_has_the_programs(project):
+    assert ranks_see(project, "import __main__ as VALUE", value="vars(einops.VALUE) is globals()") == [[True, True]] * 2
+
+
+@pytest.mark.parametrize("change", ["gc.freeze()", "gc.unfreeze()"])
+def test_a_file_that_is_left_open_is_finished_whatever_the_program_has_frozen(project, change):
+    value = f"(log := open('log.txt', 'w')).write('loss'), setattr(einops, 'log', log), {change}"
+    assert ranks_see(project, "", "import gc", value, settings=()) == [[True, 4, None, None]]
+    assert (project.path / "log.txt").read_text() == "loss"
+
+
 UNSHAREABLE = {
     "its rank": "VALUE = os.environ.get('RANK')",
     "all variables": "VALUE = os.environ.copy().get('RANK')",

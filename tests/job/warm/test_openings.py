@@ -63,9 +63,12 @@ def test_a_hydra_program_that_sets_variables_around_its_import_of_torch_starts_w
         os.environ["GROWN"] = os.environ.get("GROWN", "") + "x"
         os.environ["TORCH_SHOW_CPP_STACKTRACES"] = "0"
         import torch
-        os.environ["OMP_NUM_THREADS"] = "1"
+        os.environ["OMP_NUM_THREADS"] = "7"
+        os.environ["CXX"] = "my-compiler"
+        import torch._inductor.config
     """
-    project.run("-l", "--app", project.app("return torch.get_num_threads()", top=top))
+    body = "return [torch.get_num_threads(), os.environ['GROWN'], torch._inductor.config.cpp.cxx[-1]]"
+    project.run("-l", "--app", project.app(body, top=top), "hydra.launcher.cpus_per_task=1")
     [job] = project.jobs()
     assert job["start"] == {"warm": True, "reason": None}
-    assert job["result"] == 1
+    assert job["result"] == [1, "x", "my-compiler"]

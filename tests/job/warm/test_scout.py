@@ -18,6 +18,14 @@ INSTALLED = {
     "click.py": "import gettext\n_ = gettext.translation('click', fallback=True)",
     "bitsandbytes.py": "import ctypes\nctypes.CDLL(None)\nimport torch",
     "media.py": "import tempfile\nFOLDER = tempfile.TemporaryDirectory()",
+    "tracker.py": """
+        import sys
+        from importlib.machinery import PathFinder
+        class Finder:
+            def find_spec(self, name, path, target=None):
+                return PathFinder.find_spec(name) if name == "torch" else None
+        sys.meta_path.insert(0, Finder())
+    """,
     "diary.py": "open('diary.txt', 'a').write('imported')",
 }
 OWN = {
@@ -74,6 +82,7 @@ ALSO_WARM = {
     "    import torch",
     "chooses how to plot": "import matplotlib\nmatplotlib.use('Agg')\nimport torch",
     "has a constant array": "import numpy\nMEAN = numpy.array([0.5])\nimport torch",
+    "silences a logger": "import logging\nlogging.getLogger('PIL').setLevel('ERROR')\nimport torch",
     "loads .env": "from dotenv import load_dotenv\nload_dotenv()\nimport torch",
     "was saved on Windows": "\ufeffimport os\r\n\r\nos.environ['A'] = '1'\r\nimport torch\r\n",
 }
@@ -82,6 +91,8 @@ COLD = {
     "open('log.txt', 'a').write('x')": "main.py:2 changes a file before it imports torch",
     "import pathlib; pathlib.Path('log.txt').touch()": "main.py:2 changes a file",
     "import pathlib; pathlib.Path('log.txt').mkdir()": "main.py:2 changes a file",
+    "import tracker": "main.py:3 imports torch through a hook of tracker",
+    "import logging; logging.getLogger('torch').setLevel(0)": "main.py:2 calls logging.setLevel",
     "import diary": "main.py:2 changes a file",
     "import subprocess; subprocess.run(['touch', 'log.txt'])": "main.py:2 calls subprocess.run",
     "import threading; threading.Thread(target=int).start()": "main.py:2 calls threading.__init__",
