@@ -143,16 +143,9 @@ OWN_START = {
     ),
 }
 QUICK = ("own_secrets", "on_pythonpath", "never_imports_torch")
-SLOW = ("variable_in_a_package",)  # test_warm.py has the other reasons to start cold.
 
 
-def marks_of(case):
-    if case in QUICK:
-        return []
-    return [pytest.mark.slow if case in SLOW else pytest.mark.long]
-
-
-@pytest.mark.parametrize("case", [pytest.param(case, marks=marks_of(case)) for case in OWN_START])
+@pytest.mark.parametrize("case", [pytest.param(c, marks=() if c in QUICK else pytest.mark.long) for c in OWN_START])
 def test_a_program_imports_what_it_would_under_python(project, case):
     body, others, env = OWN_START[case]
     for name, text in {"main.py": f"import os\n{body}", **others}.items():
