@@ -89,7 +89,7 @@ def test_after_an_upgrade_in_place_a_run_resumes_with_todays_package(project, re
     assert [job["result"] for job in project.jobs()] == [False, False]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_run_of_the_first_release_is_grown_branched_compared_and_read(project, release):
     quick = ["task.epochs=1", "data.workers=0"]
     project.python(release / "launch.py", "-l", "-n1", "hydra.sweep.dir=old", *quick, "seed=0,1")

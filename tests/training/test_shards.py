@@ -77,6 +77,7 @@ def test_no_job_removes_the_shards_of_another(job):
     assert len(list(training.folder.glob("saved/shards-*"))) == 4
 
 
+@pytest.mark.long
 def test_a_launched_job_that_destroys_its_group_first_finishes_its_save_in_the_background(project):
     project.run("-l", "-n2", "--app", project.copy("sharded.py"), "+kind=fsdp", "+steps=2", "+waits=false")
     model = torch.nn.Sequential(torch.nn.Linear(7, 600), torch.nn.ReLU(), torch.nn.Linear(600, 5))

@@ -86,12 +86,11 @@ UNSHAREABLE = {
     "a seed": "random.seed(0)",
     "a module of the project": "import own",
 }
-QUICK = ("its rank", "a random name")
+IN_CI = ("its rank", "a random name", "a thread", "a module of the project")
 
 
-@pytest.mark.parametrize(
-    "taken", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in UNSHAREABLE]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("taken", [n if n in IN_CI else pytest.param(n, marks=pytest.mark.long) for n in UNSHAREABLE])
 def test_each_rank_imports_one_that_takes(project, taken):
     project.write("own.py", "")
     first, second = ranks_see(project, UNSHAREABLE[taken])
