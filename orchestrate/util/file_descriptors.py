@@ -10,9 +10,10 @@ import os
 import socket
 import stat
 import struct
+from collections.abc import Iterator
 from typing import Any
 
-from orchestrate.util.system import IS_LINUX, SHARED_MEMORY, libc
+from orchestrate.util.system import IS_LINUX, SHARED_MEMORY, flush_output, libc
 
 _MFD_CLOEXEC = 1
 _AT_EMPTY_PATH = 0x1000
@@ -50,9 +51,23 @@ def close_ours(connection: Any) -> None:
     connection.close()
 
 
-def close_own_descriptor(fd: int) -> None:
-    _ours.discard(fd)
-    os.close(fd)
+@contextlib.contextmanager
+def captured_output(output: dict[int, bytes]) -> Iterator[None]:
+    """Keep back all that is written to descriptors 1 and 2, and put it in `output` at the end."""
+    saved = {fd: move_aside(os.dup(fd)) for fd in (1, 2)}
+    for fd in saved:
+        file = memory_file()
+        os.dup2(file, fd)
+        os.close(file)
+    try:
+        yield
+    finally:
+        flush_output()
+        for fd, original in saved.items():
+            output[fd] = os.pread(fd, os.fstat(fd).st_size, 0)
+            os.dup2(original, fd)
+            os.close(original)
+            _ours.discard(original)
 
 
 def open_files() -> dict[int, os.stat_result]:

@@ -4,6 +4,7 @@ That is a cache, so it is checked: it serves only where a new interpreter would 
 variables. Every other rank starts cold.
 """
 
+import contextlib
 import gc
 import os
 import sys
@@ -130,15 +131,31 @@ class RankWatch(Watch):
         super().__init__(self._steps, given, _preload.template.excluded)
         self._start_cold = start_cold
         self._on_done = on_done
+        self._capture = contextlib.ExitStack()
+        self._output: dict[int, bytes] = {}
 
     def start(self) -> None:
         assert _preload
         for namespace, name in _preload.template.holders_of_main:
             namespace[name] = sys.modules["__main__"]
         if self._steps:
+            self._capture.enter_context(file_descriptors.captured_output(self._output))
             super().start()
         else:
             self._on_done()
+
+    def stop(self) -> None:
+        super().stop()
+        self._capture.close()
+        _write(self._output)
+        self._output.clear()
+
+    def abandon(self) -> None:
+        """What packages have printed as they were imported, they will print again."""
+        super().stop()
+        self._capture.close()
+        self._output.clear()
+        super().abandon()
 
     def on_end(self, reason: str) -> NoReturn:
         self._start_cold(reason)
@@ -149,12 +166,16 @@ class RankWatch(Watch):
     def on_replay(self, step: Step) -> None:
         if _THREADS not in step.before.variables:
             torch_hooks.limit_threads(step.thread_pools, "torch" in step.modules, os.environ)
+        _write(step.output)
         if step is self._steps[-1]:
             self.stop()
-            for each in self._steps:  # Until now the rank might have started anew, and written it twice.
-                os.write(1, each.output[1])
-                os.write(2, each.output[2])
             self._on_done()
+
+
+def _write(output: dict[int, bytes]) -> None:
+    for fd, data in output.items():
+        if data:
+            os.write(fd, data)
 
 
 def limit_blas_before_fork(env: Mapping[str, str]) -> None:

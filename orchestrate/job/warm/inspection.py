@@ -8,7 +8,7 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -19,7 +19,7 @@ from orchestrate.job.patches.import_hooks import Taken
 from orchestrate.job.warm import rules
 from orchestrate.job.warm.scout import Request
 from orchestrate.job.warm.steps import State, Step
-from orchestrate.util import audit, environment, file_descriptors, patching, processes, procfs, stacks, system
+from orchestrate.util import audit, environment, file_descriptors, patching, processes, procfs, stacks
 
 _MOST_DRAWS = 10_000
 _GOES_WITHOUT_IN_A_FORK = "jemalloc_bg_thd"  # pyarrow's allocator starts this thread, and handles a fork.
@@ -75,7 +75,7 @@ class _Inspection:
     def _install_hooks(self) -> None:
         hooks = self._hooks
         hooks.callback(self._remove_temporary_folders)
-        hooks.enter_context(_captured(self._step.output))
+        hooks.enter_context(file_descriptors.captured_output(self._step.output))
         variables = type(os.environ)
         self._spy(variables, "__getitem__", lambda _, name: self._on_variable(name))
         self._spy(variables, "__iter__", lambda _: self._on_all_variables())
@@ -221,21 +221,3 @@ class _Process:
 
 def _signal_handlers() -> list[Any]:
     return [signal.getsignal(signum) for signum in sorted(signal.valid_signals())]
-
-
-@contextlib.contextmanager
-def _captured(output: dict[int, bytes]) -> Iterator[None]:
-    saved = {fd: os.dup(fd) for fd in (1, 2)}
-    for fd in saved:
-        file_descriptors.keep_as_ours(saved[fd])
-        file = file_descriptors.memory_file()
-        os.dup2(file, fd)
-        os.close(file)
-    try:
-        yield
-    finally:
-        system.flush_output()
-        for fd, original in saved.items():
-            output[fd] = output.get(fd, b"") + os.pread(fd, os.fstat(fd).st_size, 0)
-            os.dup2(original, fd)
-            file_descriptors.close_own_descriptor(original)

@@ -45,9 +45,11 @@ def test_a_rank_whose_opening_sets_another_value_starts_anew(project):
 
 
 def test_a_rank_that_starts_anew_has_done_nothing_twice(project):
-    opening = "int(os.environ['RANK']) and open('log.txt', 'a').write('once')"
+    project.write("../site-packages/noisy.py", "print('a greeting')")
+    opening = "import noisy; int(os.environ['RANK']) and open('log.txt', 'a').write('once')"
     assert [is_preloaded for is_preloaded, _ in ranks_see(project, "", opening)] == [True, False]
     assert (project.path / "log.txt").read_text() == "once"
+    assert [log_of(project.jobs()[0], f"rank{rank}.out").count("a greeting") for rank in range(2)] == [1, 1]
 
 
 def test_each_job_has_its_own_value_of_a_swept_variable(project):
