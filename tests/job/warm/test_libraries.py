@@ -44,12 +44,15 @@ def test_a_rank_whose_opening_sets_another_value_starts_anew(project):
     assert reason in log_of(project.jobs()[0], "starts.jsonl")
 
 
+@pytest.mark.new_interpreters
 def test_a_rank_that_starts_anew_has_done_nothing_twice(project):
     project.write("../site-packages/noisy.py", "print('a greeting')")
-    opening = "import noisy; int(os.environ['RANK']) and open('log.txt', 'a').write('once')"
-    assert [is_preloaded for is_preloaded, _ in ranks_see(project, "", opening)] == [True, False]
+    opening = "import noisy; int(os.environ['RANK']) and open('log.txt', 'a').write('once'); import numpy"
+    ranks_see(project, "", opening)
+    [job] = project.jobs()
+    assert "on rank 1, train.py:3 changes a file" in log_of(job, "starts.jsonl")
     assert (project.path / "log.txt").read_text() == "once"
-    assert [log_of(project.jobs()[0], f"rank{rank}.out").count("a greeting") for rank in range(2)] == [1, 1]
+    assert [log_of(job, f"rank{rank}.out").count("a greeting") for rank in range(2)] == [1, 1]
 
 
 def test_each_job_has_its_own_value_of_a_swept_variable(project):
