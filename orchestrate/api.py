@@ -163,6 +163,7 @@ class Job:
     metrics: dict[str, Any]
     failure: Any  # None, or a dict with `rank`, `kind`, `message` and `host`.
     warnings: list[str]
+    findings: list[Any]  # Each is a dict with `check`, `step`, `ranks` and `message`.
     dir: Path
     parent: Path | None
     _folder: RunFolder = field(repr=False, compare=False)
@@ -314,6 +315,7 @@ class Run:
         return Job(
             **values,
             failure=failure,
+            findings=list(map(_AttributeDict, row["findings"])),
             dir=Path(row["dir"]),
             parent=row["parent"] and Path(row["parent"]),
             _folder=self._folder,

@@ -8,11 +8,12 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from orchestrate.checks import interface as checks
     from orchestrate.integrations import interface as integrations
     from orchestrate.remote import interface as remote
     from orchestrate.studies import interface as studies
 
-__all__ = ["integrations", "remote", "studies"]
+__all__ = ["checks", "integrations", "remote", "studies"]
 
 
 def __getattr__(name: str) -> ModuleType:

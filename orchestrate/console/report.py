@@ -15,8 +15,8 @@ from orchestrate.backends import stage_status
 from orchestrate.backends.control import survey
 from orchestrate.console import distinctions, usage
 from orchestrate.runs import files, heartbeats, metrics, upgrade
-from orchestrate.runs.folder import RunFolder, shown
-from orchestrate.runs.records import Job, Program, Size, State
+from orchestrate.runs.folder import AttemptFolder, RunFolder, shown
+from orchestrate.runs.records import Finding, Job, Program, Size, State
 from orchestrate.runs.settings import Settings
 from orchestrate.runs.status import JobStatus, read_all
 from orchestrate.util.configs import key_of
@@ -114,7 +114,9 @@ def require_metric(jobs: Sequence[Row], name: str) -> None:
 def row_of(run: RunFolder, status: JobStatus) -> Row:
     job = status.job
     verdict = status.verdict
-    ran = [folder for folder in status.attempts if folder.has_started()]
+    listings = {folder: folder.names() for folder in status.attempts}
+    ran = [folder for folder, names in listings.items() if folder.record.name in names]
+    findings = _findings(run, listings)
     attempt = status.attempt or (ran[-1].read() if ran else None)
     latest = metrics.latest(run.metrics(job.number)) if status.attempts or verdict else {}
     is_suspect = any(isinstance(value, float) and not is_finite(value) for value in latest.values())
@@ -140,7 +142,8 @@ def row_of(run: RunFolder, status: JobStatus) -> Row:
         "logs": str(ran[-1].path) if ran else None,
         "slurm_id": job.handle or (attempt.handle if attempt and job.pool else None),
         "note": note or None,
-        "warnings": _warnings(run, status, diverged),
+        "warnings": [*_as_warnings(findings, status), *_warnings(run, status, diverged)],
+        "findings": list(map(asdict, findings)),
         "diverged": diverged,
         "usage": usage.of(job, verdict),
         "run": str(run.path),
@@ -148,6 +151,23 @@ def row_of(run: RunFolder, status: JobStatus) -> Row:
         "parent_overrides": job.parent_overrides,
         "launch": None if _ran_later_code(run, job) else job.launch,
     }
+
+
+def _findings(run: RunFolder, listings: dict[AttemptFolder, list[str]]) -> list[Finding]:
+    """Return each check's first finding, in the attempts since the job last started anew."""
+    found: dict[str, Finding] = {}
+    for folder, names in listings.items():
+        findings = folder.findings(names)
+        if findings and folder.number >= metrics.cut_by_reruns(run.metrics(folder.job)).first_attempt:
+            for finding in findings:
+                found.setdefault(finding.check, finding)
+    return list(found.values())
+
+
+def _as_warnings(findings: list[Finding], status: JobStatus) -> list[str]:
+    """A finding that has ended the job shows as its failure."""
+    failure = status.verdict.failure if status.verdict else None
+    return [str(finding) for finding in findings if not (failure and failure.message == str(finding))]
 
 
 def _warnings(run: RunFolder, status: JobStatus, diverged: list[str]) -> list[str]:

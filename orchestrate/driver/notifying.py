@@ -1,4 +1,4 @@
-"""`hydra.launcher.notify`: runs the user's command when a job fails or stalls, and when the run ends.
+"""`hydra.launcher.notify`: runs the user's command when a job fails, stalls or has a finding, and when the run ends.
 
 The driver watches the run folder from the host that submitted the jobs. So it also learns of a job that died without
 a word, and needs no network on the compute nodes. Each event is claimed by exclusive creation, and so is sent once.
@@ -67,7 +67,12 @@ def _events(found: JobStatus) -> list[tuple[str, str, str]]:
     job = found.job
     events = []
     for folder in found.attempts:
-        if folder.number >= job.first_attempt and files.is_listed(folder.stalls):
+        names = folder.names() if folder.number >= job.first_attempt else []
+        if job.settings.checks != "fail":  # Otherwise the job's failure has the finding.
+            for finding in folder.findings(names):
+                key = f"{job.number}.{job.first_attempt}.{finding.check}"
+                events.append((key, "finding", f"job {job.number}: {finding}"))
+        if folder.stalls.name in names:
             reports = _stall_reports(folder.stalls)
             events += [(f"{folder.path.name}.stalled-{index}", "stalled", text) for index, text in enumerate(reports)]
     if found.verdict and found.state is State.FAILED:

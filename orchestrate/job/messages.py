@@ -66,6 +66,9 @@ class Sample:
     worker_where: str = ""
     epochs: int = 0  # How often the rank has read a loader to its end.
     batches: int = 0  # The batches in the latest of those epochs.
+    lock_file: str = ""  # The rank waits until another process's build of an extension removes this file.
+    builds_extension: bool = False
+    blocked_import: str = ""  # The rank waits for a helper while it imports this file, and the helper for the import.
 
 
 @dataclass(frozen=True)

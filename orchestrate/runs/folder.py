@@ -4,6 +4,7 @@ No name is looked up until a listing has shown it, because NFS remembers that a 
 """
 
 import contextlib
+import json
 import os
 import tempfile
 from collections import defaultdict
@@ -14,6 +15,7 @@ from pathlib import Path
 from orchestrate.runs import files, records, upgrade
 from orchestrate.runs.records import (
     Attempt,
+    Finding,
     Job,
     Outcome,
     Placement,
@@ -393,6 +395,11 @@ class AttemptFolder:
         return self.path / "stalls.jsonl"
 
     @property
+    def findings_record(self) -> Path:
+        """Each line is a finding of the training checks, as a JSON object."""
+        return self.path / "findings.jsonl"
+
+    @property
     def stacks(self) -> Path:
         return self.path / "stacks.txt"
 
@@ -460,6 +467,17 @@ class AttemptFolder:
         """A rank of a run that once had this folder may have woken up and written here."""
         found = files.read_if_whole(Outcome, self.of_rank(rank, "outcome"))
         return found if found and found.job_key in ("", job_key) else None
+
+    def findings(self, names: Collection[str] | None = None) -> list[Finding]:
+        """`names` spares a listing, where the caller has one."""
+        names = self.names() if names is None else names
+        if self.findings_record.name not in names:
+            return []
+        found = []
+        for line in files.read_bytes(self.findings_record).splitlines():
+            with contextlib.suppress(ValueError, TypeError, AttributeError):  # The line is still being written.
+                found.append(files.decode(Finding, json.loads(line)))
+        return found
 
     def own_verdict(self) -> Verdict | None:
         return self.verdict({self.verdict_record.name}.intersection(self.names()))

@@ -291,9 +291,22 @@ class Profile:
 
 
 @dataclass(frozen=True)
+class Finding:
+    """A training check has found a mistake."""
+
+    check: str
+    step: int  # Optimizer steps count from the attempt's start.
+    ranks: list[int]
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.check}: {self.message}"
+
+
+@dataclass(frozen=True)
 class Failure:
     rank: int | None
-    kind: str  # exception, signal, exit, hang, timeout, scheduler or lost.
+    kind: str  # exception, signal, exit, hang, timeout, scheduler, lost or check.
     message: str
     host: str | None = None
 

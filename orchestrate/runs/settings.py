@@ -16,7 +16,12 @@ AUTO = "auto"
 # `patches_off` takes these names. docs/architecture.md says what each one does.
 PATCHES = (
     *("probe", "stacks", "output", "teardown", "store", "groups", "workers", "batches", "collectives"),
-    *("spawn", "device", "hidden_gpus", "submitit", "configs", "signals"),
+    *("spawn", "device", "hidden_gpus", "submitit", "configs", "signals", "locks"),
+)
+# `checks_off` takes these names. docs/checks.md says what each one finds.
+CHECKS = (
+    *("replicas_differ", "not_finite", "same_batches", "same_order", "same_augmentation"),
+    *("not_optimized", "gradients_kept", "eval_mode", "zero_lr"),
 )
 
 
@@ -79,6 +84,8 @@ class Settings:
     master_addr: str | None = None
     frameworks: bool = True
     check_resume: bool = True
+    checks: str = _one_of("warn", "fail", "none")
+    checks_off: list[str] | None = None
     patches_off: list[str] | None = None
     tracker: str | None = _one_of(None, "wandb", "mlflow")
     notify: str | None = None
@@ -108,7 +115,19 @@ class Settings:
             )
         for name in set(values.get("patches_off") or ()) - set(PATCHES):
             raise Refused(f"hydra.launcher.patches_off has {name!r}. The patches are {', '.join(sorted(PATCHES))}.")
+        for name in [name for name in values.get("checks_off") or () if name not in CHECKS]:
+            raise Refused(
+                f"hydra.launcher.checks_off has {name!r}.{did_you_mean(str(name), CHECKS)} The checks are "
+                f"{', '.join(sorted(CHECKS))}. To turn all of them off, set hydra.launcher.checks=none."
+            )
         return cls(**values)
+
+    @property
+    def checks_on(self) -> list[str]:
+        """Return the names of the training checks that run."""
+        if self.checks == "none":
+            return []
+        return [name for name in CHECKS if name not in (self.checks_off or ())]
 
     @property
     def reaction_s(self) -> float:

@@ -153,6 +153,24 @@ def waits_for_worker(stack: Sequence[Frame]) -> bool:
     )
 
 
+def builds_extension(stack: Sequence[Frame]) -> bool:
+    is_loading = any(frame.file.endswith("utils/cpp_extension.py") for frame in stack)
+    return is_loading and not any(frame.file.endswith("utils/file_baton.py") for frame in stack)
+
+
+def blocked_import(main: Sequence[Frame], others: Sequence[Sequence[Frame]]) -> str:
+    """Return the file that the main thread is importing, if another thread waits for an import to end."""
+    if not any(stack and _is_importing(stack[-1]) and stack[-1].function == "acquire" for stack in others):
+        return ""
+    pairs = itertools.pairwise(main)
+    modules = [frame for caller, frame in pairs if _is_importing(caller) and frame.function == "<module>"]
+    return os.path.basename(modules[-1].file) if modules else ""
+
+
+def _is_importing(frame: Frame) -> bool:
+    return frame.file == "<frozen importlib._bootstrap>"
+
+
 def in_debugger(stack: Sequence[Frame]) -> bool:
     return any(_DEBUGGER.search(frame.file) for frame in stack)
 

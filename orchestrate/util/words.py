@@ -7,7 +7,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 
@@ -20,6 +20,13 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
     """Return words such as `rank 1`, or `ranks 0, 2-7`."""
     ordered = sorted(numbers)
     return f"{noun}{'' if len(ordered) == 1 else 's'} {_spans(ordered)}"
+
+
+def some_of(names: Sequence[str]) -> str:
+    """Return words such as `a and b`, or `a and 7 more`."""
+    if len(names) > 2:
+        return f"{names[0]} and {len(names) - 1} more"
+    return " and ".join(names)
 
 
 def duration(seconds: float | None) -> str:

@@ -13,6 +13,7 @@ import sys
 import time
 from typing import Any
 
+from orchestrate import optional
 from orchestrate.job.guard import descendants
 from orchestrate.job.guard.deadlines import IDLE_PROCESSES_S, Deadline, ExitTimeout, Phase
 from orchestrate.job.guard.meter import Meter
@@ -79,7 +80,7 @@ def _connect(name: str, port: int, is_scheduled: bool) -> tuple[socket.socket, s
 
 
 class _Reporter:
-    """Sends the supervisor the rank's progress at intervals, and a sample or a profile on request."""
+    """Sends the supervisor the rank's progress and checks at intervals, and a sample or a profile on request."""
 
     def __init__(self, spec: RankSpec, rank: StartedRank, link: Link) -> None:
         self._spec = spec
@@ -87,6 +88,7 @@ class _Reporter:
         self._link = link
         self._interval_s = spec.job.settings.progress_interval_s
         self._progress = Progress(rank.watch, link, rank.logs.sizes, self._interval_s)
+        self._checks = optional.checks.Inbox(rank.private_folder)
         self._latest_request = 0
         self.profiler: Profiler | None = None
         self.due_at = time.monotonic() + self._interval_s
@@ -95,6 +97,11 @@ class _Reporter:
         if time.monotonic() >= self.due_at:
             self.due_at = time.monotonic() + self._interval_s
             self._link.send(progress=self._progress.report())
+        self.pass_checks_on()
+
+    def pass_checks_on(self) -> None:
+        for line in self._checks.take():
+            self._link.send(check=line)
 
     def answer(self, instruction: Instruction) -> None:
         if instruction.request <= self._latest_request:
@@ -287,6 +294,7 @@ class _Guard:
 
     def _finish(self, code: int, ended: float) -> None:
         processes.end_descendants()
+        self._reporter.pass_checks_on()
         shutil.rmtree(self._rank.private_folder, ignore_errors=True)
         self._warn_of_strays()
         self._rank.logs.publish(is_last=True)

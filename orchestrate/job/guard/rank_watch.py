@@ -54,6 +54,8 @@ class RankWatch:
             worker=worker,
             worker_where=worker_where,
             is_computing=is_computing,
+            builds_extension=stacks.builds_extension(stack),
+            blocked_import=stacks.blocked_import(stack, others),
         )
 
     def crash_stack(self) -> str:

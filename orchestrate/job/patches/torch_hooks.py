@@ -27,6 +27,7 @@ class _Seen:
     epochs: int = 0  # How often the program has read a loader to its end.
     batches: int = 0  # The batches in the latest of those epochs.
     fetching: Any = None  # The loader's iterator, while the program waits for a batch.
+    lock_file: str = ""  # The file for whose removal the program waits, before it loads a C++ extension.
 
 
 _seen = _Seen()
@@ -49,6 +50,8 @@ def install(context_for: Callable[[Any], Any] | None, on_join: Callable[[], None
     attempt("the counts of batches in stall reports", _count_batches, "batches")
     attempt("the refusal of ranks within ranks", _refuse_ranks_within_ranks, "spawn")
     attempt("the peers of sends and receives in stall reports", torch_collectives.install, "collectives")
+    note_lock_file = functools.partial(attempt, "an extension's lock file in stall reports", _note_lock_file, "locks")
+    patching.after_import("torch.utils.file_baton", note_lock_file)
     attempt("its own GPU as the default device", _use_own_gpu_by_default, "device")
 
 
@@ -319,9 +322,23 @@ def _count_batches() -> None:
     _BaseDataLoaderIter.__next__ = __next__  # type: ignore[method-assign]
 
 
+def _note_lock_file() -> None:
+    """A build that is killed leaves its lock file, and torch then waits for that in silence."""
+    baton = sys.modules["torch.utils.file_baton"].FileBaton
+
+    def wait(original: Callable[[Any], None], self: Any) -> None:
+        _seen.lock_file = os.path.abspath(self.lock_file_path)
+        try:
+            original(self)
+        finally:
+            _seen.lock_file = ""
+
+    patching.wrap_all([(baton, "wait", wait)])
+
+
 def facts() -> dict[str, Any]:
     """Return the fields of a Sample that the patches know."""
-    return {"joined": _seen.joins > 0, "epochs": _seen.epochs, "batches": _seen.batches}
+    return {"joined": _seen.joins > 0, "epochs": _seen.epochs, "batches": _seen.batches, "lock_file": _seen.lock_file}
 
 
 def awaited_worker(iterator: Any = None) -> tuple[int, int] | None:

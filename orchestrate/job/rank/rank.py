@@ -79,6 +79,8 @@ class Rank:
         atexit.register(self._after_threads, status)  # Python runs the latest handler first.
 
     def _after_threads(self, status: int | None) -> None:
+        if status == 0:
+            optional.checks.conclude()
         self._recorder.conclude()
         torch_hooks.prepare_for_exit()
         if self._is_warm:
@@ -125,6 +127,7 @@ class Rank:
         patching.after_import("torch", self._attach_to_torch)
         patching.after_import("submitit", submitit_hooks.install)
         optional.integrations.attach(self._assignment.run, self._assignment.job, patching.after_import)
+        optional.checks.attach(self._assignment.job)
 
     def _attach_to_torch(self) -> None:
         job = self._assignment.job

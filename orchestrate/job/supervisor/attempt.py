@@ -45,6 +45,7 @@ class _History:
     first_victim_at: float = 0  # Since then, some rank has had an error that only says that a peer is gone.
     disk_was_full: bool = False
     has_obeyed_scheduler: bool = False
+    was_ended_for_finding: bool = False
 
 
 class RunningAttempt:
@@ -77,6 +78,7 @@ class RunningAttempt:
         self._inspector = Inspector(folder, self._guards, clock)
         self._stall_timer = StallTimer(job.settings, clock)
         self._sending = optional.integrations.Sending(run, job, job_dir)
+        self._checks = optional.checks.Monitor(job, folder, earlier, clock)
 
         for shared in (run.metrics(job.number), job_dir):  # No other host may find them missing first.
             with contextlib.suppress(OSError):  # The rank will meet the same error, and report it.
@@ -122,6 +124,7 @@ class RunningAttempt:
                 self._check_failure()
             if not self._ending.is_aborted:
                 self._check_stall()
+            self._check_training()
             self._explain_unclear_exits()
             self._tasks.unfreeze(self._store.pid)
         self._end_what_is_left()
@@ -130,7 +133,9 @@ class RunningAttempt:
     def judge(self, stop: Stop | None) -> Verdict:
         ends = self._guards.ends
         verdict = verdicts.judge(ends, stop, self._ending.hang, self._job.settings.gpu_visibility)
-        if self._store.exit_code is not None and verdict.state is not State.COMPLETED:
+        if self._history.was_ended_for_finding or (self._checks.must_end_job and verdict.state is State.COMPLETED):
+            verdict = self._checks.judge(verdict)
+        elif self._store.exit_code is not None and verdict.state is not State.COMPLETED:
             return verdicts.lost(f"the store through which its ranks meet {how_ended(self._store.exit_code)}")
         warnings = verdicts.warnings(verdict, ends, self._history.disk_was_full) + self._sending.warnings
         return replace(self._with_own_log(verdict), warnings=warnings)
@@ -297,6 +302,13 @@ class RunningAttempt:
         if may_end and self._stall_timer.confirms(diagnosis.hopeless and guards.signs_of_work == signs_of_work):
             self._ending.abort_for(diagnosis)
 
+    def _check_training(self) -> None:
+        self._checks.take(self._guards.checks)
+        self._guards.checks.clear()
+        if self._checks.must_end_job and self._ending.phase is Phase.RUNNING and self._guards.live():
+            self._history.was_ended_for_finding = True
+            self._ending.abort()
+
     def _diagnose(self) -> verdicts.Diagnosis:
         return self._inspector.diagnose(self._wait, self._read_ranks_own_records)
 
@@ -318,6 +330,8 @@ class RunningAttempt:
         self._read_ranks_own_records()
         self._explain_unclear_exits()
         self._guards.lose([end.rank for end in self._guards.ends])
+        self._checks.take(self._guards.checks)
+        self._checks.conclude(has_completed=self.judge(self.stop).state is State.COMPLETED)
         self._tasks.terminate(self._clock)
         self._tasks.kill_all(spare=self._sending.pids)
         self._sending.finish(self.judge(self.stop).state, self._signals)

@@ -28,6 +28,7 @@ class Guards:
         self.stop: Stop | None = None  # A guard was signalled for this reason.
         self.profiles: dict[int, Profile] = {}
         self.reports: dict[int, ProgressReport] = {}  # Each rank's latest.
+        self.checks: list[tuple[int, str]] = []  # The reports of the ranks' training checks that have yet to be read.
         self.advances = 0
         self.signs_of_work = 0
         self.reacts_until = 0.0  # Some rank has a handler for the warning that it got.
@@ -134,6 +135,8 @@ class Guards:
             self.unready.discard(rank)
         if "sample" in message:
             self.samples[rank] = files.decode(Sample, message["sample"])
+        if "check" in message:
+            self.checks.append((rank, message["check"]))
         if "stop" in message:
             self.stop = self.stop or Stop(message["stop"])
         if "is_reacting" in message:

@@ -86,10 +86,28 @@ def diagnose(
         )
     elif culprit is None and answered and all(map(_is_connecting, answered.values())):
         lines.append(_TRANSPORT)
+    lines += _known_causes(answered.values())
     is_waiting = bool(waits) or any(sample.worker is not None for sample in answered.values())
     is_gone = len(answered) < len(samples)  # Slurm misses a node that restarts quickly.
     hopeless = (is_waiting or is_gone) and not any(sample.debugged for sample in answered.values())
     return Diagnosis(lines, culprit, hopeless, "lost" if is_gone else "hang", next(iter(texts), ""))
+
+
+def _known_causes(samples: Collection[Sample]) -> list[str]:
+    lines = []
+    if not any(sample.builds_extension for sample in samples):
+        for path in sorted({sample.lock_file for sample in samples} - {""}):
+            lines.append(
+                f"torch waits for the lock file {path}, and no rank of this job is building that extension. A build "
+                "that was killed leaves the file behind. Unless another job is building it now, delete the file."
+            )
+    for file in sorted({sample.blocked_import for sample in samples} - {""}):
+        lines.append(
+            f"A pool or a thread was started while {file} is being imported. It needs that module to send or run its "
+            "work, and so waits for the import, which waits for it. Move the work into a function, and call that "
+            "after the import."
+        )
+    return lines
 
 
 def _wait(sample: Sample) -> Collective | None:

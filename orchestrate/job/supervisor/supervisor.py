@@ -52,6 +52,8 @@ def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict | Non
             return _conclude_in_moved_run(anchor, run, folder)
         verdict, stop, requeue = _with_true_reason(verdict, attempt, run, job, allocation)
         restart = verdict.state is State.FAILED and not stop and _crashes(job, earlier) < job.settings.max_restarts
+        if verdict.failure and verdict.failure.kind == "check":  # Another attempt would make the same mistake.
+            restart = False
         if verdict.blames_host and not stop and verdict.failure and verdict.failure.host:
             must_move, note = allocation.exclude(verdict.failure.host)
             verdict = replace(verdict, note=f"{verdict.note} {note}".strip())

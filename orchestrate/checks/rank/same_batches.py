@@ -1,0 +1,110 @@
+"""`same_batches`: takes checksums of the data in a model's first steps, for the supervisor to compare.
+
+Under DDP the data is what the wrapper is called with, wherever that has come from. FSDP has no such wrapper, so there
+it is what the loaders give. Each model's first steps are recorded once.
+"""
+
+import sys
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from orchestrate.checks.rank import models, tensors, torch_internals
+from orchestrate.checks.rank.check import Check, Progress, Step, current_line
+from orchestrate.checks.rank.groups import Groups
+from orchestrate.checks.reports import Batches, Group, Outbox
+
+_STEPS = 8
+_LEAST_STEPS = 3
+_MOST_BATCHES = 64
+_MOST_VALUES = 1 << 16  # Of each tensor. A few would not do, as much of a batch may be padding or background.
+
+
+@dataclass
+class _Recording:
+    group: Group
+    is_of_loaders: bool
+    has_random_layers: bool
+    line: str
+    steps: int = 0
+    data: list[str | None] = field(default_factory=list)
+    losses: tensors.Readings[None] = field(default_factory=tensors.Readings)
+
+
+class SameBatches(Check):
+    name = "same_batches"
+
+    def __init__(self, outbox: Outbox, progress: Progress) -> None:
+        super().__init__(outbox, progress)
+        self._groups = Groups()
+        self._unrecorded: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
+        self._recording: _Recording | None = None
+
+    def after_wrapping(self, ddp: Any) -> None:
+        """A model of which DDP ignores a part may be split by hand, and then needs the same data on each rank."""
+        group = self._groups.for_next_model(ddp.process_group)
+        if group.size > 1 and not ddp.parameters_to_ignore:
+            self._unrecorded[ddp] = group
+
+    def before_ddp_forward(self, ddp: Any, inputs: Any) -> None:
+        """All models of a step are recorded together. A GAN's ranks may share their noise, and not their images."""
+        group = self._unrecorded.pop(ddp, None) if self._unrecorded else None
+        if group and self._recording is None:
+            has_random_layers = any(each.training for each in models.mode_dependent_parts([ddp.module]))
+            self._recording = _Recording(group, False, has_random_layers, current_line())
+        if self._recording and not self._recording.is_of_loaders:
+            self._record(self._recording, inputs)
+
+    def after_batch(self, iterator: Any, batch: Any) -> None:
+        if self._recording and self._recording.is_of_loaders and batch is not None and torch.is_grad_enabled():
+            self._record(self._recording, batch)
+
+    def before_backward(self, loss: Any) -> None:
+        if self._recording and loss is not None:
+            self._recording.losses.add(None, loss)
+
+    def after_step(self, step: Step) -> None:
+        if not step.is_first:
+            return
+        if self._recording:
+            self._recording.steps += 1
+            if self._recording.steps == _STEPS or len(self._recording.data) == _MOST_BATCHES:
+                self._send(self._recording)
+        elif step.number == 1:
+            process_group = _fsdp_group(step.models)
+            if process_group is not None and process_group.size() > 1:
+                self._recording = _Recording(self._groups.for_next_model(process_group), True, False, current_line())
+
+    def at_the_end(self, models: models.Models) -> None:
+        if self._recording and self._recording.steps >= _LEAST_STEPS:
+            self._send(self._recording)
+
+    def _record(self, recording: _Recording, batch: Any) -> None:
+        if len(recording.data) < _MOST_BATCHES:
+            recording.data.append(tensors.checksum_of_batch(batch, _MOST_VALUES))
+
+    def _send(self, recording: _Recording) -> None:
+        """An input that never changes, such as a grid of coordinates, is not the data."""
+        self._recording = None
+        losses = [value for _, value in recording.losses.take(may_wait=True)]
+        if None in recording.data or len(set(recording.data)) < 2 or not losses:
+            return
+        data = tensors.checksum(repr(recording.data).encode())
+        of_losses = "" if recording.has_random_layers else tensors.checksum(repr(losses).encode())
+        self._outbox.send(Batches(recording.group, recording.steps, data, of_losses, recording.line))
+
+
+def _fsdp_group(found: models.Models) -> Any:
+    """Return the ranks among which `fully_shard` averages, or None. They are the first dimension of its mesh."""
+    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    if sharded is None:
+        return None
+    for model in found.modules:
+        if isinstance(model, sharded):
+            for _, module in models.parts_of(model):
+                for _, parameter in torch_internals.own_parameters(module):
+                    if torch_internals.is_dtensor(parameter):
+                        return parameter.device_mesh.get_group(0)
+    return None

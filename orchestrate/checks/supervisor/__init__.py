@@ -1,0 +1,1 @@
+"""Runs in the supervisor: makes findings of the ranks' reports. Nothing here imports torch."""
