@@ -1,5 +1,7 @@
 """Interrupts or kills generated programs at random places, and compares each with its unbroken run.
 
+The training checks run in all but the plain run, and must find nothing.
+
 python tests/stopped_fits.py FOLDER FIRST_SEED COUNT [STRIDE]
 
 Importing the frameworks takes far longer than a case, so each rank is forked from this process.
@@ -12,9 +14,11 @@ import importlib
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import sys
+import tempfile
 import traceback
 from collections import Counter
 from pathlib import Path
@@ -29,12 +33,14 @@ import torch.utils.tensorboard
 import transformers.trainer  # noqa: F401
 from programs import changing_fits, generated_fits, model_families, private_names, resumed_fits, special_fits
 
+from orchestrate.checks import interface as checks
 from orchestrate.integrations import interface
 from orchestrate.runs import metrics
-from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Size
 from orchestrate.runs.settings import Settings
 from orchestrate.util import caveats, environment, patching
+from orchestrate.util.clock import REAL_TIME
 
 STARTS_AGAIN = ("no new step to save", "starts again from step 0")
 
@@ -81,6 +87,8 @@ def rank_main(folder, parts, attempt, stop_at, frameworks):
         become_release(parts["release"], folder, parts["ranks"], frameworks)
     else:
         interface.attach(run, job, patching.after_import)
+        if frameworks:
+            checks.attach(job)
     generated_fits.Stopper.at = stop_at
     generated_fits.Stopper.crashes = parts.get("crashes", False)
     program = model_families.program if "case" in parts else generated_fits.program
@@ -95,6 +103,8 @@ def rank_main(folder, parts, attempt, stop_at, frameworks):
     except Exception as error:
         traceback.print_exc()
         outcome["error"] = f"{type(error).__name__}: {error}"
+    if not outcome["error"]:
+        checks.conclude()
     outcome |= {"warnings": caveats.so_far(), "passes": generated_fits.Stopper.passes}
     Path(f"{attempt}.{rank}.json").write_text(json.dumps(outcome))
 
@@ -106,13 +116,16 @@ def run_attempt(folder, parts, attempt=0, stop_at=None, frameworks=True):
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": server.getsockname()[1], "TORCHELASTIC_RUN_ID": 0}
     env |= {"WORLD_SIZE": parts["ranks"], "LOCAL_WORLD_SIZE": parts["ranks"], "GROUP_RANK": 0, "GROUP_WORLD_SIZE": 1}
     pids = []
+    reports = Path(tempfile.mkdtemp())
     for rank in range(parts["ranks"]):
+        (reports / str(rank)).mkdir()
         sys.stdout.flush()
         pid = os.fork()
         if pid == 0:
             os.setpgrp()
             signal.alarm(200)
             os.environ |= {name: str(value) for name, value in (env | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+            os.environ[environment.SOCKETS] = str(reports / str(rank))
             raise BecomeRank(folder, parts, attempt, stop_at, frameworks)
         pids.append(pid)
     for pid in pids:
@@ -120,11 +133,23 @@ def run_attempt(folder, parts, attempt=0, stop_at=None, frameworks=True):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGKILL)  # Its loader workers.
         os.waitpid(pid, 0)
+    findings = findings_in(reports, parts["ranks"])
     outcomes = [json.loads(path.read_text()) for path in sorted(folder.glob(f"{attempt}.*.json"))]
     if len(outcomes) < parts["ranks"]:
         return {"result": None, "error": None if stop_at and parts.get("crashes") else "it died", "warnings": []}
     warnings = sorted({warning for each in outcomes for warning in each["warnings"]})
-    return outcomes[0] | {"warnings": warnings, "results": [each["result"] for each in outcomes]}
+    return outcomes[0] | {"warnings": warnings, "findings": findings, "results": [each["result"] for each in outcomes]}
+
+
+def findings_in(reports, ranks):
+    """Do the work of the guards and the supervisor, and remove the folder of reports."""
+    folder = AttemptFolder(reports, 0, 0)
+    monitor = checks.Monitor(Job(0, [], ".", "local", Size(1, ranks, 0), Settings()), folder, [], REAL_TIME)
+    monitor.take((rank, line) for rank in range(ranks) for line in checks.Inbox(str(reports / str(rank))).take())
+    monitor.conclude(has_completed=True)
+    findings = list(map(str, folder.findings()))
+    shutil.rmtree(reports)
+    return findings
 
 
 def history(folder):
@@ -154,9 +179,13 @@ def check(folder, seed, **changes):
     unbroken = run_attempt(folder / "unbroken", parts)
     if unbroken["error"] or differences(unbroken, plain) or unbroken["warnings"]:
         return f"DIFFERS without a stop: {unbroken['error'] or differences(unbroken, plain) or unbroken['warnings']}"
+    if unbroken["findings"]:
+        return f"DIFFERS by a finding: {unbroken['findings']}"
     stops = [chance.randint(1, plain["passes"]), chance.randint(1, plain["passes"] // 2)][: chance.randint(1, 2)]
     for attempt, stop_at in enumerate([*stops, None]):
         outcome = run_attempt(folder / "stopped", parts, attempt, stop_at)
+        if outcome.get("findings"):
+            return f"DIFFERS by a finding, stopped at {stops}: {outcome['findings']}"
         if outcome["result"] or outcome["error"]:  # The signal may come too late to stop anything.
             break
         for saved in (folder / "stopped").rglob("checkpoint-*"):
@@ -165,6 +194,8 @@ def check(folder, seed, **changes):
     if not outcome["result"] or outcome["warnings"]:
         return f"DIFFERS, stopped at {stops}: {outcome['error'] or outcome['warnings']}"
     said = "".join(path.read_text() for path in (folder / "stopped").glob("*.0.log"))
+    if "goes without" in said:
+        return f"DIFFERS by a patch or a check that has failed, stopped at {stops}"
     is_anew = any(words in said for words in STARTS_AGAIN) or said.count("resuming after step") < attempt
     # A Lightning fit that starts again has new versions of its loggers, and its files lie in those.
     ignored = ("files", "tables") if is_anew and parts.get("logger") else ()

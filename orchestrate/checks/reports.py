@@ -58,7 +58,7 @@ class Batches:
     group: Group
     steps: int
     data: str
-    losses: str  # Empty if random layers may give different losses on the same data.
+    losses: str  # Empty if dropout may give different losses on the same data.
     line: str
 
 

@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+
 from orchestrate.checks.rank import torch_internals
 
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "OptimizedModule")
@@ -36,11 +38,12 @@ class Models:
     @functools.cached_property
     def parameters(self) -> dict[int, tuple[Any, Any, str]]:
         """Return, by its id, each parameter with its module and its name there."""
-        return {
-            id(parameter): (parameter, module, name)
-            for module in self.modules
-            for name, parameter in torch_internals.own_parameters(module)
-        }
+        found = {}
+        for members_of in (_unregistered_parameters, torch_internals.own_parameters):  # The later one wins.
+            for module in self.modules:
+                for name, parameter in members_of(module):
+                    found[id(parameter)] = (parameter, module, name)
+        return found
 
     @functools.cached_property
     def optimized(self) -> dict[int, Any]:
@@ -84,6 +87,17 @@ class Models:
         return module, path
 
 
+def _unregistered_parameters(module: Any) -> Iterable[tuple[str, Any]]:
+    """Return those that a module keeps in a plain list, where `parameters()` does not find them."""
+    if type(module).__module__.startswith("torch."):
+        return []
+    found = []
+    for name, members in vars(module).items():
+        if type(members) is list and members and type(members[0]) is torch.nn.Parameter:
+            found += [(f"{name}[{index}]", each) for index, each in enumerate(members)]
+    return [(name, each) for name, each in found if type(each) is torch.nn.Parameter]
+
+
 def _is_wrapper(module: Any) -> bool:
     return type(module).__name__ in _WRAPPERS
 
@@ -110,8 +124,16 @@ def mode_dependent_parts(models: Iterable[Any]) -> list[Any]:
 
 
 def _depends_on_mode(module: Any) -> bool:
-    rates = [vars(module).get(name) for name in _DROPOUT_RATES]
-    if any(isinstance(rate, int | float) and rate == 0 for rate in rates):
+    if 0 in _dropout_rates(module):
         return False
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "training" in code.co_names
+    forward = inspect.getattr_static(type(module), "forward", None)  # A scripted module's raises if it is looked up.
+    return inspect.isfunction(forward) and "training" in inspect.unwrap(forward).__code__.co_names
+
+
+def has_dropout(model: Any) -> bool:
+    return any(module.training and any(_dropout_rates(module)) for _, module in parts_of(model))
+
+
+def _dropout_rates(module: Any) -> list[float]:
+    rates = [vars(module).get(name) for name in _DROPOUT_RATES]
+    return [rate for rate in rates if isinstance(rate, int | float)]

@@ -1,9 +1,10 @@
 """`not_optimized`: parameters get gradients, but no optimizer has them.
 
-Such parameters are no mistake in a module that is in eval mode, as a teacher is, or if the program updates them in
-another way: by hand, as a moving average, or through copies that it has given to the optimizer.
+Such parameters are no mistake in a teacher, which is in eval mode or is a twin of the model that learns. Nor are they
+if the program updates them in another way: by hand, or through copies that it has given to the optimizer.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -55,6 +56,9 @@ class NotOptimized(Check):
             for key, (parameter, module, _) in models.parameters.items()
             if key not in self._once_optimized and key not in models.optimized and _is_trained(parameter, module)
         ]
+        if left_out:
+            twins = _twins_of_trained_models(models)
+            left_out = [each for each in left_out if id(models.root(models.owner(each))) not in twins]
         if not left_out or _optimizes_copies(models):
             self._suspects = {}
             return
@@ -77,14 +81,31 @@ class NotOptimized(Check):
             return
         text = (
             f"gradients reach {some_of([each.name for each in found])}, which no optimizer has ({self._line}), so "
-            "they never learn. Make the optimizer last, after replacing, adding or sharding any layer, and keep layers "
-            "in an nn.ModuleList, not in a list. To freeze a layer, call its `requires_grad_(False)`."
+            "they never learn. Make the optimizer last, after replacing, adding or sharding any layer, and use an "
+            "nn.ModuleList or nn.ParameterList in the place of a list. To freeze a layer, call its "
+            "`requires_grad_(False)`."
         )
         self._report(min(each.step for each in found), text)
 
 
 def _is_trained(parameter: Any, module: Any) -> bool:
     return parameter.requires_grad and tensors.gradient_of(parameter) is not None and module.training
+
+
+def _twins_of_trained_models(models: Models) -> set[int]:
+    """Return the ids of the models that no optimizer trains, and that are built like one which is trained."""
+    roots = {}
+    shapes = defaultdict(list)
+    trained = set()
+    for key, (parameter, module, name) in models.parameters.items():
+        root = models.root(module)
+        roots[id(root)] = root
+        shapes[id(root)].append((name, tuple(parameter.size())))
+        if key in models.optimized and tensors.gradient_of(parameter) is not None:
+            trained.add(id(root))
+    builds = {key: (type(root), sorted(shapes[key])) for key, root in roots.items()}
+    trained_builds = [builds[key] for key in trained]
+    return {key for key, build in builds.items() if key not in trained and build in trained_builds}
 
 
 def _optimizes_copies(models: Models) -> bool:

@@ -25,9 +25,9 @@ _MOST_VALUES = 1 << 16  # Of each tensor. A few would not do, as much of a batch
 @dataclass
 class _Recording:
     group: Group
-    is_of_loaders: bool
-    has_random_layers: bool
     line: str
+    is_of_loaders: bool = False
+    has_dropout: bool = False
     steps: int = 0
     data: list[str | None] = field(default_factory=list)
     losses: tensors.Readings[None] = field(default_factory=tensors.Readings)
@@ -52,8 +52,7 @@ class SameBatches(Check):
         """All models of a step are recorded together. A GAN's ranks may share their noise, and not their images."""
         group = self._unrecorded.pop(ddp, None) if self._unrecorded else None
         if group and self._recording is None:
-            has_random_layers = any(each.training for each in models.mode_dependent_parts([ddp.module]))
-            self._recording = _Recording(group, False, has_random_layers, current_line())
+            self._recording = _Recording(group, current_line(), has_dropout=models.has_dropout(ddp.module))
         if self._recording and not self._recording.is_of_loaders:
             self._record(self._recording, inputs)
 
@@ -75,7 +74,8 @@ class SameBatches(Check):
         elif step.number == 1:
             process_group = _fsdp_group(step.models)
             if process_group is not None and process_group.size() > 1:
-                self._recording = _Recording(self._groups.for_next_model(process_group), True, False, current_line())
+                group = self._groups.for_next_model(process_group)
+                self._recording = _Recording(group, current_line(), is_of_loaders=True)
 
     def at_the_end(self, models: models.Models) -> None:
         if self._recording and self._recording.steps >= _LEAST_STEPS:
@@ -92,7 +92,7 @@ class SameBatches(Check):
         if None in recording.data or len(set(recording.data)) < 2 or not losses:
             return
         data = tensors.checksum(repr(recording.data).encode())
-        of_losses = "" if recording.has_random_layers else tensors.checksum(repr(losses).encode())
+        of_losses = "" if recording.has_dropout else tensors.checksum(repr(losses).encode())
         self._outbox.send(Batches(recording.group, recording.steps, data, of_losses, recording.line))
 
 

@@ -32,7 +32,9 @@ _SET_EPOCH = "Call `sampler.set_epoch(epoch)` before each epoch."
 class _Epoch:
     dataset: int  # Its id, which a later dataset may get too. So the sampler or the first batch must agree as well.
     sampler: weakref.ref[Any]
-    kind: type
+    kind: str  # To hold the class itself would keep the program's globals alive at the exit.
+    is_torchs: bool
+    fix: str
     use: Use
     indices: list[int] = field(default_factory=list)
     first_batch: str | None = None
@@ -90,10 +92,15 @@ class SameOrder(Check):
             epoch.line = current_line()
         epoch.use.note_request(has_batch=batch is not None)
         epoch.optimizer = self._optimizer
+        history = self._histories.get(epoch.dataset)
+        is_known = len(epoch.indices) == _INDICES and epoch.use.is_training and self._optimizer is not None
+        if history and history.current is epoch and (is_known or batch is None):
+            self._epochs[iterator] = None
+            self._compare_current(history)
 
     def at_the_end(self, models: Models) -> None:
         for history in self._histories.values():
-            self._end_epoch(history)
+            self._compare_current(history)
             if len(history.alike) >= _EPOCHS_AT_THE_END and not self.is_done:
                 first = history.alike[0]
                 if first.use.is_training or first.use.is_trial_of_loader:
@@ -107,15 +114,17 @@ class SameOrder(Check):
         if dataset not in self._histories and len(self._histories) == _MOST_DATASETS:
             del self._histories[next(iter(self._histories))]
         history = self._histories.setdefault(dataset, _History())
-        self._end_epoch(history)
-        if len(history.alike) >= _EPOCHS and history.alike[0].use.is_training:
-            self._report_it(history)
+        self._compare_current(history)
         if history.has_varied:
             return None
-        history.current = _Epoch(dataset, weakref.ref(sampler), type(sampler), Use(self._progress))
+        kind = type(sampler)
+        fix = _SET_EPOCH if hasattr(kind, "set_epoch") else _FIX
+        use = Use(self._progress)
+        history.current = _Epoch(dataset, weakref.ref(sampler), kind.__name__, kind is DistributedSampler, fix, use)
         return history.current
 
-    def _end_epoch(self, history: _History) -> None:
+    def _compare_current(self, history: _History) -> None:
+        """Call this once the epoch's first indices and its use are known, or when it has ended."""
         epoch = history.current
         history.current = None
         if epoch is None or not (epoch.use.is_training or epoch.use.is_trial_of_loader) or not _is_telling(epoch):
@@ -128,20 +137,21 @@ class SameOrder(Check):
             history.has_varied = True
         elif len(history.alike) < _EPOCHS:
             history.alike.append(epoch)
+            if len(history.alike) == _EPOCHS and epoch.use.is_training and not self.is_done:
+                self._report_it(history)
 
     def _report_it(self, history: _History) -> None:
         second = history.alike[1]
-        fix = _SET_EPOCH if hasattr(second.kind, "set_epoch") else _FIX
         text = (
-            f"{second.kind.__name__} began to repeat the order of its first epoch ({second.line}), so each epoch has "
-            f"the same batches. {fix}"
+            f"{second.kind} began to repeat the order of its first epoch ({second.line}), so each epoch has "
+            f"the same batches. {second.fix}"
         )
         self._report(second.use.first_step, text)
 
 
 def _is_telling(epoch: _Epoch) -> bool:
     """Return whether the same indices in another epoch would show that the sampler has not shuffled again."""
-    if epoch.kind is DistributedSampler:
+    if epoch.is_torchs:
         return len(epoch.indices) > 2
     return len(set(epoch.indices)) >= _TOO_MANY_FOR_CHANCE and epoch.indices != sorted(epoch.indices)
 

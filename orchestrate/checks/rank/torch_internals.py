@@ -14,6 +14,8 @@ NEXT_BATCH = (dataloader._BaseDataLoaderIter, "__next__")
 NEXT_INDICES = (dataloader._BaseDataLoaderIter, "_next_index")
 NEW_EPOCH = (dataloader._BaseDataLoaderIter, "_reset")
 FETCH_IN_WORKER = (fetch._MapDatasetFetcher, "fetch")
+# The compiler treats a module whose `forward` is not torch's own in another way, so that stays as it is.
+BEFORE_DDP_FORWARD = (torch.nn.parallel.DistributedDataParallel, "_pre_forward")
 
 _AVERAGING_HOOKS = ("ddp_comm_hooks.default_hooks", "ddp_comm_hooks.powerSGD_hook")
 

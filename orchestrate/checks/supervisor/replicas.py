@@ -5,7 +5,7 @@ import base64
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrate.checks.reports import PATIENCE, Weights
 from orchestrate.runs.records import Finding
@@ -43,15 +43,23 @@ class _Difference:
     ranks: list[int]  # A minority, if there is one. Otherwise all.
     is_minority: bool
     names: list[str]
+    are_late: bool  # All of those were frozen or missing when the model was wrapped.
     sync: str
+    line: str
+
+    @property
+    def fix(self) -> str:
+        if self.sync == "bypassed":
+            return _BYPASSED
+        if self.sync == "no_sync":
+            return _NO_SYNC
+        return _LATE if self.are_late else _OTHER
 
 
 class Replicas:
     def __init__(self) -> None:
         self._samples: dict[int, dict[int, Weights]] = {}  # By the step, and then by the rank.
-        self._names: list[str] = []
-        self._late: list[str] = []
-        self._line = ""
+        self._described: dict[int, Weights] = {}  # The latest sample that had names, by the one rank that sends them.
         self._difference: _Difference | None = None
         self._latest_step = 0
         self._is_exempt = False
@@ -61,9 +69,10 @@ class Replicas:
         if self._is_exempt:
             return None
         if weights.names is not None:
-            self._names = weights.names
-            self._late = weights.late or []
-            self._line = weights.line
+            self._described[rank] = weights
+        elif rank in self._described:  # That rank may be ahead of the others, so each sample keeps its own names.
+            described = self._described[rank]
+            weights = replace(weights, names=described.names, late=described.late, line=described.line)
         sample = self._samples.setdefault(weights.step, {})
         sample[rank] = weights
         if len(self._samples) > _MOST_INCOMPLETE:  # Some rank has stopped reporting.
@@ -87,9 +96,12 @@ class Replicas:
             self._difference = None
         elif self._difference is None:
             is_minority = 2 * count > len(sample)
-            names = [self._names[place] for place in places[odd[0]] if place < len(self._names)]
             ranks = odd if is_minority else sorted(sample)
-            self._difference = _Difference(step, ranks, is_minority, names, sample[odd[0]].sync)
+            described = max(sample.values(), key=lambda weights: weights.names is not None)
+            names = [name for place, name in enumerate(described.names or ()) if place in places[odd[0]]]
+            are_late = bool(names) and set(names) <= set(described.late or ())
+            sync = sample[odd[0]].sync
+            self._difference = _Difference(step, ranks, is_minority, names, are_late, sync, described.line)
 
     def _finding(self, patience: int, patience_under_no_sync: int) -> Finding | None:
         difference = self._difference
@@ -104,29 +116,20 @@ class Replicas:
             who = f"between {numbered('rank', difference.ranks)} and the others"
         when = f"since step {difference.step}" if difference.step else "from the start"
         what = some_of(difference.names) or "a parameter"
-        message = f"{when}, DDP's copies of {what} have differed {who}, so they train apart ({self._line})."
-        return Finding("replicas_differ", difference.step, difference.ranks, f"{message} {self._fix(difference)}")
-
-    def _fix(self, difference: _Difference) -> str:
-        if difference.sync == "bypassed":
-            return _BYPASSED
-        if difference.sync == "no_sync":
-            return _NO_SYNC
-        if difference.names and set(difference.names) <= set(self._late):
-            return _LATE
-        return _OTHER
+        message = f"{when}, DDP's copies of {what} have differed {who}, so they train apart ({difference.line})."
+        return Finding("replicas_differ", difference.step, difference.ranks, f"{message} {difference.fix}")
 
 
-def _differing(one: str, other: str) -> list[int]:
+def _differing(one: str, other: str) -> set[int]:
     """Return the places of the parameters that differ by more than rounding. A NaN is another check's business."""
     ours = array.array("f", base64.b64decode(one))
     theirs = array.array("f", base64.b64decode(other))
     if len(ours) != len(theirs):  # Some ranks have frozen other layers, so the places do not correspond.
-        return []
-    places = []
+        return set()
+    places = set()
     for place in range(len(ours) // 2):
         gap = abs(ours[2 * place] - theirs[2 * place])
         size = max(ours[2 * place + 1], theirs[2 * place + 1])
         if math.isfinite(gap) and gap > _ROUNDING * size:
-            places.append(place)
+            places.add(place)
     return places
