@@ -197,6 +197,19 @@ def long_job():
 
 
 @benchmark
+def training_checks():
+    """Two runs differ by more than the checks cost, so the last two rows have a clock around the hooks."""
+    command = [*OURS, "-l", "-n2", "--script", "checked_steps.py"]
+    without = [*command, "hydra.launcher.checks=none"]
+    _, percent, start_ms = figures([*without, "--", "timed"])
+    return {
+        "a step with the training checks (ms) / without": (figures(command)[0], figures(without)[0]),
+        "time within the checks (% of 2,000 steps) / 1%": (percent, 1),
+        "their start and first step (ms) / 50 ms": (start_ms, 50),
+    }
+
+
+@benchmark
 def polling():
     """The ranks and their workers are the user's. Of their threads, only ours count."""
 

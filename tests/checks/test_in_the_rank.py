@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from orchestrate.checks.rank import hooks, steps, tensors, zero_lr
-from orchestrate.checks.rank.check import Check, Progress
+from orchestrate.checks.rank.check import Check, Training
 from orchestrate.checks.rank.dispatcher import Dispatcher
 from orchestrate.runs.settings import CHECKS
 
@@ -34,7 +34,8 @@ def test_each_name_of_the_settings_has_its_check():
 
 
 def test_samples_double_their_distance_and_then_go_by_time():
-    assert sampled(0.01, 0.005, 2600) == [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 1536, 2048, 2560]
+    early = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192]
+    assert sampled(0.01, 0.005, 2600) == [*early, 256, 512, 1024, 1536, 2048, 2560]
 
 
 def test_ranks_that_disagree_on_the_time_still_share_samples():
@@ -115,10 +116,16 @@ class Outbox(list):
     send = list.append
 
 
+def dispatcher_of(kinds, outbox):
+    training = Training(outbox)
+    for kind in kinds:
+        kind(training)
+    return Dispatcher(training)
+
+
 def test_no_object_of_the_programs_is_kept_alive():
-    progress = Progress()
     outbox = Outbox()
-    dispatcher = Dispatcher([kind(outbox, progress) for kind in KINDS], progress)
+    dispatcher = dispatcher_of(KINDS, outbox)
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
     optimizer = torch.optim.SGD(model[0].parameters(), 0.1)
     for module in model.modules():
@@ -143,15 +150,16 @@ def test_no_object_of_the_programs_is_kept_alive():
 
 class Raises(Check):
     name = "raises"
+    events = ("before_eval",)
 
     def before_eval(self, module):
         module()
 
 
 def test_a_check_that_fails_costs_itself_and_one_warning(capsys):
-    dispatcher = Dispatcher([Raises(Outbox(), Progress())], Progress())
+    dispatcher = dispatcher_of([Raises], Outbox())
     for _ in range(2):
-        dispatcher.handle(dispatcher.tell, "before_eval", lambda: 1 / 0)
+        dispatcher.tell("before_eval", lambda: 1 / 0)
     assert (
         capsys.readouterr().err
         == "warning: this job goes without the check raises (ZeroDivisionError: division by zero)\n"
@@ -162,11 +170,11 @@ def test_the_error_of_a_signal_handler_reaches_the_program():
     def handler(*_):
         raise TimeoutError
 
-    dispatcher = Dispatcher([Raises(Outbox(), Progress())], Progress())
+    dispatcher = dispatcher_of([Raises], Outbox())
     before = signal.signal(signal.SIGUSR1, handler)
     try:
         with pytest.raises(TimeoutError):
-            dispatcher.handle(dispatcher.tell, "before_eval", lambda: signal.raise_signal(signal.SIGUSR1))
+            dispatcher.tell("before_eval", lambda: signal.raise_signal(signal.SIGUSR1))
     finally:
         signal.signal(signal.SIGUSR1, before)
 

@@ -18,6 +18,7 @@ from orchestrate.checks.rank import torch_internals
     [
         ("NEXT_BATCH", ["self"]),
         ("NEXT_INDICES", ["self"]),
+        ("NEW_ITERATOR", ["self", "loader"]),
         ("NEW_EPOCH", ["self", "loader", "first_iter"]),
         ("FETCH_IN_WORKER", ["self", "possibly_batched_index"]),
         ("BEFORE_DDP_FORWARD", ["self", "inputs", "kwargs"]),
@@ -44,9 +45,17 @@ def test_what_an_iterator_knows_of_its_loader():
 
 
 def test_a_dispatch_mode_is_noticed():
-    assert not torch_internals.are_operations_recorded()
+    assert not torch_internals.is_in_dispatch_mode()
     with TorchDispatchMode():
-        assert torch_internals.are_operations_recorded()
+        assert torch_internals.is_in_dispatch_mode()
+
+
+def test_a_backward_pass_is_noticed():
+    seen = []
+    weight = torch.ones((), requires_grad=True)
+    weight.register_hook(lambda _: seen.append(torch_internals.is_in_backward()))
+    weight.backward()
+    assert [*seen, torch_internals.is_in_backward()] == [True, False]
 
 
 @pytest.fixture

@@ -253,6 +253,17 @@ def probe_on_one_rank():
     return model
 
 
+def operations_counted_on_one_rank():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model = wrap(Net())
+    optimizer = adam(model)
+    for number, batch in enumerate(batches(epochs=8)):
+        with FlopCounterMode(display=False) if (number, RANK) == (3, 0) else contextlib.nullcontext():
+            step(model, optimizer, batch)
+    return model
+
+
 def sparse_embedding():
     model = nn.Embedding(64, CLASSES, sparse=True)
     data = ((torch.randint(64, (8,)), labels) for _, labels in batches())
@@ -406,6 +417,19 @@ def _scheduled(factor, epochs):
 
 def long_warm_up_from_zero():
     return _scheduled(lambda number: max(0, number - 70) / 10, epochs=10)
+
+
+def one_of_two_rates_at_zero():
+    model = Net()
+    optimizers = [adam(model.body), adam(model.head)]
+    scheduler = lr_scheduler.PolynomialLR(optimizers[1], 8)
+    for batch in batches(epochs=80):
+        model.zero_grad()
+        loss_of(model, batch).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        scheduler.step()
+    return model
 
 
 def decay_to_zero_at_the_end():

@@ -499,6 +499,10 @@ def schedule_of_epochs_stepped_in_each_batch():
     return _scheduled(lambda optimizer: lr_scheduler.StepLR(optimizer, 2, gamma=0.1), epochs=8)
 
 
+def schedule_that_ends_late():
+    return _scheduled(lambda optimizer: lr_scheduler.PolynomialLR(optimizer, total_iters=400), epochs=100)
+
+
 def schedule_of_one_epoch():
     return _scheduled(lambda optimizer: lr_scheduler.PolynomialLR(optimizer, total_iters=8), epochs=3)
 

@@ -1,53 +1,69 @@
-"""What a check in the rank is: an object that hears of some events. `hooks.py` says where each comes from."""
+"""What a check in the rank is: an object that listens to some events. `hooks.py` says where each comes from.
+
+A training step leaves nothing of ours in the CPU's caches, so even a call that does nothing costs microseconds. A check
+therefore listens to the events of every step only while it needs them.
+"""
 
 import sys
-from dataclasses import dataclass
+import weakref
 from typing import Any
 
-from orchestrate.checks.rank.models import Models
+from orchestrate.checks.rank.models import Models, Registry
 from orchestrate.checks.reports import Mistake, Outbox
 from orchestrate.util import stacks
 
 
-@dataclass
-class Progress:
-    """How far the program has come in this attempt."""
+class Training:
+    """What all checks of a rank share."""
 
-    steps: int = 0
-    backward_passes: int = 0
-    has_optimizer: bool = False
-
-
-@dataclass(frozen=True)
-class Step:
-    """One optimizer has just stepped."""
-
-    number: int
-    optimizer: Any
-    is_first: bool  # No other optimizer has taken its turn in this step before.
-    is_sampled: bool
-    models: Models
+    def __init__(self, outbox: Outbox) -> None:
+        self.outbox = outbox
+        self.registry = Registry()
+        self.listeners: dict[str, tuple[Check, ...]] = dict.fromkeys(EVENTS, ())
+        self.steps = 0  # This counts from the attempt's start, and so does the next.
+        self.backward_passes = 0
+        self.optimizer: weakref.ref[Any] | None = None  # The one that has begun the latest step.
+        self.has_optimizer = False
 
 
 class Check:
-    """A subclass overrides the events that it needs, and is called only for those."""
-
     name = ""
+    events: tuple[str, ...] = ()  # It listens to these from the start.
 
-    def __init__(self, outbox: Outbox, progress: Progress) -> None:
-        self._outbox = outbox
-        self._progress = progress
-        self.is_done = False  # The check hears of nothing more.
+    def __init__(self, training: Training) -> None:
+        self._training = training
+        self.is_done = False
+        self._listen(*self.events)
+
+    def stop(self) -> None:
+        """Hear of nothing more."""
+        self._ignore(*EVENTS)
+        self.is_done = True
+
+    def _listen(self, *events: str) -> None:
+        listeners = self._training.listeners
+        for event in events:
+            if not (self.is_done or self in listeners[event]):
+                listeners[event] = (*listeners[event], self)
+
+    def _ignore(self, *events: str) -> None:
+        listeners = self._training.listeners
+        for event in events:
+            listeners[event] = tuple(check for check in listeners[event] if check is not self)
 
     def _report(self, step: int, text: str, onset: int | None = None) -> None:
-        self._outbox.send(Mistake(self.name, step, text, onset))
-        self.is_done = True
+        if not self.is_done:
+            self._training.outbox.send(Mistake(self.name, step, text, onset))
+            self.stop()
 
     def before_step(self, optimizer: Any) -> None:
         """With a closure, as under Lightning, the step's forward and backward passes come after this."""
 
-    def after_step(self, step: Step) -> None:
+    def after_step(self, optimizer: Any) -> None:
         """The gradients are still there."""
+
+    def sample(self, optimizer: Any, models: Models) -> None:
+        """This follows `after_step` in the steps that are sampled. A GPU may be made to wait."""
 
     def before_backward(self, loss: Any) -> None:
         """`loss` is a readable tensor with one element, or None."""
@@ -62,10 +78,10 @@ class Check:
         """The program has made a DistributedDataParallel."""
 
     def before_ddp_forward(self, ddp: Any, inputs: Any) -> None:
-        """The program calls the wrapper, with gradients enabled."""
+        """The program calls that wrapper."""
 
     def new_epoch(self, iterator: Any) -> None:
-        """A DataLoader's iterator starts, or starts again with the same workers."""
+        """A DataLoader's iterator is about to start. With workers, this comes twice before its first epoch."""
 
     def after_indices(self, iterator: Any, indices: Any) -> None:
         """The sampler has given the indices of a batch. With workers, that is well before the batch is used."""
@@ -75,6 +91,12 @@ class Check:
 
     def at_the_end(self, models: Models) -> None:
         """The program has ended without an error. Its models may be gone."""
+
+
+EVENTS = (
+    *("before_step", "after_step", "sample", "before_backward", "after_backward", "before_eval"),
+    *("after_wrapping", "before_ddp_forward", "new_epoch", "after_indices", "after_batch", "at_the_end"),
+)
 
 
 def current_line() -> str:

@@ -2,7 +2,7 @@
 
 import torch
 
-from orchestrate.checks.rank.check import Progress
+from orchestrate.checks.rank.check import Training
 
 # A loop may have several backward passes for each batch. With more, the batches are those of an occasional validation.
 _MOST_PASSES_PER_BATCH = 4
@@ -11,8 +11,8 @@ _MOST_PASSES_PER_BATCH = 4
 class Use:
     """How the program has used the batches of one epoch so far."""
 
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
+    def __init__(self, training: Training) -> None:
+        self._training = training
         self._passes_at_start = 0
         self._passes = 0
         self._has_had_no_grad = False
@@ -22,9 +22,9 @@ class Use:
     def note_request(self, has_batch: bool) -> None:
         """Call this when the program has asked for a batch."""
         if not self.batches:
-            self._passes_at_start = self._progress.backward_passes
-            self.first_step = self._progress.steps + 1
-        self._passes = self._progress.backward_passes - self._passes_at_start
+            self._passes_at_start = self._training.backward_passes
+            self.first_step = self._training.steps + 1
+        self._passes = self._training.backward_passes - self._passes_at_start
         self._has_had_no_grad |= not torch.is_grad_enabled()
         self.batches += has_batch
 
@@ -35,5 +35,5 @@ class Use:
     @property
     def is_trial_of_loader(self) -> bool:
         """Return, at the end, whether the program has only read its data, as people do to try a loader out."""
-        has_trained = self._progress.has_optimizer or self._progress.backward_passes
+        has_trained = self._training.has_optimizer or self._training.backward_passes
         return bool(self.batches) and not (has_trained or self._has_had_no_grad)

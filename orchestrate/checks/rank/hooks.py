@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import (
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
@@ -17,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from orchestrate.checks.rank import torch_internals
-from orchestrate.checks.rank.check import Progress
+from orchestrate.checks.rank.check import Training
 from orchestrate.checks.rank.dispatcher import Dispatcher
 from orchestrate.checks.rank.eval_mode import EvalMode
 from orchestrate.checks.rank.gradients_kept import GradientsKept
@@ -41,11 +42,10 @@ _dispatcher: Dispatcher
 def install(names: Collection[str], ranks: int) -> Callable[[], None]:
     """Start the checks of these names. Return the function to call at the program's end."""
     global _dispatcher
-    outbox = Outbox()
-    progress = Progress()
+    training = Training(Outbox())
     kinds = [*_OF_ANY_JOB, *_OF_SEVERAL_RANKS] if ranks > 1 else _OF_ANY_JOB
-    checks = [kind(outbox, progress) for kind in kinds if kind.name in names]
-    _dispatcher = Dispatcher(checks, progress)
+    checks = [kind(training) for kind in kinds if kind.name in names]
+    _dispatcher = Dispatcher(training)
 
     wrappers: list[tuple[Any, str, Callable[[Function], Function]]] = [
         (torch.autograd, "backward", _backward),
@@ -54,6 +54,7 @@ def install(names: Collection[str], ranks: int) -> Callable[[], None]:
         (torch.optim.Optimizer, "add_param_group", _add_param_group),
         (*torch_internals.NEXT_BATCH, _next_batch),
         (*torch_internals.NEXT_INDICES, _next_indices),
+        (*torch_internals.NEW_ITERATOR, _new_iterator),
         (*torch_internals.NEW_EPOCH, _new_epoch),
     ]
     if ranks > 1:
@@ -63,7 +64,7 @@ def install(names: Collection[str], ranks: int) -> Callable[[], None]:
         if isinstance(check, SameAugmentation):
             owner, name = torch_internals.FETCH_IN_WORKER
             replacements.append((owner, name, check.watching(getattr(owner, name))))
-    for function in (_note, _handle, _before_step, _after_step, _new_member):
+    for function in (_call, _tell, _before_step, _after_step, _new_member):
         torch_internals.hide_from_compiler(function, with_callees=True)
 
     # All that may fail has been looked up, so torch is now changed in whole or not at all.
@@ -74,46 +75,42 @@ def install(names: Collection[str], ranks: int) -> Callable[[], None]:
     register_optimizer_step_post_hook(_after_step)
     register_module_parameter_registration_hook(_new_member)
     register_module_module_registration_hook(_new_member)
-    return functools.partial(_handle, "at_the_end")
+    return _dispatcher.at_the_end
 
 
-def _note(method: str, *arguments: Any) -> Any:
-    """Call a method of the dispatcher that only takes note."""
-    if torch.compiler.is_compiling():
+def _call(method: str, *arguments: Any) -> Any:
+    """Call a method of the dispatcher."""
+    if is_dynamo_compiling():
         return None
     return getattr(_dispatcher, method)(*arguments)
 
 
-def _handle(method: str, *arguments: Any) -> None:
-    """Call a method of the dispatcher that reaches the checks."""
-    if not torch.compiler.is_compiling():
-        _dispatcher.handle(getattr(_dispatcher, method), *arguments)
+def _tell(event: str, *arguments: Any) -> None:
+    """Pass on an event of which the dispatcher itself needs no word."""
+    if not is_dynamo_compiling() and _dispatcher.listeners[event]:
+        _dispatcher.tell(event, *arguments)
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    _handle("before_step", optimizer)
+    _call("before_step", optimizer)
 
 
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    _handle("after_step", optimizer)
+    _call("after_step", optimizer)
 
 
 def _new_member(module: Any, name: str, member: Any) -> None:
-    _note("note_module", module)
+    _call("note_module", module)
 
 
 def _backward(original: Function) -> Function:
     """`Tensor.backward` calls this function too."""
 
     def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not _note("enter_backward"):
-            return original(tensors, grad_tensors, *args, **kwargs)
-        try:
-            _handle("before_backward", tensors, grad_tensors)
-            result = original(tensors, grad_tensors, *args, **kwargs)
-        finally:
-            _note("leave_backward")
-        _handle("tell", "after_backward")
+        is_awaited = _call("before_backward", tensors, grad_tensors)
+        result = original(tensors, grad_tensors, *args, **kwargs)
+        if is_awaited:
+            _tell("after_backward")
         return result
 
     return backward
@@ -124,14 +121,14 @@ def _module_copy(original: Function) -> Function:
 
     def __setstate__(self: Any, state: Any) -> None:
         original(self, state)
-        _note("note_module", self)
+        _call("note_module", self)
 
     return __setstate__
 
 
 def _eval(original: Function) -> Function:
     def eval(self: Any) -> Any:
-        _handle("tell", "before_eval", self)
+        _tell("before_eval", self)
         return original(self)
 
     return eval
@@ -142,7 +139,7 @@ def _add_param_group(original: Function) -> Function:
 
     def add_param_group(self: Any, param_group: Any) -> None:
         original(self, param_group)
-        _note("note_optimizer", self)
+        _call("note_optimizer", self)
 
     return add_param_group
 
@@ -150,14 +147,14 @@ def _add_param_group(original: Function) -> Function:
 def _ddp_init(original: Function) -> Function:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        _handle("tell", "after_wrapping", self)
+        _tell("after_wrapping", self)
 
     return __init__
 
 
 def _ddp_call(original: Function) -> Function:
     def before_forward(self: Any, *inputs: Any, **kwargs: Any) -> Any:
-        _handle("before_ddp_forward", self, (inputs, kwargs))
+        _tell("before_ddp_forward", self, (inputs, kwargs))
         return original(self, *inputs, **kwargs)
 
     return before_forward
@@ -168,9 +165,9 @@ def _next_batch(original: Function) -> Function:
         try:
             batch = original(self)
         except StopIteration:
-            _handle("tell", "after_batch", self, None)
+            _tell("after_batch", self, None)
             raise
-        _handle("tell", "after_batch", self, batch)
+        _tell("after_batch", self, batch)
         return batch
 
     return __next__
@@ -179,15 +176,23 @@ def _next_batch(original: Function) -> Function:
 def _next_indices(original: Function) -> Function:
     def next_indices(self: Any) -> Any:
         indices = original(self)
-        _handle("tell", "after_indices", self, indices)
+        _tell("after_indices", self, indices)
         return indices
 
     return next_indices
 
 
+def _new_iterator(original: Function) -> Function:
+    def __init__(self: Any, loader: Any) -> None:
+        original(self, loader)
+        _tell("new_epoch", self)
+
+    return __init__
+
+
 def _new_epoch(original: Function) -> Function:
     def new_epoch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _handle("tell", "new_epoch", self)
+        _tell("new_epoch", self)
         return original(self, *args, **kwargs)
 
     return new_epoch

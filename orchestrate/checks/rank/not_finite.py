@@ -11,15 +11,16 @@ from typing import Any
 import numpy
 
 from orchestrate.checks.rank import tensors
-from orchestrate.checks.rank.check import Check, Progress, Step, current_line
+from orchestrate.checks.rank.check import Check, Training, current_line
 from orchestrate.checks.rank.models import Models, parameters_of
-from orchestrate.checks.reports import PATIENCE, Outbox
+from orchestrate.checks.reports import PATIENCE
 from orchestrate.util.words import some_of
 
 # With sound weights, a program may be skipping bad batches. So this many losses in a row must be bad.
 _BAD_LOSSES = 2 * PATIENCE
 _BAD_LOSSES_AT_THE_END = 5
 _MOST_EXTRA_SAMPLES = 20
+_FEW_PARAMETERS = 8
 _READ_EVERY = 64  # Backward passes. A GradScaler that skips every step leaves us no sample at which to read the losses.
 _FIX = (
     "Resume from a checkpoint before that. Check that step's batch, lower the learning rate, clip the gradients, or "
@@ -45,11 +46,13 @@ class _BadWeights:
 
 class NotFinite(Check):
     name = "not_finite"
+    events = ("before_step", "sample", "before_backward", "at_the_end")
 
-    def __init__(self, outbox: Outbox, progress: Progress) -> None:
-        super().__init__(outbox, progress)
+    def __init__(self, training: Training) -> None:
+        super().__init__(training)
         self._readings: tensors.Readings[tuple[int, int]] = tensors.Readings()
-        self._passes_without_step = 0
+        self._step = 0
+        self._passes_in_step = 0
         self._losses: _BadLosses | None = None
         self._line = ""
         self._extra_samples = 0
@@ -59,34 +62,38 @@ class NotFinite(Check):
         self._optimizer: weakref.ref[Any] | None = None  # The one that has those weights.
 
     def before_step(self, optimizer: Any) -> None:
-        if not self._progress.steps and not self._once_finite:
-            self._bad_parameters(optimizer)
+        self._ignore("before_step")
+        if tensors.may_be_read():
+            self._bad_among(parameters_of(optimizer), optimizer)
 
     def before_backward(self, loss: Any) -> None:
         if loss is None:
             return
-        self._line = self._line or current_line()
-        self._passes_without_step += 1
-        self._readings.add((self._progress.steps + 1, self._progress.backward_passes), loss)
-        self._read_losses(may_wait=self._passes_without_step % _READ_EVERY == 0)
-
-    def after_step(self, step: Step) -> None:
-        self._passes_without_step = 0
-        if step.is_sampled:
-            self._read_losses(may_wait=True)
-        elif self._losses and self._losses.count == 1 and self._extra_samples < _MOST_EXTRA_SAMPLES:
-            self._extra_samples += 1
-        else:
+        step = self._training.steps + 1
+        if step != self._step:
+            self._step = step
+            self._passes_in_step = 0
+            self._line = self._line or current_line()
+        self._passes_in_step += 1
+        if loss.is_cpu and not self._losses and math.isfinite(loss.item()):  # The usual case, made short.
             return
-        if not self.is_done:
-            self._sample(step.optimizer, step.models)
-        if self._weights and step.number - self._weights.step >= PATIENCE and not self.is_done:
+        self._readings.add((step, self._training.backward_passes), loss)
+        self._read_losses(may_wait=self._passes_in_step % _READ_EVERY == 0)
+
+    def after_step(self, optimizer: Any) -> None:
+        """A loss has just gone bad. The program may end, and drop its model, before the next sample."""
+        self._ignore("after_step")
+        if tensors.may_be_read():
+            self._sample(optimizer, Models(self._training.registry))
+
+    def sample(self, optimizer: Any, models: Models) -> None:
+        self._read_losses(may_wait=True)
+        self._sample(optimizer, models)
+        if self._weights and self._training.steps - self._weights.step >= PATIENCE:
             self._report_it()
 
     def at_the_end(self, models: Models) -> None:
         self._read_losses(may_wait=True)
-        if self.is_done:
-            return
         for optimizer in list(self._once_finite):
             self._sample(optimizer, models)
         if self._weights or (self._losses and self._losses.count >= _BAD_LOSSES_AT_THE_END):
@@ -94,31 +101,41 @@ class NotFinite(Check):
 
     def _read_losses(self, may_wait: bool) -> None:
         for (step, backward_pass), value in self._readings.take(may_wait):
-            if math.isfinite(value):
-                self._note_finite_loss()
+            if not math.isfinite(value):
+                self._note_bad_loss(_BadLosses(step, backward_pass, value))
             elif self._losses:
-                self._losses.count += 1
-            else:
-                self._losses = _BadLosses(step, backward_pass, value)
+                self._note_recovery(self._losses)
         if self._losses and self._losses.count >= _BAD_LOSSES:
             self._report_it()
 
-    def _note_finite_loss(self) -> None:
-        """A program whose loss recovers has restored its weights, or has begun to train another model."""
-        if self._losses and self._weights and self._weights.step >= self._losses.step:
+    def _note_bad_loss(self, loss: _BadLosses) -> None:
+        if self._losses:
+            self._losses.count += 1
+            return
+        self._losses = loss
+        if self._extra_samples < _MOST_EXTRA_SAMPLES:
+            self._extra_samples += 1
+            self._listen("after_step")
+
+    def _note_recovery(self, losses: _BadLosses) -> None:
+        """The program has restored its weights, or has begun to train another model."""
+        if self._weights and self._weights.step >= losses.step:
             self._weights = None
         self._losses = None
 
     def _sample(self, optimizer: Any, models: Models) -> None:
-        bad = self._bad_parameters(optimizer)
+        """What is not finite soon spreads to all layers, so a few parameters tell whether to read the others."""
+        parameters = parameters_of(optimizer)
+        trainable = [each for each in parameters if each.requires_grad]
+        few = trainable[:: 1 + len(trainable) // _FEW_PARAMETERS]
+        bad = self._bad_among(few, optimizer) and self._bad_among(parameters, optimizer)
         if bad and self._weights is None:
-            self._weights = _BadWeights(self._progress.steps, [models.name(each) for each in bad])
+            self._weights = _BadWeights(self._training.steps, [models.name(each) for each in bad])
             self._optimizer = weakref.ref(optimizer)
         elif not bad and self._optimizer and self._optimizer() in (optimizer, None):
             self._weights = None
 
-    def _bad_parameters(self, optimizer: Any) -> list[Any]:
-        parameters = parameters_of(optimizer)
+    def _bad_among(self, parameters: list[Any], optimizer: Any) -> list[Any]:
         are_finite = numpy.isfinite(tensors.samples(parameters)).all(axis=1).tolist()
         once_finite = self._once_finite.setdefault(optimizer, set())
         bad = []

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrate.checks.rank import tensors
-from orchestrate.checks.rank.check import Check, Progress, Step, current_line
+from orchestrate.checks.rank.check import Check, Training, current_line
 from orchestrate.checks.rank.models import Models
-from orchestrate.checks.reports import PATIENCE, Outbox
+from orchestrate.checks.reports import PATIENCE
 from orchestrate.util.words import some_of
 
 _STEPS = 4 * PATIENCE  # A program may give its optimizer more layers as it goes.
@@ -29,24 +29,27 @@ class _Suspect:
 
 class NotOptimized(Check):
     name = "not_optimized"
+    events = ("sample", "at_the_end")
 
-    def __init__(self, outbox: Outbox, progress: Progress) -> None:
-        super().__init__(outbox, progress)
+    def __init__(self, training: Training) -> None:
+        super().__init__(training)
         self._suspects: dict[int, _Suspect] = {}  # By the parameter's id.
         self._once_optimized: set[int] = set()  # A later stage may leave out a layer that an earlier one has trained.
+        self._sampled_step = 0
         self._line = ""
 
-    def after_step(self, step: Step) -> None:
-        if not (step.is_sampled and step.is_first):
+    def sample(self, optimizer: Any, models: Models) -> None:
+        if self._sampled_step == self._training.steps:  # Another optimizer has taken its turn in this step.
             return
-        self._sample(step.number, step.models)
+        self._sampled_step = self._training.steps
+        self._sample(self._sampled_step, models)
         if self._suspects:
             self._line = self._line or current_line()
-        self._report_those_since(step.number - _STEPS)
+        self._report_those_since(self._sampled_step - _STEPS)
 
     def at_the_end(self, models: Models) -> None:
         self._suspects = {key: each for key, each in self._suspects.items() if key not in models.optimized}
-        self._report_those_since(self._progress.steps)
+        self._report_those_since(self._training.steps)
 
     def _sample(self, step: int, models: Models) -> None:
         if len(self._once_optimized) < _MOST_REMEMBERED:
@@ -69,7 +72,7 @@ class NotOptimized(Check):
             if suspect is None:
                 suspect = _Suspect(models.name(parameter), step, values.tobytes(), gradient.tobytes())
             elif suspect.values != values.tobytes():  # Rounding may hide the same update of its neighbours.
-                self.is_done = True
+                self.stop()
             elif suspect.gradient != gradient.tobytes():
                 suspect = replace(suspect, gets_gradients=True)
             suspects[id(parameter)] = suspect
@@ -77,7 +80,7 @@ class NotOptimized(Check):
 
     def _report_those_since(self, step: int) -> None:
         found = [each for each in self._suspects.values() if each.gets_gradients and each.step <= step]
-        if self.is_done or not found:
+        if not found:
             return
         text = (
             f"gradients reach {some_of([each.name for each in found])}, which no optimizer has ({self._line}), so "

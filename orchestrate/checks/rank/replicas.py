@@ -10,15 +10,17 @@ import weakref
 from typing import Any
 
 import numpy
+import torch
 
 from orchestrate.checks.rank import models, steps, tensors, torch_internals
-from orchestrate.checks.rank.check import Check, Progress, Step, current_line
+from orchestrate.checks.rank.check import Check, Training, current_line
 from orchestrate.checks.rank.groups import Groups
-from orchestrate.checks.reports import Group, Outbox, Weights
+from orchestrate.checks.reports import Group, Weights
 
 # A plain sum would hide a change that leaves it the same, as that of a softmax layer's bias does.
 _FACTORS = numpy.cos(numpy.arange(tensors.SAMPLE_SIZE))
 _WITNESS_SIZE = 4096
+_IN_A_WATCHED_STEP = ("before_ddp_forward", "before_step")
 
 
 class _Replica:
@@ -33,11 +35,10 @@ class _Replica:
         self.as_wrapped = {id(each) for each in self.parameters().values()}
         self.counter = steps.Counter()
         self.schedule = steps.Schedule()
-        self.forwards: set[str] = set()  # The kinds of forward passes since the latest step.
+        # The kinds of forward passes since the latest step, or None if they are not being noted.
+        self.forwards: set[str] | None = set()
         self.sync = "averaged"
-        self.is_step_open = False
         self.sent_names: list[str] = []
-        self.is_exempt = False
         self.witness: tensors.Readings[bool] = tensors.Readings()  # The label is whether a step has just ended.
         self.witness_after_step: float | None = None
         self._witness_place: tuple[weakref.ref[Any], str] | None = None
@@ -53,7 +54,7 @@ class _Replica:
 
     def witness_parameter(self) -> Any:
         """Return the model's last trainable parameter, which nearly every step changes."""
-        if self._witness_place is None:
+        if self._witness_place is None and self.module() is not None:
             for _, module in models.parts_of(self.module()):
                 for name, parameter in torch_internals.own_parameters(module):
                     if id(parameter) in self.as_wrapped:
@@ -69,9 +70,10 @@ class _Replica:
 
 class Replicas(Check):
     name = "replicas_differ"
+    events = ("after_wrapping",)
 
-    def __init__(self, outbox: Outbox, progress: Progress) -> None:
-        super().__init__(outbox, progress)
+    def __init__(self, training: Training) -> None:
+        super().__init__(training)
         self._groups = Groups()
         self._replicas: list[_Replica] = []
         self._of_optimizer: weakref.WeakKeyDictionary[Any, list[_Replica]] = weakref.WeakKeyDictionary()
@@ -84,68 +86,79 @@ class Replicas(Check):
         if group.size > 1:
             self._replicas.append(_Replica(ddp, group))
         self._of_optimizer.clear()
+        self._listen("after_step", "at_the_end", *_IN_A_WATCHED_STEP)
 
     def before_ddp_forward(self, ddp: Any, inputs: Any) -> None:
         kind = "averaged" if ddp.require_backward_grad_sync else "no_sync"
         for replica in self._replicas:
-            if replica.ddp() is ddp:
+            if replica.ddp() is ddp and replica.forwards is not None and torch.is_grad_enabled():
                 replica.forwards.add(kind)
 
     def before_step(self, optimizer: Any) -> None:
         for replica in self._stepped_by(optimizer):
             if replica.sync != "averaged":
                 self._read_witness(replica, is_after_step=False)
-            if not replica.counter.note(optimizer):
-                continue
-            replica.is_step_open = True
-            if replica.schedule.take(replica.counter.count):
+            is_new_step = replica.counter.would_begin_step(optimizer)
+            if is_new_step and replica.schedule.take(replica.counter.count + 1) and tensors.may_be_read():
                 began = time.perf_counter()
                 self._send_sample(replica)
                 replica.schedule.add_cost(time.perf_counter() - began)
 
-    def after_step(self, step: Step) -> None:
-        for replica in self._stepped_by(step.optimizer):
-            if replica.is_step_open:
-                replica.is_step_open = False
-                replica.sync = min(replica.forwards, default="bypassed")  # One averaged pass is enough.
-                replica.forwards.clear()
+    def after_step(self, optimizer: Any) -> None:
+        for replica in self._stepped_by(optimizer):
+            if replica.counter.note(optimizer):
+                self._begin_next_step(replica)
             if replica.sync != "averaged":
                 self._read_witness(replica, is_after_step=True)
 
+    def _begin_next_step(self, replica: _Replica) -> None:
+        """While DDP averages, only the steps that are sampled have their forward passes noted."""
+        was_watched = replica.forwards is not None
+        if replica.forwards is not None:
+            replica.sync = min(replica.forwards, default="bypassed")  # One averaged pass is enough.
+        if replica.sync != "averaged" or replica.schedule.is_due(replica.counter.count + 1):
+            replica.forwards = set()
+            self._listen(*_IN_A_WATCHED_STEP)
+        elif was_watched:
+            replica.forwards = None
+            if all(each.forwards is None for each in self._replicas):
+                self._ignore(*_IN_A_WATCHED_STEP)
+
     def at_the_end(self, models: models.Models) -> None:
         for replica in self._replicas:
-            if not replica.is_exempt:
-                self._exempt_if_by_design(replica)
+            self._exempt_if_by_design(replica)
 
     def _stepped_by(self, optimizer: Any) -> list[_Replica]:
-        if not self._replicas:
-            return []
-        if optimizer not in self._of_optimizer:
+        found = self._of_optimizer.get(optimizer)
+        if found is None:
             own = set(map(id, models.parameters_of(optimizer)))
             alive = [each for each in self._replicas if each.module() is not None]
             found = [each for each in alive if not own.isdisjoint(map(id, each.parameters().values()))]
             self._of_optimizer[optimizer] = found
-        return [each for each in self._of_optimizer[optimizer] if not each.is_exempt and each.module() is not None]
+        return found
 
     def _read_witness(self, replica: _Replica, is_after_step: bool) -> None:
         """Local SGD steps without DDP's help too. But it then changes the weights itself, between two steps."""
         plain = tensors.readable_floats(replica.witness_parameter())
-        if plain is not None:
+        if plain is not None and tensors.may_be_read():
             replica.witness.add(is_after_step, tensors.spread(plain, _WITNESS_SIZE).double().square().sum())
 
-    def _exempt_if_by_design(self, replica: _Replica) -> None:
+    def _exempt_if_by_design(self, replica: _Replica) -> bool:
+        """Return whether the program keeps the replicas in its own way. They are then watched no longer."""
         ddp = replica.ddp()
-        replica.is_exempt = ddp is not None and torch_internals.may_differ_by_design(ddp)
+        is_exempt = ddp is not None and torch_internals.may_differ_by_design(ddp)
         for is_after_step, value in replica.witness.take(may_wait=True):
             if not is_after_step and replica.witness_after_step is not None:
-                replica.is_exempt |= value != replica.witness_after_step
+                is_exempt |= value != replica.witness_after_step
             replica.witness_after_step = value if is_after_step else None
-        if replica.is_exempt:
-            self._outbox.send(Weights(replica.group, replica.counter.count, "", replica.sync, is_exempt=True))
+        if is_exempt:
+            self._replicas = [each for each in self._replicas if each is not replica]
+            self._of_optimizer.clear()
+            self._training.outbox.send(Weights(replica.group, replica.counter.count, "", replica.sync, is_exempt=True))
+        return is_exempt
 
     def _send_sample(self, replica: _Replica) -> None:
-        self._exempt_if_by_design(replica)
-        if replica.is_exempt:
+        if replica.module() is None or self._exempt_if_by_design(replica):
             return
         parameters = replica.parameters()
         rows = tensors.samples(list(parameters.values()))
@@ -160,4 +173,4 @@ class Replicas(Check):
             details["late"] = [f"{model}.{name}" for name in late]
             details["line"] = current_line()
         text = base64.b64encode(sums.tobytes()).decode()
-        self._outbox.send(Weights(replica.group, replica.counter.count - 1, text, replica.sync, **details))
+        self._training.outbox.send(Weights(replica.group, replica.counter.count, text, replica.sync, **details))

@@ -17,11 +17,11 @@ import torch
 from torch.utils.data import get_worker_info
 
 from orchestrate.checks.rank import tensors, torch_internals
-from orchestrate.checks.rank.check import Check, Progress, current_line
+from orchestrate.checks.rank.check import Check, Training, current_line
 from orchestrate.checks.rank.dispatcher import survive
 from orchestrate.checks.rank.epochs import Use
 from orchestrate.checks.rank.models import Models
-from orchestrate.checks.reports import Draws, Outbox, TrainingLoader
+from orchestrate.checks.reports import Draws, TrainingLoader
 
 _MOST_STARTS = 16  # Only the first starts of workers are watched.
 _MOST_OBJECTS = 200  # So many of the objects within a dataset are searched for generators.
@@ -31,22 +31,27 @@ _VALUES_OF_BATCH = 4096
 
 class SameAugmentation(Check):
     name = "same_augmentation"
+    events = ("new_epoch", "at_the_end")
 
-    def __init__(self, outbox: Outbox, progress: Progress) -> None:
-        super().__init__(outbox, progress)
+    def __init__(self, training: Training) -> None:
+        super().__init__(training)
         self._uses: weakref.WeakKeyDictionary[Any, Use] = weakref.WeakKeyDictionary()  # By the iterator.
         self._undecided: dict[int, tuple[Use, str]] = {}  # By the workers' seed, with the line of the loop.
         self._starts = 0
         self._latest_pid = os.getpid()  # This process has fetched its first batch, or is no worker.
 
     def new_epoch(self, iterator: Any) -> None:
-        if torch_internals.workers_seed(iterator) is not None:
-            self._starts += 1
-            if self._starts <= _MOST_STARTS:
-                self._uses[iterator] = Use(self._progress)
+        if torch_internals.workers_seed(iterator) is None or iterator in self._uses:
+            return
+        self._starts += 1
+        if self._starts > _MOST_STARTS:
+            self._ignore("new_epoch", "after_batch")
+        else:
+            self._uses[iterator] = Use(self._training)
+            self._listen("after_batch")
 
     def after_batch(self, iterator: Any, batch: Any) -> None:
-        use = self._uses.get(iterator) if self._uses else None
+        use = self._uses.get(iterator)
         seed = torch_internals.workers_seed(iterator)
         if use is None or seed is None:
             return
@@ -55,12 +60,14 @@ class SameAugmentation(Check):
         use.note_request(has_batch=batch is not None)
         if use.is_training and seed in self._undecided:
             del self._uses[iterator]
-            self._outbox.send(TrainingLoader(seed, use.first_step, self._undecided.pop(seed)[1]))
+            if not self._uses:
+                self._ignore("after_batch")
+            self._training.outbox.send(TrainingLoader(seed, use.first_step, self._undecided.pop(seed)[1]))
 
     def at_the_end(self, models: Models) -> None:
         for seed, (use, line) in self._undecided.items():
             if use.is_trial_of_loader:
-                self._outbox.send(TrainingLoader(seed, use.first_step, line))
+                self._training.outbox.send(TrainingLoader(seed, use.first_step, line))
 
     def watching(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """Return the wrapper of the function with which a loader, or its worker, fetches a batch."""
@@ -70,7 +77,7 @@ class SameAugmentation(Check):
                 return original(fetcher, indices)
             self._latest_pid = os.getpid()
             worker = get_worker_info()
-            if worker is None or worker.id != 0 or self._starts >= _MOST_STARTS:
+            if worker is None or worker.id != 0 or self._starts > _MOST_STARTS:
                 return original(fetcher, indices)
             before = self._guarded(_states, worker.dataset)
             batch = original(fetcher, indices)
@@ -84,7 +91,7 @@ class SameAugmentation(Check):
         try:
             return function(*arguments)
         except Exception as error:  # The dataset may hold anything.
-            survive(error, f"the check {self.name}")
+            survive(error, self.name)
             return None
 
     def _send_draws(self, worker: Any, before: dict[str, str], indices: Any, batch: Any) -> None:
@@ -92,7 +99,7 @@ class SameAugmentation(Check):
         if used:
             content = tensors.checksum_of_batch(batch, _VALUES_OF_BATCH)
             items = tensors.checksum(repr((indices, content)).encode())
-            self._outbox.send(Draws(worker.seed, used, items, type(worker.dataset).__name__))
+            self._training.outbox.send(Draws(worker.seed, used, items, type(worker.dataset).__name__))
 
 
 def _states(dataset: Any) -> dict[str, str]:

@@ -12,10 +12,9 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from orchestrate.checks.rank import tensors, torch_internals
-from orchestrate.checks.rank.check import Check, Progress, Step, current_line
+from orchestrate.checks.rank.check import Check, Training, current_line
 from orchestrate.checks.rank.epochs import Use
 from orchestrate.checks.rank.models import Models
-from orchestrate.checks.reports import Outbox
 
 _EPOCHS = 3
 _EPOCHS_AT_THE_END = 2
@@ -44,7 +43,7 @@ class _Epoch:
     def is_of_same_training(self, other: "_Epoch") -> bool:
         has_same_sampler = self.sampler() is not None and self.sampler() is other.sampler()
         has_same_data = self.first_batch is not None and self.first_batch == other.first_batch
-        return self.optimizer is other.optimizer and (has_same_sampler or has_same_data)
+        return self.optimizer == other.optimizer and (has_same_sampler or has_same_data)
 
 
 @dataclass
@@ -58,28 +57,27 @@ class _History:
 
 class SameOrder(Check):
     name = "same_order"
+    events = ("new_epoch", "at_the_end")
 
-    def __init__(self, outbox: Outbox, progress: Progress) -> None:
-        super().__init__(outbox, progress)
-        self._epochs: weakref.WeakKeyDictionary[Any, _Epoch | None] = weakref.WeakKeyDictionary()  # By the iterator.
+    def __init__(self, training: Training) -> None:
+        super().__init__(training)
+        self._epochs: weakref.WeakKeyDictionary[Any, _Epoch] = weakref.WeakKeyDictionary()  # By the iterator.
         self._histories: dict[int, _History] = {}
-        self._optimizer: weakref.ref[Any] | None = None  # The one that has begun the latest step.
-
-    def after_step(self, step: Step) -> None:
-        if step.is_first and (self._optimizer is None or self._optimizer() is not step.optimizer):
-            self._optimizer = weakref.ref(step.optimizer)
 
     def new_epoch(self, iterator: Any) -> None:
-        self._epochs.pop(iterator, None)
+        epoch = self._begin(iterator)
+        if epoch:
+            self._epochs[iterator] = epoch
+            self._listen("after_indices", "after_batch")
+        else:
+            self._forget(iterator)
 
     def after_indices(self, iterator: Any, indices: Any) -> None:
-        if iterator not in self._epochs:
-            self._epochs[iterator] = self._begin(iterator)
-        epoch = self._epochs[iterator]
+        epoch = self._epochs.get(iterator)
         if epoch and len(epoch.indices) < _INDICES:
             numbers = _as_numbers(indices)
             if numbers is None:
-                self._epochs[iterator] = None
+                self._forget(iterator)
             else:
                 epoch.indices += numbers[: _INDICES - len(epoch.indices)]
 
@@ -91,20 +89,25 @@ class SameOrder(Check):
             epoch.first_batch = tensors.checksum_of_batch(batch, _VALUES_OF_BATCH)
             epoch.line = current_line()
         epoch.use.note_request(has_batch=batch is not None)
-        epoch.optimizer = self._optimizer
-        history = self._histories.get(epoch.dataset)
-        is_known = len(epoch.indices) == _INDICES and epoch.use.is_training and self._optimizer is not None
-        if history and history.current is epoch and (is_known or batch is None):
-            self._epochs[iterator] = None
-            self._compare_current(history)
+        epoch.optimizer = self._training.optimizer
+        if batch is None or (len(epoch.indices) == _INDICES and epoch.use.is_training and epoch.optimizer):
+            self._forget(iterator)
+            history = self._histories.get(epoch.dataset)
+            if history and history.current is epoch:
+                self._compare_current(history)
 
     def at_the_end(self, models: Models) -> None:
         for history in self._histories.values():
             self._compare_current(history)
-            if len(history.alike) >= _EPOCHS_AT_THE_END and not self.is_done:
+            if len(history.alike) >= _EPOCHS_AT_THE_END:
                 first = history.alike[0]
                 if first.use.is_training or first.use.is_trial_of_loader:
                     self._report_it(history)
+
+    def _forget(self, iterator: Any) -> None:
+        self._epochs.pop(iterator, None)
+        if not self._epochs:
+            self._ignore("after_indices", "after_batch")
 
     def _begin(self, iterator: Any) -> _Epoch | None:
         sampler = _shuffler(torch_internals.sampler_of(iterator))
@@ -119,7 +122,7 @@ class SameOrder(Check):
             return None
         kind = type(sampler)
         fix = _SET_EPOCH if hasattr(kind, "set_epoch") else _FIX
-        use = Use(self._progress)
+        use = Use(self._training)
         history.current = _Epoch(dataset, weakref.ref(sampler), kind.__name__, kind is DistributedSampler, fix, use)
         return history.current
 
@@ -137,7 +140,7 @@ class SameOrder(Check):
             history.has_varied = True
         elif len(history.alike) < _EPOCHS:
             history.alike.append(epoch)
-            if len(history.alike) == _EPOCHS and epoch.use.is_training and not self.is_done:
+            if len(history.alike) == _EPOCHS and epoch.use.is_training:
                 self._report_it(history)
 
     def _report_it(self, history: _History) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 _SAMPLE_EVERY_S = 10
 _SHARE_OF_TIME = 0.002
-_CHEAP_S = 0.001
+_EARLY_STEPS = 256
 
 
 class Counter:
@@ -15,28 +15,34 @@ class Counter:
 
     def __init__(self) -> None:
         self.count = 0
-        self._have_stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.first: weakref.ref[Any] | None = None  # The optimizer that has begun the current step.
+        self._others: set[int] = set()  # The ids of those that have followed it.
 
     @property
     def optimizers(self) -> int:
         """Return how many have taken their turn in the current step."""
-        return len(self._have_stepped)
+        return 1 + len(self._others)
+
+    def would_begin_step(self, optimizer: Any) -> bool:
+        first = self.first() if self.first else None
+        return first is optimizer or first is None or id(optimizer) in self._others
 
     def note(self, optimizer: Any) -> bool:
         """Return whether this optimizer begins a new step."""
-        is_new = optimizer in self._have_stepped or not self._have_stepped
-        if is_new:
-            self.count += 1
-            self._have_stepped.clear()
-        self._have_stepped.add(optimizer)
-        return is_new
+        if not self.would_begin_step(optimizer):
+            self._others.add(id(optimizer))
+            return False
+        self.count += 1
+        self.first = weakref.ref(optimizer)
+        self._others.clear()
+        return True
 
 
 class Schedule:
     """Samples steps 1, 2, 4, 8 and so on, and never lets much more than ten seconds pass without a sample.
 
     The ranks do not agree on the time. But each takes the multiples of a power of two, so they all have those of the
-    largest in common. Where a sample costs next to nothing, four are taken in the place of one.
+    largest in common. Early on, steps 3, 6, 12 and so on are sampled too, so that a short run is seen near its end.
     """
 
     def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
@@ -50,14 +56,17 @@ class Schedule:
         """Count time that the latest sample has taken."""
         self._cost_s += seconds
 
+    def is_due(self, step: int) -> bool:
+        return step % self._stride == 0
+
     def take(self, step: int) -> bool:
         """Return whether this step is sampled. Call it once for each step."""
-        if step % self._stride:
+        if not self.is_due(step):
             return False
         now = self._now()
         step_s = max(1e-6, (now - self._latest_time) / (step - self._latest_step))
         by_time = max(_SAMPLE_EVERY_S, self._cost_s / _SHARE_OF_TIME) / step_s
-        by_count = step / 4 if 0 < self._cost_s < _CHEAP_S else step
+        by_count = step / 2 if step < _EARLY_STEPS else step
         self._stride = _power_of_two_up_to(min(by_time, by_count))
         self._latest_step = step
         self._latest_time = now

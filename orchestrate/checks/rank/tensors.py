@@ -19,6 +19,13 @@ _MOST_PARTS = 1000
 _MOST_WAITING = 1024
 
 
+def may_be_read() -> bool:
+    """Return False while a tracer, a counter of operations or a CUDA graph would take our reads for the program's."""
+    if torch_internals.is_in_dispatch_mode():
+        return False
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def readable(tensor: Any) -> Any:
     """Return the plain tensor that has this rank's values, or None: it may be sparse, quantized, fake or empty."""
     if type(tensor) not in _PLAIN and torch_internals.is_dtensor(tensor):
@@ -46,6 +53,8 @@ def gradient_of(parameter: Any) -> Any:
 def spread(tensor: Any, most: int = SAMPLE_SIZE) -> Any:
     """Return at most so many values, from all over a readable tensor. Only an oddly laid out one is copied."""
     values = tensor.detach()
+    if values.dim() == 1 and values.numel() <= most:
+        return values
     if not values.is_contiguous():
         values = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True)).contiguous()
     count = min(values.numel(), most)
@@ -63,9 +72,9 @@ def samples(tensors: Sequence[Any]) -> numpy.ndarray:
         if plain is not None:
             alike[plain.device, plain.dtype].append((place, spread(plain)))
     rows = numpy.zeros((len(tensors), SAMPLE_SIZE))
-    for parts in alike.values():
+    for (device, _), parts in alike.items():
         views = [view for _, view in parts]
-        with torch.autocast(views[0].device.type, enabled=False):
+        with torch.autocast(device.type, enabled=False):
             values = torch.cat(views).cpu().double().numpy()
         start = 0
         for place, view in parts:
@@ -81,6 +90,8 @@ def checksum(*parts: bytes) -> str:
 
 def checksum_of_batch(batch: Any, most_values: int) -> str | None:
     """Return None if the batch has no tensor, or has a part that may hold data which we cannot see."""
+    if not may_be_read():
+        return None
     parts = [batch]
     found = []
     for part in parts:
@@ -126,7 +137,8 @@ class Readings(Generic[Label]):
     def add(self, label: Label, number: Any) -> None:
         """`number` is a readable tensor with one element."""
         if number.is_cpu and not self._waits_on_cpu:
-            self._fetch()
+            if self._waiting:
+                self._fetch()
             self._known.append((label, number.item()))
             return
         if self._buffer is None or self._buffer.device != number.device:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.utils import _python_dispatch
 from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch
 
 # The owner and the name of each private function that `hooks.py` wraps.
 NEXT_BATCH = (dataloader._BaseDataLoaderIter, "__next__")
 NEXT_INDICES = (dataloader._BaseDataLoaderIter, "_next_index")
+NEW_ITERATOR = (dataloader._BaseDataLoaderIter, "__init__")
 NEW_EPOCH = (dataloader._BaseDataLoaderIter, "_reset")
 FETCH_IN_WORKER = (fetch._MapDatasetFetcher, "fetch")
 # The compiler treats a module whose `forward` is not torch's own in another way, so that stays as it is.
@@ -31,13 +31,13 @@ def hide_from_compiler(function: Callable[..., Any], with_callees: bool) -> None
     frames.set_code_exec_strategy(function.__code__, strategy)
 
 
-def are_operations_recorded() -> bool:
-    """Return whether a tracer, a counter of operations or a CUDA graph would take our reads for the program's."""
-    if _python_dispatch.is_in_torch_dispatch_mode() or torch.jit.is_tracing():
-        return True
-    if torch._C._are_functorch_transforms_active():
-        return True
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_in_dispatch_mode() -> bool:
+    """Return whether a tracer or a counter sees each of this thread's operations."""
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def own_parameters(module: Any) -> Iterable[tuple[str, Any]]:

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
-from orchestrate.checks.rank.check import Check, Progress, Step, current_line
+from orchestrate.checks.rank.check import Check, Training, current_line
 from orchestrate.checks.rank.models import Models
-from orchestrate.checks.reports import PATIENCE, Outbox
+from orchestrate.checks.reports import PATIENCE
 
 _AS_GOOD_AS_ZERO = 1e-10  # The share of its peak. A rate that is divided in every step takes long to reach zero itself.
 _ALWAYS_LONG = 1000
+_CLOSELY_WATCHED = 256  # After so many steps, a rate that is not zero is read less often.
+_READ_EVERY = 16
 _LEAST_AT_THE_END = 10
 
 
@@ -27,25 +29,29 @@ def is_long(steps_at_zero: int, steps_before: int, has_ended: bool) -> bool:
 
 class ZeroLr(Check):
     name = "zero_lr"
+    events = ("after_step", "at_the_end")
 
-    def __init__(self, outbox: Outbox, progress: Progress) -> None:
-        super().__init__(outbox, progress)
+    def __init__(self, training: Training) -> None:
+        super().__init__(training)
         self._peaks: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
         self._first_step = 0  # All rates have been zero since this step.
         self._steps_at_zero = 0
         self._line = ""
 
-    def after_step(self, step: Step) -> None:
-        rate = _highest_rate(step.optimizer)
-        peak = self._peaks.get(step.optimizer, 0.0)
+    def after_step(self, optimizer: Any) -> None:
+        step = self._training.steps
+        if step > _CLOSELY_WATCHED and step % _READ_EVERY and not self._first_step:
+            return
+        rate = _highest_rate(optimizer)
+        peak = self._peaks.get(optimizer, 0.0)
         if rate is not None and rate > peak:
-            self._peaks[step.optimizer] = rate
+            self._peaks[optimizer] = rate
         if rate is None or rate > peak * _AS_GOOD_AS_ZERO:
             self._first_step = 0
             self._steps_at_zero = 0
         elif peak:
-            self._first_step = self._first_step or step.number
-            self._steps_at_zero = step.number - self._first_step + 1
+            self._first_step = self._first_step or step
+            self._steps_at_zero = step - self._first_step + 1
             if self._steps_at_zero == _LEAST_AT_THE_END or not self._line:
                 self._line = current_line()
             self._report_if_long(has_ended=False)
@@ -57,7 +63,7 @@ class ZeroLr(Check):
         if not is_long(self._steps_at_zero, self._first_step - 1, has_ended):
             return
         text = (
-            f"every learning rate had fallen to zero, and the next {self._steps_at_zero} steps have learnt nothing "
+            f"every learning rate had fallen to zero, and {self._steps_at_zero} steps since have learnt nothing "
             f"({self._line}). Give the scheduler the run's real number of steps, and step it as often as it expects: "
             "once an epoch, or once an optimizer step. Accelerate steps a prepared scheduler once for each rank."
         )

@@ -102,6 +102,9 @@ class Replicas:
             are_late = bool(names) and set(names) <= set(described.late or ())
             sync = sample[odd[0]].sync
             self._difference = _Difference(step, ranks, is_minority, names, are_late, sync, described.line)
+        elif self._difference.sync == "averaged" and sample[odd[0]].sync != "averaged":
+            # A rank watches the forward passes only around its samples, so it may have learnt the cause later.
+            self._difference = replace(self._difference, sync=sample[odd[0]].sync)
 
     def _finding(self, patience: int, patience_under_no_sync: int) -> Finding | None:
         difference = self._difference
