@@ -8,7 +8,7 @@ PYTEST = $(BIN)/python -m pytest -q --dist loadgroup
 INSTALL = $(BIN)/python -m pip install -q $(PIP_FLAGS) -c constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-cluster test-long test-gpu test-cpython test-conformance-1.4 test-hydra-1.4 test-wheel lint test-newest-slurm benchmark campaign campaign-cluster stopped-fits stopped-fits-transformers-4
+.PHONY: run test test-slow test-cluster test-long test-checks test-gpu test-cpython test-conformance-1.4 test-hydra-1.4 test-wheel lint test-newest-slurm benchmark campaign campaign-cluster stopped-fits stopped-fits-transformers-4
 
 run: $(VENV)/.run
 	$(BIN)/python launch.py -l
@@ -31,6 +31,9 @@ test-newest-slurm: $(VENV)/.dev
 # What CI leaves out for time. It needs the cluster too.
 test-long: $(VENV)/.dev
 	tests/cluster/with-lab env REQUIRE_CLUSTER=1 $(BIN)/python -m pytest -q -m long
+
+test-checks: $(VENV)/.dev
+	$(BIN)/python -m pytest -q tests/checks
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python tests/gpu_report.py

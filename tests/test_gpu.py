@@ -11,6 +11,7 @@ HANG = "a hang in the first collective"
 SAMPLER = "a custom sampler"
 LOGS = "a GPU for each task, with live logs"
 RESUME = "a resume with no stray context"
+CHECKS = "the training checks"
 
 
 @pytest.fixture(autouse=True)
@@ -262,3 +263,40 @@ def test_trouble_among_three_nccl_ranks_on_one_card_is_explained(project, case, 
     failure = project.jobs()[0]["failure"]
     assert failure["rank"] == 2
     assert words in failure["message"]
+
+
+def checked(project, ranks, case, *settings):
+    script = project.copy("checks_on_gpu.py", "training_parts.py")
+    project.run("-l", f"-n{ranks}", "--script", script, ALL, *settings, "--", case)
+    (job,) = project.jobs()
+    assert "goes without" not in log_of(job, "rank0.err")
+    assert not any("context" in warning for warning in job["warnings"])
+    return job
+
+
+@pytest.mark.problem(CHECKS)
+def test_a_nan_on_the_gpu_has_its_step_and_its_rank(project, ranks):
+    (finding,) = checked(project, ranks, "bad_batch")["findings"]
+    assert (finding["check"], finding["step"], finding["ranks"]) == ("not_finite", 11, [ranks - 1])
+
+
+@pytest.mark.problem(CHECKS)
+@pytest.mark.parametrize(
+    ("case", "count", "check"),
+    [
+        ("no_zero_grad", 1, "gradients_kept"),
+        pytest.param("bypassed", 2, "replicas_differ", marks=pytest.mark.gpu(count=2)),
+        pytest.param("same_data", 2, "same_batches", marks=pytest.mark.gpu(count=2)),
+    ],
+)
+def test_a_mistake_on_the_gpu_is_found(project, case, count, check):
+    assert [finding["check"] for finding in checked(project, count, case)["findings"]] == [check]
+
+
+@pytest.mark.problem(CHECKS)
+@pytest.mark.parametrize("case", ["scaled", "never_waits", "captured"])
+def test_the_checks_leave_a_right_training_on_the_gpu_as_it_is(project, case):
+    job = checked(project, 1, case)
+    without = checked(project, 1, case, "hydra.launcher.checks=none")
+    assert job["findings"] == []
+    assert log_of(job, "rank0.out").split("checksum")[1] == log_of(without, "rank0.out").split("checksum")[1]

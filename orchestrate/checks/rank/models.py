@@ -108,14 +108,14 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 def parts_of(model: Any) -> Iterator[tuple[str, Any]]:
     """Yield the model and each module within it, with the prefix of its parameters' names."""
-    found = [("", model)]
-    seen = {id(model)}
-    for prefix, module in found:
-        yield prefix, module
-        for name, child in torch_internals.children(module):
-            if id(child) not in seen:
-                seen.add(id(child))
-                found.append((f"{prefix}{name}.", child))
+    waiting = [("", model)]
+    seen = set()
+    while waiting:
+        prefix, module = waiting.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield prefix, module
+            waiting += reversed([(f"{prefix}{name}.", child) for name, child in torch_internals.children(module)])
 
 
 def mode_dependent_parts(models: Iterable[Any]) -> list[Any]:

@@ -60,8 +60,8 @@ class Schedule:
         return step % self._stride == 0
 
     def take(self, step: int) -> bool:
-        """Return whether this step is sampled. Call it once for each step."""
-        if not self.is_due(step):
+        """Return whether this step is sampled. An optimizer within another may ask for the same step again."""
+        if step <= self._latest_step or not self.is_due(step):
             return False
         now = self._now()
         step_s = max(1e-6, (now - self._latest_time) / (step - self._latest_step))
