@@ -43,7 +43,7 @@ class Weights:
     group: Group
     step: int  # The optimizer steps that this model has had.
     sums: str  # Two float32 numbers for each parameter, in base 64: a weighted sum of some values, and their size.
-    sync: str  # What DDP did in the latest step that was watched: `averaged`, `no_sync` or `bypassed`.
+    sync: str  # `averaged`, or why DDP has once not done that in a step: `no_sync` or `bypassed`.
     is_exempt: bool = False  # The program keeps these replicas in its own way, so they may differ.
     # Only the group's first rank sends the rest, and only when that has changed.
     names: list[str] | None = None

@@ -240,6 +240,8 @@ class Module(lightning.LightningModule):
 
 
 def lightning_loader(kind, count, fold, batch_size=2):
+    if "stream" in kind:  # Lightning does not shard a stream.
+        fold += int(os.environ["RANK"])
     dataset = dataset_of(kind, count, fold)
     if kind == "ours":
         return orchestrate.loader(dataset, batch_size, num_workers=0)
@@ -261,7 +263,7 @@ def lightning_loader(kind, count, fold, batch_size=2):
 
 
 def lightning_fit(parts, fold, lr, folder):
-    lightning.seed_everything(fold, verbose=False)
+    lightning.seed_everything(fold, workers=parts["ranks"] > 1, verbose=False)
     module, extra, every = Module(parts, lr, fold), parts["extra"], parts["validate_every"]
     best = callbacks.ModelCheckpoint(monitor="val", save_last=parts["names_last"] or parts["crashes"])
     chosen = [best, callbacks.EarlyStopping("val", 0.3, parts["patience"])] if parts["patience"] else [best]

@@ -648,6 +648,17 @@ def local_sgd_under_no_sync():
     return model
 
 
+def local_sgd_with_an_averaged_step():
+    model = wrap(Net())
+    optimizer = adam(model)
+    for number, batch in enumerate(batches(epochs=8), 1):
+        with model.no_sync() if number % 5 else contextlib.nullcontext():
+            step(model, optimizer, batch)
+        if number % 5 == 0:
+            average_weights(model)
+    return model
+
+
 def local_sgd_around_the_wrapper():
     model = wrap(Net())
     optimizer = adam(model)

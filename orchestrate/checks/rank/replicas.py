@@ -112,10 +112,10 @@ class Replicas(Check):
                 self._read_witness(replica, is_after_step=True)
 
     def _begin_next_step(self, replica: _Replica) -> None:
-        """While DDP averages, only the steps that are sampled have their forward passes noted."""
+        """Only the steps that are sampled are watched, until DDP is once seen not to average. Then all are."""
         was_watched = replica.forwards is not None
-        if replica.forwards is not None:
-            replica.sync = min(replica.forwards, default="bypassed")  # One averaged pass is enough.
+        if replica.forwards is not None and "averaged" not in replica.forwards:
+            replica.sync = "no_sync" if replica.forwards else "bypassed"
         if replica.sync != "averaged" or replica.schedule.is_due(replica.counter.count + 1):
             replica.forwards = set()
             self._listen(*_IN_A_WATCHED_STEP)

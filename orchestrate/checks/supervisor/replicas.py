@@ -23,7 +23,7 @@ _BYPASSED = (
     "`.module`, the model from before wrapping, or another method than `forward`."
 )
 _NO_SYNC = (
-    "Every forward pass of the step ran under `no_sync`, so no gradients were averaged. Run the last forward and "
+    "Every forward pass of a step ran under `no_sync`, so no gradients were averaged. Run the last forward and "
     "backward pass of each step outside it."
 )
 _LATE = (
