@@ -64,7 +64,7 @@ class Dispatcher:
         if counter.note(optimizer):
             self._training.steps = counter.count
             self._training.optimizer = counter.first
-            self._is_sampled = self._schedule.take(counter.count)
+            self._is_sampled = counter.count >= self._schedule.next_step and self._schedule.take(counter.count)
         if self.listeners["after_step"]:
             self.tell("after_step", optimizer)
         if self._is_sampled and counter.optimizers <= _MOST_OPTIMIZERS and tensors.may_be_read():

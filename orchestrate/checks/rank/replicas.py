@@ -116,7 +116,7 @@ class Replicas(Check):
         was_watched = replica.forwards is not None
         if replica.forwards is not None and "averaged" not in replica.forwards:
             replica.sync = "no_sync" if replica.forwards else "bypassed"
-        if replica.sync != "averaged" or replica.schedule.is_due(replica.counter.count + 1):
+        if replica.sync != "averaged" or replica.counter.count + 1 >= replica.schedule.next_step:
             replica.forwards = set()
             self._listen(*_IN_A_WATCHED_STEP)
         elif was_watched:

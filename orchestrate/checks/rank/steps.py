@@ -29,11 +29,12 @@ class Counter:
 
     def note(self, optimizer: Any) -> bool:
         """Return whether this optimizer begins a new step."""
-        if not self.would_begin_step(optimizer):
-            self._others.add(id(optimizer))
-            return False
+        if self.first is None or self.first() is not optimizer:
+            if not self.would_begin_step(optimizer):
+                self._others.add(id(optimizer))
+                return False
+            self.first = weakref.ref(optimizer)
         self.count += 1
-        self.first = weakref.ref(optimizer)
         self._others.clear()
         return True
 
@@ -47,7 +48,7 @@ class Schedule:
 
     def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
         self._now = now
-        self._stride = 1
+        self.next_step = 1  # No step before this one is sampled.
         self._latest_step = 0
         self._latest_time = now()
         self._cost_s = 0.0
@@ -56,18 +57,16 @@ class Schedule:
         """Count time that the latest sample has taken."""
         self._cost_s += seconds
 
-    def is_due(self, step: int) -> bool:
-        return step % self._stride == 0
-
     def take(self, step: int) -> bool:
         """Return whether this step is sampled. An optimizer within another may ask for the same step again."""
-        if step <= self._latest_step or not self.is_due(step):
+        if step < self.next_step:
             return False
         now = self._now()
         step_s = max(1e-6, (now - self._latest_time) / (step - self._latest_step))
         by_time = max(_SAMPLE_EVERY_S, self._cost_s / _SHARE_OF_TIME) / step_s
         by_count = step / 2 if step < _EARLY_STEPS else step
-        self._stride = _power_of_two_up_to(min(by_time, by_count))
+        stride = _power_of_two_up_to(min(by_time, by_count))
+        self.next_step = (step // stride + 1) * stride
         self._latest_step = step
         self._latest_time = now
         self._cost_s = 0.0
