@@ -18,7 +18,13 @@ from orchestrate.job.view.snapshot import Snapshot
 from orchestrate.job.warm import scout, template
 from orchestrate.util import file_descriptors, patching, procfs, system
 
-_ALWAYS = ("encodings.idna", "orchestrate.job.rank.hydra_job", "orchestrate.integrations.interface")
+_ALWAYS = (
+    "encodings.idna",
+    "orchestrate.job.rank.hydra_job",
+    "orchestrate.integrations.interface",
+    "orchestrate.checks.interface",
+)
+_WITH_TORCH = ("orchestrate.workers.context", "orchestrate.checks.rank.hooks")
 _MANY_JOBS = 8
 
 
@@ -55,7 +61,8 @@ def _import(wanted: WarmStart | None) -> None:
     if wanted:
         made = template.build(_opening(wanted), wanted.variables)
         if made.has_torch:
-            importlib.import_module("orchestrate.workers.context")
+            for module in _WITH_TORCH:
+                importlib.import_module(module)
         python_hooks.skip_finalizers_at_exit()  # To unregister torch's operators takes 50 ms.
         warm.note_preload(made, file_descriptors.of_the_program() - open_before)
 

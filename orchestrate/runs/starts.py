@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Collection
 
 from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder
@@ -34,9 +35,9 @@ def parse(text: str) -> list[Start]:
     return found
 
 
-def of_attempt(folder: AttemptFolder) -> Start | None:
-    """An attempt is warm only if all its ranks are. Return None until one has started."""
-    if not files.is_listed(folder.starts):
+def of_attempt(folder: AttemptFolder, names: Collection[str]) -> Start | None:
+    """An attempt is warm only if all its ranks are. `names` is the folder's listing."""
+    if folder.starts.name not in names:
         return None
     found = parse(files.read_bytes(folder.starts).decode(errors="replace"))
     return min(found, key=lambda start: start.warm, default=None)
