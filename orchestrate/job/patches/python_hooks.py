@@ -16,7 +16,6 @@ from typing import Any
 
 from orchestrate.util.patching import patched
 
-_call_finalizer = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_CallFinalizer", ctypes.pythonapi))
 _c_exit = ctypes.PyDLL(None).exit
 SOURCES_OF_ENTROPY = [(os, "urandom"), (random, "_urandom")]  # `secrets`, and so numpy, calls the second.
 
@@ -40,12 +39,6 @@ def reorder_main_after_torch() -> None:
 def skip_finalizers_at_exit() -> None:
     for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
         finalizer.atexit = False
-
-
-def call_finalizers(objects: list[object]) -> None:
-    """Unlike a call of `__del__`, this reports an error as Python does, and is not repeated when an object is freed."""
-    for each in objects:
-        _call_finalizer(ctypes.py_object(each))
 
 
 def exit_as_c_does(status: int) -> None:

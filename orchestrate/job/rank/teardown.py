@@ -11,7 +11,6 @@ import gc
 import io
 import os
 import sys
-import threading
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -24,7 +23,6 @@ _holder = types.ModuleType("orchestrate.job.rank.teardown.holder")
 # Programs keep things in these modules too. Python itself adds the names that begin so.
 _SHARED = [(vars(module), set(vars(module))) for module in (sys, builtins)]
 _PYTHONS_OWN = ("last_", "_")
-_daemon_threads: list[str] = []
 _first_of_the_program: list[list[object]] = []
 
 
@@ -44,8 +42,7 @@ def arrange(status: int | None) -> None:
 
 
 def after_handlers() -> None:
-    """Call this after the program's exit handlers. Python then stops the threads that are left, wherever they are."""
-    _daemon_threads[:] = [thread.name for thread in threading.enumerate() if thread.daemon]
+    """Call this after the program's exit handlers."""
     if _first_of_the_program and id(_first_of_the_program[0]) not in map(id, gc.get_objects()):
         gc.unfreeze()  # The program has frozen its own objects, and they can no longer be told from the others.
 
@@ -56,7 +53,7 @@ class _Trigger:
 
     def __del__(self) -> None:
         try:
-            if self._status is not None and _end_programs_objects():
+            if self._status is not None and _free_programs_objects():
                 system.flush_output()
                 if warm.has_more_than_torch():
                     python_hooks.exit_as_c_does(self._status)
@@ -70,19 +67,17 @@ class _Trigger:
             collect()
 
 
-def _end_programs_objects() -> bool:
-    """Do as the collector would: call the finalizers, and then break the references. Return False if that is unsafe."""
+def _free_programs_objects() -> bool:
+    """Return False if one has a finalizer yet to run. What that achieves depends on Python's own order."""
     if not gc.get_freeze_count():
         return False
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
     kinds -= {kind for kind in kinds if kind is _Trigger or torch_hooks.only_frees_memory(kind)}
-    unfinished = [each for each in objects if type(each) in kinds and not _is_finished(each)]
-    if unfinished and _daemon_threads:  # One may have been stopped within such an object, with its lock held.
+    if any(type(each) in kinds and not _is_finished(each) for each in objects):
         return False
     namespaces = list(_users_namespaces(objects))
-    python_hooks.call_finalizers(_holders_first(unfinished, set(map(id, objects))))
-    del objects, unfinished
+    del objects
     for namespace in namespaces:  # A compiled class, such as a video writer, may do its last work as it is freed.
         namespace.clear()
     for namespace, names in _SHARED:
@@ -110,22 +105,3 @@ def _users_namespaces(objects: list[Any]) -> Iterator[dict[str, Any]]:
 def _is_users(each: types.FunctionType | types.ModuleType) -> bool:
     file = each.__code__.co_filename if isinstance(each, types.FunctionType) else vars(each).get("__file__")
     return isinstance(file, str) and stacks.is_users(file)
-
-
-def _holders_first(unfinished: list[Any], young: set[int]) -> list[Any]:
-    """Sort the objects so that each comes before those that it leads to, as a text file comes before its buffer."""
-    wanted = set(map(id, unfinished))
-    order: list[Any] = []
-    path: list[tuple[Any, Iterator[Any]]] = [(None, iter(unfinished))]
-    while path:
-        holder, held = path[-1]
-        for each in held:
-            if id(each) in young and (type(each) not in (types.FunctionType, types.ModuleType) or _is_users(each)):
-                young.remove(id(each))
-                path.append((each, iter(gc.get_referents(each))))
-                break
-        else:
-            path.pop()
-            if id(holder) in wanted:
-                order.append(holder)
-    return order[::-1]

@@ -1,6 +1,5 @@
 """Python ends a rank, which may take a while. Meanwhile its peers are told, and nothing holds a job for ever."""
 
-import gzip
 import json
 import lzma
 import os
@@ -184,14 +183,9 @@ COMPILED = """
     __attribute__((destructor)) static void unload(void) { puts("destructor"); }
 """
 LEFT_WITH_A_LIBRARY = """
-    import ctypes, gzip, os, sqlite3, sys, torch
+    import ctypes, os, torch
     ctypes.CDLL(os.path.abspath("../own.so"))
-    class Kept:
-        def __del__(self):
-            self.file.write("from its finalizer")
-    kept = Kept()
-    kept.file = gzip.open("kept.gz", "wt")
-    torch.nn.Module.kept = kept
+    torch.nn.Module.kept = lambda: None  # Through it, torch holds these globals.
     writer = torch._C.PyTorchFileWriter("archive.zip")  # It has no finalizer, and finishes its file as it is freed.
     writer.write_record("a", b"b", 1)
     print("end")
@@ -199,10 +193,9 @@ LEFT_WITH_A_LIBRARY = """
 
 
 @pytest.mark.slow
-def test_a_warm_rank_finalizes_what_torch_holds_and_runs_the_destructors_of_a_compiled_library(project):
+def test_a_warm_rank_frees_what_torch_holds_and_runs_the_destructors_of_a_compiled_library(project):
     project.spawn("cc", "-shared", "-fPIC", "-o", "../own.so", project.write("own.c", COMPILED)).ends()
     done = project.run("-l", "--script", project.write("train.py", LEFT_WITH_A_LIBRARY))
     assert project.jobs()[0]["start"]["warm"]
     assert done.out == "[rank 0] end\n[rank 0] atexit\n[rank 0] destructor\n"
-    assert gzip.decompress((project.path / "kept.gz").read_bytes()) == b"from its finalizer"
     assert zipfile.ZipFile(project.path / "archive.zip").read("archive/a") == b"b"
