@@ -41,8 +41,8 @@ torch.manual_seed(torch.distributed.get_rank())
 blocks = [layer for _ in range(12) for layer in (nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU(), nn.Dropout(0.1))]
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*blocks, nn.Linear(64, 1)))
 optimizer = torch.optim.AdamW(model.parameters())
-data = torch.randn(2 * 128 * 100, 64)
-loader = torch.utils.data.DataLoader(data, 128, sampler=torch.utils.data.DistributedSampler(data))
+data = torch.randn(2 * 256 * 100, 64)
+loader = torch.utils.data.DataLoader(data, 256, sampler=torch.utils.data.DistributedSampler(data))
 at_start = None
 for epoch in range(STEPS // len(loader)):
     loader.sampler.set_epoch(epoch)

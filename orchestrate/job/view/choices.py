@@ -35,6 +35,8 @@ class Choices:
 
     def entry(self, path: object) -> Entry | None:
         """Take any argument that `open` takes. A bad one is for the function that was called to refuse."""
+        if type(path) is str and path.rpartition("/")[0] in self.snapshot.outside:  # torch's import asks 30,000 times.
+            return None
         if not isinstance(path, (str, bytes, os.PathLike)):
             return None
         try:

@@ -54,15 +54,17 @@ class Snapshot:
         """
         self._real_folders: dict[str, str] = {}
         self._listings: dict[str, tuple[str, frozenset[str]]] = {}
+        self.outside: set[str] = set()  # Folders that have no copy, as absolute paths have spelt them.
         self.copies = {self._real(root): copy for root, copy in copies.items()}
         self.left_out = left_out
 
     def entry(self, path: str) -> Entry | None:
         """Return None for data, for outputs, and for all that lies outside the project."""
-        folder, name = os.path.split(_absolute(path).rstrip("/"))
-        folder = self._real(folder)
+        spelt, name = os.path.split(_absolute(path).rstrip("/"))
+        folder = self._real(spelt)
         copy, names = self._listing(folder)
         if not copy:
+            self.outside.add(spelt)
             return None
         path = os.path.join(folder, name)
         copy = os.path.join(copy, name)
@@ -117,6 +119,7 @@ class Snapshot:
         if len(self._real_folders) > _MOST_FOLDERS:  # A data set may have millions.
             self._real_folders.clear()
             self._listings.clear()
+            self.outside.clear()
         self._real_folders[folder] = found
         return found
 
