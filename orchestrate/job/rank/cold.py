@@ -48,5 +48,8 @@ def _without_collections() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # The two calls put all objects in the oldest generation, without a look at any.
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()

@@ -159,12 +159,14 @@ class _Inspection:
             file = getattr(arguments[0], "co_filename", "<none>")
             if rules.module_of(frame).endswith("_bootstrap") and stacks.is_users(file):
                 self._refuse(f"imports {file}")
-        elif _is_importing_base():
             return
-        elif rules.makes_temporary_folder(frame):
+        effect = rules.effect(event, arguments, frame)
+        if effect is None or _is_importing_base():
+            return
+        if rules.makes_temporary_folder(frame):
             self._on_taking(Taken.FOLDER)
             self._temporary_folders.append(arguments[0])
-        elif effect := rules.effect(event, arguments, frame):
+        else:
             self._refuse(f"{effect} in {_library_module()}")
 
 
