@@ -102,9 +102,17 @@ def only_frees_memory(kind: type) -> bool:
 
 def thread_pools() -> list[Any]:
     """Return a controller for each pool of OpenMP or BLAS that this process has loaded."""
-    import threadpoolctl
+    return list(_threadpoolctl().ThreadpoolController().lib_controllers)
 
-    return list(threadpoolctl.ThreadpoolController().lib_controllers)
+
+@functools.cache
+def _threadpoolctl() -> Any:
+    """Its import sets a variable, so a program that imports it must get a copy of its own."""
+    was_loaded = "threadpoolctl" in sys.modules
+    module = importlib.import_module("threadpoolctl")
+    if not was_loaded:
+        del sys.modules["threadpoolctl"]
+    return module
 
 
 def limit_threads(pools: list[Any], has_torch: bool, env: Mapping[str, str]) -> None:

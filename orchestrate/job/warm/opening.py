@@ -120,7 +120,10 @@ class Watch(ABC):
         self._require_plain_import(step.modules)
         if difference := step.difference(self._given):
             self._end(f"imports {step.statement.name} under {difference} than it was preloaded with")
-        if file := step.replay():
+        audit.listen(["tempfile.mkdtemp"], lambda _, arguments, __: self._temporary_folders.append(arguments[0]))
+        file = step.replay()
+        audit.stop_listening()
+        if file:
             self._end(f"imports {step.statement.name} with {file} on its path")
         self.on_replay(step)
         step.modules.clear()  # A module that we held would be finalized later than under plain Python.

@@ -11,7 +11,7 @@ from types import ModuleType
 
 from orchestrate.util import stacks
 
-_LOADED_UNASKED = {"hydra", "omegaconf", "antlr4", "yaml", "psutil", "cloudpickle", "threadpoolctl", "sympy", "mpmath"}
+_LOADED_UNASKED = {"hydra", "omegaconf", "antlr4", "yaml", "psutil", "cloudpickle", "sympy", "mpmath"}
 _NEVER_IMPORTED_AGAIN = {"orchestrate", "__main__", "__mp_main__"}
 
 

@@ -103,7 +103,7 @@ OBSERVE = """
         "start method": multiprocessing.get_start_method(allow_none=True),
         "leftover": hasattr(torch, "leftover"),
         "gc": __import__("gc").isenabled(),
-        "path": vars(sys)["path"],  # A program that names it outright starts cold.
+        "path": sys.path,
     }
     torch.leftover = True
     draws = [torch.rand(1).item(), numpy.random.rand(), random.random()]
