@@ -118,6 +118,7 @@ class Rank:
         client.let_go()
         torch_hooks.let_gloo_come_to_rest()
         if self._is_warm:
+            warm.give_libraries_main(None)
             teardown.after_handlers()
 
     def _replace(self, owner: Any, name: str, value: Any) -> None:

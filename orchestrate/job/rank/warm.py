@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import NoReturn
 
 from orchestrate.job.patches import torch_hooks
@@ -109,6 +110,13 @@ def read_by_compiler() -> dict[str, str | None]:
     return {name: os.environ.get(name) for name in _preload.template.read_by_compiler}
 
 
+def give_libraries_main(main: ModuleType | None) -> None:
+    """At the exit they get None. A `__main__` that is still held is cleared too late for its files to be finished."""
+    assert _preload
+    for namespace, name in _preload.template.holders_of_main:
+        namespace[name] = main
+
+
 def has_more_than_torch() -> bool:
     """Return whether compiled code is loaded, beside torch's and numpy's. It may have work to do at the exit."""
     assert _preload
@@ -135,9 +143,7 @@ class RankWatch(Watch):
         self._output: dict[int, bytes] = {}
 
     def start(self) -> None:
-        assert _preload
-        for namespace, name in _preload.template.holders_of_main:
-            namespace[name] = sys.modules["__main__"]
+        give_libraries_main(sys.modules["__main__"])
         if self._steps:
             self._capture.enter_context(file_descriptors.captured_output(self._output))
             super().start()
