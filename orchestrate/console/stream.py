@@ -12,8 +12,9 @@ from pathlib import Path
 
 from orchestrate.console.lines import LineSplitter
 from orchestrate.console.screen import Screen
-from orchestrate.runs import files, starts
+from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder
+from orchestrate.runs.records import Start
 from orchestrate.util.words import numbered
 
 _CHUNK = 1 << 20
@@ -141,7 +142,7 @@ class AttemptStream:
         return more
 
     def _mention_cold_start(self) -> None:
-        for start in starts.parse(self._starts.splitter.feed(self._starts.read())):
+        for start in files.decode_lines(Start, self._starts.splitter.feed(self._starts.read())):
             if start.import_s is not None and start.import_s >= _COSTLY_S:
                 text = f"{self._title} has started cold, and taken {start.import_s:g} s to import torch: {start.reason}"
                 self._screen.say_once("cold start", text)

@@ -45,6 +45,15 @@ def decode(kind: type[R], value: Any) -> R:
     return _build(kind, value)  # type: ignore[no-any-return]
 
 
+def decode_lines(kind: type[R], text: str | bytes) -> list[R]:
+    """Return the record on each whole line. One may still be being written, or two hosts may have appended at once."""
+    found = []
+    for line in text.splitlines():
+        with contextlib.suppress(ValueError, TypeError, AttributeError):
+            found.append(decode(kind, json.loads(line)))
+    return found
+
+
 def read_bytes(path: str | Path, offset: int = 0, most: int | None = None) -> bytes:
     """Read a file as it is on the server. A client may remember its size, or a handle that has been replaced."""
 

@@ -4,7 +4,6 @@ No name is looked up until a listing has shown it, because NFS remembers that a 
 """
 
 import contextlib
-import json
 import os
 import tempfile
 from collections import defaultdict
@@ -477,11 +476,7 @@ class AttemptFolder:
         names = self.names() if names is None else names
         if self.findings_record.name not in names:
             return []
-        found = []
-        for line in files.read_bytes(self.findings_record).splitlines():
-            with contextlib.suppress(ValueError, TypeError, AttributeError):  # The line is still being written.
-                found.append(files.decode(Finding, json.loads(line)))
-        return found
+        return files.decode_lines(Finding, files.read_bytes(self.findings_record))
 
     def own_verdict(self) -> Verdict | None:
         return self.verdict({self.verdict_record.name}.intersection(self.names()))

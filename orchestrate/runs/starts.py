@@ -1,6 +1,5 @@
 """How an attempt's ranks have started: warm, or cold and why. Rank 0 says so, and any rank that has fallen back."""
 
-import contextlib
 import json
 from collections.abc import Collection
 
@@ -27,17 +26,9 @@ def note(folder: AttemptFolder, start: Start) -> None:
     files.append(folder.starts, json.dumps(vars(start)))
 
 
-def parse(text: str) -> list[Start]:
-    found = []
-    for line in text.splitlines():
-        with contextlib.suppress(ValueError, TypeError):  # Two hosts have appended at once.
-            found.append(files.decode(Start, json.loads(line)))
-    return found
-
-
 def of_attempt(folder: AttemptFolder, names: Collection[str]) -> Start | None:
     """An attempt is warm only if all its ranks are. `names` is the folder's listing."""
     if folder.starts.name not in names:
         return None
-    found = parse(files.read_bytes(folder.starts).decode(errors="replace"))
+    found = files.decode_lines(Start, files.read_bytes(folder.starts))
     return min(found, key=lambda start: start.warm, default=None)

@@ -78,8 +78,9 @@ def obstacle(program: Program, own_variables: Mapping[str, str]) -> str | None:
         if environment.is_read_at_start(name) and value != _preload.variables.get(name):
             return f"the job has its own {name}, which is read as Python starts"
     loaded = shadows.loaded_by_us()
-    for file in filter(None, [template.end.shadow, *shadows.find(loaded, program.sys_path).values()]):
-        return f"{file} has the name of a preloaded module"
+    shadow = template.end.shadow or next(iter(shadows.find(loaded, program.sys_path).values()), None)
+    if shadow:
+        return f"{shadow} has the name of a preloaded module"
     namesakes = loaded.intersection(program.namesakes) - sys.stdlib_module_names
     if namesakes and template.end.edits_path:
         return f"the program edits sys.path, and its project has a module named {min(namesakes)}, as a preloaded one is"
