@@ -122,6 +122,29 @@ def slurm_openings():
 
 
 @benchmark
+def slurm_held():
+    """Two nodes with two ranks each. The launch before has left torch loaded."""
+    run([*OURS, "hold", "--name=bench", "--nodes=2", "-n2"])
+    id = json.loads(run([*OURS, "status", "--json"]))["jobs"][0]["slurm_id"]
+    Path("opening.py").write_text(f"{OPENINGS['a variable']}\n{Path('restarts.py').read_text()}")
+    ours = [*OURS, "-g", "--in=bench", "--nodes=2", "-n2", "--script", "opening.py", "--", "no fault"]
+    peer = ["srun", f"--jobid={id}", "--overlap", "--nodes=2", "--ntasks=2", "--ntasks-per-node=1", sys.executable]
+    peer += ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    peer += ["--rdzv-endpoint=node1:29400", "opening.py", "no fault"]
+    try:
+        commands = ours, ours, peer
+        first, second, theirs = (
+            figures(each, BEGAN=str(time.time()), GLOO_SOCKET_IFNAME="eth0")[0] for each in commands
+        )
+    finally:
+        run([*OURS, "cancel", "bench"])
+    return {
+        "into a hold, first launch: first step (s) / srun torchrun": (first, theirs),
+        "into a hold, second launch: first step (s) / srun torchrun": (second, theirs),
+    }
+
+
+@benchmark
 def preloaded():
     """The memory of the process that holds the imports, which is the only child of the command."""
     rows = {}

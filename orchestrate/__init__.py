@@ -9,7 +9,8 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from orchestrate.api import Job, Run, launch
+    from orchestrate.api import Job, Run, hold, launch
+    from orchestrate.launch.override_dicts import sweep
     from orchestrate.training.checkpoints import Checkpoints
     from orchestrate.training.group import init, rank_zero_first
     from orchestrate.training.loading import loader
@@ -18,19 +19,34 @@ if TYPE_CHECKING:
     from orchestrate.util.errors import Refused
 
 __version__ = "0.2.0"
-__all__ = ["Checkpoints", "Job", "Refused", "Run", "init", "launch", "loader", "log", "rank_zero_first", "should_stop"]
+__all__ = [
+    "Checkpoints",
+    "Job",
+    "Refused",
+    "Run",
+    "hold",
+    "init",
+    "launch",
+    "loader",
+    "log",
+    "rank_zero_first",
+    "should_stop",
+    "sweep",
+]
 
 _HOMES = {
     "Checkpoints": "training.checkpoints",
     "Job": "api",
     "Refused": "util.errors",
     "Run": "api",
+    "hold": "api",
     "init": "training.group",
     "launch": "api",
     "loader": "training.loading",
     "log": "training.metrics",
     "rank_zero_first": "training.group",
     "should_stop": "training.stopping",
+    "sweep": "launch.override_dicts",
 }
 
 # Importing the subpackage `launch` binds that name here, but only the first time. The public name is the function.

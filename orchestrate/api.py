@@ -2,19 +2,21 @@
 
 import functools
 import html
+import inspect
 import io
-import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from orchestrate import backends, optional
 from orchestrate.backends import control, stage_status
-from orchestrate.console import frames, groups, paper, report, tables
+from orchestrate.console import frames, groups, job_config, paper, report, tables, transcript, waiting
 from orchestrate.console.screen import Screen
 from orchestrate.console.views import View
+from orchestrate.launch import override_dicts
+from orchestrate.launch.override_dicts import sweep
 from orchestrate.launch.request import (
     APP,
     BUILT_IN,
@@ -26,19 +28,21 @@ from orchestrate.launch.request import (
     SearchRequest,
     StageRequest,
     Target,
+    hold_request,
 )
 from orchestrate.runs import cleaning, find
-from orchestrate.runs.folder import RunFolder
+from orchestrate.runs.folder import RunFolder, shown
 from orchestrate.runs.records import State
-from orchestrate.util.clock import Backoff
+from orchestrate.util import stacks
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import plain
 
 PathLike = str | os.PathLike[str]
+Overrides = Sequence[str] | Mapping[str, Any]
 
 
 def launch(
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     backend: str = "local",
     *,
     app: PathLike | None = None,
@@ -49,6 +53,7 @@ def launch(
     experiment: PathLike | None = None,
     config_dir: PathLike | None = None,
     into: "Run | PathLike | None" = None,
+    repeat: Overrides = (),
     from_job: "Job | PathLike | Sequence[Job | PathLike] | None" = None,
     continue_: bool = False,
     same_code: bool = False,
@@ -62,8 +67,22 @@ def launch(
     pruner: str | None = None,
     search_seed: int | None = None,
     on: str | None = None,
+    inside: "Run | str | int | None" = None,
 ) -> "Run":
-    """Submit a run as the command's `--detach` does, and return it. The run outlives this process."""
+    """Submit a run as the command's `--detach` does, and return it. The run outlives this process.
+
+    `overrides` is a list of strings as on the command line, or a dict. In a dict each value keeps its type: a list or a
+    tuple is one value, and `sweep([...])` or a `range` makes a job for each. A nested dict stands for dotted names, and
+    a setting that the config lacks needs a `+` before its name. `backend` is "local" or "slurm".
+
+    The other arguments are the command's options of the same names. `app`, `script` and `module` name a file or a
+    module, never a function. `args` are the arguments after `--`, `experiment` is `-c`, `config_dir` is `-cd`,
+    `from_job` is `--from`, and `inside` is `--in`. Where an option names a run or a job, a `Run` or a `Job` will do.
+    `repeat` goes with `into`, as in `{"seed": [3, 4]}`.
+
+    With `on`, the run's `dir` is a copy on this machine, which each reading call brings up to date. A connection that
+    is lost during the launch raises `ConnectionError`.
+    """
     if sum(map(bool, (app, script, module))) > 1:
         raise Refused("give only one of app=, script= and module=.")
     kind = BUILT_IN
@@ -71,35 +90,89 @@ def launch(
     for each_kind, given in ((APP, app), (SCRIPT, script), (MODULE, module)):
         if given:
             kind = each_kind
-            program = os.fspath(given)
+            program = _program(kind, given)
     if search is None and (maximize or minimize or pruner or search_seed):
         raise Refused("maximize=, minimize=, pruner= and search_seed= go with search=.")
     if args and not (program or into or from_job):
         raise Refused("args= is for script=, module= or app=. The built-in task takes overrides.")
     hydra_flags: dict[str, str | bool] = {"config-dir": os.fspath(config_dir)} if config_dir else {}
     request = LaunchRequest(
-        _known(backend),
-        _words(overrides, "overrides"),
+        _known(backend) if inside is None else "slurm",
+        [*_overrides(overrides), *_repeats(repeat)],
         Target(kind, program, _words(args, "args"), hydra_flags, same_code),
         experiment=os.fspath(experiment) if experiment else None,
         name=name,
         detach=True,
+        inside=_allocation(inside),
         into=_path_of(into),
+        repeats=bool(repeat),
         branch=BranchRequest(_paths_of(from_job), continue_),
         stage=StageRequest(_path_of(after), _path_of(each), top, by),
         search=None if search is None else SearchRequest(search, maximize, minimize, pruner, search_seed),
     )
-    request = replace(request, command=_as_command(request))
+    if on is None and isinstance(inside, Run):
+        on = optional.remote.host_of(inside._folder)
+    return _submit(replace(request, command=_as_command(request)), on)
+
+
+def hold(
+    overrides: Overrides = (), *, name: str | None = None, config_dir: PathLike | None = None, on: str | None = None
+) -> "Run":
+    """Get a Slurm allocation as the command's `hold` does, and return its run once it is granted.
+
+    `overrides` give its size, as in `{"nodes": 2, "tasks_per_node": 4}`. To run jobs in it, pass the run to `launch` as
+    `inside`. To release the allocation, call the run's `cancel`.
+    """
+    words = _overrides(overrides)
+    return _submit(hold_request(name, words, os.fspath(config_dir) if config_dir else None, ["hold", *words]), on)
+
+
+def _allocation(given: "Run | str | int | None") -> str | None:
+    if isinstance(given, Run):
+        return given._folder.read().name if given._folder.is_copy() else str(given.dir)
+    return None if given is None else str(given)
+
+
+def _submit(request: LaunchRequest, on: str | None) -> "Run":
     if copy := optional.remote.launch_for_api(request, on):
         return Run(copy.path)
     return Run(_serve(request))
+
+
+def _program(kind: str, given: object) -> str:
+    """A rank starts the program anew from its file, so an object of this process cannot stand for it."""
+    if isinstance(given, str | os.PathLike):
+        return str(os.fspath(given))
+    wanted = "a module's name" if kind == MODULE else "a file's path"
+    what = "a function" if inspect.isroutine(given) else f"a {type(given).__name__}"
+    module = given if inspect.ismodule(given) else inspect.getmodule(given)
+    file = getattr(module, "__file__", None)
+    fix = "Save the program in a file, such as train.py, and give that"
+    if file and stacks.is_users(file):
+        fix = f"Write {kind}={getattr(module, '__name__', '') if kind == MODULE else shown(Path(file))!r}"
+    if kind == APP:
+        fix += ". The file must call its @hydra.main function under `if __name__ == '__main__':`"
+    raise Refused(f"{kind}= takes {wanted}, not {what}: each rank runs the program from its file. {fix}.")
+
+
+def _overrides(given: Overrides) -> list[str]:
+    return override_dicts.as_words(given) if isinstance(given, Mapping) else _words(given, "overrides")
+
+
+def _repeats(given: Overrides) -> list[str]:
+    """The values to repeat with are a sweep, so here a list is one too."""
+    if isinstance(given, Mapping):
+        lists = {key: sweep(value) for key, value in given.items() if isinstance(value, list | tuple)}
+        return _overrides({**given, **lists})
+    return [given] if isinstance(given, str) else _words(given, "repeat")
 
 
 def _as_command(request: LaunchRequest) -> list[str]:
     """Return the gist of the call in the command's words, for `list` to show."""
     target = request.target
     stage = request.stage
-    flags = {f"--{target.kind}": target.name, "-c": request.experiment, "--after": stage.after, "--each": stage.each}
+    flags = {f"--{target.kind}": target.name, "--in": request.inside, "-c": request.experiment}
+    flags |= {"--after": stage.after, "--each": stage.each}
     words = [word for flag, value in flags.items() if value for word in (flag, value)]
     words += request.overrides
     return [*words, "--", *target.arguments] if target.arguments else words
@@ -164,92 +237,122 @@ class Job:
     failure: Any  # None, or a dict with `rank`, `kind`, `message` and `host`.
     warnings: list[str]
     findings: list[Any]  # Each is a dict with `check`, `step`, `ranks` and `message`.
+    progress: Any  # None, or a dict with `step`, `total`, `steps_per_s` and `seconds_left`.
+    stall: Any  # None, or a dict with `seconds`, `ranks` and `message`.
+    hosts: list[str]
+    services: list[Any]
+    note: str | None
+    detail: str | None
     dir: Path
     parent: Path | None
     _folder: RunFolder = field(repr=False, compare=False)
 
     @functools.cached_property
     def config(self) -> Any:
-        return _AttributeDict(frames.config(self._folder, {"number": self.number, "dir": self.dir}))
+        """The job's config, as a dict whose keys are attributes too. Its paths are those that the job used.
+
+        Interpolations of other settings, of Hydra's own values and of the variables in `env_set` are resolved. Those
+        that only the running job could resolve stay as text, such as `${oc.env:HOME}`.
+        """
+        return _AttributeDict(job_config.of(self._folder, self.number))
+
+    def logs(self, rank: int | None = None, service: str | None = None, tail: int | None = None) -> str:
+        """Return the job's output so far, as `logs` shows it. That of one rank or service comes without labels."""
+        if tail is not None and tail < 0:
+            raise Refused(f"tail is {tail}. Give a number of lines from 0.")
+        folder = optional.remote.refresh(self._folder) if self._folder.is_copy() else self._folder
+        return transcript.of(folder, self.number, rank, service, tail)
 
     def diff(self, other: "Job") -> dict[str, Any]:
-        """Return what differs in their `config`, `code` and `packages`, and what is `unknown`."""
+        """Return how two jobs differ: a pair of values for each entry in `config` and `packages`, a patch for each file
+        in `code`, and a list of what is `unknown`.
+        """
         from orchestrate.console import comparing
 
         return comparing.differences(self.dir, other.dir)
 
 
 class Run:
-    """The run in that folder, or the latest of that name, or the latest of all. Each use reads it anew."""
+    """A run, given by its folder or its name. A name means the latest run with that name, and no argument the latest
+    run of all. Each call reads the run's current state.
+
+    Jupyter shows it as a table.
+    """
 
     def __init__(self, run: PathLike | None = None) -> None:
         self._folder = find.find(None if run is None else os.fspath(run))
 
     @property
     def dir(self) -> Path:
+        """The run's folder. For a run on another host, that is the copy on this machine."""
         return self._folder.path
 
     @property
     def jobs(self) -> list[Job]:
+        """The run's jobs in their current state, in the order of their numbers."""
         return [self._job(row) for row in report.rows(self._refreshed())]
 
-    def wait(self, timeout: float | None = None) -> "Run":
-        """Return once every job has ended, however it did. Raise TimeoutError after `timeout` seconds."""
+    def wait(self, timeout: float | None = None, until: Sequence[str] = ()) -> "Run":
+        """Return once every job has ended, successfully or not. Raise TimeoutError after `timeout` seconds.
+
+        `until` may name "failed" and "stalled". Then the wait also ends as soon as one job is in such a state.
+        """
+        events = waiting.events(until.split(",") if isinstance(until, str) else until)
         if self._folder.is_copy():
-            optional.remote.wait(self._folder, timeout)
-        else:
-            self._wait_here(timeout)
+            optional.remote.wait(self._folder, timeout, events)
+        elif waiting.wait(self._folder, timeout, events, say=lambda _: None) is waiting.Event.TIMEOUT:
+            raise TimeoutError(f"{self._folder} is still live after {timeout:g} s")
         if found := stage_status.of(self._folder):  # A stage that never started has no job that could say so.
             Screen().say(f"warning: {self._folder} {found.state.value}: {found.note}")
         return self
 
-    def _wait_here(self, timeout: float | None) -> None:
-        backoff = Backoff(longest_s=0)
-        numbers = None
-        while True:
-            may_grow = control.may_grow(self._folder)  # Asked first, or the last jobs could be added unseen.
-            live = [each.job for each in control.survey(self._folder, numbers) if each.state.live]
-            if not (live or may_grow or control.is_ending_a_sweep(self._folder)):
-                return
-            left_s = math.inf if timeout is None else timeout - backoff.waited_s()
-            if left_s <= 0:
-                raise TimeoutError(f"{self._folder} is still live after {timeout:g} s")
-            backoff.longest_s = max(0.5, control.longest_pause_s(job.backend for job in live))
-            backoff.sleep(at_most_s=left_s)
-            numbers = None if may_grow else [job.number for job in live]
-
     def cancel(self, jobs: Iterable[int] | None = None) -> "Run":
-        """Cancel those jobs, or all. A program that saves has its grace, so `wait` for the end."""
+        """Cancel those jobs, or all. Programs get time to save a checkpoint, so call `wait` to see them end."""
         jobs = _numbers(jobs)
         if self._folder.is_copy():
             optional.remote.call_on_host(self._folder, "cancel", jobs=jobs)
-            return self
-        if control.cancel_stage(self._folder, jobs):
-            return self
-        if jobs is None:
-            control.cancel_search(self._folder)
-        control.cancel(self._folder, control.survey(self._folder, jobs))
+        else:
+            control.cancel_jobs(self._folder, jobs)
         return self
 
     def resume(
-        self, overrides: Sequence[str] = (), backend: str | None = None, *, jobs: Iterable[int] | None = None
+        self,
+        overrides: Overrides = (),
+        backend: str | None = None,
+        *,
+        jobs: Iterable[int] | None = None,
+        inside: "Run | str | int | None" = None,
     ) -> "Run":
-        """Submit the jobs that did not complete again. `overrides` may change the launcher's settings."""
+        """Submit the jobs that did not complete again. `overrides` may change launcher settings and environment
+        variables.
+        """
         numbers = _numbers(jobs)
-        changes = _words(overrides, "overrides")
+        changes = _overrides(overrides)
+        allocation = _allocation(inside)
         if self._folder.is_copy():
-            optional.remote.call_on_host(self._folder, "resume", overrides=changes, backend=backend, jobs=numbers)
+            optional.remote.call_on_host(
+                self._folder, "resume", overrides=changes, backend=backend, jobs=numbers, inside=allocation
+            )
             return self
-        _serve(ResumeRequest(str(self.dir), backend and _known(backend), changes, numbers, detach=True))
+        known = backend and _known(backend)
+        _serve(ResumeRequest(str(self.dir), known, changes, numbers, detach=True, inside=allocation))
         return self
 
     def fetch(self, all: bool = False) -> "Run":
-        """Bring the records, logs and metrics of a run on another host into `dir`, or with `all`, every file."""
+        """Copy the records, logs and metrics of a run on another host into `dir`. With `all`, copy every file."""
         optional.remote.fetch(self._folder, everything=all)
         return self
 
     def table(self, at: str | None = None, group: str | None = None) -> list[dict[str, Any]]:
-        """Return a flat row for each job, or for each `group` of them. Both arguments are as in `status`."""
+        """Return a flat dict for each job: `job`, `state`, each override, the latest metrics, `result`, `failure`,
+        `seconds` and `dir`. `pandas.DataFrame` takes the list.
+
+        `at` is as in `status --at`, and adds each metric's step as `NAME.step`. With `group`, as in "seed" or
+        "seed,fold", there is a dict for each group, with the means and `NAME.deviation`.
+
+        An override keeps its type, and a list is JSON text. A dict that a job returns becomes `result.KEY`. If a name
+        clashes with another column, a metric becomes `metric.NAME` and an override `config.NAME`.
+        """
         rows = report.rows(self._refreshed(), at)
         return frames.groups(groups.means(rows, group)) if group else frames.table(rows)
 
@@ -262,18 +365,29 @@ class Run:
         return View(at, group, _words(metrics, "metrics")).for_paper([self._refreshed()], paper.LATEX)
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Return a flat row for each job and step."""
+        """Return a flat dict for each job and step: `job`, each override, `step`, `time`, `attempt` and the metrics."""
         return frames.history(report.rows(self._refreshed()))
 
     def plot(
-        self, metric: str | None = None, output: PathLike | None = None, group: str | None = None, smooth: float = 0
+        self,
+        metric: str | Sequence[str] | None = None,
+        output: PathLike | None = None,
+        group: str | None = None,
+        smooth: float = 0,
+        *,
+        x: str = "step",
+        at: str | None = None,
+        log_x: bool = False,
+        log_y: bool = False,
+        jobs: Iterable[int] | None = None,
     ) -> Path:
-        """Draw a metric's curves, or with `group` their means over that key. Return the picture's path."""
-        from orchestrate.console import plot  # Late, as it imports numpy.
+        """Draw one metric or several, as the subcommand `plot` does. Return the picture's path."""
+        from orchestrate.console.plots import figure  # Late, as it imports numpy.
 
-        return plot.draw(
-            [self._folder], report.rows(self._refreshed()), metric, Path(output) if output else None, group, smooth
-        )
+        metrics = [metric] if isinstance(metric, str) else list(metric or ())
+        request = figure.Request(metrics, x, group, smooth, at, log_x, log_y, _numbers(jobs) or ())
+        rows = report.rows(self._refreshed(), at)
+        return figure.draw([self._folder], rows, request, Path(output) if output else None)
 
     def clean(self) -> list[Path]:
         """Remove the completed jobs' checkpoints other than the last and the best, and return their paths."""
@@ -284,7 +398,11 @@ class Run:
         return paths
 
     def best(self, metric: str, mode: str | None = None, at: str | None = None) -> Job:
-        """Return the job with the best value of a metric, or of `result`. Completed jobs go before others."""
+        """Return the job with the best value of a metric, or of `result`.
+
+        `mode` is "min" or "max". By default it is "min" for a known name such as `val_loss`, and else "max". Only
+        completed jobs are compared, unless there are none.
+        """
         if mode is None:
             mode = paper.aim_by_name(metric) or "max"
         if mode not in ("max", "min"):
@@ -310,16 +428,11 @@ class Run:
         return optional.remote.refresh(self._folder) if self._folder.is_copy() else self._folder
 
     def _job(self, row: report.Row) -> Job:
-        failure = row["failure"] and _AttributeDict(row["failure"])
-        values = {name: row[name] for name in ("number", "state", "overrides", "result", "metrics", "warnings")}
-        return Job(
-            **values,
-            failure=failure,
-            findings=list(map(_AttributeDict, row["findings"])),
-            dir=Path(row["dir"]),
-            parent=row["parent"] and Path(row["parent"]),
-            _folder=self._folder,
-        )
+        as_they_are = ("number", "state", "overrides", "result", "metrics", "warnings", "hosts", "note", "detail")
+        values = {name: row[name] for name in as_they_are}
+        values |= {name: row[name] and _AttributeDict(row[name]) for name in ("failure", "progress", "stall")}
+        values |= {name: list(map(_AttributeDict, row[name])) for name in ("findings", "services")}
+        return Job(**values, dir=Path(row["dir"]), parent=row["parent"] and Path(row["parent"]), _folder=self._folder)
 
 
 def _html_row(tag: str, cells: Iterable[str]) -> str:

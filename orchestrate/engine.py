@@ -8,7 +8,7 @@ import operator
 import os
 import sys
 
-# Each role's function takes the arguments as text, and returns the exit status. docs/architecture.md has the picture.
+# Each role's function takes the arguments as text, and returns the exit status. The manual has a picture.
 ROLES = {
     "api": "launch.entry:serve_for_api",  # The command, as the Python API runs it.
     "wait": "driver.stage_start:attached",  # The command, while its stage waits.
@@ -18,9 +18,14 @@ ROLES = {
     "pool": "backends.slurm.packing.pool_queue:main",  # The queue of a packed allocation.
     "batch": "backends.slurm.batch:main",  # The supervisor of a Slurm job.
     "keeper": "backends.slurm.keeper:main",
+    "held": "backends.held.queue:main",  # The queue of an allocation that is the user's own.
+    "relay": "util.channels:relay",  # The command's far end, on a node.
+    "keeper-start": "backends.held.keeper_start:main",
+    "held-keeper": "backends.held.keeper:main",
     "store": "job.supervisor.store:main",
     "send": "optional:integrations.run_sender",
     "guard": "job.guard.guard:main",
+    "service": "job.guard.service.guard:main",  # The guard of a service.
     "rank": "job.rank.rank:start_cold",
     "workers": "workers.server:main",
 }

@@ -43,8 +43,19 @@ class Campaign:
         self.tally = Counter()
         self.kinds = kinds or KINDS
         self.references = {}
-        names = list(only or (faults.ON_THE_CLUSTER if cluster else faults.LOCAL))
-        self.planned = (name for _ in itertools.count() for name in self.rng.sample(names, len(names)))
+        usual = list(faults.ON_THE_CLUSTER if cluster else faults.LOCAL)
+        with_services = [*usual, *faults.OF_SERVICES, *(faults.OF_SERVICES_NODES if cluster else faults.OF_SERVICES)]
+        if set(only or ()) - set(usual):
+            self.kinds = ["services"]
+        self.planned = self.shuffled(only or usual)
+        self.planned_with_services = self.shuffled(only or with_services)
+
+    def shuffled(self, names):
+        while True:
+            yield from self.rng.sample(names, len(names))
+
+    def next_fault(self, sweep):
+        return next(self.planned_with_services if sweep.kind == "services" else self.planned)
 
     def run(self):
         for number, kind in enumerate(itertools.cycle(self.kinds)):
@@ -83,7 +94,7 @@ class Campaign:
             wait_for(lambda: ": rank" in launch.err or launch.poll() is not None, "the first job", 240)
             delay = self.rng.uniform(0, reference.job_s)
             timing = "alone"
-        fault = next(self.planned)
+        fault = self.next_fault(sweep)
         while launch.poll() is None and len(self.hits) < self.count:
             time.sleep(delay)
             if not (hit := faults.inject(fault, launch, sweep.run, random.Random(self.rng.random()))):
@@ -92,7 +103,7 @@ class Campaign:
             self.hits.append(hit)
             self.tally.update([fault, timing, sweep.kind])
             self.say(f"{sweep.project.path.name:>4} {sweep.kind:16} {timing:11} {hit}")
-            fault = next(self.planned)
+            fault = self.next_fault(sweep)
             timing, delay = self.next_moment(sweep, launch, hits, fault, reference)
         launch.ends(None, timeout=600)
         sweep.check(launch, hits, before)
@@ -115,12 +126,12 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cluster", action="store_true")
-    parser.add_argument("--only", action="append", choices=sorted({*faults.LOCAL, *faults.ON_THE_CLUSTER}))
+    parser.add_argument("--only", action="append", choices=sorted(faults.ENDS))
     parser.add_argument("--sweep", action="append", choices=KINDS)
     options = parser.parse_args()
     if options.cluster and "TEST_CLUSTER" not in os.environ:
         parser.error("--cluster cancels jobs and kills nodes, so it runs only under tests/cluster/with-lab")
-    if not options.cluster and set(options.only or ()) & set(faults.ON_THE_CLUSTER):
+    if not options.cluster and set(options.only or ()) & {*faults.ON_THE_CLUSTER, *faults.OF_SERVICES_NODES}:
         parser.error("that fault needs --cluster")
     sys.stdout.reconfigure(line_buffering=True)
     folder = Path(tempfile.mkdtemp(prefix="campaign-"))

@@ -93,7 +93,9 @@ class Project:
         self.path = Path(path)
         self.path.mkdir(parents=True, exist_ok=True)
         self._mark = uuid.uuid4().hex
-        self.env = {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED} | {
+        # Without a SLURM_CONF, Slurm's commands would ask the DNS for a cluster.
+        inherited = {"SLURM_CONF": os.devnull} | {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
+        self.env = inherited | {
             forked_command.MARK: self._mark,
             "CUDA_VISIBLE_DEVICES": "",
             "XDG_STATE_HOME": str(self.path / ".state"),

@@ -35,7 +35,6 @@ WAITS = """
 class Laptop(Project):
     def __init__(self, path, host_folder, second_factor=False):
         super().__init__(path)
-        self.env.setdefault("SLURM_CONF", os.devnull)  # Without one, Slurm's commands would ask the DNS for a cluster.
         passed_on = ("TEST_MARK", "CUDA_VISIBLE_DEVICES", "SLURM_CONF")
         variables = {name: self.env[name] for name in passed_on}
         self.host = ssh_host.Host(host_folder, variables | {"ORCHESTRATE_LEASE_DIR": host_folder}, second_factor)

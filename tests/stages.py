@@ -45,7 +45,7 @@ PROGRAM = """
 
 
 def start_the_manuals_study(project, flag):
-    code = re.search(r"(?s)```sh\n(.*?)```", (ROOT / "docs/stages.md").read_text())[1]
+    code = re.search(r"(?s)```sh\n(.*?)```", (ROOT / "docs/concepts/stages.md").read_text())[1]
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     return project.spawn("bash", "-ec", code.replace("orchestrate -l ", f"orchestrate {flag} "), env=path)
 
@@ -105,7 +105,7 @@ def study_with_a_failed_first_stage(project, flag, meanwhile=lambda: None):
     project.run(*launch, "--name=eval", "--each=ft", "start=${parent_dir}/weights", "base=${parent:base}")
     write_version(project, 2)
     project.write("train.py", "raise SystemExit('this is a later edit')")
-    assert "still going" in note(project, "eval")
+    assert "still running" in note(project, "eval")
 
     project.write("go", "")
     wait_for(lambda: states(project, "pre") == ["completed", "completed", "failed"])

@@ -194,7 +194,7 @@ def check(folder, seed, **changes):
     if not outcome["result"] or outcome["warnings"]:
         return f"DIFFERS, stopped at {stops}: {outcome['error'] or outcome['warnings']}"
     said = "".join(path.read_text() for path in (folder / "stopped").glob("*.0.log"))
-    if "goes without" in said:
+    if "job runs without" in said:
         return f"DIFFERS by a patch or a check that has failed, stopped at {stops}"
     is_anew = any(words in said for words in STARTS_AGAIN) or said.count("resuming after step") < attempt
     # A Lightning fit that starts again has new versions of its loggers, and its files lie in those.

@@ -100,7 +100,7 @@ class Storm:
             lab("crash", place.host)
             time.sleep(self.rng.uniform(1, 30))
             lab("revive", place.host)
-        elif fault == "controller restart":  # A killed one drains nodes by itself: see docs/testing.md.
+        elif fault == "controller restart":  # A killed one drains nodes by itself: see docs/reference/testing.md.
             slurm("scontrol", "shutdown", "slurmctld")
             time.sleep(self.rng.uniform(2, 20))
             lab("revive", "head")
@@ -143,6 +143,19 @@ class Storm:
         return self
 
 
+def abandon(project, finding):
+    """Clear the cluster for the next storm. The project's folder stays, as evidence."""
+    print("FINDING", finding)
+    subprocess.run(["scancel", "--me"], check=False)
+    with contextlib.suppress(AssertionError):
+        project.close()
+
+
+def print_summary(tally, findings):
+    print(*(f"{count:4} {name}" for name, count in sorted(tally.items())), sep="\n")
+    print(f"{tally.total()} faults, {len(findings)} findings", *findings, sep="\n")
+
+
 def campaign(folder, faults, seed, kinds):
     rng = random.Random(seed)
     tally = Counter()
@@ -157,13 +170,9 @@ def campaign(folder, faults, seed, kinds):
             shutil.rmtree(folder / str(number))
         except (AssertionError, OSError, subprocess.SubprocessError) as finding:
             findings.append(f"{kind}, in {storm.project.path}: {finding!r:.2000}")
-            print("FINDING", findings[-1])
-            subprocess.run(["scancel", "--me"], check=False)
-            with contextlib.suppress(AssertionError):
-                storm.project.close()
+            abandon(storm.project, findings[-1])
         tally.update(f"{kind}: {fault}" for fault in storm.hits)
-    print(*(f"{count:4} {name}" for name, count in sorted(tally.items())), sep="\n")
-    print(f"{tally.total()} faults, {len(findings)} findings", *findings, sep="\n")
+    print_summary(tally, findings)
     return findings
 
 

@@ -11,6 +11,7 @@ import faults
 import psutil
 import torch
 from harness import Project, slurm, stand_in_gpus, wait_for
+from service_jobs import SERVER, service
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from orchestrate.backends import control
@@ -28,6 +29,12 @@ KINDS = {
     "replaced workers": ["data.train._target_=deadlocking.Digits", "hydra.launcher.start_method=auto"],
     "into": [],  # It begins with half of the jobs, and is carried on by `--into` with all.
     "search": ["--maximize=val_accuracy", "--pruner=none"],
+    "services": [
+        "data.train._target_=served_digits.Digits",
+        "+data.train.services=['${service:near}','${service:far}']",
+        *service("near", f"{SERVER} plain; exit", gpus=1, ready_timeout_s=60),
+        *service("far", f"{SERVER} daemon", nodes=1, ready_timeout_s=60),
+    ],
 }
 
 
@@ -51,13 +58,15 @@ class Sweep:
         self.run = RunFolder(folder / "disk/run")
         self.disk.mkdir()
         self.temporary.mkdir()
-        self.project.copy("deadlocking.py")
-        self.project.env |= stand_in_gpus(2) | {"TMPDIR": str(self.temporary), "PYTHONPATH": ""}
+        self.project.copy("deadlocking.py", "served_digits.py", "server.py", "client.py")
+        self.project.env |= stand_in_gpus(3) | {"TMPDIR": str(self.temporary), "PYTHONPATH": ""}
         self.has_told_the_study = kind != "search"
 
     def start(self):
         """A fault before submission leaves nothing to resume, and the first command is simply given again."""
         command = [*(CLUSTER if self.cluster else LOCAL), *TASK, *KINDS[self.kind]]
+        if self.cluster and self.kind == "services":  # The second node is the service's.
+            command = ["-g", "-n2", *command[3:]]
         seeds = "seed=" + ",".join(map(str, range(self.size)))
         if self.jobs():
             again = [*command, seeds, "--into"] if self.kind == "into" else ["resume"]

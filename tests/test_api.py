@@ -85,7 +85,7 @@ def test_the_caller_is_left_as_it_was_and_the_run_outlives_it(here):
     """
     done = here.python(here.write("caller.py", caller))
     assert "Traceback" not in done.err
-    assert done.out == "the config has no key 'x'. To add a key, write +x=1\n"
+    assert done.out == "the config has no setting 'x'. To add it, write +x=1\n"
     follower = here.start("logs", "-f")
     follower.shows("--a 1 2")
     with pytest.raises(TimeoutError):
@@ -101,7 +101,7 @@ def test_the_caller_is_left_as_it_was_and_the_run_outlives_it(here):
     [
         pytest.param(
             lambda: orchestrate.launch(["optimiser.lr=1", COLD]),
-            "^the config has no key.*Did you mean 'optimizer.lr'",
+            "^the config has no setting.*Did you mean 'optimizer.lr'",
             marks=pytest.mark.long,
         ),
         (lambda: orchestrate.launch("lr=1"), "must be a list"),
@@ -140,6 +140,33 @@ def test_a_caller_that_ignores_sigchld_still_gets_runs_and_refusals(project):
     """
     project.write("empty.py", "")
     assert project.python(project.write("caller.py", caller)).out.splitlines() == [
-        "the config has no key 'x'. To add a key, write +x=1",
+        "the config has no setting 'x'. To add it, write +x=1",
         "completed",
     ]
+
+
+@pytest.mark.long
+def test_a_dict_of_overrides_arrives_with_its_types_and_a_job_has_its_logs_and_paths(here):
+    body = """
+        print("step 2/3")
+        print("careful", file=sys.stderr)
+        return omegaconf.OmegaConf.to_container(cfg.given), cfg.paths.out, cfg.paths.cwd, cfg.number
+    """
+    given = {"lr": 1e-5, "betas": (0.9, 1), "none": None, "flag": True, "texts": ["0.1", "a,b", "null", "it's \\", ""]}
+    paths = {"out": "${hydra:runtime.output_dir}/ckpt", "cwd": "${hydra:runtime.cwd}", "broken": "${nowhere}"}
+    overrides = {"+given": given, "+paths": paths, "+number": "${hydra:job.num}", "+n": orchestrate.sweep(["a", 1])}
+    run = orchestrate.launch(overrides, app=here.app(body, "import omegaconf")).wait(120)
+    job = run.jobs[1]
+    assert job.result == [given | {"betas": [0.9, 1]}, job.config.paths.out, job.config.paths.cwd, job.config.number]
+    assert (job.config.paths.out, job.config.paths.broken, job.config.n) == (f"{job.dir}/ckpt", "${nowhere}", 1)
+    assert (job.progress.step, job.progress.total, job.stall, job.findings) == (2, 3, None, [])
+    assert sorted(job.logs().splitlines()) == ["[rank 0] careful", "[rank 0] step 2/3"]
+    assert job.logs(rank=0, tail=1) in ("careful\n", "step 2/3\n")
+    assert len(orchestrate.launch(into=run, repeat={"given.lr": [1e-5, 0.1]}).wait(120).jobs) == 4
+
+
+def test_a_function_is_no_app_and_an_object_no_value():
+    with pytest.raises(orchestrate.Refused, match=r"not a function: .* Write app='.*test_api.py'"):
+        orchestrate.launch(app=test_a_function_is_no_app_and_an_object_no_value)
+    with pytest.raises(orchestrate.Refused, match="lr is a set"):
+        orchestrate.launch({"lr": {1, 2}})

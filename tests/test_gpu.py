@@ -285,7 +285,7 @@ def checked(project, ranks, case, *settings):
     script = project.copy("checks_on_gpu.py", "training_parts.py")
     project.run("-l", f"-n{ranks}", "--script", script, ALL, *settings, "--", case)
     (job,) = project.jobs()
-    assert "goes without" not in log_of(job, "rank0.err")
+    assert "job runs without" not in log_of(job, "rank0.err")
     assert not any("context" in warning for warning in job["warnings"])
     return job
 

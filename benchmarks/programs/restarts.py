@@ -5,6 +5,7 @@ It prints the seconds from BEGAN to the end of the first step, and from the faul
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -23,6 +24,8 @@ model(torch.randn(16, 32)).square().mean().backward()
 optimizer.step()
 dist.barrier()
 stepped = time.time()
+if rank == ranks - 1 and "no fault" in sys.argv:
+    times.write_text(f"{stepped} {stepped}")
 if rank == ranks - 1 and not times.exists():
     time.sleep(1)
     times.write_text(f"{stepped} {time.time()}")

@@ -12,6 +12,7 @@ from orchestrate.launch.hydra import schema
 
 for _name in backends.KINDS:
     ConfigStore.instance().store(f"orchestrate_{_name}", schema.of(_name), "hydra/launcher", provider="orchestrate")
+schema.spare_from_resolving()
 
 
 class _Launcher(Launcher):
@@ -24,7 +25,7 @@ class _Launcher(Launcher):
         from orchestrate.launch.launcher import SweepLauncher
         from orchestrate.launch.request import LaunchRequest
 
-        self._launcher = SweepLauncher(LaunchRequest(self.backend), backends.create(self.backend))
+        self._launcher = SweepLauncher(LaunchRequest(self.backend), backends.choose(self.backend))
         self._launcher.setup(**arguments)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:

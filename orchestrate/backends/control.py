@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from orchestrate import backends, optional
+from orchestrate.backends import failure_limit
 from orchestrate.runs import heartbeats, ledger, locks, status, upgrade
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import State
@@ -40,6 +41,7 @@ def reconcile(run: RunFolder, numbers: Iterable[int] | None = None) -> list[JobS
             with contextlib.suppress(OSError):  # The run is another user's, or the disk is full.
                 ledger.end(run, each, verdict)
                 written.append(number)
+                failure_limit.enforce(run, each.job)
     found |= status.read_all(run, written)
     if all(each.verdict for each in found.values()):
         upgrade.remove_data_links(run, status.is_finished)
@@ -72,7 +74,7 @@ def cancel_stage(run: RunFolder, numbers: Iterable[int] | None = None) -> bool:
     if not run.waiting_stage():
         return False
     if numbers is not None:
-        raise Refused(f"{run} has not started, so it can only be cancelled whole. Name no job.")
+        raise Refused(f"{run} has not started, so it can only be cancelled as a whole. Leave out --job.")
     with ledger.lock_run(run):  # The stage looks for the request under the lock under which it records its jobs.
         run.forbid_more_jobs()
         if not run.waiting_stage():
@@ -88,6 +90,15 @@ def cancel_search(run: RunFolder) -> bool:
     if run.search():
         run.forbid_more_jobs()
     return bool(run.search()) and may_grow(run)
+
+
+def cancel_jobs(run: RunFolder, numbers: Sequence[int] | None) -> None:
+    """Cancel those jobs, or the whole run with its stage or search. Running jobs end a little later."""
+    if cancel_stage(run, numbers):
+        return
+    if numbers is None:
+        cancel_search(run)
+    cancel(run, survey(run, numbers))
 
 
 def cancel(run: RunFolder, statuses: Sequence[JobStatus]) -> list[int]:

@@ -50,6 +50,12 @@ def forecast(wanted: WarmStart) -> str | None:
     return template.forecast(_opening(wanted), wanted.variables)
 
 
+def would_import_the_same(wanted: WarmStart, variables: dict[str, str]) -> bool:
+    """Return whether another program, which begins with these variables, can start warm from this process."""
+    made = warm.preloaded()
+    return bool(made and made.has_torch and template.fits(made, _opening(wanted), variables, wanted.variables))
+
+
 def _import(wanted: WarmStart | None) -> None:
     if reason := _customization():
         warm.note_no_preload(reason)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from orchestrate.util.errors import Refused
+
 if TYPE_CHECKING:  # The command starts a backend before it imports anything else.
     from orchestrate.backends.submitit_job import QueuedJob
     from orchestrate.runs.folder import RunFolder
@@ -89,6 +91,10 @@ class Backend(Protocol):
         """Begin whatever takes long, or refuse, while the launch is still being planned."""
         return
 
+    def as_typed(self) -> tuple[str, str | None]:
+        """Return the key of `KINDS`, and the word after `--in`, that lead to this backend."""
+        return self.name, None
+
     def note_opening(self) -> None:
         """The program has come to its `@hydra.main` call in this process, and may have set variables on its way."""
         return
@@ -100,6 +106,10 @@ class Backend(Protocol):
     def learn_from(self, run: RunFolder, job: Job, verdict: Verdict) -> Verdict:
         """Act on a verdict of `state` that is about to be recorded, and return it with a note on what was done."""
         return verdict
+
+    def command_on(self, found: JobStatus, node: str) -> list[str]:
+        """Return the start of a command that runs on one of a running job's hosts, or raise Refused."""
+        raise Refused(f"job {found.job.number} runs on {node}. Log in there, or give --on {node}.")
 
     def why_no_gpu(self) -> str:
         """Say why a job that does not ask for the CPU has no GPU."""
@@ -113,6 +123,10 @@ class Backend(Protocol):
         """Return how many trials of this size a search runs at once. With too many, none could learn from another."""
         parallelism = job.settings.array_parallelism
         return _DEFAULT_SLOTS if parallelism == type(job.settings).array_parallelism else parallelism
+
+    def time_limit_min(self, job: Job) -> float | None:
+        """Return for how long the job may run before it is stopped, or None without a limit."""
+        return job.settings.timeout_min or None
 
     def starts_at_once(self, job: Job) -> bool:
         """A job that may start later needs a snapshot of the code."""

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from orchestrate.runs import services
 from orchestrate.runs.records import Size
 from orchestrate.runs.settings import AUTO, Settings
 from orchestrate.util.errors import Refused
@@ -40,7 +41,8 @@ def _tasks_asked(settings: Settings) -> Any:
         gpus = gpus_asked(settings)
         if not str(value).isdecimal() or (key == "ntasks" and int(value) % settings.nodes):
             raise Refused(
-                f"{key}={value} gives {settings.nodes} node(s) no equal shares. Set hydra.launcher.tasks_per_node."
+                f"{key}={value} cannot be divided evenly among {settings.nodes} node(s). Set "
+                "hydra.launcher.tasks_per_node."
             )
         if key == "ntasks-per-gpu" and not isinstance(gpus, int):
             raise Refused("ntasks-per-gpu needs a number of GPUs. Set hydra.launcher.gpus_per_node.")
@@ -56,6 +58,25 @@ def gpus_asked(settings: Settings) -> Any:
         if match := re.fullmatch(r"(?:gres[:/])?gpu(?::.*?)??(?::(\d+))?", part.strip()):
             return int(match[1] or 1)
     return settings.gpus_per_node
+
+
+def with_services(size: Size, settings: Settings) -> tuple[Size, str | None]:
+    """Return the size on a cluster, and a note if GPUs will sit idle. Slurm gives each of a job's nodes the same."""
+    size = services.with_room(size, settings)
+    if size.service_nodes and (options := task_options(settings)):
+        raise Refused(
+            f"{', '.join(options)} would count the services' nodes too. Set hydra.launcher.tasks_per_node instead."
+        )
+    used = size.gpus_per_node * size.nodes
+    used += sum(service.gpus * max(1, service.nodes) for service in settings.services_by_name.values())
+    idle = size.most_gpus * size.all_nodes - used
+    if not idle:
+        return size, None
+    return size, (
+        f"warning: Slurm gives each of the job's {size.all_nodes} nodes the same {size.most_gpus} GPU(s), so {idle} "
+        "will sit idle. To avoid that, give each service that uses GPUs its own nodes, with as many GPUs as the "
+        "ranks have on a node"
+    )
 
 
 def require_even_division(size: Size) -> None:

@@ -5,6 +5,7 @@ can never start twice. The process that waits holds the run's sweep lock, so any
 """
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ def of(run: RunFolder) -> StageStatus | None:
     if run.is_copy():
         return StageStatus(stage, *optional.remote.stage_state(run))
     if run.takes_no_more_jobs():
-        return StageStatus(stage, State.CANCELLED, "it was cancelled while it waited. `resume` has it wait again")
+        return StageStatus(stage, State.CANCELLED, "it was cancelled while it waited. `resume` makes it wait again")
     if stage.error:
         return StageStatus(stage, State.FAILED, f"it could not start: {stage.error}")
     if not is_waiting:
@@ -54,7 +55,7 @@ def replaced(run: RunFolder, stage: Stage) -> str | None:
     for awaited in map(RunFolder, stage.awaited):
         with contextlib.suppress(Refused, OSError):  # The run may be moved back.
             if awaited.read().created != upgrade.awaited_run_created(stage, run, awaited):
-                return f"the run that it waited for is gone, and another has taken {awaited}. Launch the stage anew"
+                return f"the run that it waited for is gone, and another has taken {awaited}. Launch the stage again"
     return None
 
 
@@ -84,7 +85,7 @@ def _why_incomplete(run: RunFolder) -> str | None:
         states = ", ".join(f"{numbered('job', numbers)} {state}" for state, numbers in troubled.items())
         return f"which has not completed ({states}). `resume` that run"
     if may_grow or any(each.state.live for each in statuses) or control.is_ending_a_sweep(run):
-        return "which is still going"
+        return "which is still running"
     if not statuses:
         return "which has no jobs"
     if (search := run.search()) and sum(each.job.trial is not None for each in statuses) < search.trials:
@@ -105,8 +106,8 @@ def backoff_for(stage: Stage) -> Backoff:
     return Backoff(max(_LONGEST_LOCAL_PAUSE_S, control.longest_pause_s([stage.request["backend"]])), _SHORTEST_PAUSE_S)
 
 
-def follow(run: RunFolder, say: Callable[[str], None]) -> bool:
-    """Say why the run waits, for as long as it does. Return False if it has ended without starting."""
+def follow(run: RunFolder, say: Callable[[str], None], limit_s: float = math.inf) -> bool:
+    """Say why the run waits, for as long as it does. Return whether it has started within the limit."""
     said = ""
     backoff = None
     while found := of(run):
@@ -116,5 +117,7 @@ def follow(run: RunFolder, say: Callable[[str], None]) -> bool:
             return False
         said = found.note
         backoff = backoff or backoff_for(found.stage)
-        backoff.sleep()
+        if backoff.waited_s() >= limit_s:
+            return False
+        backoff.sleep(at_most_s=limit_s - backoff.waited_s())
     return True

@@ -1,4 +1,4 @@
-"""The training checks, which find jobs that run well and learn the wrong thing. docs/checks.md describes them.
+"""The training checks, which find jobs that run well and learn the wrong thing. docs/concepts/checks.md describes them.
 
 1. Hooks in each rank (`rank/hooks.py`) pass optimizer steps, backward passes and batches to the checks beside them.
 2. A check appends what it has seen to a file on the rank's node (`reports.py`), and the guard sends that on.

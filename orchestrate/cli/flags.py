@@ -3,7 +3,7 @@
 import argparse
 
 from orchestrate import __version__, backends
-from orchestrate.cli.options import Parser, Subcommand, launcher_overrides, where
+from orchestrate.cli.options import Parser, Subcommand, backend_of, launcher_overrides, where
 from orchestrate.launch.request import (
     APP,
     BUILT_IN,
@@ -27,17 +27,18 @@ _EXAMPLES = """examples:
 """
 
 
-def _subcommands() -> dict[str, Subcommand]:
+def subcommands() -> dict[str, Subcommand]:
     """A launch does not call this, as importing the subcommands would delay the start of its queue."""
-    from orchestrate.cli import results, subcommands
+    from orchestrate.cli import attach, holding, init, results, subcommands, watching
 
-    found = [*vars(results).values(), *vars(subcommands).values()]
+    modules = (init, watching, results, subcommands, holding, attach)
+    found = [each for module in modules for each in vars(module).values()]
     return {each.serve.__name__.removeprefix("do_"): each for each in found if isinstance(each, Subcommand)}
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    if argv and argv[0].isalpha() and argv[0] in (subcommands := _subcommands()):
-        return subcommands[argv[0]].parse(argv[0], argv[1:])
+    if argv and argv[0].isalpha() and argv[0] in (known := subcommands()):
+        return known[argv[0]].parse(argv[0], argv[1:])
     parser = launch_parser()
     split = argv.index("--") if "--" in argv else len(argv)
     options, unknown = parser.parse_known_intermixed_args(argv[:split])
@@ -51,17 +52,18 @@ def parse(argv: list[str]) -> argparse.Namespace:
     options.script_args = argv[split + 1 :]
     options.command = argv
     if options.help and not options.app:
-        purposes = "".join(f"  {name:8}{subcommand.purpose}\n" for name, subcommand in _subcommands().items())
+        purposes = "".join(f"  {name:8}{subcommand.purpose}\n" for name, subcommand in subcommands().items())
         parser.epilog = f"subcommands (each has its own --help):\n{purposes}\n{_EXAMPLES}"
         parser.print_help()
         parser.exit()
     shows = options.help or options.hydra_help or options.cfg or options.info
+    options.overrides += options.repeat
     for word in options.overrides:
         if "=" not in word and not word.startswith("~"):
-            hint = did_you_mean(word, _subcommands()) if word not in _subcommands() else " A subcommand comes first."
+            hint = did_you_mean(word, subcommands()) if word not in subcommands() else " A subcommand comes first."
             hint = f" To run it, write --app {word} or --script {word}." if word.endswith(".py") else hint
             parser.error(f"'{word}' is neither a subcommand nor an override (key=value).{hint}")
-    if not (options.backend or options.debug or shows):
+    if not (backend_of(options) or options.debug or shows):
         parser.error("say where to run: -l (this machine), -g (Slurm) or --debug")
     if options.script_args and not (has_own_program or options.into or options.from_jobs):
         parser.error("arguments after -- are for a program of your own, such as --script; write overrides before it")
@@ -69,6 +71,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error("--debug runs in the foreground; leave out --detach and --dry-run")
     if options.search is None and (options.maximize or options.minimize or options.pruner or options.search_seed):
         parser.error("--maximize, --minimize, --pruner and --search-seed go with --search N")
+    if options.json and (shows or not options.dry_run):
+        parser.error("--json goes with --dry-run. For a launch's results, use --detach and then `wait --json`")
     if options.job is not None and not options.debug:
         parser.error("--job chooses the job for --debug")
     return options
@@ -86,7 +90,7 @@ def request_of(options: argparse.Namespace) -> LaunchRequest:
         same_code=options.same_code,
     )
     return LaunchRequest(
-        backend=options.backend or next(iter(backends.KINDS)),
+        backend=backend_of(options) or next(iter(backends.KINDS)),
         overrides=[*options.overrides, *launcher_overrides(options)],
         target=target,
         experiment=options.experiment,
@@ -94,8 +98,11 @@ def request_of(options: argparse.Namespace) -> LaunchRequest:
         command=options.command,
         detach=options.detach,
         dry_run=options.dry_run,
+        as_json=options.json,
         debug_job=(options.job or 0) if options.debug else None,
+        inside=options.inside,
         into=options.into,
+        repeats=bool(options.repeat),
         branch=BranchRequest(options.from_jobs, options.continues),
         stage=StageRequest(options.after, options.each, options.top, options.by),
         search=None if options.search is None else search,
@@ -106,57 +113,131 @@ def launch_parser() -> argparse.ArgumentParser:
     parser = Parser(
         command_name(),
         usage="%(prog)s (-l | -g | --debug) [options] [key=value ...]\n       %(prog)s SUBCOMMAND [RUN] [options]",
-        description="Launch PyTorch jobs from Hydra configs.",
+        description="Launch PyTorch jobs and sweeps, on this machine or on a Slurm cluster.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,
         allow_abbrev=False,
     )
     parser.set_defaults(subcommand=None)
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides; a,b makes a sweep")
-    parser.add_argument("-h", "--help", action="store_true", help="show this help, or that of the --app")
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="key=value",
+        help="Hydra overrides, such as lr=0.1; a list of values, such as lr=0.1,0.2, makes a job for each",
+    )
+    parser.add_argument(
+        "-h", "--help", action="store_true", help="show this help; with --app, show that program's help"
+    )
     parser.add_argument("--version", action="store_true", help="print the installed version")
     where(parser)
-    parser.add_argument("--on", metavar="HOST[:DIR]", help="send the project there over ssh, and launch there")
-    parser.add_argument("--debug", action="store_true", help="one rank on this terminal, with pdb")
-    parser.add_argument("--job", type=int, metavar="N", help="the job of a sweep to debug (default 0)")
-    parser.add_argument("-c", dest="experiment", metavar="FILE", help="experiment file: one override a line")
+    parser.add_argument("--on", metavar="HOST[:DIR]", help="copy the project to HOST over ssh, and launch there")
+    parser.add_argument(
+        "--debug", action="store_true", help="run one job under pdb; it has one rank unless you give -n or --nodes"
+    )
+    parser.add_argument("--job", type=int, metavar="N", help="with --debug: which job of the sweep to run (default: 0)")
+    parser.add_argument(
+        "-c", dest="experiment", metavar="FILE", help="read overrides from an experiment file, one on each line"
+    )
     program = parser.add_mutually_exclusive_group()
-    program.add_argument("--app", metavar="FILE", help="a @hydra.main program, or its module, in place of conf/")
-    program.add_argument("--script", metavar="FILE", help="any Python program; its arguments follow --")
-    program.add_argument("--module", metavar="NAME", help="as --script, for python -m NAME")
-    program.add_argument("--exec", metavar="PROGRAM", help="as --script, for a program that is not Python")
-    parser.add_argument("--name", help="name the run")
-    parser.add_argument("--detach", action="store_true", help="print the run's folder once it is submitted, and return")
-    parser.add_argument("--dry-run", action="store_true", help="print the plan, and start nothing")
+    program.add_argument(
+        "--app",
+        metavar="FILE",
+        help="run your own @hydra.main program, given as a file or a module, instead of the built-in task",
+    )
+    program.add_argument("--script", metavar="FILE", help="run any Python script; put its own arguments after --")
+    program.add_argument("--module", metavar="NAME", help="like --script, but run a module, as `python -m NAME` does")
+    program.add_argument(
+        "--exec", metavar="PROGRAM", help="like --script, but run any executable, such as a shell script"
+    )
+    parser.add_argument("--name", help="name the run, so that subcommands can find it by that name")
+    parser.add_argument(
+        "--detach",
+        action="store_true",
+        help="submit the jobs, print the run's folder and return, while the jobs run in the background",
+    )
+    parser.add_argument("--dry-run", action="store_true", help="list the jobs that would run, without starting them")
+    parser.add_argument(
+        "--json", action="store_true", help="with --dry-run: print the jobs and their GPU-hours as JSON"
+    )
     study = parser.add_argument_group("studies")
-    study.add_argument("--into", metavar="RUN", help="add jobs to that run, and skip those that it has completed")
+    study.add_argument(
+        "--into", metavar="RUN", help="add the jobs to an existing run, skipping those that it has already completed"
+    )
+    study.add_argument(
+        "--repeat",
+        action="append",
+        default=[],
+        metavar="KEY=A,B",
+        help="with --into: run each of that run's configs again with these values, such as seed=3,4",
+    )
     study.add_argument(
         "--from",
         dest="from_jobs",
         action="append",
         default=[],
         metavar="JOB",
-        help="that job again, with the overrides on top",
+        help="run an earlier job's config again, changed by the overrides that you give",
     )
-    study.add_argument("--same-code", action="store_true", help="with that job's code, not today's")
-    study.add_argument("--continue", dest="continues", action="store_true", help="begin with a copy of its files")
-    study.add_argument("--after", metavar="RUN", help="start when that run has completed")
-    study.add_argument("--each", metavar="RUN", help="once for each of its jobs, with ${parent_dir} and ${parent:KEY}")
-    study.add_argument("--top", type=int, metavar="K", help="only for the best K of them")
-    study.add_argument("--by", metavar="METRIC[:min]", help="the best have the highest last value, or the lowest")
-    study.add_argument("--search", type=int, metavar="N", help="try N points of the sweep, and prune weak ones")
-    study.add_argument("--maximize", metavar="METRIC", help="what to search for; `result` is one too")
-    study.add_argument("--minimize", metavar="METRIC")
-    study.add_argument("--pruner", choices=PRUNERS, help=f"by default {PRUNERS[0]}")
-    study.add_argument("--search-seed", type=int, metavar="N", help="by default 0")
-    hydra = parser.add_argument_group("Hydra's own")
-    hydra.add_argument("-cn", "--config-name", metavar="NAME")
-    hydra.add_argument("-cp", "--config-path", metavar="DIR")
-    hydra.add_argument("-cd", "--config-dir", metavar="DIR", help="add a folder of configs")
-    hydra.add_argument("--cfg", choices=["job", "hydra", "all"], help="print the config")
-    hydra.add_argument("--resolve", action="store_true")
-    hydra.add_argument("--package")
-    hydra.add_argument("--info", nargs="?", const="all")
-    hydra.add_argument("--hydra-help", action="store_true")
-    hydra.add_argument("-m", "--multirun", action="store_true", help="always on")
+    study.add_argument(
+        "--same-code",
+        action="store_true",
+        help="with --from or --into: use the code of the earlier launch, not the current code",
+    )
+    study.add_argument(
+        "--continue",
+        dest="continues",
+        action="store_true",
+        help="with --from: start with a copy of that job's files, so as to resume from its checkpoints",
+    )
+    study.add_argument("--after", metavar="RUN", help="wait until RUN has completed, and then start")
+    study.add_argument(
+        "--each",
+        metavar="RUN",
+        help=(
+            "wait for RUN, and then launch once for each of its completed jobs; in overrides, ${parent_dir} is "
+            "that job's folder and ${parent:KEY} a value from its config"
+        ),
+    )
+    study.add_argument("--top", type=int, metavar="K", help="with --each and --by: launch only for the K best jobs")
+    study.add_argument(
+        "--by",
+        metavar="METRIC[:min]",
+        help="with --top: rank the jobs by this metric's last value; add :min or :max to say which is best",
+    )
+    study.add_argument(
+        "--search",
+        type=int,
+        metavar="N",
+        help="run a hyperparameter search of N trials over the swept values, and stop weak trials early",
+    )
+    study.add_argument(
+        "--maximize",
+        metavar="METRIC",
+        help="with --search: the metric to maximize, or `result` for the job's return value",
+    )
+    study.add_argument("--minimize", metavar="METRIC", help="with --search: the metric to minimize, or `result`")
+    study.add_argument(
+        "--pruner", choices=PRUNERS, help=f"with --search: how weak trials are stopped early (default: {PRUNERS[0]})"
+    )
+    study.add_argument(
+        "--search-seed", type=int, metavar="N", help="with --search: the random seed for choosing trials (default: 0)"
+    )
+    hydra = parser.add_argument_group("Hydra's options")
+    hydra.add_argument(
+        "-cn", "--config-name", metavar="NAME", help="use this primary config instead of the program's default"
+    )
+    hydra.add_argument(
+        "-cp", "--config-path", metavar="DIR", help="read configs from this folder instead of the program's own"
+    )
+    hydra.add_argument("-cd", "--config-dir", metavar="DIR", help="also look for configs in this folder")
+    hydra.add_argument(
+        "--cfg", choices=["job", "hydra", "all"], help="print the composed config, without running anything"
+    )
+    hydra.add_argument("--resolve", action="store_true", help="with --cfg: resolve interpolations before printing")
+    hydra.add_argument("--package", help="with --cfg: print only this part of the config")
+    hydra.add_argument("--info", nargs="?", const="all", help="print Hydra's search path, defaults list and plugins")
+    hydra.add_argument("--hydra-help", action="store_true", help="show Hydra's own help")
+    hydra.add_argument(
+        "-m", "--multirun", action="store_true", help="accepted, but not needed: every launch can be a sweep"
+    )
     return parser

@@ -1,6 +1,7 @@
 """How a subcommand declares its flags, and the flags that several subcommands, or a subcommand and a launch, share."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,13 +45,21 @@ class Subcommand:
     def __call__(self, options: argparse.Namespace) -> int:
         return self.serve(options)
 
-    def parse(self, name: str, argv: list[str]) -> argparse.Namespace:
-        parser = Parser(f"{command_name()} {name}", description=self.purpose, allow_abbrev=False)
+    def parser(self, name: str) -> argparse.ArgumentParser:
+        description = f"{self.purpose[0].upper()}{self.purpose[1:]}."
+        parser = Parser(f"{command_name()} {name}", description=description, allow_abbrev=False)
         parser.set_defaults(subcommand=self)
         for add_to in self.options:
             add_to(parser)
-        parser.add_argument("--on", metavar="HOST[:DIR]", help="work there; a run that is known here needs none")
-        options = parser.parse_intermixed_args(argv)
+        parser.add_argument(
+            "--on",
+            metavar="HOST[:DIR]",
+            help="work on HOST over ssh; not needed for a run that you launched from here with --on",
+        )
+        return parser
+
+    def parse(self, name: str, argv: list[str]) -> argparse.Namespace:
+        options = self.parser(name).parse_intermixed_args(argv)
         if getattr(options, "job", None):
             options.job = sorted(set(options.job))
         return options
@@ -81,15 +90,39 @@ def where(parser: argparse.ArgumentParser) -> None:
     group = parser.add_mutually_exclusive_group()
     for name, kind in backends.KINDS.items():
         group.add_argument(*kind.flags, dest="backend", action="store_const", const=name, help=kind.help)
-    parser.add_argument("-n", dest="tasks_per_node", type=int, metavar="N", help="ranks per node")
+    parser.add_argument(
+        "--in",
+        dest="inside",
+        metavar="NAME",
+        help="run in an existing allocation: give the name of one from `hold`, or a Slurm job id",
+    )
+    size(parser)
+
+
+def size(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-n", dest="tasks_per_node", type=int, metavar="N", help="number of ranks (processes) on each node"
+    )
     parser.add_argument("--nodes", type=int, metavar="N", help="number of nodes")
-    parser.add_argument("-p", dest="partition", metavar="NAME", help="Slurm partition")
+    parser.add_argument("-p", dest="partition", metavar="NAME", help="the Slurm partition to submit to")
+
+
+def backend_of(options: argparse.Namespace) -> str | None:
+    """`--in` needs no -g."""
+    if options.inside is None:
+        return options.backend  # type: ignore[no-any-return]
+    return "slurm"
 
 
 def launcher_overrides(options: argparse.Namespace) -> list[str]:
     """Return the overrides that -n, --nodes and -p are short for."""
     values = {key: getattr(options, key) for key in ("tasks_per_node", "nodes", "partition")}
     return [f"++hydra.launcher.{key}={quoted(value)}" for key, value in values.items() if value is not None]
+
+
+def is_override(word: str) -> bool:
+    """Return whether a word in the place of `resume`'s run is the first of its overrides."""
+    return ("=" in word or word.startswith("~hydra.")) and not os.path.exists(word)
 
 
 def numbers(text: str) -> list[int]:
@@ -108,7 +141,10 @@ def count(text: str) -> int:
 
 numbers.__name__ = "list of numbers"  # argparse puts this in its messages.
 
-RUN = option("run", nargs="?", help="its folder or name; by default the latest")
-RUNS = option("runs", nargs="*", metavar="run", help="their folders or names; by default the latest")
-JOBS = option("-j", "--job", type=numbers, action="extend", metavar="N", help="such as 3, 0,2 or 4-7")
-LAUNCHER_SETTINGS = option("overrides", nargs="*", metavar="hydra.launcher.key=value")
+RUN = option("run", nargs="?", help="the run's folder or name (default: the latest run)")
+RUNS = option("runs", nargs="*", metavar="run", help="the runs' folders or names (default: the latest run)")
+JOBS = option("-j", "--job", type=numbers, action="extend", metavar="N", help="only these jobs, such as 3, 0,2 or 4-7")
+JSON = switch("--json", help="print JSON")
+LAUNCHER_SETTINGS = option(
+    "overrides", nargs="*", metavar="key=value", help="launcher settings, such as hydra.launcher.mem_gb=64"
+)

@@ -14,22 +14,23 @@ from pathlib import Path
 from typing import Any
 
 from orchestrate import optional
-from orchestrate.backends import control, stage_status
-from orchestrate.cli.options import JOBS, RUN, RUNS, one_of, option, subcommand, switch
-from orchestrate.console import frames, paper, report, tables
+from orchestrate.backends import control
+from orchestrate.cli.options import JOBS, JSON, RUN, RUNS, one_of, option, subcommand, switch
+from orchestrate.console import activity, frames, holds, paper, report, tables
 from orchestrate.console.groups import SEED
 from orchestrate.console.screen import Screen
 from orchestrate.console.views import View
-from orchestrate.runs import cleaning, files, find
+from orchestrate.runs import cleaning, find
 from orchestrate.runs.folder import RunFolder, shown
-from orchestrate.runs.records import Program, State
+from orchestrate.runs.records import State
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import plain
 
 _RECENT_RUNS = 20
 _LONGEST_COMMAND = 300
 _SMOOTHING = "0.9"
-_FORMAT = one_of(switch("--json"), switch("--csv"))
+_CSV = switch("--csv", help="print CSV")
+_FORMAT = one_of(JSON, _CSV)
 _GROUP = option(
     "--group",
     nargs="?",
@@ -37,18 +38,20 @@ _GROUP = option(
     action="append",
     default=[],
     metavar="A,B",
-    help=f"average over these settings ({SEED})",
+    help=f"average the jobs that differ only in these settings, or in {SEED} if you name none",
 )
 
 
 def _states(text: str) -> list[str]:
-    known = [state.value for state in State]
+    known = [*(state.value for state in State), activity.STALLED, activity.PAUSED]
     for word in set(text.split(",")) - set(known):
         raise argparse.ArgumentTypeError(f"there is no state {word!r}. Choose from: {', '.join(known)}")
     return text.split(",")
 
 
-_STATE = option("--state", type=_states, default=[], metavar="A,B", help="only those in these states")
+_STATE = option(
+    "--state", type=_states, default=[], metavar="A,B", help="show only those in these states, such as failed,running"
+)
 
 
 def _print(text: str) -> None:
@@ -95,22 +98,41 @@ def _means_run(word: str, other_runs: list[str]) -> bool:
         return True
     if other_runs or SEED not in report.overridden_keys(report.rows(named[0])):
         return False
-    Screen().say(f"{word} is taken for a run. To average over that setting, name the run first: {word} --group {word}")
+    Screen().say(
+        f"{word} was read as a run's name. To average over that setting, name the run first: {word} --group {word}"
+    )
     return True
 
 
 @subcommand(
     "show a run's jobs, results and metrics",
     RUNS,
-    one_of(switch("--json"), switch("--csv"), switch("--markdown"), switch("--latex")),
+    one_of(
+        JSON,
+        _CSV,
+        switch("--markdown", help="print a Markdown table, with the best values in bold"),
+        switch("--latex", help="print a LaTeX table, with the best values in bold"),
+    ),
     JOBS,
     _STATE,
     _GROUP,
-    option("--metrics", type=lambda text: text.split(","), metavar="A,B", help="just these; A:min says what is best"),
-    option("--at", metavar="WHEN", help="last, max or min of each metric; all at METRIC:min or METRIC:max; mean:N"),
-    option("--sort", metavar="METRIC", help="smallest first; `result` is one too"),
-    switch("--descending"),
-    switch("--usage", help="the cores, memory and GPUs that each job used, beside what it asked for"),
+    option(
+        "--metrics",
+        type=lambda text: text.split(","),
+        metavar="A,B",
+        help="show only these metrics; add :min or :max to a name to say which value is best",
+    ),
+    option(
+        "--at",
+        metavar="WHEN",
+        help=(
+            "which value of each metric to show: last (the default), max, min, mean:N for the mean of the last N, or "
+            "METRIC:min or METRIC:max for the values at the step where METRIC was best"
+        ),
+    ),
+    option("--sort", metavar="METRIC", help="sort by this metric, or by `result`, smallest first"),
+    switch("--descending", help="with --sort: put the largest first"),
+    switch("--usage", help="show the cores, memory and GPUs that each job used, beside what it asked for"),
 )
 def do_status(options: argparse.Namespace) -> int:
     runs, over = _runs_and_keys(options)
@@ -127,7 +149,7 @@ def do_status(options: argparse.Namespace) -> int:
     if options.json:
         found = []
         for run in runs:
-            about = _about(run) | {"jobs": _of(run, jobs)}
+            about = report.about(run) | {"jobs": _of(run, jobs)}
             if over:
                 about["groups"] = _of(run, groups)
             found.append(about)
@@ -145,6 +167,8 @@ def do_status(options: argparse.Namespace) -> int:
         table = tables.results(groups or jobs, sys.stdout, options.sort, has_all=bool(options.metrics))
         _print("\n".join([*headlines, table, *(tables.warnings(jobs) if groups else [])]).strip())
         for run in runs:
+            for line in holds.lines(run.read().name, holds.about(run)):
+                _print(line)
             for warning in report.driver_warnings(run):
                 Screen().say(warning, alarm=True)
         if len(runs) == 1 and not options.at:
@@ -156,21 +180,6 @@ def do_status(options: argparse.Namespace) -> int:
 
 def _of(run: RunFolder, rows: list[report.Row]) -> list[report.Row]:
     return [row for row in rows if row["run"] == str(run.path)]
-
-
-def _about(run: RunFolder) -> dict[str, Any]:
-    record = run.read()
-    about: dict[str, Any] = {
-        "name": record.name,
-        "dir": str(run.path),
-        "format": record.format,
-        "created": record.created,
-    }
-    about |= {"git_commit": record.git_commit, "git_dirty": record.git_dirty, "command": _command(run), "stage": None}
-    found = stage_status.of(run)
-    if found:
-        about["stage"] = {"state": found.state.value, "note": found.note, "awaited": found.stage.awaited}
-    return about
 
 
 @subcommand("print the history of all metrics, as CSV or JSON", RUNS, _FORMAT)
@@ -189,12 +198,36 @@ def do_metrics(options: argparse.Namespace) -> int:
 
 
 @subcommand(
-    "draw a metric's curves",
+    "plot metrics against steps, epochs, time or a swept setting",
     RUNS,
+    JOBS,
+    _STATE,
     _GROUP,
-    option("-m", "--metric", help="by default the first that was logged"),
     option(
-        "-o", "--output", metavar="FILE", help="by default METRIC.png in the run folder, or here if that is read-only"
+        "-m",
+        "--metrics",
+        "--metric",
+        action="append",
+        default=[],
+        metavar="A,B",
+        help="the metrics to plot, each in its own panel (default: the first metric)",
+    ),
+    option(
+        "--x",
+        default="step",
+        metavar="AXIS",
+        help="the x axis: step (the default), epoch, time, another metric, or a swept setting",
+    ),
+    option(
+        "--at", metavar="WHEN", help="when --x is a swept setting: which value of each job to plot, as in `status --at`"
+    ),
+    switch("--log-x", help="use a logarithmic x axis"),
+    switch("--log-y", help="use logarithmic y axes"),
+    option(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="the file to write (default: METRIC.png in the run folder, or here if that is read-only)",
     ),
     option(
         "--smooth",
@@ -202,11 +235,14 @@ def do_metrics(options: argparse.Namespace) -> int:
         const=_SMOOTHING,
         default="0",
         metavar="AMOUNT",
-        help=f"an exponential average with this weight ({_SMOOTHING}), or the mean of this many points",
+        help=(
+            f"smooth the curves: below 1, AMOUNT is the weight of an exponential moving average ({_SMOOTHING} if you "
+            "give none); a whole number is how many points to average"
+        ),
     ),
 )
 def do_plot(options: argparse.Namespace) -> int:
-    from orchestrate.console import plot  # Plotting imports numpy.
+    from orchestrate.console.plots import figure  # Plotting imports numpy.
 
     try:
         smooth = float(options.smooth)
@@ -214,23 +250,37 @@ def do_plot(options: argparse.Namespace) -> int:
         options.runs = [options.smooth, *options.runs]
         smooth = float(_SMOOTHING)
     runs, over = _runs_and_keys(options)
-    jobs = [row for run in runs for row in report.rows(run)]
-    output = options.output and Path(options.output)
-    _say_warnings(jobs)
-    _print(plain(shown(plot.draw(runs, jobs, options.metric, output, over, smooth))))
+    jobs = [row for run in runs for row in report.rows(run, options.at)]
+    request = figure.Request(
+        options.metrics,
+        options.x,
+        over,
+        smooth,
+        options.at,
+        options.log_x,
+        options.log_y,
+        options.job or (),
+        options.state,
+    )
+    _say_warnings([row for row in jobs if not options.job or row["number"] in options.job])
+    _print(plain(shown(figure.draw(runs, jobs, request, options.output and Path(options.output)))))
     return 0
 
 
 @subcommand(
     "show how two jobs' configs, code and packages differ",
-    option("first", metavar="JOB", help="its folder, or NAME/JOB"),
-    option("second", metavar="JOB"),
+    option("first", metavar="JOB", help="a job's folder, or the run's name and the job's number, such as lr/0"),
+    option("second", metavar="JOB", help="the job to compare it with"),
+    JSON,
 )
 def do_diff(options: argparse.Namespace) -> int:
     from orchestrate.console import comparing
     from orchestrate.runs import identity
 
     found = comparing.differences(options.first, options.second)
+    if options.json:
+        print(json.dumps(comparing.as_json(found), indent=1))
+        return 0
     lines = []
     for part in ("config", "packages"):
         if found[part]:
@@ -250,7 +300,7 @@ def do_diff(options: argparse.Namespace) -> int:
 @subcommand(
     "show a run's size, and remove completed jobs' intermediate checkpoints",
     RUN,
-    switch("-y", "--yes", help="do not ask"),
+    switch("-y", "--yes", help="remove the checkpoints without asking"),
 )
 def do_clean(options: argparse.Namespace) -> int:
     run = find.find(options.run)
@@ -279,11 +329,11 @@ def _size(count: int) -> str:
 
 @subcommand(
     "list recent runs",
-    option("words", nargs="*", metavar="NAME", help="only runs with this in their name; * and ? are patterns"),
-    option("--name", help="the same as NAME"),
+    option("words", nargs="*", metavar="NAME", help="list only runs whose name contains this; * and ? are wildcards"),
+    option("--name", help="the same as giving NAME as an argument"),
     _STATE,
-    switch("--all", help=f"not only the latest {_RECENT_RUNS}"),
-    switch("--json"),
+    switch("--all", help=f"list all runs, not only the latest {_RECENT_RUNS}"),
+    JSON,
 )
 def do_list(options: argparse.Namespace) -> int:
     words = [*options.words, *filter(None, [options.name])]
@@ -303,11 +353,13 @@ def do_list(options: argparse.Namespace) -> int:
             stage = run["stage"]
             if stage and not run["states"]:
                 states = stage["state"]
+            states += f" ({run['stalled']} stalled)" if run["stalled"] else ""
             states += f" on {run['host']}" if run["host"] else ""
             command = tables.cut(shlex.join(run["command"]), _LONGEST_COMMAND)
             table.append([run["name"], started, states, shown(Path(run["dir"])), command])
     if runs:
         notes = [plain(f"{run['name']}: {run['stage']['note']}") for run in runs if run.get("stage")]
+        notes += [line for run in runs for line in holds.lines(run["name"], run.get("hold"))]
         _print("\n".join([tables.render(table, sys.stdout), *notes]))
     else:
         what = "no such run" if words or options.state else "no run"
@@ -316,6 +368,11 @@ def do_list(options: argparse.Namespace) -> int:
 
 
 def _has_state(run: dict[str, Any], states: list[str]) -> bool:
+    if run["stalled"] and activity.STALLED in states:
+        return True
+    may_be_paused = activity.PAUSED in states and State.RUNNING.value in run["states"]
+    if may_be_paused and any(row["paused"] for row in report.rows(RunFolder(run["dir"]))):
+        return True
     return any(state in states for state in [*run["states"], (run.get("stage") or {}).get("state")])
 
 
@@ -325,22 +382,14 @@ def _fits(name: str, word: str) -> bool:
 
 def _listed(run: RunFolder) -> dict[str, Any]:
     try:
-        states = Counter(each.state.value for each in report.statuses(run))
-        return {**_about(run), "host": optional.remote.host_of(run), "states": states, "error": None}
+        statuses = report.statuses(run)
+        states = Counter(each.state.value for each in statuses)
+        found = {
+            "host": optional.remote.host_of(run),
+            "states": states,
+            "stalled": sum(each.is_stalled for each in statuses),
+        }
+        return report.about(run) | found | {"error": None}
     except (Refused, OSError) as error:
-        return {"name": None, "dir": str(run.path), "created": None, "host": None, "states": {}, "error": str(error)}
-
-
-def _command(run: RunFolder) -> list[str]:
-    """Where it is not on record, as from the plugin, the program and its arguments must do."""
-    command = run.read().command
-    if command:
-        return command
-    program = files.read_if_whole(Program, run.launch(0).record) if run.launch_numbers() else None
-    if program is None:
-        return []
-    words = [word for word in program.argv if word != "--multirun"]
-    is_built_in = program.target == program.cwd
-    if is_built_in:
-        return words
-    return [shown(Path(program.target)), *words]
+        unknown = {"name": None, "dir": str(run.path), "created": None, "host": None}
+        return {**unknown, "states": {}, "stalled": 0, "error": str(error)}

@@ -1,4 +1,4 @@
-"""The subcommands that follow or steer a run, and `doctor` and `init`. `results.py` has the others.
+"""The subcommands that follow or steer a run, and `doctor`. `results.py` has the others.
 
 Only `resume` unpickles anything.
 """
@@ -6,19 +6,23 @@ Only `resume` unpickles anything.
 import argparse
 import json
 import os
-import shlex
+import select
 import sys
 import textwrap
-import time
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from orchestrate.api import Run
 from orchestrate.backends import control, stage_status
 from orchestrate.cli.options import (
     JOBS,
+    JSON,
     LAUNCHER_SETTINGS,
     RUN,
+    backend_of,
     count,
+    is_override,
     launcher_overrides,
     numbers,
     option,
@@ -26,26 +30,24 @@ from orchestrate.cli.options import (
     switch,
     where,
 )
-from orchestrate.console import endings, profiles, report, tables
+from orchestrate.console import endings, profiles, questions, report, tables, waiting
 from orchestrate.console.follow import Follower
 from orchestrate.console.screen import Screen
-from orchestrate.console.stream import Replay
+from orchestrate.console.stream import Choice, Replay
+from orchestrate.console.waiting import Event
 from orchestrate.launch.request import ResumeRequest
-from orchestrate.runs import files, find
-from orchestrate.runs.folder import AttemptFolder, shown
+from orchestrate.runs import files, find, holds
+from orchestrate.runs.folder import AttemptFolder, RunFolder, shown
 from orchestrate.runs.records import Profile, State
 from orchestrate.runs.status import JobStatus
 from orchestrate.util.clock import Backoff
 from orchestrate.util.errors import Refused
-from orchestrate.util.words import numbered, plain
+from orchestrate.util.words import command_name, numbered, plain
 
-_ANSWER_S = 15
+_TIMED_OUT = 124  # As the command `timeout` has it.
 _CANCEL_S = 5
 _LONGEST_PROFILE_S = 600
 _STAGE_LINES = 40
-_TEMPLATES = Path(__file__).with_name("starter")
-_FILES = ("conf/config.yaml", "train.py")
-_FIRST_COMMANDS = ("orchestrate -l --app train.py lr=0.001,0.01 seed=0,1", "orchestrate status --group")
 
 
 def _print(text: str) -> None:
@@ -56,13 +58,22 @@ def _print(text: str) -> None:
     "show or follow a run's output",
     RUN,
     JOBS,
-    option("--tail", type=count, metavar="N", help="only the last N lines of each job"),
+    option("--tail", type=count, metavar="N", help="show only the last N lines of each job"),
     switch("--timestamps", help="show when each line was written"),
-    switch("-f", "--follow"),
-    option("-r", "--rank", type=numbers, action="extend", metavar="N"),
+    switch("-f", "--follow", help="keep printing until the run has ended, and then exit with the run's status"),
+    option(
+        "-r",
+        "--rank",
+        type=numbers,
+        action="extend",
+        metavar="N",
+        help="show only these ranks' output, and the other ranks' errors",
+    ),
+    option("--service", action="append", metavar="NAME", help="show only this service's output"),
 )
 def do_logs(options: argparse.Namespace) -> int:
     run = find.find(options.run)
+    holds.require_program(run)
     screen = Screen(is_the_result=True)
     if options.follow:
         stage_status.follow(run, screen.say)
@@ -78,14 +89,13 @@ def do_logs(options: argparse.Namespace) -> int:
     statuses = control.survey(run, options.job)
     jobs = [each.job for each in statuses]
     is_sweep = len(run.job_numbers()) > 1
-    most = max(job.size.ranks for job in jobs)
-    if options.rank and max(options.rank) >= most:
-        raise Refused(f"there is no rank {max(options.rank)}. Give a --rank from 0 to {most - 1}.")
+    choice = Choice.checked(jobs, options.rank, options.service)
     for each in statuses:
         if each.is_damaged:
             screen.say(f"job {each.job.number}: {each.reason}", alarm=True)
     is_sweep = is_sweep or run.read().is_open_ended
-    follower = Follower(run, jobs, screen, is_sweep, options.rank, Replay(options.tail, options.timestamps))
+    replay = Replay(options.tail, options.timestamps)
+    follower = Follower(run, jobs, screen, is_sweep, choice.ranks, replay, services=choice.services)
 
     def add_new_jobs() -> bool:
         may_grow = control.may_grow(run)  # Ask first, or the last jobs could be added unseen.
@@ -95,8 +105,17 @@ def do_logs(options: argparse.Namespace) -> int:
             follower.add(new)
         return may_grow
 
+    takes_new_jobs = run.read().is_open_ended and not options.job
+    reader = select.poll()
+    reader.register(os.dup(1), 0)  # Errors and hang-ups are reported unasked.
+
+    def each_round() -> bool:
+        if reader.poll(0):  # As in `logs -f | grep -m 1 done`.
+            raise BrokenPipeError
+        return takes_new_jobs and add_new_jobs()
+
     if options.follow:
-        follower.follow(add_new_jobs if run.read().is_open_ended and not options.job else lambda: None)
+        follower.follow(each_round)
     else:
         follower.catch_up()
     ended = [job for job in jobs if job.number in follower.verdicts]
@@ -105,53 +124,98 @@ def do_logs(options: argparse.Namespace) -> int:
     return int(options.follow and not all(each.state.is_done for each in follower.verdicts.values()))
 
 
-@subcommand("wait for a run to end, and exit as its launch would have", RUN)
+@subcommand(
+    "wait for a run to end; exit with 0 if it succeeded",
+    RUN,
+    option(
+        "--timeout",
+        type=float,
+        metavar="S",
+        help=f"give up after S seconds and exit with {_TIMED_OUT}; the run keeps running",
+    ),
+    option(
+        "--until",
+        type=lambda text: text.split(","),
+        action="extend",
+        default=[],
+        metavar="failed,stalled",
+        help="exit with 1 as soon as any job is in one of these states",
+    ),
+    switch("--json", help="at the end, print the output of `status --json`, with the `event` that ended the wait"),
+)
 def do_wait(options: argparse.Namespace) -> int:
     run = find.find(options.run)
-    if not stage_status.follow(run, Screen().say):
-        return 1
-    Run(run.path).wait()
-    run.require_jobs()
-    statuses = control.survey(run)
+    event = waiting.wait(run, options.timeout, waiting.events(options.until), Screen().say)
+    has_started = not stage_status.of(run)
+    if has_started and event is Event.ENDED:
+        run.require_jobs()
+    statuses = report.statuses(run)
+    is_done = has_started and _say_how_it_stands(run, statuses, event)
+    if event is Event.TIMEOUT:
+        Screen().say(f"{run} is still live after {options.timeout:g} s, and keeps running")
+    if options.json:
+        print(
+            json.dumps(report.about(run) | {"event": event.value, "jobs": report.rows(run, known=statuses)}, indent=1)
+        )
+    return _TIMED_OUT if event is Event.TIMEOUT else int(not is_done)
+
+
+def _say_how_it_stands(run: RunFolder, statuses: list[JobStatus], event: Event) -> bool:
+    """Return whether the run has done all that it was to do."""
+    screen = Screen()
     verdicts = {each.job.number: each.verdict for each in statuses if each.verdict}
     ended = [each.job for each in statuses if each.verdict]
     for text, failed in endings.summary(run, ended, verdicts, is_sweep=len(statuses) > 1):
-        Screen().say(text, alarm=failed)
+        screen.say(text, alarm=failed)
+    for warning in report.driver_warnings(run):
+        screen.say(warning, alarm=True)
+    if event is not Event.ENDED:
+        rows = report.rows(run, known=statuses)
+        screen.say("\n".join([report.headline(run, rows), *tables.stalls(rows)]))
+        return False
     for each in statuses:
         if each.verdict is None:
-            Screen().say(f"job {each.job.number} {each.state.value}: {each.reason}", alarm=True)
-    for warning in report.driver_warnings(run):
-        Screen().say(warning, alarm=True)
+            screen.say(f"job {each.job.number} {each.state.value}: {each.reason}", alarm=True)
     if run.search():
-        best = report.best_of_search(run, report.rows(run))
-        Screen().say(best or "no trial of the search has a value", alarm=not best)
+        best = report.best_of_search(run, report.rows(run, known=statuses))
+        screen.say(best or "no trial of the search has a value", alarm=not best)
         if not best:
-            return 1
-    return int(not all(each.state.is_done for each in statuses))
+            return False
+    return all(each.state.is_done for each in statuses)
 
 
-@subcommand("show what each rank of a live run is doing", RUN, JOBS)
+@subcommand("show what each rank is doing now, with its Python stack", RUN, JOBS, JSON)
 def do_stacks(options: argparse.Namespace) -> int:
-    requests = {folder: folder.report_request for folder in _running(options)}
-    answered = _ask(requests, "", _ANSWER_S)
-    for folder in answered:
-        lines = files.read_bytes(folder.report).decode(errors="replace").split("\n")
-        _print("\n  ".join(map(plain, [f"job {folder.job}:", *lines, f"Full stacks: {shown(folder.stacks)}"])))
-    return int(len(answered) < len(requests))
+    jobs = questions.stacks(_running(options))
+    if options.json:
+        print(json.dumps({"jobs": jobs}, indent=1))
+    else:
+        _print("\n".join(map(_stacks_in_words, jobs)))
+    return int(any(job["error"] for job in jobs))
+
+
+def _stacks_in_words(job: dict[str, Any]) -> str:
+    if job["error"]:
+        return f"job {job['number']} {job['error']}"
+    lines = [f"job {job['number']}:", *job["report"].split("\n"), f"Full stacks: {shown(Path(job['file']))}"]
+    return "\n  ".join(map(plain, lines))
 
 
 @subcommand(
     "show where each rank's time goes, and which rank the others wait for",
     RUN,
     JOBS,
-    option("--seconds", type=float, default=5, help="how long to sample (default 5)"),
+    option("--seconds", type=float, default=5, help="how long to sample the ranks (default: 5)"),
 )
 def do_profile(options: argparse.Namespace) -> int:
     if not 0 < options.seconds <= _LONGEST_PROFILE_S:
         raise Refused(f"--seconds is {options.seconds:g}. Give a number above 0, up to {_LONGEST_PROFILE_S}.")
     requests = {folder: folder.profile_request for folder in _running(options)}
-    answered = _ask(requests, str(options.seconds), options.seconds + _ANSWER_S)
-    for folder in answered:
+    problems = questions.ask(requests, str(options.seconds), options.seconds + questions.ANSWER_S)
+    for folder, problem in problems.items():
+        if problem:
+            _print(f"job {folder.job} {problem}")
+            continue
         records = json.loads(files.read_bytes(folder.profile))
         found = {int(rank): files.decode(Profile, record) for rank, record in records.items()}
         hosts = {rank: place.host for rank, place in folder.placements().items()}
@@ -163,36 +227,23 @@ def do_profile(options: argparse.Namespace) -> int:
         omitted = f" ({hidden} more ranks are much like the others)" if hidden else ""
         _print(f"job {folder.job}{omitted}:\n{tables.render(table, sys.stdout)}")
         _print(plain(profiles.conclusion(found, hosts)))
-    return int(len(answered) < len(requests))
+    return int(any(problems.values()))
 
 
 def _running(options: argparse.Namespace) -> list[AttemptFolder]:
     run = find.find(options.run)
+    holds.require_program(run)
     folders = [each.attempts[-1] for each in control.survey(run, options.job) if each.state is State.RUNNING]
     if not folders:
         raise Refused(f"no job of {run} is running. `status` shows its state.")
     return folders
 
 
-def _ask(requests: dict[AttemptFolder, Path], text: str, seconds: float) -> list[AttemptFolder]:
-    """Leave a request for each supervisor, which removes it when it has answered. Return those that have."""
-    for request in requests.values():
-        files.write_bytes(request, text.encode())
-    deadline = time.monotonic() + seconds
-    answered = []
-    for folder, request in requests.items():
-        while request.name in folder.names() and not folder.verdict() and time.monotonic() < deadline:
-            time.sleep(0.1)
-        if request.name in folder.names():
-            _print(f"job {folder.job} {'has ended' if folder.verdict() else 'does not answer'}")
-        else:
-            answered.append(folder)
-    return answered
-
-
 @subcommand("cancel a run, or some of its jobs", RUN, JOBS)
 def do_cancel(options: argparse.Namespace) -> int:
     run = find.find(options.run)
+    if options.run and not holds.is_hold(run) and (hold := holds.live(options.run)):
+        Screen().say(f"a hold has that name too. To give it back: {command_name()} cancel {hold.path}")
     if control.cancel_stage(run, options.job):
         _print(f"cancelled {plain(str(run))} before it started")
         return 0
@@ -207,8 +258,8 @@ def do_cancel(options: argparse.Namespace) -> int:
     backoff = Backoff(longest_s=1, share=0.5)
     while (left := _live_numbers(control.reconcile(run, left))) and backoff.waited_s() < _CANCEL_S:
         backoff.sleep()
-    stopping = f"; {numbered('job', left)} still stopping" if left else ""
-    _print(f"cancelled {numbered('job', live)} of {run}{stopping}")
+    stopping = f". Still saving or stopping: {numbered('job', left)}" if left else ""
+    _print(f"gave back {run}" if holds.is_hold(run) else f"cancelled {numbered('job', live)} of {run}{stopping}")
     return 0
 
 
@@ -217,27 +268,32 @@ def _live_numbers(statuses: list[JobStatus]) -> list[int]:
 
 
 @subcommand(
-    "run the jobs that did not complete",
+    "run again the jobs of a run that did not complete",
     RUN,
     JOBS,
     where,
     LAUNCHER_SETTINGS,
-    switch("--current-code", help="today's code, not the snapshot"),
-    switch("--detach"),
+    switch("--current-code", help="use the current code instead of the snapshot taken at the launch"),
+    switch("--detach", help="submit the jobs, print the run's folder and return, while the jobs run in the background"),
 )
 def do_resume(options: argparse.Namespace) -> int:
     from orchestrate.launch import entry
 
     run = options.run
     overrides = [*options.overrides, *launcher_overrides(options)]
-    if run and "=" in run and not os.path.exists(run):
+    if run and is_override(run):
         overrides.insert(0, run)
         run = None
-    entry.serve(ResumeRequest(run, options.backend, overrides, options.job, options.current_code, options.detach))
+    request = ResumeRequest(run, backend_of(options), overrides, options.job, options.current_code, options.detach)
+    entry.serve(replace(request, inside=options.inside))
     return 0
 
 
-@subcommand("bring a run home from its host", RUN, switch("--all", help="all its files, with the checkpoints"))
+@subcommand(
+    "copy a remote run's results and logs to this machine",
+    RUN,
+    switch("--all", help="copy all of its files, including the checkpoints"),
+)
 def do_fetch(options: argparse.Namespace) -> int:
     run = Run(options.run).fetch(all=options.all)
     _print(plain(shown(run.dir)))
@@ -245,32 +301,13 @@ def do_fetch(options: argparse.Namespace) -> int:
 
 
 @subcommand(
-    "check this machine (-l) or an allocation (-g)",
+    "check that this machine (-l) or the cluster (-g) can run jobs",
     where,
     LAUNCHER_SETTINGS,
-    option("-cd", "--config-dir", metavar="DIR", help="add a folder of configs, for site=NAME"),
+    option("-cd", "--config-dir", metavar="DIR", help="also look in this folder for the file that site=NAME selects"),
+    JSON,
 )
 def do_doctor(options: argparse.Namespace) -> int:
     from orchestrate.cli.doctor.command import doctor
 
     return doctor(options)
-
-
-@subcommand("write a small project to start from", option("folder", nargs="?", default=".", help="by default this one"))
-def do_init(options: argparse.Namespace) -> int:
-    folder = Path(options.folder)
-    taken = [str(folder / name) for name in _FILES if os.path.lexists(folder / name)]
-    if taken:
-        raise Refused(f"there is already {' and '.join(taken)}, so nothing was written. Give `init` a new folder.")
-    contents = {name: (_TEMPLATES / f"{os.path.basename(name)}.in").read_bytes() for name in _FILES}
-    if not os.path.lexists(folder / ".gitignore"):
-        contents[".gitignore"] = b"outputs/\n__pycache__/\n"
-    for name, content in contents.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with (folder / name).open("xb") as file:
-            file.write(content)
-    commands = list(_FIRST_COMMANDS)
-    if not folder.samefile("."):
-        commands.insert(0, plain(f"cd {shlex.quote(str(folder))}"))
-    Screen().table("\n  ".join([f"wrote {', '.join(contents)}. Try:", *commands]), "out")
-    return 0

@@ -1,8 +1,9 @@
 """`diff`: what differs between two jobs. It unpickles nothing."""
 
 import difflib
+import json
 import os
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,19 @@ def differences(first: str | os.PathLike[str], second: str | os.PathLike[str]) -
     }
 
 
+def as_json(found: dict[str, Any]) -> dict[str, Any]:
+    """Return the object of `diff --json`. A side that lacks a key or a package has no entry for it."""
+
+    def sides(pair: tuple[Any, Any], missing: Any) -> dict[str, Any]:
+        values = zip(("first", "second"), pair, strict=True)
+        return {side: value for side, value in values if value is not missing}
+
+    config = {key: sides(pair, identity.UNSET) for key, pair in found["config"].items()}
+    installed = {name: sides(pair, None) for name, pair in found["packages"].items()}
+    text = json.dumps(found | {"config": config, "packages": installed}, default=str)
+    return dict(json.loads(text, parse_constant=str))  # JSON has no NaN or Infinity, so these become texts.
+
+
 def _packages(first: list[dict[str, str]], second: list[dict[str, str]]) -> dict[str, tuple[Any, Any]]:
     """A job whose attempts had several versions of a package shows them all, as in `1.0, then 1.1`."""
 
@@ -52,7 +66,10 @@ def _config(run: RunFolder, job: Job) -> dict[str, Any]:
         values = upgrade.config_from_yaml(find.dir_of(run, job, run.attempts_of(job)))
         if values is not None:
             found = identity.of_values(values, job.env, run.launch(job.launch).program())
-    size = {f"hydra.launcher.{key}": value for key, value in asdict(job.size).items() if key != "cores_per_task"}
+    if found and job.env_changes:
+        env = {name: value for name, value in (found.env | job.env_changes).items() if value is not None}
+        found = replace(found, env=env)
+    size = {f"hydra.launcher.{key}": getattr(job.size, key) for key in ("nodes", "tasks_per_node", "gpus_per_node")}
     return flat(found) | size if found else {}
 
 

@@ -4,6 +4,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder, RunFolder, shown
 from orchestrate.runs.records import Job, State, Stop, Verdict
 from orchestrate.util.words import numbered, plain, short
@@ -28,7 +29,7 @@ def headline(job: Job, verdict: Verdict) -> str:
 def interim(job: Job, verdict: Verdict | None, folder: AttemptFolder) -> str:
     """Describe the end of an attempt that is not the job's last."""
     if verdict is None:
-        return f"job {job.number} was ended without warning, and has been started again"
+        return f"job {job.number} {_how_it_vanished(folder)}, and has been started again"
     if verdict.again and verdict.stop:
         what = "was stopped by Slurm: if preempted it is requeued, if cancelled it ends"
         if verdict.stop is Stop.TIMEOUT:
@@ -38,6 +39,17 @@ def interim(job: Job, verdict: Verdict | None, folder: AttemptFolder) -> str:
         return "\n  ".join(filter(None, [f"job {job.number} {what}", verdict.error_after_stop]))
     restart = f"\njob {job.number} restarts" if verdict.again else ""
     return (_in_full(job, verdict, shown(folder.path)) if verdict.failure else headline(job, verdict)) + restart
+
+
+def _how_it_vanished(folder: AttemptFolder) -> str:
+    """Slurm kills a job soon after its signal, whether or not that has had time to write its verdict."""
+    attempt = folder.read()
+    if attempt is None or not files.is_listed(folder.stop_record):
+        return "was ended without warning"
+    records = folder.rank_records()
+    if len(records["outcome"] | records["exit"]) == attempt.ranks:
+        return "was stopped by Slurm, and its ranks ended in time"
+    return "was stopped by Slurm, which killed its ranks before they had ended (a save that was complete still counts)"
 
 
 def summary(
@@ -56,6 +68,10 @@ def summary(
         for warning in found[job.number].warnings:
             warned[warning].append(job.number)
     texts = [(f"warning: {numbered('job', numbers)}: {warning}", True) for warning, numbers in warned.items()]
+    withdrawn = defaultdict(list)
+    for job in jobs:
+        if found[job.number].state is State.CANCELLED and found[job.number].symptom and is_sweep:
+            withdrawn[found[job.number].note].append(job.number)
     for first, *others in alike.values():
         verdict = found[first.number]
         ran = [a for a in run.attempts_of(first) if a.has_started()]
@@ -63,7 +79,7 @@ def summary(
         if others:
             text += f"\n{numbered('job', (job.number for job in others))} failed in the same way."
         texts.append((text, verdict.failure is not None))
-    return texts
+    return texts + [(f"{numbered('job', numbers)}: {note}", False) for note, numbers in withdrawn.items()]
 
 
 def _in_full(job: Job, verdict: Verdict, logs: str) -> str:

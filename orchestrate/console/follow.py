@@ -9,7 +9,7 @@ from orchestrate.backends import control
 from orchestrate.console import endings
 from orchestrate.console.monitor import Monitor, Survey
 from orchestrate.console.screen import Screen
-from orchestrate.console.stream import AttemptStream, LastLines, Replay
+from orchestrate.console.stream import AttemptStream, Choice, LastLines, Replay
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, State, Verdict
 from orchestrate.util import inotify
@@ -39,13 +39,14 @@ class Follower:
         history: Replay | None = None,
         survey: Survey = control.survey,
         clock: Clock = REAL_TIME,
+        services: Collection[str] | None = None,
     ) -> None:
         """With `history`, the attempts from before the jobs' latest submission are shown too."""
         self.verdicts: dict[int, Verdict] = {}
         self._run = run
         self._screen = screen
         self._is_sweep = is_sweep
-        self._ranks = ranks
+        self._choice = Choice(ranks, services)
         self._history = history
         self._clock = clock
         self.jobs = {job.number: job for job in jobs}
@@ -61,6 +62,7 @@ class Follower:
             self._last_lines = {number: LastLines(history.tail) for number in self.jobs}
         self._monitor = Monitor(run, self._unfinished, survey, clock)
         self._waiting = ""
+        self._with_pauses: set[AttemptFolder] = set()
         self._files_per_job = 2
         self._began = self._clock.now()
 
@@ -112,6 +114,13 @@ class Follower:
         pause = min(_LONGEST_PAUSE_S, max(shortest, for_core, len(self._streams) / _JOBS_PER_S))
         self._files_per_job = max(2, int(_FILES_PER_S * pause / max(1, len(self._streams))))
         return pause
+
+    def with_pauses(self) -> set[AttemptFolder]:
+        """Return the running attempts in which a rank has been in a debugger."""
+        return {folder for folder in self._with_pauses if folder.job in self._streams}
+
+    def show_news(self) -> None:
+        self._round()
 
     def catch_up(self) -> None:
         """Show all that is there, and do not wait for more."""
@@ -167,6 +176,10 @@ class Follower:
         folder, *later = self._backlog[number]
         names = set(folder.names())
         verdict = folder.verdict(names)  # The verdict comes first: once there is one, the logs are complete.
+        if folder.has_paused.name in names and not (verdict or later):
+            self._with_pauses.add(folder)
+        else:
+            self._with_pauses.discard(folder)
         stream = self._streams.get(number)
         if stream:
             stream.mark_time()
@@ -198,7 +211,7 @@ class Follower:
         title = endings.title(self.jobs[folder.job], self._is_sweep)
         title += f", attempt {folder.number + 1}" if folder.number else ""
         label = f"job {folder.job} " if self._is_sweep else ""
-        return AttemptStream(folder, ranks, title, label, self._ranks, self._screen)
+        return AttemptStream(folder, ranks, self.jobs[folder.job], title, label, self._choice, self._screen)
 
     def _close(self, number: int) -> None:
         stream = self._streams.pop(number, None)

@@ -1,18 +1,15 @@
 """A run's results as flat rows, for pandas, with each override under its own name and with its own type."""
 
-import contextlib
 import csv
 import json
-import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
 from orchestrate.console import distinctions, report
 from orchestrate.console.report import Row
-from orchestrate.runs import files, metrics, upgrade
+from orchestrate.runs import metrics
 from orchestrate.runs.folder import RunFolder, shown
-from orchestrate.runs.records import Identity
 from orchestrate.util import configs
 from orchestrate.util.words import plain
 
@@ -87,19 +84,6 @@ def _as_text(value: Any) -> Any:
     if value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{plain(value)}"
     return plain(value)
-
-
-def config(run: RunFolder, job: Row) -> dict[str, Any]:
-    """Return a job's config. References to other keys are resolved; resolvers would not give what the job got."""
-    from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
-
-    identity = files.read_if_whole(Identity, run.job_identity(job["number"]))
-    raw: Any = identity.config if identity else upgrade.config_from_yaml(Path(job["dir"])) or {}
-    without_resolvers = json.loads(re.sub(r"(?<!\\)\$\{(?=[\w.]+:)", r"\\\\${", json.dumps(raw, default=str)))
-    with contextlib.suppress(OmegaConfBaseException):  # A reference leads nowhere.
-        raw = OmegaConf.to_container(OmegaConf.create(without_resolvers), resolve=True)
-    return dict(raw)
 
 
 def _labels(jobs: list[Row]) -> tuple[list[Row], set[str]]:

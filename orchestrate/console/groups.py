@@ -23,7 +23,7 @@ def split(jobs: list[Row], over: str) -> list[tuple[list[str], list[Row]]]:
     """
     found = distinctions.of(jobs)
     keys = {key for own in found for key in own}
-    averaged = {_known_key(key, keys) for key in over.split(",")}
+    averaged = {known_key(key, keys) for key in over.split(",") if key}
     groups: dict[Any, tuple[list[str], list[Row]]] = {}
     for row, own in zip(jobs, found, strict=True):
         shared = {key: override for key, override in own.items() if key not in averaged}
@@ -32,7 +32,7 @@ def split(jobs: list[Row], over: str) -> list[tuple[list[str], list[Row]]]:
     return list(groups.values())
 
 
-def _known_key(key: str, keys: set[str]) -> str:
+def known_key(key: str, keys: set[str]) -> str:
     """A stage that has no seed of its own, such as an evaluation, is averaged over that of its parents."""
     inherited = [each for each in keys if each.replace("parent.", "") == SEED]
     if key == SEED and inherited:

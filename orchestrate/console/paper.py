@@ -42,6 +42,7 @@ class Style:
     bold: str
     arrows: Mapping[str, str]
     minus: str = "-"
+    comment: str = ""  # With this sign, the notes follow the table as comments and are no column.
 
 
 def table(rows: list[Row], style: Style, names: Sequence[str], aims: Mapping[str, str]) -> str:
@@ -53,10 +54,13 @@ def table(rows: list[Row], style: Style, names: Sequence[str], aims: Mapping[str
     columns += [_column(rows, style, name, aims.get(name)) for name in names]
     alignment = "l" * len(labels) + "r" * (len(columns) - len(labels))
     notes = list(map(_note, rows))
-    if any(notes):
+    if any(notes) and not style.comment:
         columns.append(["note", *(style.text(plain(note)) for note in notes)])
         alignment += "l"
-    return style.lay_out([list(cells) for cells in zip(*columns, strict=True)], alignment)
+    lines = [style.lay_out([list(cells) for cells in zip(*columns, strict=True)], alignment)]
+    if style.comment:
+        lines += [f"{style.comment} row {number}: {plain(note)}" for number, note in enumerate(notes, 1) if note]
+    return "\n".join(lines)
 
 
 def aim_by_name(name: str) -> str | None:
@@ -165,4 +169,5 @@ LATEX = Style(
     bold=r"\textbf{%s}",
     arrows={"min": r" $\downarrow$", "max": r" $\uparrow$"},
     minus="$-$",
+    comment="%",
 )

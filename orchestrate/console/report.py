@@ -13,28 +13,29 @@ from typing import Any
 
 from orchestrate.backends import stage_status
 from orchestrate.backends.control import survey
-from orchestrate.console import distinctions, usage
-from orchestrate.runs import files, heartbeats, metrics, starts, upgrade
+from orchestrate.console import activity, distinctions, holds, usage
+from orchestrate.console.screen import without_colours
+from orchestrate.runs import files, heartbeats, metrics, pauses, starts, upgrade
 from orchestrate.runs.folder import AttemptFolder, RunFolder, shown
 from orchestrate.runs.records import Finding, Job, Program, Size, State
 from orchestrate.runs.settings import Settings
 from orchestrate.runs.status import JobStatus, read_all
 from orchestrate.util.configs import key_of
 from orchestrate.util.errors import Refused
-from orchestrate.util.words import did_you_mean, plain, short
+from orchestrate.util.words import did_you_mean, numbered, plain, short
 
 Row = dict[str, Any]
 _LOG_LINES = 200
 _DRIVERS_WARNINGS = ("warning: hydra.launcher.notify", "warning: Hydra's on_multirun_end")
 
 
-def rows(run: RunFolder, at: str | None = None) -> list[Row]:
+def rows(run: RunFolder, at: str | None = None, known: list[JobStatus] | None = None) -> list[Row]:
     """Return the jobs of `status --json`. These names are public: add to them, but change none.
 
-    With `at`, each metric has the value that `--at` chooses, and `steps` says where.
+    With `at`, each metric has the value that `--at` chooses, and `steps` says where. `known` spares a survey.
     """
     choose = _chooser(at) if at else None
-    jobs = [row_of(run, status) for status in statuses(run)]
+    jobs = [row_of(run, status) for status in (statuses(run) if known is None else known)]
     _warn_of_shared_folders(jobs)
     if at and choose:
         for row in jobs:
@@ -45,6 +46,33 @@ def rows(run: RunFolder, at: str | None = None) -> list[Row]:
         if aim and metric_names(jobs):
             require_metric(jobs, name)
     return jobs
+
+
+def about(run: RunFolder) -> Row:
+    """Return the fields of `status --json` that are the run's own."""
+    record = run.read()
+    fields: Row = {"name": record.name, "dir": str(run.path), "format": record.format, "created": record.created}
+    fields |= {"git_commit": record.git_commit, "git_dirty": record.git_dirty, "command": _command(run), "stage": None}
+    fields["hold"] = holds.about(run)
+    found = stage_status.of(run)
+    if found:
+        fields["stage"] = {"state": found.state.value, "note": found.note, "awaited": found.stage.awaited}
+    return fields
+
+
+def _command(run: RunFolder) -> list[str]:
+    """Where it is not on record, as from the plugin, the program and its arguments must do."""
+    command = run.read().command
+    if command:
+        return command
+    program = files.read_if_whole(Program, run.launch(0).record) if run.launch_numbers() else None
+    if program is None:
+        return []
+    words = [word for word in program.argv if word != "--multirun"]
+    is_built_in = program.target == program.cwd
+    if is_built_in:
+        return words
+    return [shown(Path(program.target)), *words]
 
 
 def _warn_of_shared_folders(jobs: list[Row]) -> None:
@@ -58,8 +86,10 @@ def _warn_of_shared_folders(jobs: list[Row]) -> None:
 def statuses(run: RunFolder) -> list[JobStatus]:
     """A stage that has not started shows the jobs that it will have, where those are known."""
     found = stage_status.of(run)
-    if found is None:
-        return survey(run)
+    return planned_statuses(found) if found else survey(run)
+
+
+def planned_statuses(found: stage_status.StageStatus) -> list[JobStatus]:
     stage = found.stage
     size = Size(1, 1, 0)
     settings = Settings()
@@ -105,10 +135,21 @@ def value_names(jobs: Sequence[Row]) -> list[str]:
 
 
 def require_metric(jobs: Sequence[Row], name: str) -> None:
+    if name not in metric_names(jobs):
+        raise Refused(unknown_metric(jobs, name) + _unless_completed(jobs))
+
+
+def unknown_metric(jobs: Sequence[Row], name: str) -> str:
     names = metric_names(jobs)
-    if name not in names:
-        choices = f" Choose from: {plain(', '.join(names))}." if names else ""
-        raise Refused(f"no job has logged '{name}'.{did_you_mean(name, names)}{choices}")
+    choices = f" Choose from: {plain(', '.join(names))}." if names else ""
+    return f"no job has logged '{name}'.{did_you_mean(name, names)}{choices}"
+
+
+def _unless_completed(jobs: Sequence[Row]) -> str:
+    """A metric is often missing because the jobs have not come so far."""
+    if all(row.get("state", State.COMPLETED) == State.COMPLETED for row in jobs):
+        return ""
+    return f" The jobs: {tally(jobs)}. `status` without options says more."
 
 
 def row_of(run: RunFolder, status: JobStatus) -> Row:
@@ -122,14 +163,20 @@ def row_of(run: RunFolder, status: JobStatus) -> Row:
     is_suspect = any(isinstance(value, float) and not is_finite(value) for value in latest.values())
     diverged = metrics.diverged(run.metrics(job.number)) if is_suspect else []
     start = starts.of_attempt(ran[-1], listings[ran[-1]]) if ran else None
+    paused = pauses.of_attempt(ran[-1], listings[ran[-1]]) if ran and status.state is State.RUNNING else []
     seconds = None
     note = status.reason
+    if paused:
+        note = f"{numbered('rank', [pause.rank for pause in paused])} paused for `attach`, at {paused[0].where}"
     if attempt and verdict and verdict.time:
         seconds = round(verdict.time - attempt.started, 1)
     elif status.attempt and not verdict:
         seconds = round(time.time() - status.attempt.started, 1)
     if verdict and not verdict.failure:
         note = note or verdict.note
+    failure = None
+    if verdict and verdict.failure:
+        failure = asdict(verdict.failure) | {"message": without_colours(verdict.failure.message)}
     return {
         "number": job.number,
         "state": status.state.value,
@@ -137,15 +184,18 @@ def row_of(run: RunFolder, status: JobStatus) -> Row:
         "dir": os.path.normpath(run.path / (attempt or job).dir),
         "result": verdict and verdict.result,
         "metrics": {name: _finite(value) for name, value in latest.items()},
-        "failure": asdict(verdict.failure) if verdict and verdict.failure else None,
+        "failure": failure,
+        "detail": without_colours(verdict.detail) if verdict and verdict.detail else None,
+        **activity.of(run, status, {folder: listings[folder] for folder in ran}),
         "attempts": len(ran),
         "seconds": seconds,
         "logs": str(ran[-1].path) if ran else None,
-        "slurm_id": job.handle or (attempt.handle if attempt and job.pool else None),
-        "note": note or None,
-        "warnings": [*_as_warnings(findings, status), *_warnings(run, status, diverged)],
+        "slurm_id": job.handle or job.allocation or (attempt.handle if attempt and job.pool else None),
+        "note": without_colours(note) or None,
+        "warnings": list(map(without_colours, [*_as_warnings(findings, status), *_warnings(run, status, diverged)])),
         "findings": list(map(asdict, findings)),
         "diverged": diverged,
+        "paused": sorted(pause.rank for pause in paused),
         "start": {"warm": start.warm, "reason": start.reason} if start else None,
         "usage": usage.of(job, verdict),
         "run": str(run.path),
@@ -153,6 +203,12 @@ def row_of(run: RunFolder, status: JobStatus) -> Row:
         "parent_overrides": job.parent_overrides,
         "launch": None if _ran_later_code(run, job) else job.launch,
     }
+
+
+def outline(run: RunFolder, job: Job) -> Row:
+    """Return the fields of a row that tell a job from others, which take no reading."""
+    fields = {"overrides": job.overrides, "parent": job.parent, "parent_overrides": job.parent_overrides}
+    return {"number": job.number, "run": str(run.path), **fields}
 
 
 def _findings(run: RunFolder, listings: dict[AttemptFolder, list[str]]) -> list[Finding]:
@@ -230,9 +286,8 @@ def sort(jobs: list[Row], name: str, descending: bool) -> list[Row]:
     have = [row for row in jobs if isinstance(value_of(row, name), int | float)]
     if not have:
         names = sorted({"result", *(metric for row in jobs for metric in row["metrics"])})
-        raise Refused(
-            f"no job has a number for '{name}'.{did_you_mean(name, names)} Choose from: {plain(', '.join(names))}."
-        )
+        choices = f"{did_you_mean(name, names)} Choose from: {plain(', '.join(names))}."
+        raise Refused(f"no job has a number for '{name}'.{choices}{_unless_completed(jobs)}")
     rest = [row for row in jobs if not isinstance(value_of(row, name), int | float)]
     return sorted(have, key=lambda row: value_of(row, name), reverse=descending) + rest
 
@@ -252,8 +307,8 @@ def overridden_keys(jobs: Sequence[Row]) -> set[str]:
     return {key_of(override) for row in jobs for override in distinctions.overrides_of(row)}
 
 
-def tally(jobs: list[Row]) -> str:
-    return ", ".join(f"{count} {state}" for state, count in Counter(row["state"] for row in jobs).items()) or "no jobs"
+def tally(jobs: Sequence[Row]) -> str:
+    return ", ".join(f"{count} {state}" for state, count in Counter(map(activity.state, jobs)).items()) or "no jobs"
 
 
 def headline(run: RunFolder, jobs: list[Row]) -> str:
@@ -291,7 +346,7 @@ def driver_warnings(run: RunFolder) -> list[str]:
             undone.append("Hydra's on_multirun_end is not fired")
         if undone:
             warnings.append(
-                f"warning: the process that watched {run} has died, so nobody is told: {' and '.join(undone)}. "
+                f"warning: the process that watched {run} has died, so {' and '.join(undone)}. "
                 "`resume` starts another, which catches up"
             )
     return warnings

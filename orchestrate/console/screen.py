@@ -11,8 +11,13 @@ from orchestrate.util.errors import Refused
 from orchestrate.util.words import plain
 
 _COLOURS = (36, 35, 32, 33, 34)
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_STYLE = re.compile(r"\x1b\[[0-9;:]*[mK]|\x1b\(B|\x1b\]8;[^\x07\x1b\n]*(\x07|\x1b\\)")
 _MOVEMENT = re.compile(r"\x1b(?!\[[0-9;]*m)(\[[0-9;?]*[A-Za-z]|\][^\x07\n]*\x07?)?")
+
+
+def without_colours(text: str) -> str:
+    """Remove the codes with which a library has made its message bold, coloured or a link."""
+    return _STYLE.sub("", text)
 
 
 class Screen:
@@ -37,7 +42,7 @@ class Screen:
 
     def say(self, text: str, alarm: bool = False) -> None:
         """Print the launcher's own words. With `alarm`, their first line stands out."""
-        first, *rest = (plain(_COLOUR.sub("", line).expandtabs()) for line in text.split("\n"))
+        first, *rest = (plain(without_colours(line).expandtabs()) for line in text.split("\n"))
         self._write("err", "\n".join([self._paint("err", first, 31) if alarm else first, *rest, ""]))
 
     def say_once(self, topic: str, text: str) -> None:
@@ -63,7 +68,7 @@ class Screen:
         height = max(2, (size.lines or 24) // 2)
         shown = lines if len(lines) <= height else [*lines[: height - 1], lines[-1]]
         # With wrapping off, a line takes one row, however wide it is.
-        rows = "".join(plain(_COLOUR.sub("", line)) + "\n" for line in shown)
+        rows = "".join(plain(without_colours(line)) + "\n" for line in shown)
         if shown != self._live:
             _put(self._streams["err"], f"{self._erase()}\x1b[?7l{rows}\x1b[?7h")
             self._live = shown

@@ -5,17 +5,18 @@ import os
 import re
 import time
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 from orchestrate.console.lines import LineSplitter
 from orchestrate.console.screen import Screen
-from orchestrate.runs import files
+from orchestrate.runs import files, services
 from orchestrate.runs.folder import AttemptFolder
-from orchestrate.runs.records import Start
-from orchestrate.util.words import numbered
+from orchestrate.runs.records import Job, Start
+from orchestrate.util.errors import Refused
+from orchestrate.util.words import did_you_mean, numbered
 
 _CHUNK = 1 << 20
 _BAR_EVERY_S = 10  # In a pipe, a progress bar is shown this often.
@@ -65,17 +66,53 @@ class Tail:
         return data
 
 
+@dataclass(frozen=True)
+class Choice:
+    """Whose output is shown. None means all."""
+
+    ranks: Collection[int] | None = None  # The others still show their errors.
+    services: Collection[str] | None = None
+
+    @classmethod
+    def checked(cls, jobs: Sequence[Job], ranks: list[int] | None, names: list[str] | None) -> "Choice":
+        """Return the choice of just those ranks and services, or of all if neither is given."""
+        most = max(job.size.ranks for job in jobs)
+        for rank in set(ranks or ()) - set(range(most)):
+            raise Refused(f"there is no rank {rank}. Give a --rank from 0 to {most - 1}.")
+        known = {word for job in jobs for copy in services.copies(job) for word in (copy.name, copy.label)}
+        for name in set(names or ()) - known:
+            choices = f"Choose from: {', '.join(sorted(known))}" if known else "These jobs have no services"
+            raise Refused(f"there is no service {name!r}.{did_you_mean(name, known)} {choices}.")
+        return cls(ranks or [], names or []) if ranks or names else cls()
+
+    @property
+    def has_only_services(self) -> bool:
+        return bool(self.services) and not self.ranks
+
+
 class AttemptStream:
+    """A *writer* is a rank, under its number, or a copy of a service, under a number that follows the ranks'."""
+
     def __init__(
-        self, folder: AttemptFolder, ranks: int, title: str, label: str, shown: Collection[int] | None, screen: Screen
+        self, folder: AttemptFolder, ranks: int, job: Job, title: str, label: str, choice: Choice, screen: Screen
     ) -> None:
         self._folder = folder
         self._ranks = ranks
         self._title = title
-        self._label = label
-        self._shown = shown
+        self._choice = choice
         self._screen = screen
-        self._tails = {(r, name): Tail(folder.log(r, name)) for r in range(ranks) for name in ("out", "err")}
+        self._labels: dict[int, str] = {}
+        self._times: dict[int, Path] = {}
+        self._tails: dict[tuple[int, str], Tail] = {}
+        for rank in range(0 if choice.has_only_services else ranks):
+            self._labels[rank] = f"{label}rank {rank}"
+            self._times[rank] = folder.log(rank, "times")
+            self._tails |= {(rank, stream): Tail(folder.log(rank, stream)) for stream in ("out", "err")}
+        for writer, copy in enumerate(services.copies(job), ranks):
+            if choice.services is None or {copy.name, copy.label} & set(choice.services):
+                self._labels[writer] = label + copy.label
+                self._times[writer] = folder.service_log(copy.label, "times")
+                self._tails[writer, "out"] = Tail(folder.service_log(copy.label))
         self._keys = {tail.name: key for key, tail in self._tails.items()}
         self._notes = Tail(folder.notes)
         self._starts = Tail(folder.starts)
@@ -98,21 +135,21 @@ class AttemptStream:
         self._last_lines = last_lines
         self._show_map()
         names = set(self._folder.names())
-        for written_at, rank, stream, size in _timed_writes(self._folder, self._ranks, names):
-            if self._tails[rank, stream].name not in names:  # Both streams are in one file.
+        present = {key for key, tail in self._tails.items() if tail.name in names}
+        for written_at, writer, stream, size in _timed_writes(self._times, names):
+            if (writer, stream) not in present:  # Both streams are in one file.
                 stream = "out"
-            tail = self._tails[rank, stream]
+            tail = self._tails[writer, stream]
             self._written_at = written_at
             while tail.name in names and tail.offset < size:
                 data = tail.read(min(_CHUNK, size - tail.offset))
                 if not data:
                     break
-                self._show(rank, stream, tail.splitter.feed(data))
+                self._show(writer, stream, tail.splitter.feed(data))
         # The rest was written a moment ago, or by a release that kept no times.
-        for stream in ("err", "out"):
-            for rank in range(self._ranks):
-                while self._tails[rank, stream].name in names and self._read((rank, stream)):
-                    pass
+        for key in sorted(present, key=lambda key: (key[1], key[0])):
+            while self._read(key):
+                pass
         if has_ended:
             self.close()
         self._last_lines = None
@@ -172,23 +209,24 @@ class AttemptStream:
     def live_lines(self) -> list[str]:
         texts = {key: tail.splitter.unfinished for key, tail in sorted(self._unfinished.items())}
         self._unfinished = {key: self._tails[key] for key, text in texts.items() if text}
-        return [f"[{self._label}rank {r}] {text}" for (r, _), text in texts.items() if text and self._is_shown(r)]
+        shown = [(writer, text) for (writer, _), text in texts.items() if text and self._is_shown(writer)]
+        return [f"[{self._labels[writer]}] {text}" for writer, text in shown]
 
-    def _is_shown(self, rank: int) -> bool:
-        return self._shown is None or rank in self._shown
+    def _is_shown(self, writer: int) -> bool:
+        return writer >= self._ranks or self._choice.ranks is None or writer in self._choice.ranks
 
-    def _show(self, rank: int, stream: str, text: str) -> None:
-        if not self._is_shown(rank):
+    def _show(self, writer: int, stream: str, text: str) -> None:
+        if not self._is_shown(writer):
             text = "".join(_ERROR.findall(text)) if stream == "err" else ""
         if not text:
             return
-        label = f"{self._label}rank {rank}"
+        label = self._labels[writer]
         if self._has_timestamps:
             label = f"{_timestamp(self._written_at)} {label}"
         if self._last_lines:
-            self._last_lines.add(stream, label, rank, text)
+            self._last_lines.add(stream, label, writer, text)
         else:
-            self._screen.lines(stream, label, rank, text)
+            self._screen.lines(stream, label, writer, text)
 
     def _thin(self, key: tuple[int, str], tail: Tail) -> None:
         if self._screen.is_terminal or not tail.splitter.is_bar:
@@ -221,13 +259,13 @@ def _timestamp(seconds: float | None) -> str:
     return datetime.fromtimestamp(seconds).isoformat(" ", "milliseconds")
 
 
-def _timed_writes(folder: AttemptFolder, ranks: int, names: Collection[str]) -> Iterator[tuple[float, int, str, int]]:
-    """Yield the time, the rank, the stream and that stream's new size, in the order of time."""
+def _timed_writes(times: Mapping[int, Path], names: Collection[str]) -> Iterator[tuple[float, int, str, int]]:
+    """Yield the time, the writer, the stream and that stream's new size, in the order of time."""
 
-    def of_rank(rank: int) -> Iterator[tuple[float, int, str, int]]:
-        for entry in _ENTRY.finditer(files.read_bytes(folder.log(rank, "times"))):
-            yield float(entry[1]), rank, "out", int(entry[2])
-            yield float(entry[1]), rank, "err", int(entry[3])
+    def of_writer(writer: int) -> Iterator[tuple[float, int, str, int]]:
+        for entry in _ENTRY.finditer(files.read_bytes(times[writer])):
+            yield float(entry[1]), writer, "out", int(entry[2])
+            yield float(entry[1]), writer, "err", int(entry[3])
 
-    timed = [rank for rank in range(ranks) if folder.log(rank, "times").name in names]
-    return heapq.merge(*map(of_rank, timed), key=lambda write: write[0])
+    timed = [writer for writer, path in times.items() if path.name in names]
+    return heapq.merge(*map(of_writer, timed), key=lambda write: write[0])

@@ -11,14 +11,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from orchestrate.console import report
+from orchestrate.console import activity, report
 from orchestrate.console.report import Row
 from orchestrate.console.usage import cells_of_gpus, cells_of_job
 from orchestrate.runs.folder import RunFolder, shown
-from orchestrate.runs.records import Job
+from orchestrate.runs.records import Job, State
 from orchestrate.util.words import duration, numbered, plain, short
 
-_COLOURS = {"completed": 32, "failed": 31, "running": 36, "stopped": 33, "cancelled": 33}
+_COLOURS = {"completed": 32, "failed": 31, "running": 36, "stopped": 33, "cancelled": 33, "stalled": 35}
 _PIPE_COLUMNS = 200
 _WRAPPED = ("run", "overrides")
 _NARROWEST = 22
@@ -29,9 +29,13 @@ _LONGEST_LONE_OVERRIDES = 60
 # What `status` shows of a job between its overrides and its metrics: each heading, and how a row gives the cell.
 # A new column takes a line here, its field in `report.row_of`, and for `--csv` its name in `frames.py`.
 _JOB_COLUMNS: dict[str, Callable[[Row], str]] = {
-    "state": lambda row: row["state"],
+    "state": activity.state,
     "attempts": lambda row: str(row["attempts"]),
     "time": lambda row: duration(row["seconds"]),
+    "step": lambda row: "" if row["state"] == State.COMPLETED else activity.steps(row),
+    "rate": activity.rate,
+    "left": activity.time_left,
+    "host": lambda row: activity.hosts(row) if row["state"] == State.RUNNING else "",
     "result": lambda row: short(row["result"], 30),
 }
 
@@ -97,6 +101,15 @@ def warnings(jobs: list[Row]) -> list[str]:
     return [f"warning: {line}" for line in _merged(jobs, [row["warnings"] for row in jobs])]
 
 
+def stalls(jobs: list[Row]) -> list[str]:
+    lines = []
+    for row, run in zip(jobs, _runs(jobs), strict=True):
+        if row["stall"]:
+            lines.append(plain(f"{run} job {row['number']}: {activity.stall_headline(row)}".strip()))
+            lines += [f"  {plain(line)}" for line in row["stall"]["message"].split("\n")]
+    return lines
+
+
 def _merged(rows: list[Row], texts: list[list[str]]) -> list[str]:
     """Return a line for each text of the rows, with the numbers of all the jobs that have it."""
     numbers: dict[tuple[str, str], list[int]] = defaultdict(list)
@@ -141,6 +154,8 @@ def results(rows: list[Row], stream: TextIO, first: str | None = None, has_all: 
 
     if excess(widths) > 0:
         widths[-1] = 0
+    if excess(widths) > 0 and not are_groups and _is_first_try(rows):
+        widths[table[0].index("attempts")] = 0
     # A note that its cell cannot hold goes under the table, as its end may be the fix.
     notes = [_note(row) for row in rows]
     unshown = [
@@ -167,8 +182,13 @@ def results(rows: list[Row], stream: TextIO, first: str | None = None, has_all: 
         advice = f"No room for {', '.join(left_out)}. Choose with --metrics, or see all with --csv."
         below.append(textwrap.fill(advice, width))
     if not are_groups:
-        below += warnings(rows)
+        below += [*_merged(rows, list(map(activity.service_lines, rows))), *stalls(rows), *warnings(rows)]
     return "\n".join([render(lines, stream) if lines else "", *below])
+
+
+def _is_first_try(jobs: list[Row]) -> bool:
+    """The columns of running jobs then say more than that of the attempts."""
+    return any(row["state"] == State.RUNNING for row in jobs) and all(row["attempts"] <= 1 for row in jobs)
 
 
 def without_empty_columns(table: list[list[str]]) -> list[list[str]]:
@@ -199,5 +219,7 @@ def print_dry_run(run: RunFolder, jobs: list[Job], arguments: list[list[str]], p
     ]
     print(f"{len(jobs)} job(s) in {run}; nothing was started")
     print(render([["job", "overrides", "size", "folder", "arguments"], *rows], sys.stdout))
+    for name, service in jobs[0].settings.services_by_name.items():
+        print(plain(f"service {name}: {service.command}"))
     for preview in previews:
         print(f"\n{preview}")

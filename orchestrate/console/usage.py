@@ -13,7 +13,7 @@ def of(job: Job, verdict: Verdict | None) -> dict[str, Any]:
     size = job.size
     used = verdict.used if verdict else None
     memory = {key: value for key in _MEMORY_KEYS if (value := getattr(job.settings, key))}
-    asked = {"cores": size.cores_per_task and size.cores_per_task * size.ranks, "gpus": size.gpus_per_node * size.nodes}
+    asked = {"cores": size.cores_per_task and size.cores_per_task * size.ranks, "gpus": size.most_gpus * size.all_nodes}
     found: dict[str, Any] = {"asked": asked | memory, "cores": None, "peak_bytes": None, "gpus": [], "notes": []}
     if used:
         cores = round(used.cpu_seconds / max(used.seconds, 0.01), 2)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from orchestrate.console import groups, paper, report
+from orchestrate.console import activity, groups, paper, report
 from orchestrate.console.report import Row
 from orchestrate.console.screen import Screen
 from orchestrate.runs.folder import RunFolder
@@ -31,7 +31,7 @@ class View:
         if missing:
             raise Refused(f"there is no {numbered('job', missing)}. `status` without --job shows the jobs.")
         jobs = [row for row in every if not self.numbers or row["number"] in self.numbers]
-        jobs = [row for row in jobs if not self.states or row["state"] in self.states]
+        jobs = [row for row in jobs if not self.states or {row["state"], activity.state(row)} & set(self.states)]
         if not jobs:
             return [], []
         found = groups.means(jobs, self.over) if self.over else []
@@ -39,14 +39,20 @@ class View:
             jobs = report.sort(jobs, self.sort, self.descending)
             found = found and report.sort(found, self.sort, self.descending)
         if self.metrics:
-            for name in set(self.names) - {"result", *report.value_names(every)}:
-                report.require_metric(every, name)
+            for name in self._unknown_names(every):
+                Screen().say(f"warning: {report.unknown_metric(every, name)}")
             jobs = report.only(jobs, self.names)
             found = report.only(found, self.names)
         return jobs, found
 
+    def _unknown_names(self, every: list[Row]) -> list[str]:
+        return [name for name in self.names if name not in ("result", *report.value_names(every))]
+
     def for_paper(self, runs: Sequence[RunFolder], style: paper.Style) -> str:
-        jobs, found = self.of([row for run in runs for row in report.rows(run, self.at)])
+        every = [row for run in runs for row in report.rows(run, self.at)]
+        for name in self._unknown_names(every):
+            report.require_metric(every, name)
+        jobs, found = self.of(every)
         rows = found or jobs
         if not rows:
             raise Refused("there is no job to make a table of. `status` without options shows the jobs.")

@@ -14,6 +14,10 @@ from typing import Any
 
 from orchestrate.runs.records import Stop
 
+# The options of a service's guard.
+OWN_NODE = "own-node"  # No process of ours is above it on its node.
+SHIELDED = "shielded"  # The scheduler signals every process, and the service is to be spared.
+
 _LONGEST_MESSAGE = 1 << 24
 
 
@@ -26,6 +30,8 @@ class Instruction:
     kill: bool = False  # Not even such a rank is waited for.
     request: int = 0  # The supervisor raises this number to ask for a Sample.
     profile_s: float = 0  # With this, the answer is a Profile over that many seconds.
+    services: dict[str, list[str]] | None = None  # Their addresses, once all are ready. The ranks start then.
+    secret: str = ""  # A password that the attempt's ranks and services share.
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,8 @@ class Sample:
     lock_file: str = ""  # The rank waits until another process's build of an extension removes this file.
     builds_extension: bool = False
     blocked_import: str = ""  # The rank waits for a helper while it imports this file, and the helper for the import.
+    services: list[str] = field(default_factory=list)  # The rank is blocked on its connections to these.
+    service_calls: dict[str, float] = field(default_factory=dict)  # Seconds since it last called each service.
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,18 @@ class ProgressReport:
     collective: Collective | None = None
 
 
+@dataclass(frozen=True)
+class ServiceFailure:
+    """A guard's report that its service has died, or was never ready."""
+
+    time: float
+    what: str  # The words that follow the service's name.
+    code: int | None = None  # Its exit code, if it has ended.
+    last_lines: str = ""
+    advice: str = ""
+    is_lost: bool = False  # The guard itself is gone.
+
+
 class Link:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -88,6 +108,13 @@ class Link:
         self._unread = b""
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    @property
+    def peer(self) -> str:
+        """Return the other side's IP address, or nothing if it is gone."""
+        with contextlib.suppress(OSError):
+            return str(self.socket.getpeername()[0])
+        return ""
 
     def send(self, **message: Any) -> None:
         with contextlib.suppress(OSError):  # `receive` will find the other side gone.
@@ -101,6 +128,11 @@ class Link:
             yield
         finally:
             self.send(is_using_files=False)
+
+    def wait_until_closed(self) -> None:
+        """To close with a message unread would reset the link, and lose our last one."""
+        while not self.is_closed:
+            self.receive(wait=True)
 
     def receive(self, wait: bool = False) -> list[dict[str, Any]]:
         """Return the messages that are whole. Anything else than ours closes the link."""

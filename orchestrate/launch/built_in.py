@@ -27,7 +27,7 @@ def check(
         try:
             value = OmegaConf.select(config, key)
         except InterpolationKeyError as error:
-            raise Refused(f"{where}{override}: {str(error).splitlines()[0]}. Name a key that exists.") from None
+            raise Refused(f"{where}{override}: {str(error).splitlines()[0]}. Name a setting that exists.") from None
         except Exception:  # The value needs a resolver that the user's module will register.
             continue
         default = OmegaConf.select(defaults, key, throw_on_resolution_failure=False)

@@ -194,7 +194,7 @@ def require_free(run: RunFolder, name: str | None = None) -> None:
 def _live(run: RunFolder) -> Taken:
     return Taken(
         f"the run in {run} is live, or cannot be seen from here. "
-        "Wait for it or `cancel` it, or use another hydra.sweep.dir."
+        "Wait for it, or `cancel` it. A new launch can also use another hydra.sweep.dir."
     )
 
 

@@ -22,7 +22,7 @@ from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 from orchestrate.backends import sizes
 from orchestrate.backends.protocol import Backend, Sizing
 from orchestrate.job.rank import hydra_job
-from orchestrate.launch import built_in, explain, scripts
+from orchestrate.launch import built_in, explain, nested_launchers, scripts, services
 from orchestrate.launch.hydra import config_classes, hydra_hooks, omegaconf_hooks, schema
 from orchestrate.launch.hydra.omegaconf_hooks import raw
 from orchestrate.launch.snapshot import Wanted
@@ -91,6 +91,15 @@ class Point:
 Numbering = Callable[[Identity, Inheritance], int | None]
 
 
+def point_to_debug(master: DictConfig, loader: Any, number: int) -> list[str]:
+    if not hydra_hooks.is_basic_sweeper(master.hydra.sweeper._target_):
+        raise Refused("--debug needs fixed values. Add hydra/sweeper=basic, and give the trial's overrides.")
+    points = sweep_points(master, loader, master.hydra.launcher.get("max_jobs", Settings.max_jobs))
+    if not 0 <= number < len(points):
+        raise Refused(f"there is no job {number}. Give a --job from 0 to {len(points) - 1}.")
+    return points[number]
+
+
 def counting_from(first: int) -> Numbering:
     numbers = itertools.count(first)
     return lambda *_: next(numbers)
@@ -102,6 +111,7 @@ class Planner:
         self._run = run
         self._backend = backend
         self._master = source.master
+        self._sizes_checked: list[Size] = []
         self._program = source.program
         self._hydra_overrides = raw(source.master.hydra.overrides, "hydra")
         patching.turn_off(raw(source.master.hydra.launcher, "patches_off") or ())
@@ -145,23 +155,28 @@ class Planner:
             hydra.job.num = number
             hydra.job.id = JOB_ID
         try:
-            with hydra_hooks.current_config(config):
+            names = services.names_in(config)
+            with hydra_hooks.current_config(config), services.kept_as_references(names):
                 job = self._job(config, overrides, number, count)
+            self._note(*services.check(known_as, overrides, job.settings))
+            with hydra_hooks.current_config(config), services.with_stand_ins(names):
                 if self._source.is_built_in:
                     groups = tuple(o for o in overrides if key_of(o) in hydra.runtime.choices)
                     defaults = config if len(groups) == len(overrides) else self._defaults(groups)
                     built_in.check(config, known_as.config, defaults, overrides, origins)
             if self._program.kind == "script":
+                self._check_for_launchers(job.size)
                 hydra.runtime.output_dir = literal(job_dir := os.path.normpath(self._run.path / job.dir))
-                hydra_job.env_set(config, job.late_env)  # A variable that is not set is refused here.
-                arguments = hydra_job.fill(self._program.argv, config, job_dir)
+                with services.kept_as_references(names):
+                    hydra_job.env_set(config, job.late_env)  # A variable that is not set is refused here.
+                    arguments = hydra_job.fill(self._program.argv, config, job_dir)
                 self._note(*scripts.warnings(self._program.argv, config, overrides, count > 1))
         except OmegaConfBaseException as error:
             what = (
                 "an argument of the script" if "_arguments" in str(error.full_key) else error.full_key or "the config"
             )
             problem = str(error).splitlines()[0]
-            advice = " Add a key with +key=value." if isinstance(error, InterpolationKeyError) else ""
+            advice = " Add a setting with +key=value." if isinstance(error, InterpolationKeyError) else ""
             raise Refused(f"{explain.located(str(what), origins)}{what}: {problem}.{advice}") from None
         job = inheritance.mark(job, known_as)
         found = dict(built_in.targets(known_as.config)) if self._source.is_built_in else {}
@@ -173,7 +188,7 @@ class Planner:
     def _job(self, config: DictConfig, overrides: list[str], number: int, count: int) -> Job:
         hydra = config.hydra
         chosen = schema.fill_late_defaults(hydra.launcher, self._backend.name)
-        given: Any = OmegaConf.to_container(hydra.launcher, resolve=True, throw_on_missing=True)
+        given = services.launcher_values(config)
         given.setdefault("name", hydra.job.name)
         given["submitit_folder"] = self._within_run(given.get("submitit_folder", self._run.path / ".submitit/%j"))
         try:
@@ -189,11 +204,20 @@ class Planner:
         self._check_gpus(settings, size)
         late_env = scripts.from_environment(config)  # Values that may be secrets, and stay out of the job's record.
         env = {name: str(hydra.job.env_set[name]) for name in hydra.job.env_set if name not in late_env}
-        if gpus.named(env) or set(gpus.VARIABLES).intersection(late_env):
+        names_gpus = gpus.named(env) or set(gpus.VARIABLES).intersection(late_env)
+        if names_gpus and size.most_gpus > size.gpus_per_node:
+            raise Refused("hydra.job.env_set names GPUs, which may be those of the job's services. Leave it out.")
+        if names_gpus:
             self._note(_NAMED_HERE if gpus.named(env) and self._backend.runs_on_this_machine else _NAMED_BLINDLY)
         dir = self._within_run(os.path.join(str(hydra.sweep.dir), str(hydra.sweep.subdir)))
         typed = [*self._typed_keys(overrides), *chosen]
         return Job(number, overrides, dir, self._backend.name, size, settings, env, typed=typed, late_env=late_env)
+
+    def _check_for_launchers(self, size: Size) -> None:
+        """The check reads the program's scripts, so a sweep makes it once for each size."""
+        if size not in self._sizes_checked:
+            nested_launchers.refuse(self._program, size)
+            self._sizes_checked.append(size)
 
     def _check_gpus(self, settings: Settings, size: Size) -> None:
         if size.gpus_per_node and not gpus.torch_platform():

@@ -1,4 +1,4 @@
-"""`--debug`: one job is planned as in any launch, and then runs as one rank in this very process, on the terminal."""
+"""`--debug` on one rank of this machine: the job is planned as in any launch, and then runs in this very process."""
 
 import bdb
 import os
@@ -20,16 +20,16 @@ from orchestrate.job.guard import rank_environment
 from orchestrate.job.patches import submitit_hooks, torch_hooks
 from orchestrate.job.rank import hydra_job, program
 from orchestrate.job.supervisor import store
-from orchestrate.launch import compose
+from orchestrate.launch import compose, services
 from orchestrate.launch.compose import Planned, Planner, Point, Source, counting_from
-from orchestrate.launch.hydra import callbacks, hydra_hooks
+from orchestrate.launch.hydra import callbacks
 from orchestrate.launch.request import LaunchRequest
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Attempt, Job, Program, Size
 from orchestrate.runs.settings import Settings
 from orchestrate.util import environment, gpus, patching, stacks, system
 from orchestrate.util.configs import literal
-from orchestrate.util.errors import Refused, exit_on_refusal
+from orchestrate.util.errors import exit_on_refusal
 
 
 class _OneRank(LocalBackend):
@@ -48,6 +48,7 @@ class DebugLauncher:
         self._origins = origins
         self._listener = store.reserve_port(1, 1)
         idle = sorted(gpus.available(), key=lambda gpu: bool(gpu.pids) and not gpus.named_by_user())
+        self._spare_gpus = [gpu.id for gpu in idle[1:]]
         inherited = environment.without_stale(os.environ)
         gpus.show_only(inherited, [gpu.id for gpu in idle[:1]])
         job = Job(0, [], "", _OneRank.name, _OneRank().size(Settings(), Sizing(1))[0], Settings())
@@ -75,6 +76,8 @@ class DebugLauncher:
             config.hydra.sweep.subdir = "."
             config.hydra.launcher.nodes = config.hydra.launcher.tasks_per_node = 1
         print(f"debugging job {planned.job.number} on one rank, in {folder}", file=sys.stderr)
+        if planned.job.settings.services:
+            self._start_services(planned.job, config, folder)
 
         def task(cfg: DictConfig) -> None:
             try:
@@ -101,17 +104,19 @@ class DebugLauncher:
         run_callbacks.on_run_end(config=config, config_name=name, job_return=returned)
         raise SystemExit(0)
 
+    def _start_services(self, job: Job, config: DictConfig, folder: RunFolder) -> None:
+        from orchestrate.launch import debug_services
+
+        with exit_on_refusal():
+            with services.kept_as_references(job.settings.services):
+                late_env = hydra_job.env_set(config, job.late_env)
+            debug_services.start(job, folder.path, self._spare_gpus, late_env)
+
     def _plan(self, master: DictConfig, loader: Any) -> tuple[Planned, RunFolder]:
-        if not hydra_hooks.is_basic_sweeper(master.hydra.sweeper._target_):
-            raise Refused("--debug needs fixed values. Add hydra/sweeper=basic, and give the trial's overrides.")
-        points = compose.sweep_points(master, loader, master.hydra.launcher.get("max_jobs", Settings.max_jobs))
         number = self._request.debug_job or 0
-        if not 0 <= number < len(points):
-            raise Refused(f"there is no job {number}. Give a --job from 0 to {len(points) - 1}.")
+        point = compose.point_to_debug(master, loader, number)
         source = Source(master, loader, self._program, self._program.kind == "function", self._origins)
-        (planned,) = Planner(source, RunFolder("outputs/debug"), _OneRank()).plan(
-            [Point(points[number])], counting_from(number)
-        )
+        (planned,) = Planner(source, RunFolder("outputs/debug"), _OneRank()).plan([Point(point)], counting_from(number))
         Path("outputs/debug").mkdir(parents=True, exist_ok=True)
         return planned, RunFolder(tempfile.mkdtemp(prefix=f"{self._request.run_name()}-", dir="outputs/debug"))
 

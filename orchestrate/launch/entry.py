@@ -1,6 +1,7 @@
 """Where the command and the Python API hand a request over."""
 
 import contextlib
+import json
 import os
 import pickle
 import signal
@@ -11,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrate.console.screen import Screen
-from orchestrate.launch.request import LaunchRequest, ResumeRequest
+from orchestrate.launch.request import LaunchRequest, PlanIsReady, ResumeRequest
+from orchestrate.runs import find, holds
 from orchestrate.runs.folder import RunFolder, shown
 from orchestrate.util import processes, system
 from orchestrate.util.errors import Refused, RefusedExit, exit_on_refusal
@@ -22,7 +24,12 @@ Request = LaunchRequest | ResumeRequest
 def serve(request: Request, gives_advice: bool = True) -> None:
     """Serve it in this process. A detached run's folder is then all that stdout has."""
     Screen.gives_advice = gives_advice
-    if run := _serve(request):
+    try:
+        run = _serve(request)
+    except PlanIsReady as ready:
+        print(json.dumps(ready.plan, indent=1))
+        return
+    if run:
         sys.stdout.buffer.write(os.fsencode(run.path) + b"\n")
 
 
@@ -44,6 +51,7 @@ def _serve(request: Request) -> RunFolder | None:
 def _launch(request: LaunchRequest) -> RunFolder | None:
     with exit_on_refusal():
         request.check()
+        _require_no_hold(request)
         if request.stage.runs:
             from orchestrate.launch import stage
 
@@ -52,19 +60,32 @@ def _launch(request: LaunchRequest) -> RunFolder | None:
         from orchestrate.launch import drivers
 
         search = drivers.start_search(request)
-        Screen().advise(f"The run goes on. The search's own words are in {shown(search.driver_log)}")
+        Screen().advise(f"The search continues in the background. Its log is {shown(search.driver_log)}")
         return search
-    from orchestrate.launch import start
+    from orchestrate.launch import holding, start
 
-    with _stdout_kept_clean(request.is_detached), exit_on_refusal(os_errors=False):
+    if request.holds:
+        with exit_on_refusal():
+            holding.require_free_name(request.run_name())
+    with _stdout_kept_clean(request.is_detached or request.as_json), exit_on_refusal(os_errors=False):
         run = start.launch(request)
+        if run and request.holds:
+            holding.wait_until_granted(run)
     return run if request.is_detached else None
 
 
+def _require_no_hold(request: LaunchRequest) -> None:
+    for word in request.earlier_runs:
+        for run in find.matching(word)[:1] or find.matching(word.rpartition("/")[0] or word)[:1]:
+            holds.require_program(run)
+    if request.inside == request.run_name():
+        raise Refused(f"this run would be named {request.inside!r} too, and hide the hold. Give it another --name.")
+
+
 @contextlib.contextmanager
-def _stdout_kept_clean(is_detached: bool) -> Iterator[None]:
-    """The program may print while it is imported, and a script may be reading the run's folder from our output."""
-    if not is_detached:
+def _stdout_kept_clean(is_read_by_script: bool) -> Iterator[None]:
+    """The program may print while it is imported, and our output may be the run's folder, or a plan."""
+    if not is_read_by_script:
         yield
         return
     saved = os.dup(1)
@@ -91,7 +112,7 @@ def serve_in_child(request: Request) -> str:
         answer = out.read()
         said = err.read().decode(errors="backslashreplace")
     if not answer:
-        raise RuntimeError(f"it was not submitted whole:\n{said}")
+        raise RuntimeError(f"not all of it was submitted:\n{said}")
     if isinstance(found := pickle.loads(answer), Refused):
         raise found
     sys.stderr.write(said)  # The launch's warnings.

@@ -15,6 +15,15 @@ from orchestrate.util.words import did_you_mean
 MAX_BYTES = 1 << 20
 _BEFORE_COMMENT = re.compile(r"""(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^#]|(?<=\S)#)*""")
 _SECOND_OVERRIDE = re.compile(r"\s+([+~]*[A-Za-z_][\w./@-]*=|~[A-Za-z_])")
+_FLAG = (
+    r"(-[npc]|-c[npd]|--(nodes|name|on|in|app|script|module|exec|into|repeat|from|after|each|search|config-\w+))"
+    r"(=|\s+)\S+|-n\d+|-[lgm]|--(multirun|detach|dry-run|debug)|--\s.*"
+)
+_OUR_FLAGS = re.compile(rf"""(?P<override>[^\s=]+\s*=\s*[^\s'"]+\s+)?(?P<flags>({_FLAG})(\s+({_FLAG})){{0,8}})""")
+_FLAG_AFTER_NUMBERS = re.compile(r"(?P<override>[^\s=]+\s*=\s*(-?\.?\d[\d.,e+-]*|true|false)\s+)(?P<flags>--?[a-z].*)")
+_KEYS_OF_FLAGS = {"-n": "tasks_per_node", "--nodes": "nodes", "-p": "partition"}
+_FLAG_FOR_A_KEY = re.compile(r"(?<!\S)(-n|--nodes|-p)[ =]?\s*(\S+)")
+_COMMANDS = ("hydra.launcher.notify", "hydra.launcher.wrapper", "hydra.launcher.python")
 _QUOTED_OR_NESTED = re.compile(r"""^[\[{]|^\w+\(|['"]""")
 
 
@@ -48,8 +57,21 @@ def parse(text: str, name: str) -> list[Line]:
         if code.endswith("=") and re.match(r"#\S", line[match.end() :]):
             raise Refused(f"{origin}: a # after a space begins a comment. Leave out the space, or quote the value.")
         if code:
+            _refuse_flags(code, origin)
             lines.append(Line(checked(re.sub(r"\s*=\s*", "=", code, count=1), f"{origin}: "), origin))
     return lines
+
+
+def _refuse_flags(code: str, origin: str) -> None:
+    """A line from a shell script may end in flags, which Hydra would take for a part of a text."""
+    found = _OUR_FLAGS.fullmatch(code) or _FLAG_AFTER_NUMBERS.fullmatch(code)
+    if found is None or key_of(code) in _COMMANDS or key_of(code).endswith(".command"):
+        return
+    flags = found["flags"]
+    keys = [f"hydra.launcher.{_KEYS_OF_FLAGS[flag]}={value}" for flag, value in _FLAG_FOR_A_KEY.findall(flags)]
+    instead = f", or {' and '.join(keys)} on a line of its own" if keys else ""
+    as_text = " If it is meant as text, put the whole value in quotes." if found["override"] else ""
+    raise Refused(f"{origin}: {flags[:100]!r} is not an override. Give it on the command line{instead}.{as_text}")
 
 
 def checked(override: str, origin: str = "") -> str:

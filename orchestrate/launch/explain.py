@@ -51,11 +51,11 @@ def _advice(override: str, error: Exception, config: Any) -> str:
         return f"'{value}' is not an option of {key}.{did_you_mean(value, options)} Choose from: {', '.join(options)}."
     if re.match(r"Could not override '[^']*'\.\s+To append to your config use", message):
         if key == "site":
-            return "site= is a group of conf/. With --app or --script, put its hydra.launcher keys in a file for -c."
+            return "site=NAME takes conf/site/NAME.yaml, which must begin with `# @package hydra.launcher`."
         keys = [*_keys(OmegaConf.to_container(config)), *config.hydra.runtime.choices] if config else []
         same_end = [known for known in keys if known.endswith(f".{key}")]
         nearest = f" Did you mean '{same_end[0]}'?" if same_end else did_you_mean(key, keys)
-        return f"the config has no key '{key}'.{nearest} To add a key, write +{override}"
+        return f"the config has no setting '{key}'.{nearest} To add it, write +{override}"
     return message if key in message else f"{override}: {message}"
 
 

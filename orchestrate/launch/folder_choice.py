@@ -31,7 +31,9 @@ class FolderChoice:
             with hydra_hooks.current_config(self._config):
                 return Path(os.path.abspath(str(self._config.hydra.sweep.dir)))
         except ValueError as error:
-            raise Refused(f"hydra.sweep.dir: {str(error).splitlines()[0]}. It cannot depend on a swept key.") from None
+            raise Refused(
+                f"hydra.sweep.dir: {str(error).splitlines()[0]}. It cannot depend on a swept setting."
+            ) from None
 
     def is_ours(self) -> bool:
         """Return whether we may choose another: the user has named the run, and only a config has named its folder."""

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from orchestrate import backends
 from orchestrate.job.rank.program import execute, prepare
-from orchestrate.launch import apps, claim, explain
+from orchestrate.launch import apps, claim, explain, services
 from orchestrate.launch.hydra import hydra_hooks, schema
 from orchestrate.launch.request import LaunchRequest
 from orchestrate.runs.folder import RunFolder
@@ -82,6 +82,8 @@ class _Interception:
         overrides = arguments["args"].overrides
         if self._request.only_shows and any(key_of(override).startswith("hydra.launcher.") for override in overrides):
             overrides.insert(0, self._select_ours)
+        if self._request.only_shows:
+            services.show_references()
         with hydra_hooks.launching_with(self._launcher, self._on_multirun):
             proceed(**arguments)
 

@@ -82,6 +82,8 @@ class SweepLauncher:
         if not (launch.setting("dry_run") or self._request.stage.awaited):
             warm = OmegaConf.select(config, "hydra.launcher.warm_start", throw_on_resolution_failure=False)
             self._backend.prepare(None if warm is False else WarmStart(launch.source.program))
+        if self._request.debug_job is not None:
+            return [compose.point_to_debug(config, launch.source.loader, self._request.debug_job)]
         if not is_basic:
             return None
         return compose.sweep_points(config, launch.source.loader, launch.setting("max_jobs"), launch.study.sweeps)
@@ -109,7 +111,7 @@ class SweepLauncher:
 
         def review(planned: list[Planned]) -> list[Planned]:
             planned = growth.fitted(planned)
-            launch.say(growth.notes(planned))
+            launch.say(growth.notes(planned, launch.setting("dry_run")))
             return planned
 
         return launch.plan(points, growth.number_for, self._is_sweep, review)
@@ -155,7 +157,8 @@ class SweepLauncher:
 
     def _batch(self, planned: list[Planned]) -> submit.Batch:
         jobs = [each.job for each in planned]
-        return submit.Batch(self._launch.run, self._backend, jobs, self._is_sweep, is_whole=self._planned is not None)
+        batch = submit.Batch(self._launch.run, self._backend, jobs, self._is_sweep, is_whole=self._planned is not None)
+        return dataclasses.replace(batch, is_debugged=self._request.debug_job is not None)
 
     def _load_callbacks(self, batch: submit.Batch) -> None:
         callbacks.load_shared_state(self._launch.hydra.context, batch.run.launch(batch.jobs[0].launch))
@@ -185,7 +188,7 @@ def _job_return(
     except Exception as error:  # A class cannot be rebuilt here.
         if verdict.state is State.COMPLETED:
             returned.status = JobStatus.FAILED
-            returned.return_value = JobFailed(f"the result of job {job.number} cannot be had: {error}")
+            returned.return_value = JobFailed(f"the result of job {job.number} cannot be read: {error}")
     own_error = returned.status is JobStatus.FAILED and verdict.failure and verdict.failure.rank == 0
     if verdict.state is not State.COMPLETED and not (own_exception and own_error):
         returned = JobReturn(None, None, None, returned.working_dir, returned.task_name, JobStatus.FAILED)

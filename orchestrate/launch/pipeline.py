@@ -9,7 +9,7 @@ import dataclasses
 import gc
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
@@ -20,11 +20,11 @@ from orchestrate.backends.protocol import Backend, Submission
 from orchestrate.console import tables
 from orchestrate.console.screen import Screen
 from orchestrate.job.rank.program import task_name
-from orchestrate.launch import claim, forecast, program, record, stage, submit
+from orchestrate.launch import claim, dry_run, forecast, program, record, stage, submit
 from orchestrate.launch.compose import Numbering, Planned, Planner, Source, Study
 from orchestrate.launch.folder_choice import FolderChoice
 from orchestrate.launch.hydra import hydra_hooks
-from orchestrate.launch.request import LaunchRequest
+from orchestrate.launch.request import LaunchRequest, PlanIsReady
 from orchestrate.runs import find, ledger, locks, parentage
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.locks import Lock
@@ -65,7 +65,7 @@ class Launch:
         self._backend = backend
         self._name = request.run_name() if known else str(hydra.config.hydra.job.name)
         self._sweep_lock: Lock | None = None
-        self._notes_said: set[str] = set()
+        self._notes_said: list[str] = []
         if self.is_main:
             hydra_hooks.read_config_files_once()
             gc.freeze()  # Each collection, while composing and at the exit, would walk all of the program's torch.
@@ -110,6 +110,8 @@ class Launch:
     ) -> list[Planned]:
         """Return the jobs of these points, ready to be submitted. `review` may refuse or change them once composed."""
         planned = review(self._compose(sweep, number_for, together))
+        if not planned and self._request.as_json:
+            self._end_with_plan([])
         if not planned:
             return []
         self._check(planned)
@@ -142,12 +144,18 @@ class Launch:
             self.say([obstacle])
         if self._request.stage.awaited and self._request.stage.each:
             self.say(["the parents are not known yet, so that run's first job stands in for them"])
-        tables.print_dry_run(
-            self.run, jobs, [each.arguments for each in planned], self._backend.preview(self.run, jobs)
-        )
+        previews = self._backend.preview(self.run, jobs)
+        if not self._request.as_json:
+            tables.print_dry_run(self.run, jobs, [each.arguments for each in planned], previews)
         if reason := forecast.why_cold(jobs[0], self.source.program, self._backend):
             self.say([f"its ranks would start cold, and each import torch by itself: {reason}"])
+        if self._request.as_json:
+            self._end_with_plan(planned)
         raise SystemExit(0)
+
+    def _end_with_plan(self, planned: list[Planned]) -> NoReturn:
+        plan = dry_run.describe(self._request, self.run, planned, self._backend)
+        raise PlanIsReady(plan | {"notes": self._notes_said})
 
     # 4. Snapshot
 
@@ -226,5 +234,5 @@ class Launch:
     def say(self, notes: Sequence[str]) -> None:
         for note in notes:
             if note not in self._notes_said:
-                self._notes_said.add(note)
+                self._notes_said.append(note)
                 Screen().say(note)

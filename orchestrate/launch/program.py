@@ -54,7 +54,7 @@ def find(target: Target) -> Program:
     if target.is_app and (module := _main_module(given, [cwd, *rest])):
         return Program("module", module, [], cwd, [cwd, *rest])
     if os.path.islink(given) or (os.path.exists(given) and not os.path.isdir(given)):
-        raise Refused(f"{given} is no regular file, nor a link to one. Name the program's own file.")
+        raise Refused(f"{given} is not a regular file or a link to one. Name the program's own file.")
     raise Refused(f"there is no file {given}.{did_you_mean(given, map(str, Path(given).parent.glob('*.py')))}")
 
 

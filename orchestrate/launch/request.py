@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from orchestrate.util.errors import Refused
 
@@ -71,6 +72,7 @@ class ResumeRequest:
     jobs: list[int] | None = None
     current_code: bool = False
     detach: bool = False
+    inside: str | None = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,14 @@ class SearchRequest:
     pruner: str | None = None
     seed: int | None = None
     resume: ResumeRequest | None = None  # The `resume` for which an earlier search is taken up.
+
+
+class PlanIsReady(SystemExit):
+    """Ends a launch under `--dry-run --json`. The plan is printed once nothing else can write to stdout."""
+
+    def __init__(self, plan: dict[str, Any]) -> None:
+        super().__init__(0)
+        self.plan = plan
 
 
 @dataclass(frozen=True)
@@ -107,9 +117,13 @@ class LaunchRequest:
 
     detach: bool = False
     dry_run: bool = False
+    as_json: bool = False  # How a dry run prints its plan.
     debug_job: int | None = None
+    inside: str | None = None  # The allocation that `--in` names.
+    holds: bool = False  # The launch is `hold`'s, and gets an allocation in place of a job.
 
     into: str | None = None  # The run to grow.
+    repeats: bool = False  # Each point of that run is launched again, with the overrides on top.
     branch: BranchRequest = BranchRequest()
     stage: StageRequest = StageRequest()
     search: SearchRequest | None = None
@@ -153,6 +167,8 @@ class LaunchRequest:
             )
         if self.debug_job is not None and (self.earlier_runs or self.search):
             raise Refused("--debug runs one job by itself. Leave out --into, --from, --search, --after and --each.")
+        if self.repeats and (not self.into or branch.jobs or self.stage.each or self.search):
+            raise Refused("--repeat runs a run's configs again. Give it --into RUN, and no --from, --each or --search.")
         self._check_stage()
         if self.search:
             self._check_search(self.search)
@@ -180,3 +196,12 @@ class LaunchRequest:
             raise Refused(
                 f"a search needs Optuna {_OLDEST_OPTUNA} or later. Install the extra: pip install '.[search]'"
             )
+
+
+def hold_request(name: str | None, overrides: list[str], config_dir: str | None, command: list[str]) -> LaunchRequest:
+    """A hold is composed as the built-in task is, so it has a GPU for each rank, and takes `site=NAME`."""
+    if name and name.replace("_", "").isdecimal():
+        raise Refused(f"--in would read {name!r} as the id of a Slurm job. Give the hold a name with a letter in it.")
+    target = Target(hydra_flags={"config-dir": config_dir} if config_dir else {})
+    overrides = [*overrides, "hydra.launcher.snapshot=false"]
+    return LaunchRequest("slurm", overrides, target, name=name or "hold", command=command, detach=True, holds=True)

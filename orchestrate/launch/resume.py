@@ -1,10 +1,12 @@
 """`resume`: plans the jobs that did not complete again, each into its own folder."""
 
 import os
+import re
 from dataclasses import asdict, replace
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -15,23 +17,28 @@ from orchestrate.console.screen import Screen
 from orchestrate.launch import claim, drivers, experiment, own_copy, record, snapshot, stage, submit
 from orchestrate.launch.hydra import schema
 from orchestrate.launch.request import LaunchRequest, ResumeRequest, SearchRequest
-from orchestrate.runs import find, heartbeats, status
+from orchestrate.runs import find, heartbeats, holds, service_settings, status
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.locks import Lock
 from orchestrate.runs.records import Job, State
 from orchestrate.runs.settings import Settings
+from orchestrate.util import gpus
 from orchestrate.util.errors import Refused
 from orchestrate.util.words import did_you_mean
+
+_ENV_SET = "hydra.job.env_set"
 
 
 def resume(request: ResumeRequest) -> RunFolder:
     """Plan, submit and, unless detached, follow. Exit with 1 if a job does not complete."""
     run = find.find(request.run)
-    _changes(request.overrides)
+    request = _checked(request)
     if found := stage_status.of(run):
         _wait_again(run, found, request)
         return run
     run.require_jobs()
+    if holds.is_hold(run) and control.survey(run)[0].state.live:
+        raise Refused(f"{run} is a hold that has not ended. Launch into it with --in.")
     has_lost_driver = _replace_dead_driver(run)
     with _lock(run, may_be_live=has_lost_driver or _has_unsubmitted_jobs(run)) as lock:
         batch, is_complete = _plan(run, request)
@@ -74,7 +81,7 @@ def _wait_again(run: RunFolder, found: stage_status.StageStatus, request: Resume
     if found.state.live:
         raise Refused(f"{run} is live, and will start by itself: {found.note}.")
     if request.jobs is not None:
-        raise Refused(f"{run} has not started, so it can only be resumed whole. Name no job.")
+        raise Refused(f"{run} has not started, so it can only be resumed as a whole. Leave out --job.")
     with claim.take(run, run.read().name) as lock:
         lock.write(run.stage_record, stage.changed(found.stage, request))
         run.allow_more_jobs()
@@ -93,11 +100,11 @@ def _plan(run: RunFolder, request: ResumeRequest) -> tuple[submit.Batch | None, 
         screen.say(f"nothing to resume: {'those' if request.jobs else 'the'} jobs of {run} have completed{still}")
     for each in unfinished:
         if each.is_damaged:
-            screen.say(f"job {each.job.number} cannot be resumed: {each.reason} Or launch it anew.", alarm=True)
+            screen.say(f"job {each.job.number} cannot be resumed: {each.reason} Or launch it again.", alarm=True)
     jobs = [each.job for each in unfinished if not each.is_damaged]
     if not jobs:
         return None, not unfinished
-    backend = backends.create(request.backend or jobs[0].backend)
+    backend = backends.choose_again(jobs[0], request.backend, request.inside)
     batch = submit.Batch(run, backend, prepared(run, jobs, request, backend), is_sweep=len(run.job_numbers()) > 1)
     return batch, len(jobs) == len(unfinished)
 
@@ -113,18 +120,21 @@ def as_search(request: ResumeRequest) -> LaunchRequest | None:
     if request.jobs is not None or not run.search() or run.waiting_stage():
         return None
     run.require_jobs()
-    _changes(request.overrides)
+    request = _checked(request)
     _replace_dead_driver(run)
-    backend = request.backend or run.job(run.job_numbers()[-1]).backend
+    backend, inside = backends.choose_again(run.job(run.job_numbers()[-1]), request.backend, request.inside).as_typed()
     search = SearchRequest(trials=0, resume=request)
-    return LaunchRequest(backend, request.overrides, detach=request.detach, into=str(run.path), search=search)
+    return LaunchRequest(
+        backend, request.overrides, detach=request.detach, inside=inside, into=str(run.path), search=search
+    )
 
 
 def prepared(run: RunFolder, jobs: list[Job], request: ResumeRequest, backend: Backend) -> list[Job]:
     """Return the jobs, checked and ready to be submitted again."""
     changes = _changes(request.overrides)
     before = jobs
-    jobs = [_changed(job, changes, backend, len(jobs)) for job in jobs]
+    variables = _variables(request.overrides)
+    jobs = [_with_variables(_changed(job, changes, backend, len(jobs)), variables) for job in jobs]
     for old, new in dict.fromkeys((str(old.size), str(new.size)) for old, new in zip(before, jobs, strict=True)):
         if old != new:
             Screen().say(f"what ran as {old} resumes as {new}")
@@ -165,20 +175,57 @@ def _from_launch(job: Job, launch: int | None) -> Job:
     return replace(job, launch=launch, use_snapshot=True)
 
 
+def _checked(request: ResumeRequest) -> ResumeRequest:
+    """Refuse what cannot change. A variable needs no `+`, also where Hydra composes a search's or a stage's jobs."""
+    _changes(request.overrides)
+    _variables(request.overrides)
+    overrides = [re.sub(rf"^\+*(?={re.escape(_ENV_SET)})", "++", override) for override in request.overrides]
+    return replace(request, overrides=overrides)
+
+
+def _parsed(overrides: list[str]) -> list[Override]:
+    return OverridesParser.create().parse_overrides(list(map(experiment.checked, overrides)))
+
+
+def _variables(overrides: list[str]) -> dict[str, str | None]:
+    """Return the changes to `hydra.job.env_set`. None removes a variable."""
+    found: dict[str, str | None] = {}
+    for override in _parsed(overrides):
+        if not override.key_or_group.startswith(_ENV_SET):
+            continue
+        name = override.key_or_group.removeprefix(f"{_ENV_SET}.")
+        if not name.isidentifier() or override.is_sweep_override() or isinstance(override.value(), list | dict):
+            fix = f"Write {_ENV_SET}.NAME=VALUE, with quotes around a value that has commas or brackets"
+            raise Refused(f"'{override.input_line}' does not give one variable one value. {fix}.")
+        if "${" in str(override.value()):
+            raise Refused(f"resume takes only a plain value for {name}. Or export it: the jobs get this shell's.")
+        found[name] = None if override.is_delete() else str(override.value())
+    return found
+
+
+def _with_variables(job: Job, variables: dict[str, str | None]) -> Job:
+    job = job.with_variables(variables)
+    if gpus.named(job.env) and job.size.most_gpus > job.size.gpus_per_node:
+        raise Refused(f"{_ENV_SET} names GPUs, which may be those of the job's services. Leave it out.")
+    return job
+
+
 def _changes(overrides: list[str]) -> dict[str, Any]:
     """Return the launcher keys to change, with values of the right types."""
     known = OmegaConf.structured(schema.of("any"))
     keys = []
-    for override in OverridesParser.create().parse_overrides(list(map(experiment.checked, overrides))):
+    for override in _parsed(overrides):
+        if override.key_or_group.startswith(_ENV_SET):
+            continue
         key = override.key_or_group.removeprefix("hydra.launcher.")
         if key == override.key_or_group or override.is_sweep_override():
             raise Refused(
-                f"resume can set hydra.launcher keys only, not '{override.input_line}'. "
+                f"resume can change only hydra.launcher settings (and {_ENV_SET}), not '{override.input_line}'. "
                 "For the same job with another value, launch with --from JOB_DIR; add --continue to keep its progress."
             )
         keys.append(key.partition(".")[0])
         if keys[-1] not in known:
-            raise Refused(f"hydra.launcher has no key '{keys[-1]}'.{did_you_mean(keys[-1], known)}")
+            raise Refused(f"hydra.launcher has no setting '{keys[-1]}'.{did_you_mean(keys[-1], known)}")
         try:
             OmegaConf.update(known, key, override.value())
         except OmegaConfBaseException as error:
@@ -190,8 +237,10 @@ def _changes(overrides: list[str]) -> dict[str, Any]:
 def _changed(job: Job, changes: dict[str, Any], backend: Backend, count: int) -> Job:
     """A job keeps its size and its threads unless told otherwise, as its results depend on both."""
     extra = job.settings.additional_parameters | changes.get("additional_parameters", {})
-    settings = Settings.checked(asdict(job.settings) | changes | {"additional_parameters": extra})
-    keeps_size = backend.name == job.backend and not changes.keys() & {*sizes.SIZE_KEYS, "cpus_per_task"}
+    services = service_settings.merged(job.settings.services, changes.get("services", {}))
+    settings = Settings.checked(asdict(job.settings) | changes | {"additional_parameters": extra, "services": services})
+    was_here = backends.create(job.backend).runs_on_this_machine
+    keeps_size = backend.runs_on_this_machine == was_here and not changes.keys() & {*sizes.SIZE_KEYS, "cpus_per_task"}
     sizing = Sizing(count, changes, set(sizes.SIZE_KEYS) - changes.keys(), job.size if keeps_size else None)
     size = backend.size(settings, sizing)[0]
     if job.size.ranks == 1 < size.ranks and changes.keys().isdisjoint(

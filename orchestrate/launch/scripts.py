@@ -39,7 +39,7 @@ def written_from_environment(config: DictConfig) -> str | None:
     if OmegaConf.to_container(config.hydra.job)["env_copy"]:  # type: ignore[call-overload, index]
         return "hydra.job.env_copy"
     launcher: Any = OmegaConf.to_container(config.hydra.launcher)
-    for key in ("setup", "notify", "wrapper", "srun_args"):
+    for key in ("setup", "notify", "wrapper", "srun_args", "services"):
         if "${" in str(launcher.get(key)):
             values: Any = OmegaConf.to_container(config)
             if _references(launcher[key], values) & {"oc.env", "env"}:

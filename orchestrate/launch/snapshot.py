@@ -135,7 +135,10 @@ def survey(program: Program, max_mb: float, wanted: Wanted, must_fit: bool = Tru
             code = {path for path in (*contents.copied, *contents.withheld) if path.name.endswith(CODE)}
             found[root] = replace(contents, copied={}, withheld=code)
             if len(code) > MAX_ENTRIES:
-                notes[-1] = f"warning: {root} has over {MAX_ENTRIES:,} source files, so jobs use it as it then is"
+                notes[-1] = (
+                    f"warning: {root} has over {MAX_ENTRIES:,} source files, so it is not in the snapshot, and jobs "
+                    "see later changes to it"
+                )
                 del found[root]
         linked = [each for each in map(real, contents.linked_folders) if not sources.is_installed(each)]
         roots += [each for each in linked if not any(each.is_relative_to(real(known)) for known in roots)]

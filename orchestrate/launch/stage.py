@@ -1,5 +1,6 @@
 """How a launch with `--after` or `--each` becomes a stage. `driver/stage_start.py` starts it later."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -89,6 +90,8 @@ def changed(stage: Stage, resume: ResumeRequest) -> Stage:
     keys = set(map(key_of, resume.overrides))
     overrides = [*(override for override in request.overrides if key_of(override) not in keys), *resume.overrides]
     request = replace(request, backend=resume.backend or request.backend, overrides=overrides)
+    if resume.backend or resume.inside:
+        request = replace(request, inside=resume.inside)
     return replace(stage, request=asdict(request), error="", has_current_code=resume.current_code)
 
 
@@ -111,7 +114,8 @@ def hand_over(lock: Lock, detach: bool, env: Mapping[str, str]) -> None:
     driver.let_go()
     Screen().advise(
         f"{run} pending: {stage_status.obstacle(stage.awaited) or 'it is starting'}\n"
-        f"  follow it: {command_name()} logs -f {run}\n  cancel it: {command_name()} cancel {run}"
+        f"  follow it: {command_name()} logs -f {shlex.quote(str(run))}\n"
+        f"  cancel it: {command_name()} cancel {shlex.quote(str(run))}"
     )
 
 

@@ -9,6 +9,7 @@ import gc
 import os
 import re
 import sys
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,11 @@ from orchestrate.launch import program as programs
 from orchestrate.launch.request import LaunchRequest
 from orchestrate.runs.folder import LaunchFolder, RunFolder
 from orchestrate.runs.records import Program
+from orchestrate.util.configs import key_of, quoted
 from orchestrate.util.errors import Refused
 
 _USUAL_TASK = "orchestrate.reference.trainer.train"
+_SIZE = r"\+*(hydra\.launcher\.)?(nodes|tasks_per_node)"
 
 
 def launch(request: LaunchRequest) -> RunFolder | None:
@@ -52,8 +55,12 @@ def _launch(request: LaunchRequest) -> RunFolder | None:
     target = request.target
     program = programs.find(target)
     _require_plain_name(request.run_name())
-    backend = backends.create(request.backend)
-    _prepare_early(backend, request, program)
+    backend = backends.choose(request.backend, request.inside, request.holds)
+    is_debugged_here = request.debug_job is not None and backend.runs_on_this_machine and not _typed_sizes(request)
+    if request.debug_job is not None and not is_debugged_here:
+        request = _for_debugging(request)
+    if not is_debugged_here:
+        _prepare_early(backend, request, program)
 
     gc.disable()  # Importing Hydra makes many objects, and no garbage.
     from orchestrate.launch import interception, pipeline  # noqa: F401
@@ -66,13 +73,31 @@ def _launch(request: LaunchRequest) -> RunFolder | None:
     if program.kind != "script":
         arguments = [*target.arguments, *arguments]
         program = dataclasses.replace(program, argv=arguments, arguments=target.arguments)
-    launcher = _launcher(dataclasses.replace(request, overrides=typed), backend, program, origins)
+    launcher = _launcher(dataclasses.replace(request, overrides=typed), backend, program, origins, is_debugged_here)
     if target.snapshot and program.kind != "script":
         programs.show_snapshot(LaunchFolder(Path(target.snapshot)))
     sys.argv = [program.target, *arguments]
     if program.kind == "function":  # A script's folder is none of the launcher's business, and may shadow its imports.
         sys.path[:] = program.sys_path
     return interception.run_program(request, launcher, program, origins, backend.note_opening)
+
+
+def _typed_sizes(request: LaunchRequest) -> list[str]:
+    """Return the overrides on the command line that ask for more than one rank, as -n and --nodes do."""
+    return [each for each in request.overrides if re.fullmatch(rf"{_SIZE}=(?!1$).*", each)]
+
+
+def _for_debugging(request: LaunchRequest) -> LaunchRequest:
+    """`--debug` on several ranks, or on Slurm, is a launch of one job, which touches nothing of the real run's."""
+    settings = {"post_mortem": "true", "max_restarts": "0", "tracker": "null", "notify": "null", "detach": "false"}
+    if not _typed_sizes(request):
+        settings |= {"nodes": "1", "tasks_per_node": "1"}
+    ours = [f"++hydra.launcher.{key}={value}" for key, value in settings.items()]
+    folder = f"outputs/debug/{request.run_name()}-{time.strftime('%Y-%m-%d_%H-%M-%S')}-{os.getpid()}"
+    ours += [f"hydra.sweep.dir={quoted(folder)}", "hydra.sweep.subdir=${hydra.job.num}"]
+    replaced = set(map(key_of, ours))
+    kept = [each for each in request.overrides if key_of(each) not in replaced]
+    return dataclasses.replace(request, overrides=[*kept, *ours])
 
 
 def _require_plain_name(name: str) -> None:
@@ -82,7 +107,7 @@ def _require_plain_name(name: str) -> None:
 
 def _prepare_early(backend: Backend, request: LaunchRequest, program: Program) -> None:
     """Start the local queue before our own imports. That takes a guess at what the config will decide."""
-    starts_no_jobs = request.only_shows or request.dry_run or request.stage.awaited or request.debug_job is not None
+    starts_no_jobs = request.only_shows or request.dry_run or request.stage.awaited
     if backend.runs_on_this_machine and not starts_no_jobs:
         is_cold = program.runner == "exec" or "hydra.launcher.warm_start=false" in request.overrides
         backend.prepare(None if is_cold else WarmStart(program, _USUAL_TASK if request.target.is_built_in else ""))
@@ -90,10 +115,11 @@ def _prepare_early(backend: Backend, request: LaunchRequest, program: Program) -
 
 def _overrides(request: LaunchRequest) -> tuple[list[str], list[str], Mapping[str, str]]:
     """Return the user's own overrides; those on top of an earlier job's; and where each key was written."""
-    from orchestrate.launch import experiment
+    from orchestrate.launch import experiment, site
 
     lines = experiment.read(Path(request.experiment)) if request.experiment else []
     given = list(map(experiment.checked, request.overrides))
+    lines, given = site.expanded(lines, given, request.target)
     typed = experiment.merge(lines, given)[0]
     if request.takes_after_a_job:
         inherited = optional.studies.inherited_overrides(request)
@@ -124,8 +150,10 @@ def _switches(request: LaunchRequest) -> list[str]:
     return switches
 
 
-def _launcher(request: LaunchRequest, backend: Backend, program: Program, origins: Mapping[str, str]) -> Any:
-    if request.debug_job is not None:
+def _launcher(
+    request: LaunchRequest, backend: Backend, program: Program, origins: Mapping[str, str], is_debugged_here: bool
+) -> Any:
+    if is_debugged_here:
         from orchestrate.launch.debug import DebugLauncher
 
         return DebugLauncher(request, program, origins)

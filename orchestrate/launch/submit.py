@@ -13,6 +13,7 @@ from orchestrate.console import endings, report, tables
 from orchestrate.console.follow import Follower
 from orchestrate.console.screen import Screen
 from orchestrate.launch import drivers, own_copy
+from orchestrate.launch.attached_debugger import AttachedDebugger
 from orchestrate.runs import heartbeats, ledger, status, upgrade
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.locks import Lock
@@ -35,6 +36,7 @@ class Batch:
     is_sweep: bool
     is_whole: bool = True  # False for one of a sweeper's many batches.
     shows_output: bool = True
+    is_debugged: bool = False
 
 
 def all_completed(verdicts: dict[int, Verdict]) -> bool:
@@ -80,7 +82,8 @@ def detach(batch: Batch, submission: Submission) -> None:
     submission.detach()
     if driver := drivers.of(batch.run):
         driver.let_go()
-    _say_how_to_return(batch.run, Screen())
+    if not submission.jobs[0].is_hold:
+        _say_how_to_return(batch.run, Screen())
 
 
 def follow(batch: Batch, submission: Submission, steer: Steering | None = None) -> dict[int, Verdict]:
@@ -89,11 +92,15 @@ def follow(batch: Batch, submission: Submission, steer: Steering | None = None) 
     stops = _Stops(submission)
     driver = drivers.of(batch.run)
     ranks = batch.jobs[0].settings.console_ranks if batch.shows_output else []
-    follower = Follower(
-        batch.run, batch.jobs if steer else submission.jobs, screen, batch.is_sweep, ranks, survey=control.reconcile
-    )
+    services: list[str] | None = None if batch.shows_output else []
+    jobs = batch.jobs if steer else submission.jobs
+    follower = Follower(batch.run, jobs, screen, batch.is_sweep, ranks, survey=control.reconcile, services=services)
+
+    debugger = AttachedDebugger(batch.run, follower, screen, batch.is_debugged)
 
     def each_round() -> None:
+        if not stops.count:
+            debugger.check()
         submission.tend()
         if driver:
             driver.tend()
@@ -101,7 +108,7 @@ def follow(batch: Batch, submission: Submission, steer: Steering | None = None) 
             steer(follower, screen, lambda: stops.count > 0)
         if stops.count and not stops.is_announced:
             stops.is_announced = True
-            screen.say("stopping: a program that saves has its grace. Ctrl-C again ends it at once.")
+            screen.say("stopping: a program that saves a checkpoint gets time to do so. Ctrl-C again ends it at once.")
 
     try:
         with interrupts.handled_by(stops.pass_on):
@@ -145,9 +152,13 @@ def _conclude(batch: Batch, verdicts: dict[int, Verdict], screen: Screen) -> Non
 
 
 def _say_how_to_return(run: RunFolder, screen: Screen) -> None:
-    follow_it = _command_for("logs -f", run)
-    cancel_it = _command_for("cancel", run)
-    screen.advise(f"The run goes on.\n  follow it: {follow_it}\n  cancel it: {cancel_it}")
+    screen.advise(next_commands(run))
+
+
+def next_commands(run: RunFolder) -> str:
+    purposes = {"watch it": "watch", "follow it": "logs -f", "cancel it": "cancel"}
+    lines = [f"  {purpose + ':':11}{_command_for(subcommand, run)}" for purpose, subcommand in purposes.items()]
+    return "\n".join(["The run continues in the background.", *lines])
 
 
 def _command_for(subcommand: str, run: RunFolder) -> str:

@@ -45,7 +45,7 @@ def fire(launch: LaunchFolder) -> None:
             _run_program(launch, code=_latest_code(launch, due.jobs))
         except Exception as error:
             traceback.print_exc()
-            files.append(launch.run.driver_log, f"warning: Hydra's on_multirun_end has not run through: {error}")
+            files.append(launch.run.driver_log, f"warning: Hydra's on_multirun_end did not finish: {error}")
         finally:
             launch.sweep_end.unlink(missing_ok=True)
 

@@ -241,7 +241,7 @@ class Reporter:
             atexit.register(self._board.close)
 
     def progress(self, step: int) -> None:
-        if time.monotonic() - self._drawn > 0.2:
+        if time.monotonic() - self._drawn > 0.2 or step == self._total:
             self._drawn = time.monotonic()
             bar = "#" * (20 * step // self._total)
             sys.stdout.write(f"\r[{bar:20}] step {step}/{self._total}")

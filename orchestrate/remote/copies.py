@@ -11,11 +11,12 @@ import os
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from orchestrate.console.screen import Screen
+from orchestrate.console.waiting import Event
 from orchestrate.remote import rsync, ssh
 from orchestrate.remote.copy_state import Home, home_of, home_of_copy
 from orchestrate.remote.messages import Order, RunReport, Survey
@@ -157,7 +158,7 @@ def _mark_stale(copy: RunFolder) -> None:
         files.try_write(copy.home, replace(home, seen_at=0))
 
 
-def wait(copy: RunFolder, timeout: float | None) -> None:
+def wait(copy: RunFolder, timeout: float | None, until: Collection[Event]) -> None:
     """Return once the host has no live job in the run. Where it cannot be asked, only a whole copy proves that."""
     backoff = Backoff(_LONGEST_PAUSE_S, shortest_s=0.5)
     while True:
@@ -166,6 +167,10 @@ def wait(copy: RunFolder, timeout: float | None) -> None:
         if problems and not home.is_whole:
             raise problems[copy.path]
         if not (home.may_grow or any(records.State(each["state"]).live for each in home.seen)):
+            return
+        if Event.FAILED in until and any(each["state"] == records.State.FAILED for each in home.seen):
+            return
+        if Event.STALLED in until and any(each.get("is_stalled") for each in home.seen):
             return
         left_s = math.inf if timeout is None else timeout - backoff.waited_s()
         if left_s <= 0:

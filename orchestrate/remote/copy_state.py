@@ -23,11 +23,12 @@ class SeenJob:
     reason: str = ""
     has_ended: bool = False
     verdict: Verdict | None = None  # Only one that is not on record.
+    is_stalled: bool = False
 
     @classmethod
     def of(cls, found: JobStatus) -> "SeenJob":
         verdict = found.verdict if found.is_unrecorded else None
-        return cls(found.state, found.next_attempt, found.reason, found.verdict is not None, verdict)
+        return cls(found.state, found.next_attempt, found.reason, found.verdict is not None, verdict, found.is_stalled)
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,12 @@ def home_of_copy(copy: RunFolder) -> Home:
 def host_of(run: RunFolder) -> str | None:
     home = home_of(run)
     return home.host if home else None
+
+
+def live_hosts(runs: Iterable[RunFolder]) -> list[str]:
+    """Return the hosts of those copies whose runs had not ended when they were last seen."""
+    homes = filter(None, map(home_of, runs))
+    return [home.host for home in homes if home.may_grow or not all(each["has_ended"] for each in home.seen)]
 
 
 def stage_state(copy: RunFolder) -> tuple[State, str]:

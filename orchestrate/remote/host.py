@@ -110,7 +110,7 @@ def _prepare(folder: ProjectFolder, order: Order, console: Console) -> _Command 
     lock = _receive(folder, order.manifest) if order.manifest else None
     if isinstance(task, Launch):
         if folder.has_answer(task.token):
-            raise Refused("the laptop has given this launch up.")
+            raise Refused("the laptop has abandoned this launch.")
     elif lock:
         lock.release()
         lock = None

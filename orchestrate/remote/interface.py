@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from orchestrate.remote.copy_state import host_of, stage_state, statuses
+from orchestrate.remote.copy_state import host_of, live_hosts, stage_state, statuses
 from orchestrate.remote.run_names import is_local
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ __all__ = [
     "is_local",
     "launch_for_api",
     "launch_for_command",
+    "live_hosts",
     "note_jobs",
     "note_snapshot",
     "refresh",

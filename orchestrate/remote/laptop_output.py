@@ -51,7 +51,9 @@ class Ending:
         if not self.is_known and has_live_run:
             Screen().say(self._after_a_loss(host, copy), alarm=True)
         elif not self.is_known:
-            Screen().say(f"the connection to {host} was lost. A run there goes on: give the command again.", alarm=True)
+            Screen().say(
+                f"the connection to {host} was lost. Runs there keep running. Try the command again.", alarm=True
+            )
         elif self.output.out and copy:  # `--detach` has printed the host's folder, and the user needs the copy's.
             _show(sys.stdout, os.fsencode(copy.path) + b"\n")
         return self.code
@@ -77,7 +79,7 @@ class Ending:
         if self.was_interrupted:
             return f"{lost} The interrupt may not have arrived there. To see: {follow_it}"
         if copy:
-            return f"{lost} The run goes on there.\n  follow it: {follow_it}"
+            return f"{lost} The run continues there.\n  follow it: {follow_it}"
         return f"{lost} The launch may have started, so do not repeat it. To find out, and follow it: {follow_it}"
 
 

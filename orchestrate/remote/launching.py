@@ -96,7 +96,7 @@ def _launch(request: LaunchRequest, place: ssh.Place, output: Output) -> tuple[E
                 copy = copies.adopt(project, place.host, note.cwd, report)
                 copies.note_change(copy, named)
             except OSError as error:  # The run has started all the same, so this must not end as a refusal.
-                Screen().say(f"warning: the run in {report.path} cannot be noted on this machine: {error}")
+                Screen().say(f"warning: the run in {report.path} cannot be recorded on this machine: {error}")
                 return
         elif copy:
             copies.forget_if_empty(copy)

@@ -117,7 +117,7 @@ class ProjectFolder:
             arrived = [files.read_bytes(Path(incoming, name)) for name in files.listing(Path(incoming))]
         contents = {checksum(data): data for data in arrived}
         if not contents.keys() >= set(checksums):
-            raise Refused("rsync has not brought all the files whole. Nothing was changed. Try again.")
+            raise Refused("rsync did not copy all the files completely. Nothing was changed. Try again.")
         return contents
 
     def _plan(self, wanted: Mapping[str, File]) -> _Update:

@@ -159,7 +159,7 @@ class Session:
     def _start(self, order: Order, console: Console, contents: Mapping[str, bytes]) -> None:
         """Send the order and the files that the host lacks. Return when the command starts, or has ended."""
         host = self._place.host
-        self._send(pickle.dumps((self._place.folder, order, console), protocol=5))
+        self.send(pickle.dumps((self._place.folder, order, console), protocol=5))
         for kind, value in self._reports:
             if kind is Kind.STARTED:
                 return
@@ -182,9 +182,9 @@ class Session:
         if self._ending.was_interrupted:
             self._input.close()
         else:
-            self._send(b"sent\n")
+            self.send(b"sent\n")
 
-    def _send(self, data: bytes) -> None:
+    def send(self, data: bytes) -> None:
         with contextlib.suppress(OSError, ValueError):  # The next read finds the connection gone.
             while data:
                 data = data[self._input.write(data) :]
@@ -192,7 +192,7 @@ class Session:
     def _pass_input_on(self) -> None:
         with contextlib.suppress(OSError):  # There is no input.
             while data := os.read(0, 1 << 16):
-                self._send(data)
+                self.send(data)
         self._input.close()
 
     def _on_signal(self, signum: int, _: object) -> None:

@@ -8,9 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from orchestrate.cli import watching
+from orchestrate.cli.options import is_override
 from orchestrate.console.screen import Screen
-from orchestrate.remote import copies, lost_launches, rsync, run_names, ssh
-from orchestrate.remote.copy_state import home_of, home_of_copy
+from orchestrate.console.watch.watched import may_be_live
+from orchestrate.remote import copies, lost_launches, rsync, run_names, ssh, terminal
+from orchestrate.remote.copy_state import home_of, home_of_copy, host_of
 from orchestrate.remote.laptop_output import Output
 from orchestrate.remote.messages import Describe, Method, Order, Subcommand
 from orchestrate.remote.project import Project
@@ -35,13 +38,15 @@ def run_subcommand(argv: list[str], options: argparse.Namespace) -> int:
         with Session(place) as session:
             ending = session.run(Order(Subcommand(argv), project.cwd()))
         return ending.conclude(place.host, None, has_live_run=False)
+    if name == "watch" and not options.runs and options.on is not None:
+        return _watch_all(argv, options.on, project)
     if name == "list":
         _survey_all(project)
     elif name == "diff":
         _refresh_jobs(options)
     elif "run" in options or "runs" in options:
         return _run_for_runs(argv, options, project)
-    elif options.on:
+    elif options.on and name != "hold":  # A hold is a launch, and finds its way as one.
         raise Refused(f"`{name}` works on this machine alone. Leave out --on.")
     return _run_here(options)
 
@@ -95,7 +100,7 @@ def _refresh_jobs(options: argparse.Namespace) -> None:
 
 def _run_for_runs(argv: list[str], options: argparse.Namespace, project: Project) -> int:
     name = argv[0]
-    if name == "resume" and options.run and "=" in options.run and not os.path.exists(options.run):
+    if name == "resume" and options.run and is_override(options.run):
         options.overrides = [options.run, *options.overrides]
         options.run = None
     words = run_names.words_of(options)
@@ -105,6 +110,10 @@ def _run_for_runs(argv: list[str], options: argparse.Namespace, project: Project
     if not remote or None in runs:
         return _run_here(options)
 
+    if name == "watch" and words == [None]:  # The latest run is on a host.
+        if any(may_be_live(run) for run in find.recent() if not run.is_copy()):
+            return _run_here(options)
+        return _watch_all(argv, str(copies.place_of(remote[0])), project)
     if words != [None] or options.on:
         vars(options).update(_naming(options, [str(run.path) for run in runs if run]))
     is_one_place = len(remote) == len(runs) and len(set(map(copies.place_of, remote))) == 1 and not maybe
@@ -113,6 +122,8 @@ def _run_for_runs(argv: list[str], options: argparse.Namespace, project: Project
             return _forward(argv, options, remote)
         except ssh.Unreachable as problem:
             _fall_back(name, options, remote, problem)
+    elif name == "watch":
+        raise Refused("`watch` shows the runs of one host at a time. Name only those.")
     elif name != "fetch":
         for copy in remote:
             copies.refresh(copy)
@@ -173,10 +184,13 @@ def _forward(argv: list[str], options: argparse.Namespace, runs: list[RunFolder]
     place = copies.place_of(runs[0])
     output = Output(out=bytearray() if getattr(options, "detach", False) else None)
     copies_will_do = name in _READING and all(home.is_whole for home in homes)
+    reads_input = name == "attach" or (name == "clean" and not options.yes)
     with Session(place, output, may_prompt=not copies_will_do) as session:
+        if name == "watch":
+            return _watch(session, order, place.host)
         if name == "resume":
             copies.note_change(runs[0])
-        ending = session.run(order, contents, reads_input=name == "clean" and not options.yes)
+        ending = session.run(order, contents, reads_input=reads_input)
     return ending.conclude(place.host, runs[0], has_live_run=name == "resume" or getattr(options, "follow", False))
 
 
@@ -191,40 +205,75 @@ def _fall_back(name: str, options: argparse.Namespace, runs: list[RunFolder], pr
         copies.read_as_it_is(copy, problem)
 
 
+# watch
+
+
+def _watch_all(argv: list[str], on: str, project: Project) -> int:
+    """Without a DIR, that of the latest run which is known to be on that host is meant."""
+    place = project.place(on)
+    known = next((run for run in find.recent() if host_of(run) == place.host), None)
+    if known and not place.has_folder:
+        place = copies.place_of(known)
+    with Session(place) as session:
+        return _watch(session, Order(Subcommand(argv), project.cwd()), place.host)
+
+
+def _watch(session: Session, order: Order, host: str) -> int:
+    """The screen is drawn on the host, where the files are, so only what changes on it crosses the network."""
+    assert isinstance(order.task, Subcommand)
+    if not watching.has_terminal():
+        return session.run(order).conclude(host, None, has_live_run=False)
+    task = replace(order.task, replacements=order.task.replacements | {"has_laptops_terminal": True})
+    with terminal.lent(session.send):
+        ending = session.run(replace(order, task=task), reads_input=True)
+    if not ending.is_known:
+        terminal.reset()
+    return ending.conclude(host, None, has_live_run=False)
+
+
 # doctor --on
 
 
 def _doctor(argv: list[str], options: argparse.Namespace, project: Project) -> int:
     """Check the login, the command, sending and fetching. Then have the host check itself."""
-    from orchestrate.cli.doctor.findings import OK, PROBLEM, Finding, show
+    from orchestrate.cli.doctor.findings import OK, PROBLEM, Finding, Results
 
     place = project.place(options.on)
+    results = Results(options.json)
     try:
         connection = ssh.connect(place.host)
-        show([Finding(OK, f"ssh logs in to {place.host}")])
+        results.add(Finding(OK, f"ssh logs in to {place.host}"))
         with Session(place) as session:
             facts = session.ask(Order(Describe()))
-        show([Finding(OK, f"orchestrate answers there, from {facts['command']}")])
+        results.add(Finding(OK, f"orchestrate answers there, from {facts['command']}"))
 
         shipment = project.to_send()
         order = Order(Describe(), project.cwd(), shipment.manifest, folder_mode=project.mode())
         with Session(place) as session:
             session.ask(order, shipment.contents)
-        show([Finding(OK, f"the project's {len(shipment.manifest.files)} file(s) are in {facts['project']}")])
+        results.add(Finding(OK, f"the project's {len(shipment.manifest.files)} file(s) are in {facts['project']}"))
         with tempfile.TemporaryDirectory() as folder:
             received = ssh.Place(place.host, f"{facts['project']}/{find.RECEIVED}")
             rsync.pull(connection, received, Path(folder), ["--exclude=*"])
-        show([Finding(OK, "rsync fetches from there")])
+        results.add(Finding(OK, "rsync fetches from there"))
 
-        if not options.backend:
+        if not (options.backend or options.inside):
             argv = [*argv, "-l"]
             if facts["has_slurm"]:
-                show([Finding(OK, "it has sbatch. What follows checks the host itself: add -g to check an allocation")])
-        with Session(place) as session:
+                results.add(
+                    Finding(OK, "it has sbatch. What follows checks the host itself: add -g to check an allocation")
+                )
+        output = Output(out=bytearray() if options.json else None)
+        with Session(place, output) as session:
             ending = session.run(Order(Subcommand(argv), project.cwd()))
         if not ending.is_known:
             raise ssh.Dropped(place.host)
+        if output.out:
+            results.add_json(output.out)
+        elif options.json:
+            results.add(Finding(PROBLEM, ending.refusal or f"`doctor` has ended there with status {ending.code}"))
     except Refused as refusal:
-        show([Finding(PROBLEM, str(refusal))])
-        return 1
+        results.add(Finding(PROBLEM, str(refusal)))
+        return results.conclude()
+    results.conclude()
     return ending.code

@@ -262,15 +262,18 @@ def tail(path: Path, lines: int = 12, start: int = 0) -> str:
 
 @functools.cache
 def _field_types(kind: type) -> dict[str, Any]:
-    """Return each field's record or enum class, or None where JSON's own value will do."""
+    """Return each field's record or enum class, or its list of records, or None where JSON's own value will do."""
     found = {}
     for name, hint in typing.get_type_hints(kind).items():
         inner = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
-        found[name] = inner if dataclasses.is_dataclass(inner) or isinstance(inner, EnumMeta) else None
+        item = typing.get_args(inner)[0] if typing.get_origin(inner) is list else inner
+        found[name] = inner if dataclasses.is_dataclass(item) or isinstance(inner, EnumMeta) else None
     return found
 
 
 def _build(kind: Any, value: Any) -> Any:
+    if typing.get_origin(kind) is list:
+        return [_build(typing.get_args(kind)[0], item) for item in value]
     if not dataclasses.is_dataclass(kind):
         return kind(value)
     fields = _field_types(kind)  # type: ignore[arg-type]

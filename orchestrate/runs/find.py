@@ -106,8 +106,8 @@ def job_in(folder: str | os.PathLike[str]) -> tuple[RunFolder, records.Job]:
     if not jobs and (named := _job_named(os.fspath(folder))):
         return named
     if run is None:
-        raise Refused(f"{folder} is no job's folder. Give one such as outputs/NAME/TIME/0, or NAME/0.")
-    whose = f"the folder of {len(jobs)} jobs" if jobs else "no job's folder"
+        raise Refused(f"{folder} is not a job's folder. Give one such as outputs/NAME/TIME/0, or NAME/0.")
+    whose = f"the folder of {len(jobs)} jobs" if jobs else "not a job's folder"
     raise Refused(f"{folder} is {whose}. `status --csv` shows each job's, as dir.")
 
 
@@ -117,7 +117,7 @@ def _job_named(word: str) -> tuple[RunFolder, records.Job] | None:
         return runs[0], runs[0].job(int(number))
     if word and (runs := matching(word)):
         if (count := len(runs[0].job_numbers())) != 1:
-            raise Refused(f"{word} is no job's folder, but a run of {count} jobs. Name one of them, as in {word}/0.")
+            raise Refused(f"{word} is not a job's folder, but a run of {count} jobs. Name one of them, as in {word}/0.")
         return runs[0], runs[0].job(0)
     return None
 

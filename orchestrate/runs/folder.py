@@ -1,4 +1,4 @@
-"""Every path in a run folder. docs/formats.md shows the tree.
+"""Every path in a run folder. docs/reference/formats.md shows the tree.
 
 No name is looked up until a listing has shown it, because NFS remembers that a name did not exist.
 """
@@ -338,7 +338,7 @@ class LaunchFolder:
 
     def program(self) -> Program:
         if (program := files.read(Program, self.record)) is None:
-            raise Refused(f"{self.record} is missing, so these jobs cannot start. Launch them anew.")
+            raise Refused(f"{self.record} is missing, so these jobs cannot start. Launch them again.")
         return program
 
     def copies(self) -> dict[str, str]:
@@ -360,6 +360,11 @@ class AttemptFolder:
     def cancel_request(self) -> Path:
         """The one way to ask a job to stop. The file is empty, or has the reason if that is no plain cancel."""
         return self.path / _CANCEL_REQUEST
+
+    @property
+    def stop_record(self) -> Path:
+        """The supervisor writes it as it asks the ranks to stop, because it may be killed before its verdict."""
+        return self.path / "stopping.txt"
 
     @property
     def growth(self) -> Path:
@@ -393,9 +398,33 @@ class AttemptFolder:
         return self.path / "starts.jsonl"
 
     @property
+    def services(self) -> Path:
+        """Each line is the status of a service's copy, as a JSON object."""
+        return self.path / "services.jsonl"
+
+    @property
+    def has_paused(self) -> Path:
+        """The file is there once a rank has waited in a debugger, so that readers need not list the ranks' records."""
+        return self.path / "has-paused"
+
+    @property
+    def holding(self) -> Path:
+        """A hold's queue says here what its allocation has, and what runs in it."""
+        return self.path / "holding.json"
+
+    @property
     def stalls(self) -> Path:
         """Each line is a stall report, as a JSON string."""
         return self.path / "stalls.jsonl"
+
+    @property
+    def stall(self) -> Path:
+        """The file is there for as long as the stall lasts that was last reported."""
+        return self.path / "stall.json"
+
+    @property
+    def progress(self) -> Path:
+        return self.path / "progress.json"
 
     @property
     def findings_record(self) -> Path:
@@ -430,6 +459,10 @@ class AttemptFolder:
     def log(self, rank: int, stream: str) -> Path:
         """`stream` is out, err, traceback or times."""
         return self.path / f"rank{rank}.{stream}"
+
+    def service_log(self, label: str, stream: str = "out") -> Path:
+        """`stream` is out, which has stderr too, or times."""
+        return self.path / f"service-{label}.{stream}"
 
     def of_rank(self, rank: int, record: str) -> Path:
         return self.ranks / f"{rank}.{record}"

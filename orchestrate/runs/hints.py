@@ -3,10 +3,13 @@
 A wrong hint is worse than none. So a pattern is a library's own phrase, never a word that a program might use too, and
 a hint claims no more than that phrase shows. tests/fixtures/public-errors.yaml has real texts with their causes.
 
-To add a hint, add one entry to `_HINTS`. No other source file needs a change.
+To add a hint, add one entry to `_HINTS`. Its text may use the pattern's named groups.
+No other source file needs a change.
 """
 
 import re
+
+from orchestrate.runs.records import Outcome
 
 NEVER_JOINED = (
     "no rank has joined a process group, so the ranks are separate copies of the program that share one folder. "
@@ -68,6 +71,30 @@ _HINTS = {  # The first that matches counts.
         "The disk is full, which may be that of /tmp or /dev/shm: see `df`. Free some space, then `resume`; or launch "
         "with hydra.sweep.dir on another disk."
     ),
+    r"You set `devices=(?P<devices>\d+)` (and `num_nodes=1` )?in Lightning": (
+        "The Trainer has devices={devices}, and needs as many ranks: launch or `resume` with -n {devices}. "
+        "Or set its devices to auto."
+    ),
+    r"You set `devices=(?P<devices>\d+)` and `num_nodes=(?P<nodes>\d+)` in Lightning": (
+        "The Trainer has devices={devices} and num_nodes={nodes}: launch or `resume` with "
+        "-n {devices} --nodes {nodes}. Or set those two to the job's own numbers."
+    ),
+    r"You set `num_nodes=(?P<nodes>\d+)` in Lightning": (
+        "The Trainer has num_nodes={nodes}: launch or `resume` with --nodes {nodes}, or set that to the job's nodes."
+    ),
+    r"You requested gpu: \[(\d+, )*(?P<last>\d+)\]\s+But your machine only has": (
+        "The Trainer's devices include GPU {last}, and a job sees only its own GPUs, from 0. Launch or `resume` with "
+        "-n and a rank for each of them, or set its devices to auto."
+    ),
+    r"Mesh should not be bigger than default world size \d+, but found (?P<ranks>\d+) ranks": (
+        "The device mesh needs {ranks} ranks: launch or `resume` with -n {ranks}, or spread those over --nodes."
+    ),
+    r"Weights only load failed|Cannot use ``weights_only=True`` with": (
+        "Since torch 2.6, torch.load refuses a file that holds more than tensors, such as a config among a model's "
+        "hyperparameters. If you trust the file, pass weights_only=False to the call that loads it (Lightning's fit, "
+        "test and load_from_checkpoint take that too). Without an edit, launch or `resume` with "
+        "+hydra.job.env_set.TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1, which holds where the call does not name weights_only."
+    ),
     r"(?im)^(?!.*(tensor|but not set))"
     r".*((match|equal|divisible|bigger|larger|must|should|expect|assert\b|require|!=).{0,80}world[ _]?size"
     r"|world[ _]?size.{0,80}(match|equal|divisible|must|should|expect|!=))": (
@@ -76,7 +103,7 @@ _HINTS = {  # The first that matches counts.
     ),
     r"device-side assert": (
         "A kernel met a bad value, most often a class label or an embedding index out of range. The line shown may be "
-        "a later one: run again with +hydra.job.env_set.CUDA_LAUNCH_BLOCKING=1, or on the CPU."
+        "a later one: `resume` with +hydra.job.env_set.CUDA_LAUNCH_BLOCKING=1, or on the CPU."
     ),
     r"illegal memory access": (
         "A kernel read or wrote out of bounds. Find it with +hydra.job.env_set.CUDA_LAUNCH_BLOCKING=1."
@@ -96,6 +123,10 @@ _HINTS = {  # The first that matches counts.
         "gloo could not reach a peer. It takes the address of the host's name, which is 127.0.1.1 on Debian and "
         "Ubuntu. On several nodes, set GLOO_SOCKET_IFNAME to an interface that joins them: `doctor` finds one."
     ),
+    r"op\.preamble\.length <= op\.nbytes": (
+        "The ranks have called different collectives, or with different sizes. This rank has only noticed that: the "
+        "mistake may be another's. Look for a call that only some ranks make, at or before this line."
+    ),
     r"ifa != nullptr.*Unable to find address for": (
         "GLOO_SOCKET_IFNAME must name an interface that every node has. gloo takes no address, prefix or ^name."
     ),
@@ -104,9 +135,9 @@ _HINTS = {  # The first that matches counts.
         "+hydra.job.env_set.NCCL_DEBUG=WARN shows its own error."
     ),
     r"ncclInvalid(Usage|Argument)": "NCCL was called wrongly. +hydra.job.env_set.NCCL_DEBUG=WARN says how.",
-    r"BdbQuit": "A debugger needs the terminal. Run the same command with --debug.",
+    r"BdbQuit": "A debugger found no input. Use breakpoint(), which waits for `attach`, or --debug on one rank.",
     r"killed by (signal: Killed|SIGKILL)": (
-        "Nothing of ours sent that SIGKILL. The usual cause is that memory ran out (see `dmesg`): use a "
+        "Orchestrate did not send that SIGKILL. The usual cause is that memory ran out (see `dmesg`): use a "
         "smaller batch or fewer loader workers, or raise hydra.launcher.mem_gb."
     ),
 }
@@ -119,7 +150,11 @@ _HIDDEN_GPU = (
 def fix_for(text: str, gpu_visibility: str) -> str | None:
     if gpu_visibility == "own" and re.search(r"invalid device ordinal|your machine only has", text):
         return _HIDDEN_GPU
-    return next((fix for pattern, fix in _HINTS.items() if re.search(pattern, text)), None)
+    for pattern, fix in _HINTS.items():
+        found = re.search(pattern, text)
+        if found:
+            return fix.format_map(found.groupdict())
+    return None
 
 
 def of_the_machine(text: str) -> str | None:
@@ -137,6 +172,16 @@ def last_words(stderr: str) -> str:
 def is_gpu_fault(text: str) -> bool:
     """Return whether the text proves a fault of the node, which no program or install would cause on another."""
     return bool(re.search(f"{_BROKEN_GPU}|{_NO_FABRIC}", text))
+
+
+def slow_exit(rank: int, outcome: Outcome | None) -> str:
+    """Explain why the report of a failure keeps the user waiting. The cause comes first, if it is this rank's."""
+    what = "has ended, and the job has failed elsewhere"
+    if outcome and outcome.error:
+        what = f"raised {outcome.error.splitlines()[0][:500]}"
+    elif outcome and outcome.exit_code:
+        what = f"exited with status {outcome.exit_code}"
+    return f"rank {rank} {what}\nThe full report follows once Python has ended its threads and exit handlers."
 
 
 def idle_gpus(gpus: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""What makes a job the job that it is: its composed config, unresolved and without the launcher's keys."""
+"""What makes a job the job that it is: its program, its services' commands, and its config, unresolved."""
 
 import json
 import os
@@ -23,7 +23,7 @@ def of(config: Any, values: Any, program: Program, continued: str | None = None)
     from omegaconf import OmegaConf
 
     env = OmegaConf.to_container(config.hydra.job.env_set)
-    found = replace(of_values(values, env, program), continued=continued)
+    found = replace(of_values(values, env, program), continued=continued, services=_commands(config.hydra.launcher))
     named = _groups_read(found)
     if not named:
         return found
@@ -33,6 +33,17 @@ def of(config: Any, values: Any, program: Program, continued: str | None = None)
         if is_read and option is not None:
             choices[group] = option
     return replace(found, choices=choices)
+
+
+def _commands(launcher: Any) -> dict[str, Any]:
+    """A service is a program of the job, and a result depends on it as on a script's arguments."""
+    from omegaconf import DictConfig, OmegaConf
+
+    services = launcher.get("services") if launcher else None
+    if not (services and isinstance(services, DictConfig)):
+        return {}
+    given: Any = OmegaConf.to_container(services)
+    return {name: each.get("command") if isinstance(each, dict) else each for name, each in given.items() if each}
 
 
 def of_values(values: Any, env: Any, program: Program) -> Identity:
@@ -97,6 +108,7 @@ def flat(identity: Identity) -> dict[str, Any]:
         if name.endswith("._target_"):
             found[name] = upgrade.current_name(str(found[name]))
     found |= {"the program": identity.program, "the script's arguments": identity.arguments}
+    found |= {f"hydra.launcher.services.{name}.command": command for name, command in identity.services.items()}
     found["--continue"] = identity.continued
     return {name: value for name, value in found.items() if upgrade.ADDED_TO_CONF.get(name, UNSET) != value}
 

@@ -53,9 +53,11 @@ def submit(lock: Lock, jobs: Sequence[Job]) -> list[Job]:
             raise _taken(run, found.job)
     run.submissions_folder.mkdir(exist_ok=True)
     submitted = []
+    now = time.time()
     for job in jobs:
         run.metrics(job.number).mkdir(parents=True, exist_ok=True)  # Else NFS may remember it as missing.
-        job = replace(job, first_attempt=earlier[job.number].next_attempt if job.number in earlier else 0)
+        first_attempt = earlier[job.number].next_attempt if job.number in earlier else 0
+        job = replace(job, first_attempt=first_attempt, submitted=now)
         path = run.submission(job.number, job.first_attempt)
         encoded = files.encode(job)
         if job.number not in earlier:  # A record that is there already is of a launch that was cut short.
@@ -96,7 +98,10 @@ def next_attempt(run: RunFolder, job: Job, earlier: Sequence[AttemptFolder], id:
     """Return the folder for the attempt after the `earlier` ones, if allocation `id` is still to run the job."""
     found = status.of(job, list(earlier))
     runs_elsewhere = found.is_running and found.attempt and found.attempt.id != id
-    if found.verdict or runs_elsewhere or is_superseded(run, job):
+    # An attempt's folder is never empty. A host that has just lost the race for it may see it so, as NFS remembers
+    # that the name was missing.
+    is_unseen = job.pool and earlier and earlier[-1].number >= job.first_attempt and not earlier[-1].names()
+    if found.verdict or runs_elsewhere or is_unseen or is_superseded(run, job):
         raise Superseded
     return run.attempt(job.number, found.next_attempt)
 
@@ -141,15 +146,19 @@ def ask_to_stop(run: RunFolder, job: Job) -> None:
         files.write_bytes(asked.cancel_request, b"")
 
 
-def cancel_unbegun(run: RunFolder, found: JobStatus) -> bool:
-    """End a job that waits for its next attempt. Return False if it has moved on since, and has been asked to stop.
+def withdraw(run: RunFolder, found: JobStatus, verdict: Verdict) -> bool:
+    """End a job that waits for its next attempt. Return False if it has moved on since.
 
     The request beside the verdict keeps an allocation that starts after all from taking the job back.
     """
     folder = run.attempt(found.job.number, found.next_attempt)
-    verdict = replace(status.CANCELLED, time=time.time())
-    contents = {folder.observed_verdict.name: verdict, folder.cancel_request.name: None}
-    if run.is_replaced() or files.create_folder(folder.path, contents):
+    contents = {folder.observed_verdict.name: replace(verdict, time=time.time()), folder.cancel_request.name: None}
+    return run.is_replaced() or files.create_folder(folder.path, contents)
+
+
+def cancel_unbegun(run: RunFolder, found: JobStatus) -> bool:
+    """Withdraw a job. Return False if it has moved on since, and has been asked to stop."""
+    if withdraw(run, found, status.CANCELLED):
         return True
     ask_to_stop(run, found.job)
     return False

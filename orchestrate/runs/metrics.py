@@ -13,6 +13,7 @@ from orchestrate.runs import files, reruns, splicing
 from orchestrate.runs.splicing import Row
 
 _CHUNK = 1 << 16
+_LAST_BYTES = 1 << 15
 _NUMBERS = (int, float)
 _SOURCE = re.compile(rb'"attempt": [0-9]+(?:, "fit": [0-9]+)?}')
 _MAYBE_HUGE = b"0" * 300
@@ -42,6 +43,15 @@ def latest(folder: Path) -> dict[str, Any]:
     return merged
 
 
+def last_rows(folder: Path) -> list[Row]:
+    """Return the last few hundred rows of the lowest rank that logs."""
+    for rank in ranks_in(folder)[:1]:
+        path = file_of(folder, rank)
+        offset = max(0, path.stat().st_size - _LAST_BYTES)
+        return [row for rows, _ in rows_of(path, offset) for row in rows]  # A first line that is cut is left out.
+    return []
+
+
 def cut_by_reruns(folder: Path) -> reruns.Cut:
     if not (found := reruns.recorded(folder)):
         return reruns.Cut()
@@ -68,6 +78,13 @@ def points(folder: Path, name: str) -> Iterator[tuple[float, float]]:
     for step, found, row in _values(folder):
         if found == name and isinstance(step, _NUMBERS) and isinstance(value := row["metrics"][name], _NUMBERS):
             yield step, value
+
+
+def rows_with(folder: Path, name: str) -> Iterator[tuple[float, Row]]:
+    """Yield the step and the whole row of each of a metric's `points`."""
+    for step, found, row in _values(folder):
+        if found == name and isinstance(step, _NUMBERS) and isinstance(row["metrics"][name], _NUMBERS):
+            yield step, row
 
 
 def at(folder: Path, mode: str) -> dict[str, tuple[Any, Any]]:

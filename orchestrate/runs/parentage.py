@@ -57,7 +57,7 @@ def replacement(job: Job) -> str | None:
         return None
     return (
         f"its parent {shown(Path(job.parent))} {what}, so the files there are not those that this job was launched "
-        "for. To run it on the new ones, type its launch again with --into"
+        "for. To run it on the new ones, repeat its launch command with --into"
     )
 
 

@@ -130,17 +130,34 @@ class Size:
     tasks_per_node: int
     gpus_per_node: int
     cores_per_task: int | None = None  # None leaves it to Slurm.
+    service_gpus: int = 0  # The services on the first node have these, on top of the ranks'.
+    service_nodes: int = 0  # Services have these to themselves, on top of the ranks'.
+    service_node_gpus: int = 0  # The most that a service needs on such a node.
 
     @property
     def ranks(self) -> int:
         return self.nodes * self.tasks_per_node
+
+    @property
+    def all_nodes(self) -> int:
+        return self.nodes + self.service_nodes
+
+    @property
+    def most_gpus(self) -> int:
+        """Return the GPUs of the node that needs the most. Slurm is asked for so many on each."""
+        return max(self.gpus_per_node + self.service_gpus, self.service_node_gpus)
 
     def __str__(self) -> str:
         nodes = f"{self.nodes} nodes x " if self.nodes > 1 else ""
         devices = "the CPU"
         if self.gpus_per_node:
             devices = f"{self.gpus_per_node} GPU(s){' each' if nodes else ''}"
-        return f"{nodes}{self.tasks_per_node} rank(s) on {devices}"
+        text = f"{nodes}{self.tasks_per_node} rank(s) on {devices}"
+        if self.service_gpus:
+            text += f", {self.service_gpus} GPU(s) for services"
+        if self.service_nodes:
+            text += f", {self.service_nodes} node(s) for services"
+        return text
 
 
 @dataclass(frozen=True)
@@ -180,15 +197,25 @@ class Job:
     user: int | None = None  # The submitter's user id. Another user's job may have had the same handle.
     parent_version: ParentVersion | None = None
     reads_parent: bool = False  # The job needs its parent's files, as they were at its launch.
+    allocation: str | None = None  # The job was sent to this Slurm job, which it shares and never ends.
+    is_hold: bool = False  # The job runs no program. It is an allocation that `hold` has got.
+    env_changes: dict[str, str | None] = field(default_factory=dict)  # By `resume`, to `env`. None has removed one.
+    submitted: float = field(default=0, compare=False)  # Jobs that were submitted together have the same time.
 
     @property
     def handle(self) -> str | None:
         """Return the backend's own name for the submission, if it has one."""
         return self.slurm_id
 
+    def with_variables(self, changes: dict[str, str | None]) -> "Job":
+        """None removes a variable. The job's identity stays as it is."""
+        env = {name: value for name, value in (self.env | changes).items() if value is not None}
+        late_env = [name for name in self.late_env if name not in changes]
+        return replace(self, env=env, late_env=late_env, env_changes=self.env_changes | changes)
+
     def with_handle(self, handle: str | None) -> "Job":
         """With a handle, the backend has the job, and no process of ours is its owner any more."""
-        return replace(self, slurm_id=handle, owner=None)
+        return replace(self, slurm_id=handle, owner=None, allocation=None)
 
 
 @dataclass(frozen=True)
@@ -201,6 +228,7 @@ class Identity:
     arguments: list[str]  # Only a script has them.
     continued: str | None = None  # The folder with a copy of which the job began.
     choices: dict[str, str | None] | None = None  # The config reads these options of groups.
+    services: dict[str, Any] = field(default_factory=dict)  # Each one's command, unresolved.
 
 
 @dataclass(frozen=True)
@@ -225,6 +253,31 @@ class Placement:
     def __str__(self) -> str:
         ids = ",".join(id if len(id) < 14 else id[:12] for id in self.gpus)
         return f"{self.host}, GPU {ids}" if ids else f"{self.host}, CPU"
+
+
+class ServiceState(str, Enum):
+    PENDING = "pending"  # Its guard, or an earlier service, is not ready yet.
+    STARTING = "starting"
+    READY = "ready"
+    FAILED = "failed"
+    STOPPED = "stopped"  # The service was ended with its job.
+
+    @property
+    def live(self) -> bool:
+        return self not in (ServiceState.FAILED, ServiceState.STOPPED)
+
+
+@dataclass(frozen=True)
+class ServiceStatus:
+    """The supervisor's account of one copy of a service."""
+
+    name: str
+    label: str  # The name, or `NAME.N` if the service has several copies.
+    state: ServiceState = ServiceState.PENDING
+    host: str | None = None  # The node's name.
+    address: str | None = None  # The ranks reach it at this `host:port`.
+    gpus: list[str] = field(default_factory=list)
+    pid: int | None = None
 
 
 @dataclass(frozen=True)
@@ -284,6 +337,7 @@ class Exit:
     warnings: list[str] = field(default_factory=list)
     used: Resources | None = None
     memory_ran_out: bool = False  # Just before, the kernel has killed some process of this node for memory.
+    was_called_off: bool = False  # The rank was never started, as the attempt ended while it waited for services.
 
 
 @dataclass(frozen=True)
@@ -315,7 +369,7 @@ class Finding:
 @dataclass(frozen=True)
 class Failure:
     rank: int | None
-    kind: str  # exception, signal, exit, hang, timeout, scheduler, lost or check.
+    kind: str  # exception, signal, exit, hang, timeout, scheduler, lost, check or service.
     message: str
     host: str | None = None
 

@@ -27,6 +27,11 @@ class JobStatus:
     is_unrecorded: bool = False  # The verdict is an observer's, and has yet to be written.
 
     @property
+    def is_stalled(self) -> bool:
+        """This lists the attempt's folder."""
+        return self.state is State.RUNNING and bool(self.attempts) and files.is_listed(self.attempts[-1].stall)
+
+    @property
     def next_attempt(self) -> int:
         return max([self.job.first_attempt, *(each.number + 1 for each in self.attempts)])
 

@@ -5,7 +5,7 @@ import re
 import signal
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from orchestrate.runs import hints
 from orchestrate.runs.records import Exit, Failure, Outcome, Placement, Resources, State, Stop, Verdict
@@ -43,6 +43,7 @@ class Diagnosis:
     hopeless: bool  # Some rank is gone, or waits for a peer or a worker, and nobody is debugging.
     kind: str = "hang"  # The failure's kind, if the job is ended.
     symptom: str = ""  # What the first line or two say of some ranks.
+    blamed: list[int] = field(default_factory=list, compare=False)  # The culprit, and all others like it.
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,11 @@ class RankEnd:
 
     def __str__(self) -> str:
         return f"rank {self.rank} ({self.placement})" if self.placement else f"rank {self.rank}"
+
+
+def tells_of_a_peer(message: str, kind: str) -> bool:
+    """Return whether an exception of that class only says that a peer went away or never came."""
+    return RankEnd(0, outcome=Outcome(0, f"{kind}: {message}")).is_victim
 
 
 def causes(ends: Sequence[RankEnd], stop: Stop | None) -> list[RankEnd]:
@@ -256,7 +262,7 @@ def _with_error(verdict: Verdict, ends: Sequence[RankEnd], gpu_visibility: str) 
         return verdict
     blamed = _blame(erring[0], ends, gpu_visibility)
     assert blamed.failure
-    error = f"after the stop, {blamed.failure.message}"
+    error = f"after the interruption, {blamed.failure.message}"
     note = "; ".join(filter(None, [verdict.note, error]))
     detail = "\n".join(filter(None, [blamed.detail, verdict.detail]))
     return replace(verdict, note=note, detail=detail, error_after_stop=error)
@@ -274,7 +280,7 @@ def _blame(end: RankEnd, ends: Sequence[RankEnd], gpu_visibility: str) -> Verdic
         detail = f"{end.outcome.traceback}\n{_quote(last_words)}"
     elif end.exit is None:
         kind = "lost"
-        what = "was lost: its guard or its node died, and left no record"
+        what = "was lost: its node or the process that monitored it died, and left no record"
         detail = ""
     elif end.exit.code > 0:
         kind = "exit"

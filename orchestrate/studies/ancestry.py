@@ -28,6 +28,7 @@ _IN_OPTIMIZERS_STATE = re.compile(r"(^|[._])(lr|learning_rate|optim\w*|sched\w*|
 
 class _FromEarlierJob(Inheritance):
     def __init__(self, program: Program, parent: Parent | None, earlier_values: EarlierValues | None = None) -> None:
+        self.variables: dict[str, str | None] = {}  # Those that `resume` has changed for the earlier job.
         self.parent = parent
         self._program = program
         self._earlier_values = earlier_values
@@ -45,6 +46,7 @@ class _FromEarlierJob(Inheritance):
         return notes
 
     def mark(self, job: Job, identity: Identity) -> Job:
+        job = job.with_variables(self.variables)
         if self.parent is None:
             return job
         return replace(
@@ -71,14 +73,12 @@ class Ancestry(Study):
             self._inheritances = [
                 self._after(run, job, self._parent(run, job, request.branch.continues)) for run, job in self._models
             ]
+        elif request.repeats:
+            self._models = lineage.repeated(request)
+            self._inheritances = [self._after(run, job, self._same_parent(job)) for run, job in self._models]
         elif request.search and request.into and RunFolder(request.into).search():
             run, job = lineage.model_of(request)  # A search's later trials have the parent of its first ones.
-            parent = (
-                Parent(job.parent, {}, "", job.parent_overrides, version=job.parent_version) if job.parent else None
-            )
-            if job.parent and job.continues:
-                parent = self._parent(*find.job_in(job.parent), continues=True)
-            self._inheritances = [self._after(run, job, parent)]
+            self._inheritances = [self._after(run, job, self._same_parent(job))]
         self._parents = [each.parent for each in self._inheritances if each.parent]
         self.sweeps = len(self._inheritances)
 
@@ -129,6 +129,8 @@ class Ancestry(Study):
         if self._request.target.snapshot or not (self._request.into or self._models):
             return []
         models = self._models or [lineage.model_of(self._request)]
+        if self._request.repeats:
+            models = list({job.launch: (run, job) for run, job in reversed(models)}.values())
         notes = []
         today = todays_checksums(self._source.program, models[0][1].settings.snapshot_max_mb, wanted)
         for run, job in models:
@@ -171,6 +173,14 @@ class Ancestry(Study):
             self._check_continuation(run, job, Path(parent.dir))
         return parent
 
+    def _same_parent(self, job: Job) -> Parent | None:
+        """Return the job's parent, for another job beside it. The values that it gave are in the job's config."""
+        if job.parent is None:
+            return None
+        if job.continues:
+            return self._parent(*find.job_in(job.parent), continues=True)
+        return Parent(job.parent, {}, "", job.parent_overrides, version=job.parent_version)
+
     def _after(self, run: RunFolder, job: Job, parent: Parent | None) -> _FromEarlierJob:
         """Return what the jobs inherit that take after this one."""
         source = self._source
@@ -178,11 +188,14 @@ class Ancestry(Study):
             today = source.loader.load_sweep_config(source.master, job.overrides)
         except explain.CONFIG_ERRORS as error:
             raise Refused(f"the overrides of job {job.number} of {run} no longer fit the config: {error}") from None
-        earlier = EarlierValues(
-            identity.recorded(run, job), today, source.program, list(map(key_of, self._request.overrides))
-        )
+        typed = list(map(key_of, self._request.overrides))
+        earlier = EarlierValues(identity.recorded(run, job), today, source.program, typed)
         self.notes += earlier.notes
-        return _FromEarlierJob(source.program, parent, earlier)
+        inheritance = _FromEarlierJob(source.program, parent, earlier)
+        inheritance.variables = {
+            name: value for name, value in job.env_changes.items() if f"hydra.job.env_set.{name}" not in typed
+        }
+        return inheritance
 
     def _on_top_of(self, model: Job, point: Sequence[str]) -> list[str]:
         typed = set(map(key_of, self._request.overrides))

@@ -60,7 +60,7 @@ def stand_in(run: RunFolder) -> Parent:
 def _best(rows: list[Row], count: int, name: str, maximizes: bool, notes: list[str]) -> list[Row]:
     ranked = [row for row in report.sort(rows, name, maximizes) if report.is_finite(report.value_of(row, name))]
     if lacking := {row["number"] for row in rows} - {row["number"] for row in ranked}:
-        notes.append(f"warning: --top passes over {numbered('job', lacking)}, for want of a finite {name}")
+        notes.append(f"warning: --top skips {numbered('job', lacking)}, where {name} is missing or not finite")
     if len(ranked) < count:
         notes.append(f"warning: --top is {count}, but there are only {len(ranked)} to choose from")
     best = sorted(ranked[:count], key=lambda row: row["number"])

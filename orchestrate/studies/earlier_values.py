@@ -26,7 +26,9 @@ class EarlierValues:
         before = dict(_leaves(earlier.config))
         self._values = {path: value for path, value in before.items() if self._differs(path, value)}
         added = {".".join(path) for path in self._today.keys() - before.keys()} - upgrade.ADDED_TO_CONF.keys()
-        self.notes = [f"the config has gained keys since, which stay: {', '.join(sorted(added))}"] if added else []
+        self.notes = (
+            [f"the config has gained settings since, which are kept: {', '.join(sorted(added))}"] if added else []
+        )
 
     def apply(self, config: DictConfig) -> list[str]:
         """Give the keys that no override has touched their earlier values, and return those keys."""

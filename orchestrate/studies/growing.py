@@ -21,8 +21,8 @@ _SKIPPED = "skipped, as completed"
 _LIVE = "skipped, as live already"
 _RESUMED = "resumed"
 _ADDED = "added"
-_MOST_NOTES = 3
 _MOVED = "taken over from the queue of another host"
+_MOST_NOTES = 3
 
 
 class Growth:
@@ -91,9 +91,12 @@ class Growth:
         begun = {each.job.number for each in moving if not control.move_here(self._run, each)}
         return [each for each in planned if each.job.number not in begun]
 
-    def notes(self, planned: list[Planned]) -> list[str]:
-        notes = [f"{numbered('job', numbers)} {fate}" for fate, numbers in sorted(self._fates.items(), reverse=True)]
-        notes += [f"{difference}, so its config is run anew" for difference in list(self._differences)[:_MOST_NOTES]]
+    def notes(self, planned: list[Planned], is_dry_run: bool) -> list[str]:
+        notes = []
+        for fate, numbers in sorted(self._fates.items(), reverse=True):
+            is_only_planned = is_dry_run and fate not in (_SKIPPED, _LIVE)
+            notes.append(f"{numbered('job', numbers)} {'would be ' if is_only_planned else ''}{fate}")
+        notes += [f"{difference}, so its config is run again" for difference in list(self._differences)[:_MOST_NOTES]]
         if _SKIPPED in self._fates and (names := sorted(set(re.findall(r"oc\.env: *(\w+)", "".join(self._seen))))):
             notes.append(f"warning: the config reads {', '.join(names)} from the environment, which is not compared")
         shared = set.intersection(*(set(each.job.overrides) for each in self._statuses))
@@ -121,7 +124,7 @@ def _as_before(job: Job, earlier: Job | None) -> Job:
     is_same_size = (job.size.ranks, job.size.nodes) == (earlier.size.ranks, earlier.size.nodes)
     is_same_size &= job.backend == earlier.backend
     size = replace(job.size, cores_per_task=earlier.size.cores_per_task) if is_same_size else job.size
-    kept = replace(earlier.with_handle(None), use_snapshot=True, size=size)
+    kept = replace(earlier.with_handle(None), use_snapshot=True, size=size, env_changes={})
     return replace(
         kept, backend=job.backend, settings=job.settings, env=job.env, late_env=job.late_env, typed=job.typed
     )

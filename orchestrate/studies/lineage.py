@@ -15,7 +15,7 @@ from orchestrate.runs.folder import LaunchFolder, RunFolder, shown
 from orchestrate.runs.records import Job, Program
 from orchestrate.util.configs import key_of, quoted
 from orchestrate.util.errors import Refused
-from orchestrate.util.words import plain
+from orchestrate.util.words import numbered, plain
 
 _OF_ONE_COMMAND = re.compile(
     r"\+*hydra(\.sweep\.dir=|\.mode=|[./]sweeper|\.launcher\.(detach|dry_run)=|/launcher=(orchestrate|submitit)_)"
@@ -29,6 +29,17 @@ def model_of(request: LaunchRequest) -> tuple[RunFolder, Job]:
     run = find.find(request.into)
     run.require_jobs()
     return run, next((job for job in run.jobs() if job.trial is not None or not request.search), run.job(0))
+
+
+def repeated(request: LaunchRequest) -> list[tuple[RunFolder, Job]]:
+    """Return a job for each point of the run under `--repeat`. The first is that of `model_of`."""
+    run = find.find(request.into)
+    typed = set(map(key_of, request.overrides))
+    points: dict[object, Job] = {}
+    for job in run.jobs():
+        others = tuple(override for override in job.overrides if key_of(override) not in typed)
+        points.setdefault((others, job.parent, job.launch), job)
+    return [(run, job) for job in points.values()]
 
 
 def with_program(request: LaunchRequest) -> LaunchRequest:
@@ -45,6 +56,9 @@ def with_program(request: LaunchRequest) -> LaunchRequest:
     run.require_ours()
     for other in request.branch.jobs[1:]:
         _require_alike(request, (run, job), find.job_in(other))
+    if request.repeats:
+        for other_job in {each.launch: each for _, each in repeated(request)}.values():
+            _require_alike(request, (run, job), (run, other_job))
     if request.target.same_code:
         request = replace(request, target=replace(request.target, snapshot=str(_code_of(run, job).path)))
     program = run.launch(job.launch).program()
@@ -99,9 +113,9 @@ def _require_alike(request: LaunchRequest, *models: tuple[RunFolder, Job]) -> No
         run.require_ours()
         program = run.launch(job.launch).program()
         own = {
-            "Hydra's keys, such as -n": [
+            "Hydra's settings, such as -n": sorted(
                 word for word in _hydras_keys(run, job) if key_of(word) not in map(key_of, request.overrides)
-            ]
+            )
         }
         if request.target.is_built_in:
             own["program"] = [program.cwd, program.target, *_config_flags(program).values()]
@@ -111,6 +125,9 @@ def _require_alike(request: LaunchRequest, *models: tuple[RunFolder, Job]) -> No
             own["code"] = sorted(map(str, provenance.recorded(run.launch(job.launch)).files.items()))
         traits.append(own)
     for name in (name for name in traits[0] if traits[0][name] != traits[1][name]):
+        if request.repeats:
+            jobs = numbered("job", [job.number for _, job in models])
+            raise Refused(f"{jobs} differ in their {name}, and a launch has one for all. Give the one to repeat with.")
         raise Refused(f"the jobs of --from differ in their {name}. Launch one of them, and add the other with --into.")
 
 
@@ -129,7 +146,7 @@ def inherited_overrides(request: LaunchRequest) -> list[str]:
     """Return the overrides that hold unless the command has its own for the same key."""
     run, job = model_of(request)
     found = _hydras_keys(run, job)
-    if request.branch.jobs:
+    if request.branch.jobs or request.repeats:
         found += job.overrides
     elif request.search and (search := run.search()):
         found += search.overrides

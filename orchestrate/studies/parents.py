@@ -100,7 +100,7 @@ class Parent:
                 if repr(_as_text_in_config(again[0])) == repr(resolved):
                     return candidate
         raise Refused(
-            f"${{parent:{key}}} is computed from the environment, so it may be a secret, and cannot be written down. "
+            f"${{parent:{key}}} is computed from the environment, so it may be a secret, and is not saved. "
             "Give the same interpolation that the parent has."
         )
 
@@ -121,7 +121,7 @@ class Parent:
             raise Refused(f"${{parent:{key}}} cannot be read from {self.dir}: {why}. Give the value itself.") from None
         if found is self:
             keys = (dotted(path) for path, _ in leaves(self.config, into_lists=True))
-            raise Refused(f"${{parent:{key}}}: the config of {self.dir} has no such key.{did_you_mean(key, keys)}")
+            raise Refused(f"${{parent:{key}}}: the config of {self.dir} has no such setting.{did_you_mean(key, keys)}")
         return found
 
     def bind(self, config: DictConfig, program: Program) -> bool:

@@ -14,7 +14,16 @@ from orchestrate.job import rank_state
 from orchestrate.job.patches import torch_hooks
 from orchestrate.job.rank import stop_signal
 from orchestrate.runs import checkpoint_files
-from orchestrate.training import checkpoint_check, checkpoint_folder, group, lookups, metrics, new_settings, shards
+from orchestrate.training import (
+    checkpoint_check,
+    checkpoint_folder,
+    group,
+    lookups,
+    metrics,
+    new_settings,
+    shards,
+    stopping,
+)
 from orchestrate.training.folder_use import FolderUse
 from orchestrate.training.unsaved import Unsaved
 from orchestrate.util import caveats, environment, randomness
@@ -47,9 +56,10 @@ class Checkpoints:
         self._buffers: dict[shards.Key, Any] = {}
 
     def save(self, step: int, score: float | None = None, background: bool = False) -> None:
-        """The checkpoint with the highest `score` is also kept, as best.pt.
+        """Save a checkpoint of this step. The one with the highest `score` is also kept, as best.pt.
 
-        With `background`, return once the state is copied. The next save, and the program's end, wait for the rest.
+        With `background`, return once the state is copied, and write it while training continues. The next save and the
+        program's end wait for that write.
         """
         step = int(step)
         if step < 0:
@@ -135,6 +145,8 @@ class Checkpoints:
             self._unsaved.restore(checkpoint_check.of_this_rank(content))
         elif not path and environment.PARENT in os.environ:
             new_settings.apply(self._parts, content.get("as_made", {}))
+        if not path:
+            stopping.note_resume(content["step"])
         if rank == 0 and not path:
             metrics.note_resume()
         if rank == 0 and not content.get("finite", True):
@@ -177,7 +189,7 @@ class Checkpoints:
         if problems:
             more = f", and {len(problems) - 4} more" if len(problems) > 4 else ""
             raise ValueError(
-                f"{path} is of another model: {'; '.join(problems[:4])}{more}. "
+                f"{path} belongs to another model: {'; '.join(problems[:4])}{more}. "
                 "Use the config that wrote it, or another folder."
             )
         return content

@@ -67,4 +67,4 @@ def differs(reason: str) -> None:
     if environment.JOB_DIR in os.environ:
         fingerprints.require_same([f"the place in the data ({reason})"], None)
     elif group.position()[0] == 0:
-        warnings.warn(f"this loader's batches differ from an unbroken job's: {reason}.", stacklevel=2)
+        warnings.warn(f"this loader's batches differ from an uninterrupted job's: {reason}.", stacklevel=2)

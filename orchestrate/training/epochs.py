@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from orchestrate.job import step_counts
 from orchestrate.job.rank import stop_signal
 from orchestrate.runs import upgrade
-from orchestrate.training import early_exits, group
+from orchestrate.training import early_exits, group, metrics
 from orchestrate.training.early_exits import EarlyExits
 from orchestrate.training.objects import libraries, nodes
 from orchestrate.training.objects.tracker import Saved, Tracker
@@ -76,6 +77,7 @@ class Loader:
         self._position = 0
         self._open_epoch: object | None = None  # A token for the epoch that has begun and not ended.
         self._starts = 0
+        self._batches_taken: int | None = 0  # In all epochs, for `status`. None if a resume has lost count.
         self._peeks = 0
         self._runs_to_the_end: bool | None = None  # Whether the latest epoch did. None before one has ended.
         self._is_taken_as_ended = False  # The first epoch was left early, and nothing shows yet why.
@@ -99,6 +101,7 @@ class Loader:
                 if taken == 2:
                     self._peeks = 0
                     self._exits.check()
+                self._count_batches(1)
                 yield batch
             if not taken and self._position and _is_peek(sys._getframe(1)):
                 # The job was resumed after the last batch of an epoch. Its loop must find that empty, but a peek not.
@@ -113,11 +116,26 @@ class Loader:
                     self._peeks += 1
                     self.epoch, self._position, self._open_epoch, self._runs_to_the_end = before
                     self._exits = exits_before
+                    self._count_batches(-1)
                 else:
                     self._leave_epoch()
             raise
         if self._open_epoch is this_epoch:
             self._end_epoch(is_whole=not self._exits.has_reached_limit(self._position))
+
+    def _count_batches(self, more: int) -> None:
+        self._note_epochs()
+        if self._train and self._batches_taken is not None:
+            self._batches_taken += more
+            step_counts.note(step_counts.Counter.LOADER, self._batches_taken)
+
+    def _note_epochs(self) -> None:
+        if self._train:
+            metrics.note_epochs(self.epoch + self._share_of_epoch())
+
+    def _share_of_epoch(self) -> float:
+        """Return how much of the open epoch is done. Where its length is not known, only whole epochs count."""
+        return 0
 
     def _batches_despite_peeks(self, this_epoch: object) -> Iterator[Any]:
         """A peek in the middle of an epoch takes over the DataLoader's workers, so the epoch must start them again."""
@@ -152,6 +170,7 @@ class Loader:
         self._position = 0
         self._open_epoch = None
         self._runs_to_the_end = is_whole
+        self._note_epochs()
 
     def state_for_framework(self, leave_epoch: Callable[[], object] | None) -> dict[str, Any]:
         """Take a framework's word: the open epoch continues, or it has ended and `leave_pass` drops it."""
@@ -186,6 +205,7 @@ class Loader:
         self._peeks = state["looks"]
         self._runs_to_the_end = state["runs_to_the_end"]
         self._open_epoch = None
+        self._batches_taken = None
         self._is_taken_as_ended = state["is_taken_as_ended"]
         self._exits = EarlyExits(list(state["lengths"]))
         if self._has_same_ranks(state):

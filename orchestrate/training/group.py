@@ -28,7 +28,10 @@ class Rank:
 
 
 def init() -> Rank:
-    """Join the default process group, unless the program has: NCCL on a GPU, else gloo."""
+    """Initialize the default process group, unless the program already has. It uses NCCL on a GPU, and else gloo.
+
+    The result has `rank`, `local_rank`, `world_size`, `device`, `job_dir` and `parent`.
+    """
     local_rank = int(os.environ.get(environment.LOCAL_RANK) or os.environ.get("LOCAL_RANK", "0"))
     device = _device(local_rank)
     if device.type == "cuda":
@@ -123,7 +126,7 @@ def true_everywhere(flag: bool) -> bool:
 
 @contextlib.contextmanager
 def rank_zero_first() -> Iterator[None]:
-    """Rank 0 runs the block, and then the others do: one downloads, the rest find the files."""
+    """Run a `with` block on rank 0 first, and then on the other ranks, so that only one of them downloads a file."""
     true_everywhere(True)  # The first call makes the side group, for which every rank is needed.
     if position()[0] != 0:
         true_everywhere(True)

@@ -1,5 +1,6 @@
 """`orchestrate.loader`: this rank's shard of any dataset under any sampler, resumable in mid-epoch."""
 
+import math
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -20,7 +21,11 @@ _END = object()
 def loader(
     dataset: Any, batch_size: int | None = None, sampler: Any = None, train: bool = True, **dataloader_args: Any
 ) -> Loader:
-    """`batch_size` is this rank's. Every rank must make the same loaders, and take the same epochs."""
+    """Return a DataLoader for this rank's part of the data, which can resume in mid-epoch.
+
+    `batch_size` is this rank's. Any sampler is divided among the ranks, and the default is a shuffle. With
+    `train=False` each item is seen exactly once. Every rank must make the same loaders, and run the same epochs.
+    """
     iterable = isinstance(dataset, IterableDataset)
     batch_sampler = dataloader_args.pop("batch_sampler", None)
     if isinstance(sampler, torch.utils.data.BatchSampler):
@@ -52,6 +57,8 @@ class _MapLoader(Loader):
         plain = sampler if is_stateless(sampler) else None
         super().__init__(dataset, train, args, one_seed=train or (shuffle and sampler is None), sampler=plain)
         self._order = Order(dataset, sampler, shuffle, yields_batches=batch_size is None)
+        self._knows_length = sampler is None or hasattr(plain, "__len__")  # Another sampler's may draw to find out.
+        self._epoch_length = 0  # In items.
         self._batch_size = batch_size
         self._drop_last = args.pop("drop_last", False)
         self._sizes: deque[int] = deque()  # Items in each step that the DataLoader has fetched ahead.
@@ -66,6 +73,7 @@ class _MapLoader(Loader):
 
     def _batches(self) -> Iterator[Any]:
         self._seed_workers(self.epoch)
+        self._epoch_length = len(self._order) if self._knows_length else 0
         batches = iter(self._loader)
         while True:
             if self._loader.num_workers:
@@ -98,6 +106,17 @@ class _MapLoader(Loader):
         self._order.restore(self.epoch, state)
         if self._has_same_ranks(state):
             self._dataset_state.restore(state["dataset"])
+            self._batches_taken = self._batches_so_far()
+
+    def _share_of_epoch(self) -> float:
+        return self._position / self._epoch_length if self._epoch_length else 0
+
+    def _batches_so_far(self) -> int | None:
+        """The count can be worked out only if all epochs are whole, and equally long."""
+        if not self._knows_length or self._runs_to_the_end is False:
+            return None
+        items_per_step = (self._batch_size or 1) * self._order.shard()[1]
+        return self.epoch * len(self) + math.ceil(self._position / items_per_step)
 
 
 class _Plan:

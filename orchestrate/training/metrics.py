@@ -21,6 +21,7 @@ class _Source:
 
     fit: int = 0  # The number of a framework's latest training run.
     is_in_fit: bool = False
+    epochs: float | None = None  # How many the training has done, where a loader of ours or Lightning tells that.
     is_recorded: bool = False  # A framework is passing values that we have recorded on to its loggers.
 
 
@@ -40,7 +41,10 @@ def write(step: int | None, values: dict[str, Any], of_latest_fit: bool = False)
     rank_state.note_progress()
     file = _file()
     if file is not None:
-        row = {"step": step, "metrics": values, "time": round(time.time(), 3), "attempt": _attempt()}
+        row: dict[str, Any] = {"step": step, "metrics": values}
+        if _source.epochs is not None:
+            row["epoch"] = round(_source.epochs, 6)
+        row |= {"time": round(time.time(), 3), "attempt": _attempt()}
         if _source.fit and (_source.is_in_fit or of_latest_fit):
             row["fit"] = _source.fit
         os.write(file, (_encode(row) + "\n").encode())
@@ -76,6 +80,12 @@ def already_recorded() -> Iterator[None]:
         yield
     finally:
         _source.is_recorded = earlier
+
+
+def note_epochs(epochs: float, is_frameworks: bool = False) -> None:
+    """Within a framework's training, a loader's own count does not hold: the framework may cut its epochs short."""
+    if is_frameworks or not _source.is_in_fit:
+        _source.epochs = epochs
 
 
 def begin_fit(number: int) -> None:

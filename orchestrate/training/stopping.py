@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import functools
 import itertools
+import os
 import queue
 import signal
 import threading
@@ -17,19 +18,48 @@ from typing import Any
 
 import torch.distributed as dist
 
+from orchestrate.job import step_counts
 from orchestrate.job.patches import torch_hooks
 from orchestrate.job.rank import stop_signal
 from orchestrate.training import group
-from orchestrate.util import system
+from orchestrate.util import environment, system
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _ASK_EVERY_S = 1  # A rank that was not signalled itself learns of an interruption within this time.
 _agreements = itertools.count()
 
 
+class _Steps:
+    """Counts the calls of `should_stop`, for `status`."""
+
+    def __init__(self) -> None:
+        self.taken: int | None = None
+
+    def count(self) -> None:
+        """A later attempt may have resumed from a checkpoint that we have not seen, and then has no count."""
+        if self.taken is None and os.environ.get(environment.ATTEMPT) == "0":
+            self.taken = 0
+        if self.taken is not None:
+            self.taken += 1
+            step_counts.note(step_counts.Counter.STOP_CHECKS, self.taken)
+
+
+_steps = _Steps()
+
+
 def should_stop() -> bool:
-    """Call once a step, on every rank. When true, save and return: the job is requeued or can be resumed."""
+    """Return whether the job is being interrupted by a preemption, a time limit or a cancel.
+
+    Call it once a step, on every rank. When it is true, save a checkpoint and return. The job is then requeued, or can
+    be resumed.
+    """
+    _steps.count()
     return _agreement().next_step()
+
+
+def note_resume(step: int) -> None:
+    """Say that the program has loaded its checkpoint of that step."""
+    _steps.taken = step
 
 
 def is_in_use() -> bool:

@@ -1,6 +1,6 @@
 """Config values and overrides as plain data. Importing this does not import Hydra."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 KeyPath = tuple[Any, ...]
@@ -39,6 +39,14 @@ def quoted(value: str | int) -> str:
     from hydra.core.override_parser.types import Quote, QuotedString
 
     return QuotedString(literal(value), Quote.single).with_quotes()
+
+
+def add_resolver(name: str, resolver: Callable[..., Any]) -> None:
+    import omegaconf
+
+    is_old = omegaconf.__version__.startswith("2.3")  # Each version deprecates the other's name.
+    register: Any = omegaconf.OmegaConf.register_new_resolver if is_old else omegaconf.OmegaConf.register_resolver
+    register(name, resolver, replace=True)
 
 
 def key_of(override: str) -> str:

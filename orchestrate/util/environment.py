@@ -23,7 +23,10 @@ CORES = "ORCHESTRATE_CORES"
 CHECK_RESUME = "ORCHESTRATE_CHECK_RESUME"
 SOCKETS = "ORCHESTRATE_SOCKETS"
 AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
+DEBUGGER = "ORCHESTRATE_DEBUGGER"  # How long a breakpoint waits for `attach`, and the path of the rank's `Pause`.
 SUPERVISOR = "ORCHESTRATE_SUPERVISOR"
+SERVICES = "ORCHESTRATE_SERVICES"  # The addresses of the job's services, as JSON.
+SECRET = "ORCHESTRATE_SECRET"  # A password for services, which only the attempt's own processes know.
 _OPENING = "ORCHESTRATE_OPENING"
 
 _OF_A_RANK = re.compile(
@@ -34,6 +37,8 @@ _OF_A_RANK = re.compile(
     r"|(OMPI|MV2)_COMM_WORLD_(LOCAL_|NODE_)?(RANK|SIZE)"
     r"|SLURM_(PROCID|LOCALID|NODEID|NTASKS|NPROCS|NTASKS_PER_NODE|NNODES|NODELIST|JOB_(NAME|NODELIST|NUM_NODES))"
     rf"|{JOB_DIR}|{JOB_KEY}|{PARENT}|{ATTEMPT}|{METRICS}|{LOCAL_RANK}|{OWN_GPUS}|{NODE_GPUS}|{CORES}|{CHECK_RESUME}"
+    rf"|{DEBUGGER}"
+    rf"|{SERVICES}|{SECRET}"
 )
 # `wandb.login()` sets this to the address of a service that ends with the process that called it.
 WANDB_SERVICE = "WANDB_SERVICE"
@@ -65,6 +70,11 @@ def without_stale(env: Mapping[str, str]) -> dict[str, str]:
 def without_ranks(env: Mapping[str, str]) -> dict[str, str]:
     """Return `env` without torchrun's variables, as a program finds it under plain `python`."""
     return {k: v for k, v in env.items() if not _OF_A_RANK.fullmatch(k) or k.startswith(("ORCHESTRATE_", "SUBMITIT_"))}
+
+
+def without_any_rank(env: Mapping[str, str]) -> dict[str, str]:
+    """Return `env` without all by which a library would take a process for a rank: of torchrun, Slurm or MPI."""
+    return {name: value for name, value in env.items() if not _OF_A_RANK.fullmatch(name)}
 
 
 def differs_between_ranks(name: str) -> bool:

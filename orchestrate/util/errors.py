@@ -10,7 +10,7 @@ from orchestrate.util.words import plain
 
 
 class Refused(Exception):
-    """The message names the cause and the fix."""
+    """Bad usage or config, for which the command exits with 2. The message names the cause and the fix."""
 
 
 class RefusedExit(SystemExit):

@@ -1,4 +1,4 @@
-"""Changes other libraries in a way that fails soft. docs/architecture.md lists the patches."""
+"""Changes other libraries in a way that fails soft. docs/reference/architecture.md lists the patches."""
 
 import contextlib
 import functools
@@ -38,7 +38,7 @@ def attempt(feature: str, install: Callable[[], object], name: str = "") -> bool
 
 @functools.cache
 def _warn_once(feature: str, cause: str) -> None:
-    print(f"warning: this job goes without {feature}, as a library has changed ({cause})", file=sys.stderr)
+    print(f"warning: this job runs without {feature}, as a library has changed ({cause})", file=sys.stderr)
 
 
 def replace(owner: Any, name: str, replacement: Any) -> Callable[[], None]:

@@ -84,6 +84,18 @@ def from_program_on(trace: TracebackType | None) -> TracebackType | None:
     return trace
 
 
+def unwrapped(error: BaseException) -> BaseException:
+    """Return the real error, where Hydra has wrapped it."""
+    while type(error).__name__ == "InstantiationException" and error.__cause__:
+        error = error.__cause__
+    return error
+
+
+def message_of(error: BaseException) -> str:
+    lines = traceback.format_exception_only(error)
+    return (lines[-1] if isinstance(error, SyntaxError) else "".join(lines)).strip()
+
+
 def parse(source: bytes) -> ast.Module:
     """Parse a source file without the warnings that Python will print itself when it runs that."""
     with warnings.catch_warnings():
@@ -155,6 +167,16 @@ def waits_for_worker(stack: Sequence[Frame]) -> bool:
         or frame.file.endswith("/orchestrate/workers/client.py")
         for frame in stack
     )
+
+
+def after_fork(stack: Sequence[Frame]) -> Sequence[Frame]:
+    """A forked process begins with its parent's frames, which say nothing of where it is."""
+    starts = [index for index, frame in enumerate(stack) if frame.file.endswith("multiprocessing/popen_fork.py")]
+    return stack[starts[-1] :] if starts else stack
+
+
+def is_fetching_a_batch(stack: Sequence[Frame]) -> bool:
+    return any(frame.file.endswith("utils/data/_utils/fetch.py") for frame in stack)
 
 
 def builds_extension(stack: Sequence[Frame]) -> bool:

@@ -9,6 +9,7 @@ import functools
 import math
 import os
 import re
+import resource
 import signal
 import socket
 import sys
@@ -107,6 +108,25 @@ def bound_cores() -> int | None:
     return count if count < (os.cpu_count() or 0) else None
 
 
+def umask() -> int:
+    mask = os.umask(0o077)
+    os.umask(mask)
+    return mask
+
+
+def soft_limits() -> list[list[int]]:
+    """Return each kind of `ulimit` with its value."""
+    kinds = sorted({getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")})
+    return [[kind, resource.getrlimit(kind)[0]] for kind in kinds]
+
+
+def set_soft_limits(limits: list[list[int]]) -> None:
+    for kind, value in limits:
+        hard = resource.getrlimit(kind)[1]
+        is_too_high = hard != resource.RLIM_INFINITY and not 0 <= value <= hard
+        resource.setrlimit(kind, (hard if is_too_high else value, hard))
+
+
 def mark_as_helper(thread: int) -> None:
     """Name a thread of this process as one that only carries messages, and wakes no thread of the program."""
     with contextlib.suppress(OSError):
@@ -115,7 +135,12 @@ def mark_as_helper(thread: int) -> None:
 
 def name_own_thread(role: str) -> None:
     """Let `top -H` and a profiler tell this thread from the program's."""
-    libc.prctl(_PR_SET_NAME, f"{HELPER_THREAD}-{role}".encode(), 0, 0, 0)
+    name_process(f"{HELPER_THREAD}-{role}")
+
+
+def name_process(name: str) -> None:
+    """Set the name that `top` shows. Linux keeps its first 15 bytes."""
+    libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
 def is_helper(name: str) -> bool:

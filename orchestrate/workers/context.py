@@ -29,7 +29,7 @@ _MOST_REPLACEMENTS = 20
 
 _EXPLANATION = (
     "A forked worker inherits the locks and thread pools of the rank, but not its threads, nor CUDA. It is replaced by "
-    "another fork and, if that does not help, by one in which Python's locks are open."
+    "another fork and, if that does not help, by one in which Python's locks are released."
 )
 _ON_A_COPY = (
     "no forked loader worker could do its work, so new interpreters did, with a copy of the dataset. They lack any "
@@ -138,7 +138,7 @@ class _Context(multiprocessing.context.BaseContext):
         if self._is_rescued:
             self.server_has_refused = True
             self.remedy = _Remedy.FORK_WITH_NEW_LOCKS
-            _warn(f"the worker server cannot take over, because {reason}. Do that in the worker, on first use.")
+            _warn(f"a loader worker cannot be replaced by a clean process, because {reason}. It is forked again.")
         else:
             _warn(
                 f"this loader's workers start by fork, because {reason}. A forked worker can deadlock on a lock "
@@ -161,7 +161,7 @@ class Worker:
         self._replacements = 0
         self._is_joined = False
         self._first_replaced = 0.0
-        self._first_trouble = ""
+        self.first_trouble = ""
         self._remedy = context.remedy  # The present process was started in this way.
         self._worker_ends: list[Any] = []
 
@@ -196,11 +196,11 @@ class Worker:
         self._kill()
         if obstacle := self._obstacle(trouble):
             raise RuntimeError(
-                f"loader worker {number} {self._first_trouble or trouble.description}\n"
+                f"loader worker {number} {self.first_trouble or trouble.description}\n"
                 f"It cannot be replaced without changing the batches: {obstacle}. Open files and make locks in the "
                 "worker, on first use, or set hydra.launcher.start_method=forkserver or spawn."
             )
-        self._first_trouble = self._first_trouble or trouble.description
+        self.first_trouble = self.first_trouble or trouble.description
         if trouble.description not in _troubles_warned_of:
             _troubles_warned_of.add(trouble.description)
             _warn(f"loader worker {number} {trouble.description}\n  {_EXPLANATION}")

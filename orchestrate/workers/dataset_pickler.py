@@ -168,7 +168,7 @@ class DatasetPickler:
             if module and vars(module) is definition.__globals__:
                 return payload.reduce_function(definition)
         elif importable(definition) and definition.__module__ != "__main__":
-            raise TypeError(f"{definition.__qualname__} has been defined anew since the imports")
+            raise TypeError(f"{definition.__qualname__} has been redefined since the imports")
         return cloudpickle.Pickler.reducer_override(self.payload.pickler, definition)  # By value.
 
     def _scan(self, definition: Any) -> None:
@@ -185,7 +185,9 @@ class DatasetPickler:
                 if _uses_global(code, "id"):
                     raise Unsendable(f"{definition.__qualname__} calls id(), which is another number for a copy")
                 if not client.hashes_alike() and _depends_on_hashes(code):
-                    raise Unsendable(f"{definition.__qualname__} uses hash() or a set, which a new Python orders anew")
+                    raise Unsendable(
+                        f"{definition.__qualname__} uses hash() or a set, which a new Python orders differently"
+                    )
                 # A module that the function imports for itself is loaded under fork, with all its changes.
                 self.modules.update(name for name in code.co_names if name in sys.modules)
             self.modules.update(name for name in self._own if name.rpartition(".")[2] in self.names)

@@ -122,6 +122,7 @@ def test_an_index_and_a_uuid_name_the_same_lease(project):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_context_on_another_ranks_gpu_is_named(project):
     env = nvml(project, [{"uuid": "GPU-a"}, {"uuid": "GPU-b"}])
     launch = project.start(

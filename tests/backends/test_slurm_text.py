@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from orchestrate.backends.slurm import scheduler, stops
+from orchestrate.backends.slurm import reasons, scheduler, stops
 from orchestrate.backends.slurm.scheduler import Entry
 from orchestrate.runs.records import Stop
 
@@ -110,3 +110,22 @@ def test_the_gpus_of_each_node():
      Nodes=b CPU_IDs=0 Mem=0 GRES=gpu:v100:1(IDX:2),gpu:t4:1(IDX:5)
     """
     assert scheduler.parse_gpus(reply) == {"a[1-2]": ["0", "1", "3"], "b": ["2", "5"]}
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("Priority", "other jobs are ahead"),
+        ("QOSMaxGRESPerUser", "your other jobs use all"),
+        ("QOSMaxWallDurationPerJobLimit", "more than one job may have"),
+        ("AssocGrpGRES", "your group's jobs use all"),
+        ("AssocGrpCPUMinutesLimit", "computing time left"),
+        ("ReqNodeNotAvail, Reserved for maintenance", "overlap a maintenance"),
+        ("ReqNodeNotAvail, UnavailableNodes:n[1-2]", "are down"),
+        ("SomethingNew", "Slurm holds it"),
+    ],
+)
+def test_slurms_reason_is_put_into_words(code, words):
+    said = reasons.in_words(scheduler.Entry("PENDING", code))
+    assert words in said
+    assert said.endswith(f"({code})")

@@ -31,7 +31,7 @@ def job_of(shared_project, request):
     def job_of(case, checks="warn"):
         job = jobs(checks)[case]
         assert job["state"] == "completed", job["failure"]
-        assert "goes without" not in log_of(job, "rank0.err")
+        assert "job runs without" not in log_of(job, "rank0.err")
         return job
 
     return job_of

@@ -162,7 +162,7 @@ def test_a_check_that_fails_costs_itself_and_one_warning(capsys):
         dispatcher.tell("before_eval", lambda: 1 / 0)
     assert (
         capsys.readouterr().err
-        == "warning: this job goes without the check raises (ZeroDivisionError: division by zero)\n"
+        == "warning: this job runs without the check raises (ZeroDivisionError: division by zero)\n"
     )
 
 

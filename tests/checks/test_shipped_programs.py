@@ -33,7 +33,7 @@ TRL = {
 def assert_nothing_is_found(project):
     (job,) = project.jobs()
     assert job["findings"] == []
-    assert "goes without" not in log_of(job, "rank0.err")
+    assert "job runs without" not in log_of(job, "rank0.err")
 
 
 def test_every_example_is_listed():

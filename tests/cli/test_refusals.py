@@ -25,7 +25,7 @@ from harness import COLD, ROOT, stand_in_gpus
         (["-l", "model=glob(*)"], "model._target_ has no value in the job [model=custom]"),
         (["-l", "data=custom", "data.train._target_=os.x", "data.val._target_=os.x"], "needs data.shape"),
         (["-g", "--dry-run", "site=exmaple"], "Did you mean 'example'"),
-        (["-l", "--script", __file__, "site=example"], "in a file for -c"),
+        (["-l", "--script", __file__, "site=exmaple"], "no conf/site/exmaple.yaml. Did you mean 'example'"),
         (["-l", "--script", __file__, "--lr", "1"], "own arguments follow --"),
         (["-l", "train.py"], "--script train.py"),
         (["-l", "hydra.sweep.dir=/proc/nowhere"], "cannot write to the run folder"),
@@ -98,7 +98,7 @@ def test_loops_of_links_and_numbers_beyond_a_float_end_in_no_traceback(project):
     (project.path / "loop.py").symlink_to("loop.py")
     launch = ["-l", "--app", project.app("return 10**400 if cfg.seed else 1"), "+seed=0,1"]
     assert "too large" in project.refused(*launch, f"hydra.launcher.timeout_min={10**400}")
-    assert "no job's folder" in project.refused("-l", "--from", "loop.py")
+    assert "not a job's folder" in project.refused("-l", "--from", "loop.py")
     project.run(*launch)
     assert project.status("--group")["groups"][0]["metrics"] == {"result": None}
 

@@ -15,7 +15,7 @@ from harness import COLD, wait_for
 from made_runs import subcommand
 
 import orchestrate
-from orchestrate.console import plot
+from orchestrate.console.plots import curves, figure
 from orchestrate.util import environment
 
 LOGS = """
@@ -62,7 +62,7 @@ def test_several_runs_at_their_best(runs):
     assert "1 older run(s) have that name" in done.err
     assert len({row["run"] for row in rows(done)}) == 2
     assert "0.94 @ 2" in runs.run("status", "--at=max").out
-    assert "Did you mean 'accuracy'" in runs.refused("status", "--metrics=acuracy")
+    assert "Did you mean 'accuracy'" in runs.run("status", "--metrics=acuracy").err
 
 
 def test_a_run_after_group_is_not_taken_for_a_key(runs):
@@ -81,7 +81,7 @@ def test_the_history_has_each_step_once_with_its_time_and_attempt(runs):
 def test_plot_draws_means_with_bands(runs):
     runs.run("plot", "lr", "other", "--group", "-o", "p.svg")
     assert (runs.path / "p.svg").read_text().count("PolyCollection") == 2
-    means, band = plot.mean_and_band([[(1, 1), (2, 5)], [(1, 3)], [(1, 2)]])
+    means, band = curves.mean_and_band([[(1, 1), (2, 5)], [(1, 3)], [(1, 2)]])
     assert (means.tolist(), band.tolist()) == ([[1, 2]], [[1, 1, 3]])
 
 
@@ -89,7 +89,7 @@ def test_a_long_curve_keeps_its_spikes_and_the_later_of_two_values(tmp_path):
     values = {step: math.nan if step % 7 == 0 else 1 for step in range(20_000)} | {5001: 9, 12_003: -9}
     rows = [{"step": step, "metrics": {"loss": value}} for step, value in [(5001, 99), *values.items()]]
     (tmp_path / "0.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    drawn = plot._thinned(plot.curve(tmp_path, "loss")).tolist()
+    drawn = figure.thinned(curves.curve(tmp_path, "loss")).tolist()
     assert len(drawn) <= 2000
     assert [point for point in drawn if point[1] != 1] == [[5001, 9], [12_003, -9]]
 

@@ -58,6 +58,7 @@ def test_the_public_fields_are_these(shared_project, sweep):
     assert shared_project.run("--version").out.strip() == importlib.metadata.version("hydra-orchestrate")
 
 
+@pytest.mark.long
 def test_list_logs_and_plot(shared_project, sweep):
     assert "4 completed, 2 failed" in shared_project.run("list").out
     assert "diverged" in shared_project.run("logs", "grid", "--job", "4").err
@@ -71,7 +72,7 @@ def test_resume_reruns_only_what_did_not_complete(project, flags, version):
     project.run("-l", "--app", project.app(body, "VERSION = 1"), "+n=0,1", code=1)
     project.app(body, "VERSION = 2")
     project.write("fixed", "")
-    assert "hydra.launcher keys only" in project.refused("resume", "n=3")
+    assert "only hydra.launcher settings" in project.refused("resume", "n=3")
     project.run("resume", *flags, "hydra.launcher.timeout_min=5")
     assert [(job["attempts"], job["result"]) for job in project.jobs()] == [(1, [1, "0"]), (2, [version, "1"])]
     assert "nothing to resume" in project.run("resume").err

@@ -6,6 +6,7 @@ from laptop import laptop_in
 pytestmark = pytest.mark.cluster
 
 
+@pytest.mark.long
 def test_a_sweep_outlives_its_connection_and_gives_its_figure(project, tmp_path):
     with laptop_in(tmp_path, second_factor=True) as laptop:
         laptop.git("init", "-q")
@@ -24,7 +25,7 @@ def test_a_sweep_outlives_its_connection_and_gives_its_figure(project, tmp_path)
         assert laptop.states() == ["running"] * 2
         assert laptop.host.passwords_typed == 1
         laptop.host.cut()
-        assert "The run goes on there" in launch.ends(255).err
+        assert "The run continues there" in launch.ends(255).err
 
         laptop.let_go()
         assert "[job 1 rank 1] step 9" in laptop.run("logs", "-f").out

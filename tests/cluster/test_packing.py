@@ -75,6 +75,7 @@ def test_the_jobs_of_a_preempted_allocation_save_and_go_on_without_using_a_retry
     assert [(job["result"], job["attempts"]) for job in project.jobs()] == [(1, 2), (1, 2), (1, 1)]
 
 
+@pytest.mark.long
 def test_an_allocation_whose_jobs_are_cancelled_while_it_is_preempted_does_not_come_back(project):
     script = """
         import os, signal, time
@@ -95,6 +96,7 @@ def test_an_allocation_whose_jobs_are_cancelled_while_it_is_preempted_does_not_c
     launch.ends(1)
 
 
+@pytest.mark.long
 def test_spare_allocations_are_withdrawn_and_a_failing_one_is_not_submitted_again(project):
     project.write("go", "")
     whole_node = "+hydra.launcher.additional_parameters.exclusive=true"
@@ -265,6 +267,7 @@ def test_the_api_a_wrapper_a_profile_and_a_later_stage_work_on_packed_jobs(proje
     assert [job["result"] for job in project.jobs("second")] == [0, 1, 2]
 
 
+@pytest.mark.long
 def test_a_killed_allocation_fails_only_the_jobs_that_it_ran_and_says_why(project):
     script = project.write("s.py", "import os, time\nprint('up')\nwhile not os.path.exists('go'): time.sleep(0.1)")
     keys = ["hydra.launcher.pack=2", "hydra.launcher.array_parallelism=2", "+n=range(4)"]

@@ -49,4 +49,4 @@ def test_without_tasks_per_node_another_option_gives_the_ranks(project):
     assert project.jobs()[0]["result"] == "3"
     (script,) = project.path.glob("outputs/*/*/.submitit/*/*.sh")
     assert "ntasks-per-node" not in script.read_text()
-    assert "no equal shares" in project.refused("-g", "--app", app, "--nodes=2", *keys)
+    assert "cannot be divided evenly" in project.refused("-g", "--app", app, "--nodes=2", *keys)

@@ -11,6 +11,7 @@ def preempt():
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_the_built_in_task_preempted_ends_bit_identical_with_the_code_as_submitted(project):
     project.copy("interruptible.py")
     args = ["-g", "--nodes=2", *RANDOM_EVERYTHING]
@@ -66,6 +67,7 @@ def test_a_short_limit_ends_nothing_early_and_counts_against_max_num_timeout(pro
     assert all(int(line.split()[-1]) > 25 for line in done.out.splitlines())
 
 
+@pytest.mark.long
 def test_usr1_asks_a_program_to_save_and_harms_none(project):
     body = """
         if "SLURM_RESTART_COUNT" in os.environ:
@@ -89,6 +91,7 @@ def test_usr1_asks_a_program_to_save_and_harms_none(project):
     assert [job["result"] for job in project.jobs()] == ["again", "again", "unharmed"]
 
 
+@pytest.mark.long
 def test_a_job_that_is_cancelled_while_it_saves_is_not_requeued(project):
     body = """
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -105,6 +108,7 @@ def test_a_job_that_is_cancelled_while_it_saves_is_not_requeued(project):
     assert [(job["state"], job["attempts"]) for job in project.jobs()] == [("cancelled", 1)]
 
 
+@pytest.mark.long
 def test_a_signal_that_slurm_has_delivered_is_not_passed_on_again(project):
     body = """
         if not os.environ.get("SLURM_RESTART_COUNT"):
@@ -119,6 +123,7 @@ def test_a_signal_that_slurm_has_delivered_is_not_passed_on_again(project):
     assert project.jobs()[0]["attempts"] == 2
 
 
+@pytest.mark.long
 def test_a_warning_harms_no_process_that_never_asked_for_it_and_waits_for_one_that_does(project):
     train = """
         import os, signal, subprocess, sys, time
@@ -141,6 +146,7 @@ def test_a_warning_harms_no_process_that_never_asked_for_it_and_waits_for_one_th
         assert project.jobs(way)[0]["attempts"] == 2
 
 
+@pytest.mark.long
 def test_an_error_that_a_preemption_causes_is_a_note_and_the_job_is_requeued(project):
     body = """
         if "SLURM_RESTART_COUNT" in os.environ:

@@ -51,6 +51,7 @@ def test_what_is_typed_beats_the_sites_variables_and_they_fill_the_rest(project)
     assert project.jobs()[0]["result"] == "high/1:00:00"
 
 
+@pytest.mark.long
 def test_a_sweep_over_the_limit_on_submitted_jobs_is_fed_in_also_when_detached(project):
     launch = ["-g", "--app", project.app(WAITS), "hydra.launcher.qos=small"]
     said = project.refused(*launch, "hydra.launcher.timeout_min=100")
@@ -65,6 +66,7 @@ def test_a_sweep_over_the_limit_on_submitted_jobs_is_fed_in_also_when_detached(p
     assert [job["attempts"] for job in project.jobs() if job["state"] == "completed"] == [1] * 5
 
 
+@pytest.mark.long
 def test_a_driver_leaves_jobs_alone_that_were_cancelled_and_resumed_while_it_slept(project):
     project.run("-g", "--app", project.app(WAITS), "hydra.launcher.qos=small", "+n=range(4)", "--detach")
     (feeder,) = drivers(project)
@@ -82,6 +84,7 @@ def test_a_driver_leaves_jobs_alone_that_were_cancelled_and_resumed_while_it_sle
     assert [job["slurm_id"] for job in project.jobs()] == ids
 
 
+@pytest.mark.long
 def test_a_dead_driver_is_missed_from_another_host_and_resume_submits_its_jobs(project):
     project.run("-g", "--app", project.app(WAITS), "hydra.launcher.qos=small", "+n=range(4)", "--detach")
     (driver,) = drivers(project)
@@ -116,6 +119,7 @@ def test_a_detached_sweep_goes_on_when_scancel_ends_jobs_that_had_not_begun(proj
     project.run("cancel")
 
 
+@pytest.mark.long
 def test_a_future_reservation_is_waited_for(project):
     slurm("scontrol", "create", "reservation=later", "start=now+1hour", "duration=10", "users=root", "nodes=node2")
     try:
@@ -127,6 +131,7 @@ def test_a_future_reservation_is_waited_for(project):
         wait_for(lambda: not subprocess.run(["scontrol", "delete", "reservation=later"], check=False).returncode)
 
 
+@pytest.mark.long
 def test_a_wrapped_task_has_its_own_pythons_packages_and_may_outlive_its_peer(project, tmp_path):
     """The second environment reaches our packages through a link, so that the test need not install torch twice."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", other := tmp_path / "other"], check=True)
@@ -155,6 +160,7 @@ def test_a_bad_node_is_excluded_from_restarts_and_pending_jobs(project, fault):
     assert [(job["result"], job["attempts"]) for job in project.jobs()] == [("node2", 2), ("node2", 1)]
 
 
+@pytest.mark.long
 def test_a_users_exception_excludes_nothing_and_neither_does_a_node_that_is_needed(project):
     app = project.app("assert cfg.lost\nif rank == 1:\n    os.kill(os.getppid(), 9)\ntime.sleep(600)")
     said = project.run("-g", "--nodes=2", "--app", app, "+lost=0,1", code=1).err
@@ -163,12 +169,14 @@ def test_a_users_exception_excludes_nothing_and_neither_does_a_node_that_is_need
     assert "too few nodes would be left" in said
 
 
+@pytest.mark.long
 def test_the_only_node_that_a_job_may_use_is_not_excluded(project):
     app = project.app("if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0':\n    os.kill(os.getppid(), 9)")
     keys = ["+hydra.launcher.additional_parameters.nodelist=node1", "hydra.launcher.max_restarts=1"]
     assert "node1 is not excluded" in project.run("-g", "--app", app, *keys, "hydra.launcher.warm_start=false").err
 
 
+@pytest.mark.long
 def test_a_file_system_that_stalls_ends_no_job_and_blames_no_rank(project, file_servers):
     body = """
         dist.init_process_group("gloo")
@@ -194,6 +202,7 @@ def test_a_file_system_that_stalls_ends_no_job_and_blames_no_rank(project, file_
     assert project.jobs()[0]["attempts"] == 1
 
 
+@pytest.mark.long
 def test_each_trial_of_a_search_finds_its_linked_data_and_has_its_metrics_found(project):
     project.write("weights.bin", "2")
     body = "orchestrate.log(step=1, score=cfg.x * int(open(os.path.dirname(__file__) + '/weights.bin').read()))"
@@ -205,6 +214,7 @@ def test_each_trial_of_a_search_finds_its_linked_data_and_has_its_metrics_found(
     assert not list((project.path / "outputs").rglob("weights.bin*"))
 
 
+@pytest.mark.long
 def test_the_folder_of_a_job_that_was_added_shows_as_soon_as_it_has_ended(project):
     project.run("-g", "--app", project.app("pass"), "+n=0,1")
     project.run("-g", "--into", "app", "+n=2")

@@ -62,6 +62,7 @@ def test_distilgpt2_preempted_ends_with_the_loss_of_an_unbroken_run(project):
     assert preempted["metrics"]["eval_loss"] == unbroken["metrics"]["eval_loss"]
 
 
+@pytest.mark.long
 def test_each_node_can_load_shards_that_were_saved_a_moment_ago(project):
     body = """
         dist.init_process_group("gloo")

@@ -74,6 +74,7 @@ def test_what_can_never_run_is_refused(project, args, slurms_words, key):
     assert not list(project.path.glob("outputs/*/*"))
 
 
+@pytest.mark.long
 def test_a_job_waits_for_nodes_that_are_out_of_service(project):
     app = project.app("pass")
     slurm("scontrol", "update", "nodename=node2", "state=drain", "reason=maintenance")
@@ -153,7 +154,7 @@ def test_detach_follow_interrupt_cancel_and_resume(project):
     project.run("-g", "--app", project.app(WAITS), "+n=0,1", "hydra.launcher.array_parallelism=1", "--detach")
     follower = project.start("logs", "-f")
     follower.shows("up 0")
-    follower.shows("job 1 pending: JobArrayTaskLimit")
+    follower.shows("job 1 pending: it waits for earlier jobs of its sweep")
     follower.send_signal(signal.SIGINT)
     follower.ends(130)
     assert "app.py" in project.run("stacks").out

@@ -96,6 +96,7 @@ def test_a_closed_pipe_does_not_stop_the_job(project):
     assert len(log_of(project.jobs()[0], "rank0.out").splitlines()) == 40_000
 
 
+@pytest.mark.long
 def test_a_blocked_terminal_does_not_hold_up_the_sweep(project):
     with project.start("-l", "-n2", "--app", project.app(FLOOD), "+n=1,2", stdout=subprocess.PIPE) as launch:
         wait_for((project.path / "done").exists)
@@ -112,6 +113,7 @@ def test_the_console_can_be_limited_to_some_ranks(project):
     assert [line for line in done.err.splitlines() if "[rank 1]" in line] == ["[rank 1] Error: lost a file"]
 
 
+@pytest.mark.long
 def test_spaces_accents_and_a_c_locale(tmp_path):
     project = Project(tmp_path / "mon projét")
     app = project.app("print('naïve ✓', cfg.word)", name="entraîner.py")

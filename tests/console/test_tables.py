@@ -128,6 +128,7 @@ def test_a_row_says_what_it_mixes_and_leaves_out():
         said = subcommand("status", "--group", *flags)
         assert notes[0] in said
         assert notes[2] in said
+    assert subcommand("status", "--group", "--latex").endswith(f"% row 3: {notes[2]}\n")
     assert "93.0 ± 130" in subcommand("status", "--group")
 
 
@@ -261,7 +262,7 @@ def test_list_filters_and_shows_commands_and_names_work_from_a_subfolder(tmp_pat
     for words, names in ((["pr"], ["pre"]), (["t*d"], ["tuned"]), (["--state=failed"], ["tuned"]), (["x"], [])):
         assert [run["name"] for run in json.loads(subcommand("list", "--json", *words))] == names
     assert [find.job_in(word)[1].number for word in ("tuned/1", "pre")] == [1, 0]
-    for word, refusal in (("tuned/2", "has no job 2"), ("tuned", "as in tuned/0"), ("tunde/0", "no job's folder")):
+    for word, refusal in (("tuned/2", "has no job 2"), ("tuned", "as in tuned/0"), ("tunde/0", "not a job's folder")):
         with pytest.raises(Refused, match=refusal):
             find.job_in(word)
     monkeypatch.chdir("other")

@@ -74,13 +74,14 @@ def kill_driver(project):
     wait_for(lambda: driver not in drivers(project))
 
 
+@pytest.mark.long
 def test_a_killed_driver_is_missed_and_resume_sends_what_it_owed(project):
     project.run("-l", "--script", project.write("s.py", FAILS_LATER), NOTIFY, "--detach")
     assert "has died" not in project.run("status").err
     kill_driver(project)
     project.write("go", "")
-    assert "nobody is told" in project.run("wait", code=1).err
-    assert "nobody is told" in project.run("status").err
+    assert "has died, so hydra.launcher.notify" in project.run("wait", code=1).err
+    assert "has died, so hydra.launcher.notify" in project.run("status").err
     assert told(project) == []
 
     project.write("mended", "")

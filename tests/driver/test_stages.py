@@ -38,6 +38,7 @@ def test_the_manuals_study(project):
 
 
 @slow
+@pytest.mark.long
 def test_a_study_that_is_typed_at_once_survives_a_failure_and_a_killed_waiter(project):
     study_with_a_failed_first_stage(project, "-l")
 
@@ -50,7 +51,7 @@ def test_a_waiting_stage_is_seen_cancelled_and_resumed(project):
     assert "sede" in project.refused(*launch, "sede=1")
     assert not (project.path / "outputs/second").exists()
     attached = project.start(*launch)
-    attached.shows("which is still going")
+    attached.shows("which is still running")
     project.write("second.txt", "seed=5")
     write_version(project, 2)
     assert [(job["state"], job["note"]) for job in project.jobs("second")] == [("pending", note(project, "second"))] * 2
@@ -82,6 +83,7 @@ def test_a_waiting_stage_is_seen_cancelled_and_resumed(project):
 
 
 @slow
+@pytest.mark.long
 def test_each_of_a_finished_run_through_the_api(project, monkeypatch):
     monkeypatch.chdir(project.path)
     for name, value in project.env.items():

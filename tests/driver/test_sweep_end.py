@@ -67,6 +67,7 @@ def summaries(project):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
+@pytest.mark.long
 def test_the_end_of_a_sweep_sees_what_its_jobs_have_kept_although_they_overlap(project):
     project.python("app.py", "-m", "x=3,1,2")
     project.write("hold", "")
@@ -79,6 +80,7 @@ def test_the_end_of_a_sweep_sees_what_its_jobs_have_kept_although_they_overlap(p
     assert [job["warnings"] for job in project.jobs() if "callback" in str(job["warnings"])] == []
 
 
+@pytest.mark.long
 def test_a_detached_sweep_ends_after_its_jobs_with_the_code_that_was_launched(project):
     project.write("hold", "")
     project.run(*SWEEP, "--detach")
@@ -146,6 +148,7 @@ def test_a_sweep_that_is_launched_again_in_its_folder_ends_once(project):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_detached_search_ends_once_and_wait_outlasts_its_callback(project):
     project.write("app.py", PROGRAM.replace('if os.path.exists("broken")', "if time.sleep(1.5)"))
     search = ["x=range(1,99)", "--search=12", "--maximize=result", "hydra.launcher.array_parallelism=1"]

@@ -49,6 +49,7 @@ def holds_secret(project):
     ]
 
 
+@pytest.mark.long
 def test_a_programs_mlflow_run_continues_and_two_ranks_make_one(project):
     script = """
 import mlflow, time
@@ -198,11 +199,12 @@ NEITHER = "import orchestrate\norchestrate.log(loss=2.5)"
     ("tracker", "script"),
     [
         pytest.param("mlflow", OWN_MLFLOW, id="own mlflow"),
-        pytest.param("mlflow", NEITHER, id="sent to mlflow", marks=pytest.mark.long),
-        pytest.param("wandb", OWN_WANDB, id="own wandb", marks=pytest.mark.long),
-        pytest.param("wandb", NEITHER, id="sent to wandb", marks=pytest.mark.long),
+        pytest.param("mlflow", NEITHER, id="sent to mlflow"),
+        pytest.param("wandb", OWN_WANDB, id="own wandb"),
+        pytest.param("wandb", NEITHER, id="sent to wandb"),
     ],
 )
+@pytest.mark.long
 def test_a_tracker_that_is_down_costs_a_warning(project, tracker, script):
     with closed_port() as port:
         env = {"MLFLOW_TRACKING_URI": f"http://me:{SECRET}@127.0.0.1:{port}", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}

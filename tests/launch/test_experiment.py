@@ -97,6 +97,7 @@ def test_an_error_in_composing_names_the_line(project, line, words):
     assert words in said
 
 
+@pytest.mark.long
 def test_a_clusters_size_is_fitted_unless_typed(project):
     launch = ["-l", "--dry-run", "-c", ROOT / "conf/experiments/cluster_resnet.txt"]
     done = project.run(*launch, env=stand_in_gpus(3))
@@ -149,3 +150,23 @@ def test_a_config_that_cannot_be_read_is_named_in_one_line(project, content, how
     (project.path / project.write("mine/extra/a.yaml", "")).write_bytes(content)
     (line,) = project.refused("-cd", "mine", "+extra=a", *how).splitlines()
     assert "mine/extra/a.yaml" in line
+
+
+@pytest.mark.parametrize(
+    ("line", "fix"),
+    [
+        ("+lr=0.1 -n 2", "hydra.launcher.tasks_per_node=2 on a line of its own"),
+        ("model=cnn --nodes=2 -g \\", "hydra.launcher.nodes=2"),
+        ("seed=0,1 --fp16", "'--fp16' is not an override"),
+        ("data=digits -- --epochs 3", "on the command line"),
+        ("-p gpu", "hydra.launcher.partition=gpu"),
+    ],
+)
+def test_a_flag_in_a_file_is_refused(line, fix):
+    with pytest.raises(Refused, match=f"file:1: .*{fix}"):
+        experiment.parse(line, "file")
+
+
+@pytest.mark.parametrize("line", ["+a='0.1 -n 2'", "+a=ls -la", "+a=3 - 2", "hydra.launcher.wrapper=taskset -c 0"])
+def test_a_dash_within_a_text_is_no_flag(line):
+    assert [each.override for each in experiment.parse(line, "file")] == [line]

@@ -16,7 +16,7 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize("where", ["-l", pytest.param("-g", marks=pytest.mark.cluster)])
+@pytest.mark.parametrize("where", ["-l", pytest.param("-g", marks=[pytest.mark.cluster, pytest.mark.long])])
 def test_an_upgrade_reaches_neither_the_jobs_that_wait_nor_a_stage(project, tmp_path, where):
     installed = tmp_path / "site-packages"  # No snapshot copies such a folder.
     for name in ("orchestrate", "hydra_plugins"):

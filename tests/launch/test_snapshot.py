@@ -56,6 +56,7 @@ def test_a_job_that_starts_later_runs_the_code_as_submitted(project, git):
     assert not list(copy.parent.glob("*-" + sysconfig.get_path("purelib").rpartition("/")[2]))
 
 
+@pytest.mark.long
 def test_an_oversized_snapshot_is_refused_naming_its_largest_part(project):
     project.write("generated/tables.py", "#" * 3_000_000)
     launch = ["-l", "--app", project.app("pass"), "+n=0,1", "hydra.launcher.snapshot_max_mb=2"]
@@ -64,6 +65,7 @@ def test_an_oversized_snapshot_is_refused_naming_its_largest_part(project):
 
 
 @pytest.mark.parametrize("detach", [[], ["--detach"]])
+@pytest.mark.long
 def test_a_finished_run_has_no_links_and_its_copy_resumes_with_its_data(project, detach):
     project.write("data/x.bin", "data")
     app = project.app("assert os.path.exists('fixed')\nreturn open(os.path.dirname(__file__) + '/data/x.bin').read()")

@@ -47,8 +47,6 @@ def fail(case):
         sys.exit(0)
     if case == "hard_exit":
         os._exit(4)
-    if case == "breakpoint":
-        breakpoint()
     if case == "files":
         return [open(os.devnull) for _ in range(10**7)]
     if case == "disk":

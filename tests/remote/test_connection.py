@@ -130,7 +130,7 @@ def test_a_launch_that_was_recalled_before_it_arrived_never_starts(host):
     place = Place("box", "there")
     with Session(place) as late, Session(place) as asking:
         assert asking.ask(Order(Recall("token"))) is None
-        with pytest.raises(Refused, match="has given this launch up"):
+        with pytest.raises(Refused, match="has abandoned this launch"):
             late.run(Order(Launch(LaunchRequest("local", origin=Origin()), "token"), manifest=Manifest({})))
 
 

@@ -91,13 +91,14 @@ def test_uncommitted_code_runs_and_comes_home_for_one_password(tmp_path):
         assert "cannot reach box" in laptop.ask("cancel", code=2)
 
 
+@pytest.mark.long
 def test_a_run_outlives_its_connection_and_a_later_launch(laptop):
     laptop.write("late.py", "WORD = 'first'")
     laptop.write("waits.py", WAITS + "    import late; print(late.WORD)")
     launch = laptop.start("-l", "--on", "box", "--script", "waits.py")
     launch.shows("started")
     laptop.host.stop()
-    assert "The run goes on there" in launch.ends(255).err
+    assert "The run continues there" in launch.ends(255).err
     assert laptop.states() == ["unknown"]
     assert "unknown" in laptop.ask("wait", code=2)
 
@@ -112,7 +113,7 @@ def test_a_run_outlives_its_connection_and_a_later_launch(laptop):
     follower.shows("started")
     assert len(commands_on_host(laptop)) == 2
     follower.send_signal(signal.SIGHUP)
-    assert "The run goes on there" in follower.ends(255).err
+    assert "The run continues there" in follower.ends(255).err
     wait_for(lambda: len(commands_on_host(laptop)) == 1, "the host's `logs -f` to end")
 
     laptop.let_go()
@@ -282,7 +283,7 @@ def test_a_notebook_launches_and_reads(laptop):
             print(refusal)
     """
     done = laptop.python(laptop.write("notebook.py", notebook))
-    assert done.out.startswith("resume can set hydra.launcher")
+    assert done.out.startswith("resume can change only hydra.launcher")
     assert "follow it" not in done.err
 
 

@@ -1,9 +1,12 @@
 """A wrong hint is worse than none, and a node is blamed only on evidence about that node."""
 
+import re
+
 import pytest
 import yaml
 from harness import ROOT
 
+from orchestrate.runs import hints
 from orchestrate.runs.records import Exit, Outcome, Placement
 from orchestrate.runs.verdicts import RankEnd, judge
 
@@ -104,3 +107,36 @@ def test_init_passes_on_that_the_driver_is_too_old_and_blames_no_node(monkeypatc
 def test_both_of_nccls_wordings_for_two_ranks_on_one_gpu():
     for text in ("Duplicate GPU detected", "Multiple Ranks are using the same GPU/Partition"):
         assert "Two ranks use one GPU" in judged(f"ncclInvalidUsage\nLast error:\n{text}", is_raised=True)[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "fix"),
+    [
+        ("You set `devices=4` and `num_nodes=1` in Lightning, but the product (4 * 1) does not match", "with -n 4."),
+        ("You set `devices=8` and `num_nodes=2` in Lightning, but the product (8 * 2) does not", "-n 8 --nodes 2."),
+        ("You requested gpu: [0, 1, 2]\n But your machine only has: [0]", "include GPU 2"),
+        ("Mesh should not be bigger than default world size 1, but found 4 ranks!", "with -n 4"),
+    ],
+)
+def test_a_fix_has_the_number_of_ranks_that_the_error_names(text, fix):
+    assert fix in judged(f"ValueError: {text}", is_raised=True)[0]
+
+
+@pytest.mark.long
+def test_the_fixes_for_lightnings_own_errors_work(project):
+    body = """
+        import argparse, lightning, torch
+        from lightning.pytorch.demos.boring_classes import BoringModel
+        torch.save({"options": argparse.Namespace()}, f"{rank}.pt")
+        torch.load(f"{rank}.pt")
+        lightning.Trainer(devices=2, strategy="ddp", accelerator="cpu", max_steps=1).fit(BoringModel())
+    """
+    said = project.run("-l", "-n1", "--app", project.app(body), code=1).err
+    assert "x1b" not in said + project.run("status").out
+    said = project.run("resume", re.search(r"\+hydra\.job\.env_set\.\w+=1", said)[0], code=1).err
+    project.run("resume", *re.search(r"`resume` with (-n \d+)", said)[1].split())
+
+
+def test_the_rank_that_gloo_aborts_at_a_mismatch_is_not_called_the_cause():
+    said = "[enforce fail at gloo/transport/tcp/pair.cc:456] op.preamble.length <= op.nbytes. 676 vs 4."
+    assert "may be another's" in hints.fix_for(said, "all")

@@ -84,6 +84,7 @@ def test_a_search_has_one_leader_on_all_hosts_and_runs_every_trial_that_was_adde
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_reading_changes_no_byte_even_of_a_run_that_has_died(project):
     app = project.app(f"import orchestrate; orchestrate.log(step=1, loss=1)\n{WAITS}")
     launch = project.start("-l", "--app", app, "+n=0,1", ONE_AT_A_TIME, "hydra.sweep.dir=run")

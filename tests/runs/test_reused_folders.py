@@ -52,6 +52,7 @@ def test_an_owner_writes_no_verdict_into_a_run_that_has_replaced_its_own(tmp_pat
     assert [each.verdict for each in status.read_all(new).values()] == [None, None]
 
 
+@pytest.mark.long
 def test_files_in_a_new_jobs_folder_and_a_folder_for_several_jobs_get_a_warning(project):
     launch = ["-l", "--app", project.app("pass"), "+n=0,1", "--dry-run"]
     project.write("used/1/last.ckpt", "")

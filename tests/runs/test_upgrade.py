@@ -43,7 +43,7 @@ def test_launch_is_the_function_also_once_the_package_of_that_name_is_in_use():
 
 def test_the_public_names_are_these():
     training = {"Checkpoints", "init", "loader", "log", "rank_zero_first", "should_stop"}
-    assert set(orchestrate.__all__) == training | {"Job", "Refused", "Run", "launch"}
+    assert set(orchestrate.__all__) == training | {"Job", "Refused", "Run", "hold", "launch", "sweep"}
     assert all(callable(getattr(orchestrate, name)) for name in orchestrate.__all__)
 
 

@@ -127,7 +127,7 @@ def test_what_cannot_be_derived_is_refused(project, app):
     project.run(*app, "--name=r", "--detach", "seed=9")
     wait_for((project.path / "started").exists)
     assert "is live" in project.refused("-l", "--from", project.jobs()[0]["dir"], "--continue")
-    assert "no job's folder" in project.refused("-l", "--from", "conf")
+    assert "not a job's folder" in project.refused("-l", "--from", "conf")
     assert "goes with --from" in project.refused("-l", "--continue")
     assert "Did you mean 'seed'" in project.refused("-l", "--into", "r", "sede=1")
     project.run("cancel")
@@ -136,6 +136,7 @@ def test_what_cannot_be_derived_is_refused(project, app):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_built_in_task_continues_with_the_new_learning_rate(project):
     import torch
 
@@ -158,6 +159,7 @@ def test_jobs_that_differ_only_through_an_edit_are_not_averaged_as_seeds(project
     assert [row["net.depth"] for row in orchestrate.Run(project.status()["dir"]).table()] == [1, 1, 8, 8, 1]
 
 
+@pytest.mark.long
 def test_a_hydra_programs_own_flags_are_inherited_and_tell_jobs_apart(project):
     top = "flag = sys.argv.pop(1)"
     project.run("-l", "--app", project.app("return flag", top), "hydra.sweep.dir=r", "+n=0", "--", "--a")
@@ -202,10 +204,45 @@ def test_options_with_equal_files_are_other_jobs_where_the_config_reads_their_na
     edit(project, "conf/config.yaml", "{net: a}", "{net: a}, {extra: empty}")
     said = project.run("-l", "--into", "run", "net=a,b", "--dry-run").err
     assert "job 0 skipped" in said
-    assert "job 1 added" in said
+    assert "job 1 would be added" in said
 
 
 def test_children_that_differ_only_in_their_parents_are_not_averaged_together(project, app):
     project.run(*app, "lr=1,2", "hydra.sweep.dir=run")
     project.run("-l", "--from=run/0", "--from=run/1", "lr=3", "seed=0,1", "hydra.sweep.dir=children")
     assert [group["jobs"] for group in project.status("children", "--group")["groups"]] == [[0, 1], [2, 3]]
+
+
+def test_repeat_runs_every_point_again_as_it_was_configured(project, app):
+    project.run(*app, "--name=grid", "lr=1,2", "+tag=x")
+    project.run("-l", "--into=grid", "lr=3", "net=b")
+    edit(project, "conf/config.yaml", "decay: 1", "decay: 7")
+    planned = project.run("-l", "--into=grid", "--repeat", "seed=0,3", "--dry-run")
+    assert "jobs 0-2 skipped" in planned.err
+    assert "jobs 3-5 would be added" in planned.err
+    project.run("-l", "--into=grid", "--repeat", "seed=0,3")
+    results = [job["result"] for job in project.jobs()]
+    assert results[3:] == [result | {"seed": 3} for result in results[:3]]
+    assert project.run("-l", "--into=grid", "--repeat=seed=3", "--dry-run", "--json").out.count('"jobs": []') == 1
+    assert "Give it --into RUN" in project.refused(*app, "--repeat", "seed=3")
+
+
+@pytest.mark.long
+def test_repeat_keeps_each_jobs_parent(project, app):
+    project.run(*app, "--name=first", "lr=1,2")
+    project.run(*app, "--name=second", "--each=first", "decay=${parent:lr}", "+source=${parent_dir}")
+    project.run("-l", "--into=second", "--repeat", "seed=0,4")
+    jobs = project.jobs("second")
+    assert [job["result"] for job in jobs[2:]] == [job["result"] | {"seed": 4} for job in jobs[:2]]
+    assert [job["parent"] for job in jobs] == [job["dir"] for job in project.jobs("first")] * 2
+
+
+@pytest.mark.long
+def test_jobs_that_take_after_a_resumed_one_get_the_variables_that_made_it_work(project):
+    app = project.app("return os.environ['SIZE']")
+    project.run("-l", "--app", app, "--name=grid", "+seed=0", code=1)
+    project.run("resume", "hydra.job.env_set.SIZE=8")
+    project.run("-l", "--into=grid", "--repeat", "seed=0,1")
+    assert [job["result"] for job in project.jobs()] == ["8", "8"]
+    project.run("-l", "--from=grid/0", "+seed=2", "+hydra.job.env_set.SIZE=9")
+    assert project.jobs()[0]["result"] == "9"

@@ -85,6 +85,7 @@ def test_a_job_that_asks_for_its_parent_in_code_does_not_get_a_new_one(project):
     assert [job["state"] for job in project.jobs("ev")] == ["completed", "failed"]
 
 
+@pytest.mark.long
 def test_into_runs_a_job_anew_for_a_parent_that_has_run_again_and_keeps_the_two_apart(project):
     project.run("-l", "hydra.sweep.dir=ev", *EACH, "+seed=0", *WEIGHTS)
     assert "job 0 skipped" in project.run("-l", "--into", "ev", *EACH, "+seed=0", *WEIGHTS).err

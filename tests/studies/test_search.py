@@ -27,7 +27,7 @@ def states(project):
     return [job["state"] for job in project.jobs()]
 
 
-@pytest.mark.parametrize("where", ["-l", pytest.param("-g", marks=pytest.mark.cluster)])
+@pytest.mark.parametrize("where", ["-l", pytest.param("-g", marks=[pytest.mark.cluster, pytest.mark.long])])
 def test_weak_trials_are_pruned_on_all_ranks_and_the_best_is_named(project, tmp_path, where):
     # One slot and a seed repeat a search. One in this process tells which trials are weak, and only pruning ends those.
     weak = [trial.number for trial in PretendSearch(tmp_path / "first", 4).play() if trial.state.name == "PRUNED"]
@@ -122,7 +122,7 @@ def test_no_trials_are_added_to_a_search_that_is_being_cancelled(project):
     ("arguments", "message"),
     [
         (["--maximize=a", "seed=1"], "nothing to vary"),
-        (["seed=1,2"], "needs an aim"),
+        (["seed=1,2"], "needs an objective"),
         (["--maximize=a", "model=mlp,cnn,resent"], "resnet"),
         (["--maximize=a", "optimizer.lr=tag(log,interval(0,1))"], "cannot be searched"),
     ],

@@ -16,6 +16,7 @@ from orchestrate.util import environment
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_a_checkpoint_loads_under_any_sharding_and_number_of_ranks(job):
     training = job("script", file=str(PROGRAMS / "sharded.py"))
     results = []

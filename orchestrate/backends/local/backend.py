@@ -61,7 +61,7 @@ class LocalBackend(Backend):
     def why_no_gpu(self) -> str:
         if gpus.named_by_user():
             return f"{' and '.join(name for name in gpus.VARIABLES if name in os.environ)} in this shell allow none"
-        return "the driver shows none. Is it loaded, and does this container have the GPUs? `doctor -l` checks"
+        return "the GPU driver shows none. Is it loaded, and does this container have the GPUs? `doctor -l` checks"
 
     def check(self, run: RunFolder, jobs: list[Job]) -> None:
         """Any job that has been given a size can run here."""
@@ -70,11 +70,11 @@ class LocalBackend(Backend):
         return at_once(job.settings, self._machine, job.size.tasks_per_node, job.size.gpus_per_node)
 
     def starts_at_once(self, job: Job) -> bool:
-        if not job.size.gpus_per_node:
+        if not job.size.most_gpus:
             return True
-        lease = leases.acquire(job.size.gpus_per_node, 1)
+        lease = leases.acquire(job.size.most_gpus, 1)
         lease.close()
-        return len(lease.gpus) == job.size.gpus_per_node
+        return len(lease.gpus) == job.size.most_gpus
 
     def own(self, run: RunFolder, jobs: list[Job], package: Path) -> list[Job]:
         eager = (job for job in jobs if job.settings.warm_start and not job.settings.wrapper)
@@ -139,4 +139,7 @@ class _Queued(Submission):
         queue = self._backend.queue
         if (queue.process.poll() or 0) <= 0:
             return None
-        return f"the queue process failed:\n{queue.early_output() or files.tail(self._run.queue_log)}"
+        return (
+            "the process that starts this run's jobs "
+            f"failed:\n{queue.early_output() or files.tail(self._run.queue_log)}"
+        )

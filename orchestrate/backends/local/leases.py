@@ -47,6 +47,14 @@ def acquire(count: int, sharers: int) -> Lease:
     return _acquire(gpus.available(), count, sharers, avoids_others=not gpus.named_by_user())
 
 
+def acquire_idle_first(count: int, sharers: int) -> Lease:
+    """As `acquire`, but GPUs on which another process computes are taken too if there are no others."""
+    candidates = gpus.available()
+    lease = _acquire(sorted(candidates, key=lambda gpu: bool(gpu.pids)), count, sharers, avoids_others=False)
+    lease.gpus.sort(key=candidates.index)
+    return lease
+
+
 def acquire_named(ids: list[str], sharers: int) -> Lease:
     """Lease just those GPUs, whoever else computes on them."""
     named = list({_key(gpu): gpu for gpu in gpus.describe(ids)}.values())
@@ -70,7 +78,8 @@ def _acquire(candidates: list[Gpu], count: int, sharers: int, avoids_others: boo
 
 def _key(gpu: Gpu) -> str:
     """Within an allocation, Slurm may number the GPUs from 0 again."""
-    return (gpu.uuid or f"{os.environ.get('SLURM_JOB_ID', 'any')}-{gpu.id}").replace("/", "_")
+    place = os.environ.get("SLURM_JOB_ID", "any") + os.environ.get("SLURMD_NODENAME", "")
+    return (gpu.uuid or f"{place}-{gpu.id}").replace("/", "_")
 
 
 def _take(lease: Lease, path: Path, gpu: Gpu, slot: int | None, avoids_others: bool) -> None:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from orchestrate.backends import failure_limit
 from orchestrate.backends.local import leases
 from orchestrate.backends.local.sizing import Needs
 from orchestrate.job.guard import guard
@@ -59,7 +60,7 @@ class Started:
 
 def lost_supervisor(run: RunFolder, code: int) -> Verdict:
     how = how_ended(code) if code < 0 else "could not write its records"
-    return status.lost(run, f"its supervisor {how}")
+    return status.lost(run, f"the process that supervised it {how}")
 
 
 class Queue(ABC):
@@ -142,6 +143,7 @@ class Queue(ABC):
                     self._table.end_descendants(spare=self._running)
                 try:
                     self._note_end(started, code)
+                    failure_limit.enforce(started.run, started.job)
                 except (OSError, Refused):  # The disk is full, or the run folder is gone.
                     self._is_stopping = True  # Once we are gone, the console draws its own conclusion.
                     self._pending.clear()
@@ -190,7 +192,7 @@ class Queue(ABC):
     def _in_child(self, started: Started) -> None:
         gc.freeze()  # Each rank collects garbage as it ends, and would walk the entries of the whole sweep.
         env = self._environment()
-        gpus.show_only(env, started.gpus if started.job.size.gpus_per_node else [])
+        gpus.show_only(env, started.gpus if started.job.size.most_gpus else [])
         os.environ.clear()
         os.environ.update(env)
         self._supervise(started.run, started.job)

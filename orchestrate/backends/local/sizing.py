@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from orchestrate.backends import sizes
 from orchestrate.backends.protocol import Sizing
+from orchestrate.runs import services
 from orchestrate.runs.records import Job, Size
 from orchestrate.runs.settings import AUTO, Settings
 from orchestrate.util.errors import Refused
@@ -34,11 +35,44 @@ def needs_of(job: Job) -> Needs:
     size = job.size
     settings = job.settings
     cores = 0 if size.gpus_per_node else size.ranks * (settings.cpus_per_task or 1)
-    return Needs(size.gpus_per_node, settings.jobs_per_gpu, cores, settings.array_parallelism)
+    return Needs(size.most_gpus, settings.jobs_per_gpu, cores, settings.array_parallelism)
 
 
 def fit(settings: Settings, machine: Machine, sizing: Sizing) -> tuple[Size, str | None]:
     """Return the size on this machine, and a note if that is less than was asked."""
+    for_services = _for_services(settings)
+    if for_services:
+        _require_gpus_for_services(settings, machine, for_services)
+    left = replace(machine, gpus=machine.gpus - for_services, idle_gpus=max(0, machine.idle_gpus - for_services))
+    try:
+        size, note = _fit_ranks(settings, left, sizing)
+    except Refused as refusal:
+        if not for_services:
+            raise
+        raise Refused(f"{refusal} The job's services take {for_services} of its {machine.gpus} GPU(s).") from None
+    apart = [name for name, service in settings.services_by_name.items() if service.nodes]
+    if apart:
+        alone = f"on this machine, service {' and '.join(apart)} runs as one copy, beside the ranks"
+        note = "; ".join(filter(None, [note, alone]))
+    return services.with_room(size, settings, has_one_node=True), note
+
+
+def _for_services(settings: Settings) -> int:
+    return sum(service.gpus for service in settings.services_by_name.values())
+
+
+def _require_gpus_for_services(settings: Settings, machine: Machine, count: int) -> None:
+    fix = "Lower hydra.launcher.services.NAME.gpus"
+    if count > machine.gpus:
+        raise Refused(f"the job's services need {count} GPU(s), and this machine offers {machine.gpus}. {fix}.")
+    if count == machine.gpus and 0 not in (sizes.gpus_asked(settings), settings.gpus_per_task):
+        raise Refused(
+            f"the job's services need all {count} GPU(s) of this machine, and share none with a rank. {fix}, or set "
+            "hydra.launcher.gpus_per_node=0 to run the ranks on the CPU."
+        )
+
+
+def _fit_ranks(settings: Settings, machine: Machine, sizing: Sizing) -> tuple[Size, str | None]:
     if sizing.before and sizing.before.gpus_per_node <= machine.gpus:
         return sizing.before, None
     if settings.nodes > 1 and "nodes" in sizing.typed:
@@ -102,7 +136,8 @@ def _ranks_and_gpus(settings: Settings, machine: Machine) -> tuple[int, int]:
 
 
 def at_once(settings: Settings, machine: Machine, tasks: int, gpus: int) -> int:
-    """Return how many jobs of that size the queue runs together."""
+    """Return how many jobs the queue runs together. `gpus` are those of the ranks."""
+    gpus += _for_services(settings)
     if gpus:
         room = machine.gpus // gpus * settings.jobs_per_gpu
     else:
@@ -113,5 +148,6 @@ def at_once(settings: Settings, machine: Machine, tasks: int, gpus: int) -> int:
 def _cores_per_task(settings: Settings, machine: Machine, tasks: int, gpus: int, jobs: int) -> int:
     """Share the cores among the ranks that will run at once. On the CPU, the queue waits for the cores asked for."""
     wanted = settings.cpus_per_task
-    share = max(1, machine.cores // (tasks * min(jobs, at_once(settings, machine, tasks, gpus))))
+    whole = replace(machine, gpus=machine.gpus + _for_services(settings))
+    share = max(1, machine.cores // (tasks * min(jobs, at_once(settings, whole, tasks, gpus))))
     return min(wanted or share, share if gpus else machine.cores)

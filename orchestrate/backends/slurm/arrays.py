@@ -44,9 +44,9 @@ def submit_all(run: RunFolder, jobs: list[Job], package: Path, ids: list[str]) -
     return submitted
 
 
-def submit_one(run: RunFolder, executor: Executor, jobs: list[Job]) -> list[Job]:
+def submit_one(run: RunFolder, executor: Executor, jobs: list[Job], kind: type[BatchRun] = BatchRun) -> list[Job]:
     """Submit them, and record their ids."""
-    ids = executor.submit_calls([BatchRun(str(run.path), job.number, job.first_attempt) for job in jobs])
+    ids = executor.submit_calls([kind(str(run.path), job.number, job.first_attempt) for job in jobs])
     submitted = [job.with_handle(id) for job, id in zip(jobs, ids, strict=True)]
     try:
         stale = ledger.note_handle(run, submitted)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from orchestrate.backends import sizes
 from orchestrate.backends.protocol import Backend, Sizing, Submission, WarmStart
-from orchestrate.backends.slurm import ends, nodes, scheduler
+from orchestrate.backends.slurm import ends, nodes, reasons, scheduler
 from orchestrate.backends.slurm.packing import members, room
 from orchestrate.backends.slurm.pool import Member, Pool
 from orchestrate.runs import heartbeats, starts, status
@@ -42,7 +42,7 @@ class SlurmBackend(Backend):
             raise Refused("hydra.launcher.use_srun is false, but every task is started by srun. Set it to true.")
         size = sizing.before or sizes.as_asked(settings)
         sizes.require_even_division(size)
-        return size, None
+        return sizes.with_services(size, settings)
 
     def preview(self, run: RunFolder, jobs: list[Job]) -> list[str]:
         from orchestrate.backends.slurm import submit
@@ -79,6 +79,11 @@ class SlurmBackend(Backend):
             return room.slots(job)
         return super().slots(job)
 
+    def time_limit_min(self, job: Job) -> float | None:
+        if room.is_packed(job) and room.job_limit_s(job) is None:
+            return scheduler.minutes_of(room.allocation_for(job))
+        return scheduler.minutes_of(job)
+
     def state(self, run: RunFolder, live: Sequence[JobStatus]) -> list[JobStatus]:
         return [found for place, some in _by_place(live).items() for found in self._state_at(place, run, some)]
 
@@ -98,6 +103,10 @@ class SlurmBackend(Backend):
         time.sleep(ends.LATE_RECORD_S)
         unlisted = dict.fromkeys(queue, scheduler.Entry())
         return [_checked(run, each, unlisted if _is_elsewhere(each.job, here) else queue, pools) for each in live]
+
+    def command_on(self, found: JobStatus, node: str) -> list[str]:
+        assert found.attempt
+        return scheduler.command_on(found.attempt.handle or found.attempt.id, node)
 
     def learn_from(self, run: RunFolder, job: Job, verdict: Verdict) -> Verdict:
         if verdict.blames_host and verdict.failure and verdict.failure.host:
@@ -157,7 +166,7 @@ def _checked(
         return status.unseen(found, f"Slurm does not list job {found.job.handle} here")
     if entry.ended:
         return status.ended(found, ends.verdict_of(run, found, found.job.handle, entry))
-    if entry.state in ("RUNNING", "COMPLETING"):
+    if entry.state == "RUNNING" or (entry.state == "COMPLETING" and found.state is State.RUNNING):
         return found
     state = State.PENDING if entry.state == "PENDING" else found.state
-    return replace(found, state=state, reason=entry.reason or entry.state.lower())
+    return replace(found, state=state, reason=reasons.of(replace(found, state=state), entry))

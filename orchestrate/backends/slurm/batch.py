@@ -1,7 +1,7 @@
 """Runs as the batch script of a Slurm job: the supervisor, with srun to start the guards."""
 
 import contextlib
-import importlib
+import functools
 import json
 import os
 import re
@@ -9,8 +9,9 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from orchestrate.backends import failure_limit
 from orchestrate.backends.protocol import WarmStart
-from orchestrate.backends.slurm import keeper, nodes, scheduler, stops
+from orchestrate.backends.slurm import keeper, nodes, scheduler, service_nodes, stops
 from orchestrate.backends.slurm.packing import room
 from orchestrate.job.guard import guard
 from orchestrate.job.supervisor import supervisor
@@ -46,6 +47,9 @@ class BatchRun:
             job = supervisor.job_for_allocation(run, self.number, self.first_attempt, id)
         except ledger.Superseded:
             return
+        self.serve(run, job, id)
+
+    def serve(self, run: RunFolder, job: Job, id: str) -> None:
         found = status.of(job, run.attempts_of(job))
         if found.is_running and (host := nodes.lost_in(found.attempts[-1])):
             files.append(found.attempts[-1].notes, nodes.exclude(run, job, host)[1])
@@ -54,6 +58,7 @@ class BatchRun:
         with contextlib.closing(kind(run, job, id)) as allocation:
             verdict = supervisor.supervise(run, job, allocation)
         if verdict and verdict.state is State.FAILED and not verdict.again:
+            failure_limit.enforce(run, job)
             sys.exit(1)
 
 
@@ -72,12 +77,34 @@ class _SlurmAllocation(Allocation):
         srun = self._start_srun(guard_command(self._job.settings, *arguments), in_child)
         return {srun: list(range(self._job.size.ranks))}
 
+    def start_service(self, job: Job, own_node: int | None, arguments: list[str], in_child: Callable[[], None]) -> int:
+        variables = self._gpu_variables()
+
+        def prepare() -> None:
+            in_child()
+            os.environ.update(variables)
+
+        if own_node is not None:
+            return service_nodes.start_guard(job, self._nodes[job.size.nodes + own_node], arguments, prepare)
+        if job.settings.srun_args:  # They may name the container in which the job's programs are.
+            return service_nodes.start_guard(job, self._nodes[0], arguments, prepare, is_beside_ranks=True)
+        return super().start_service(job, own_node, arguments, prepare)
+
+    def signals_every_process(self) -> bool:
+        return scheduler.signals_every_process()
+
+    @functools.cached_property
+    def _nodes(self) -> list[str]:
+        return service_nodes.of_allocation()
+
     def close(self) -> None:
         """Called after the last attempt."""
 
     def _start_srun(self, command: list[str], in_child: Callable[[], None], stdin: int | None = None) -> int:
         size = self._job.size
         options = [f"--ntasks={size.ranks}", "--distribution=block"]
+        if size.service_nodes:
+            options += [f"--nodes={size.nodes}", f"--nodelist={','.join(self._nodes[: size.nodes])}"]
         if "SLURM_NTASKS_PER_GPU" not in os.environ:  # srun inherits that, and refuses the two together.
             options.append(f"--ntasks-per-node={size.tasks_per_node}")
         options += ["--kill-on-bad-exit=1", "--export=ALL", "--input=none" if stdin is None else "--input=all"]
@@ -99,7 +126,7 @@ class _SlurmAllocation(Allocation):
     def _gpu_variables(self) -> dict[str, str]:
         """With `--gpu-bind=none`, Slurm 22.05 tells a task nothing of its GPUs. The controller still knows them."""
         binding = [os.environ.get("SLURM_GPU_BIND", ""), *(self._job.settings.srun_args or [])]
-        if not (self._job.size.gpus_per_node and any(re.search(r"\bnone$", word) for word in binding)):
+        if not (self._job.size.most_gpus and any(re.search(r"\bnone$", word) for word in binding)):
             return {}
         return {environment.NODE_GPUS: json.dumps(scheduler.gpus_by_node(self.job_id))}
 
@@ -118,7 +145,7 @@ class _SlurmAllocation(Allocation):
     def exclude(self, host: str) -> tuple[bool, str]:
         """If another node has restarted unnoticed, Slurm believes that our step still runs, and grants no other."""
         is_excluded, note = nodes.exclude(self._run, self._job, host)
-        may_be_stuck = self._job.size.nodes > 1 and stops.describe(self.job_id)[0].get("Requeue") == "1"
+        may_be_stuck = self._job.size.all_nodes > 1 and stops.describe(self.job_id)[0].get("Requeue") == "1"
         return is_excluded or may_be_stuck, note
 
     def requeue(self) -> None:
@@ -138,8 +165,6 @@ class _WarmAllocation(_SlurmAllocation):
         if not self._send(order):
             self._start_keepers(in_child)
             self._send(order)
-        if self._job.settings.max_restarts and self._job.size.ranks > 1:
-            importlib.import_module("torch.distributed")  # Each attempt's store is forked from this process.
         assert self.keeper_pid
         return {self.keeper_pid: list(range(self._job.size.ranks))}
 

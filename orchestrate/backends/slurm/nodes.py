@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from orchestrate.backends.slurm import options, scheduler
 from orchestrate.backends.slurm.pool import Pool
-from orchestrate.runs import status
+from orchestrate.runs import services, status
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job
 
@@ -25,7 +25,7 @@ def exclude(run: RunFolder, job: Job, host: str) -> tuple[bool, str]:
         - excluded
         - scheduler.expand(job.settings.exclude)
     )
-    if len(left) < job.size.nodes or _is_needed(run, job, host):
+    if len(left) < job.size.all_nodes or _is_needed(run, job, host):
         return False, f"{host} is not excluded, as too few nodes would be left."
     with contextlib.suppress(OSError):
         run.bad_node(host).touch()
@@ -71,4 +71,6 @@ def update_pending(run: RunFolder, jobs: Iterable[Job]) -> None:
 def lost_in(attempt: AttemptFolder) -> str | None:
     """Return a node of that attempt which Slurm now has as down."""
     down = scheduler.down_nodes()
-    return next((place.host for place in attempt.placements().values() if place.host in down), None)
+    hosts: list[str | None] = [place.host for place in attempt.placements().values()]
+    hosts += [each.host for each in services.of_attempt(attempt, attempt.names(), is_running=True)]
+    return next((host for host in hosts if host in down), None)

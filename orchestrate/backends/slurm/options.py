@@ -26,7 +26,7 @@ _KEYS_BY_COMPLAINT = {
     "node count": "nodes",
     "node configuration|processors|cpu": "nodes, .tasks_per_node, .gpus_per_node, .cpus_per_task or .mem_gb",
 }
-_AS_THEY_ARE = ["partition", "qos", "comment", "constraint", "gres", "account", "cpus_per_task"]
+_AS_THEY_ARE = ["partition", "qos", "comment", "constraint", "account", "cpus_per_task"]
 _AS_THEY_ARE += ["mem_per_gpu", "mem_per_cpu", "stderr_to_stdout", "array_parallelism"]
 # A failing line ends the job. A failure inside a file that a line sources is that file's own affair.
 _STRICT = """trap '(( ${#BASH_SOURCE[@]} > 1 )) || { echo "a setup line failed: $BASH_COMMAND" >&2; exit 1; }' ERR"""
@@ -53,12 +53,13 @@ def parameters(job: Job, exclude: str | None) -> dict[str, Any]:
         "job_name": settings.name,
         "exclude": exclude,
         "time": scheduler.minutes_of(job),
-        "nodes": size.nodes,
+        "nodes": size.all_nodes,
         "ntasks_per_node": None if settings.tasks_per_node is None else size.tasks_per_node,
         # Per node, never per task: with cgroups that would keep NCCL from reaching the peers' GPUs.
-        "gpus_per_node": None if "gpu" in (settings.gres or "") else size.gpus_per_node or None,
+        "gpus_per_node": None if "gpu" in (settings.gres or "") else size.most_gpus or None,
+        "gres": _gres(job),
         "mem": None if settings.mem_gb is None else f"{settings.mem_gb}GB",
-        "setup": [_STRICT, *settings.setup, "trap - ERR"] if settings.setup else None,
+        "setup": setup_lines(settings.setup) or None,
         "use_srun": False,  # The supervisor calls srun.
         "additional_parameters": {k: v for k, v in extra.items() if v is not None and v is not False},
     }
@@ -70,6 +71,18 @@ def parameters(job: Job, exclude: str | None) -> dict[str, Any]:
     if any(not re.fullmatch(r"[\w-]+", key) for key in extra):
         raise Refused("a key of hydra.launcher.additional_parameters must be an sbatch option, such as mail-type.")
     return found
+
+
+def _gres(job: Job) -> str | None:
+    """The user's count of GPUs is the ranks'. The services' come on top."""
+    gres = job.settings.gres
+    if not gres or job.size.most_gpus == job.size.gpus_per_node:
+        return gres
+    return re.sub(r"(^|,)\s*((?:gres[:/])?gpu(?::[^,]*?)??)(?::\d+)?\s*(?=,|$)", rf"\1\2:{job.size.most_gpus}", gres)
+
+
+def setup_lines(setup: list[str] | None) -> list[str]:
+    return [_STRICT, *setup, "trap - ERR"] if setup else []
 
 
 def environment(job: Job) -> dict[str, str]:

@@ -17,6 +17,7 @@ from orchestrate.util.clock import Backoff
 from orchestrate.util.errors import Refused
 
 T = TypeVar("T")
+STEP_NAME = "orchestrate"  # Slurm lists the steps of `step_on` under this name.
 _LONGEST_OUTAGE_S = 30 * 60
 _FIRST_PAUSE_S = 1
 _LONGEST_PAUSE_S = 30
@@ -98,7 +99,7 @@ class Node:
     in_service: bool
 
     def fits(self, size: Size) -> bool:
-        return self.cpus >= size.tasks_per_node * (size.cores_per_task or 1) and self.gpus >= size.gpus_per_node
+        return self.cpus >= size.tasks_per_node * (size.cores_per_task or 1) and self.gpus >= size.most_gpus
 
 
 def require() -> None:
@@ -195,6 +196,14 @@ def parse_fields(reply: str) -> dict[str, str]:
     return dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", reply.partition("\n")[2])))
 
 
+def parse_minutes(limit: str) -> int | None:
+    """Parse `1-02:30:00` or `02:30:00`. Return None for `UNLIMITED`."""
+    found = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):\d+", limit)
+    if not found:
+        return None
+    return (int(found[1] or 0) * 24 + int(found[2])) * 60 + int(found[3])
+
+
 def parse_nodes(reply: str, partitions: str | None) -> dict[str, Node]:
     """Parse lines of `name|partition|state|cpus|gres`. A star marks the default partition."""
     found = {}
@@ -232,6 +241,22 @@ def expand(hosts: str | None) -> set[str]:
 
 def job_fields(id: str) -> dict[str, str]:
     return parse_fields(ask("scontrol", "show", "job", id))
+
+
+def step_on(id: str, node: str, gpus_option: str = "--gres=none") -> list[str]:
+    """Return the start of a command that runs on a node of that job, beside whatever runs there."""
+    place = [f"--jobid={id}", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", gpus_option]
+    return ["srun", *place, f"--job-name={STEP_NAME}", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--quiet"]
+
+
+def command_on(id: str, node: str) -> list[str]:
+    """As `step_on`, for a command of the user's shell, which may lie in another allocation. `id` may be an array's."""
+    try:
+        own_id = ask("squeue", f"--jobs={id}", "--noheader", "--format=%A").strip()
+    except Unreachable as problem:
+        raise Refused(f"cannot reach {node} through Slurm job {id}: {problem}") from None
+    unset = [f"--unset={name}" for name in os.environ.keys() - clean_environment().keys()]
+    return ["env", *unset, *step_on(own_id, node), "--chdir=/"]
 
 
 def gpus_by_node(id: str) -> dict[str, list[str]]:
@@ -281,6 +306,15 @@ def cluster_name() -> str | None:
     except Unreachable:
         return None
     return found[1] if found else None
+
+
+def signals_every_process() -> bool:
+    """Return whether Slurm finds a job's processes by their parents. With cgroups, it signals only the tasks."""
+    try:
+        config = ask("scontrol", "show", "config")
+    except Unreachable:
+        return True
+    return bool(re.search(r"(?m)^ProctrackType\s*= \S*linuxproc|^SignalChildrenProcesses\s*= (?i:yes)", config))
 
 
 def max_array_size(place: Place) -> int:

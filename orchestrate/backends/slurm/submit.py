@@ -39,7 +39,16 @@ def check(run: RunFolder, jobs: list[Job]) -> None:
         raise Refused("one launch goes to one cluster. Launch once for each, and give the later ones --into.")
     packed, plain = _divided(jobs)
     for job, *_ in arrays.by_resources(plain):
-        _test(run, job, arrays.script(run, job))
+        try:
+            _test(run, job, arrays.script(run, job))
+        except Refused as refusal:
+            size = job.size
+            if (size.all_nodes, size.most_gpus) == (size.nodes, size.gpus_per_node):
+                raise
+            raise Refused(
+                f"{refusal}\nWith its services, the job needs {size.all_nodes} node(s) with {size.most_gpus} GPU(s) "
+                "each. See hydra.launcher.services.NAME.gpus and .nodes."
+            ) from None
     for job, *_ in packing.kinds(packed):
         try:
             _test(run, room.allocation_for(job), packing.script(run, job))
@@ -91,7 +100,7 @@ def _can_run_later(job: Job, complaint: str) -> bool:
         return False
     known = scheduler.nodes(scheduler.partition_of(job), scheduler.place_of(job))
     fitting = [node for node in known.values() if node.fits(job.size)]
-    return len(fitting) >= job.size.nodes and not all(node.in_service for node in fitting)
+    return len(fitting) >= job.size.all_nodes and not all(node.in_service for node in fitting)
 
 
 def submit(run: RunFolder, jobs: list[Job], package: Path) -> Submission:

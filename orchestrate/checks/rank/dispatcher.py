@@ -92,4 +92,4 @@ def survive(error: Exception, check: str) -> None:
     handlers = {getattr(signal.getsignal(signum), "__code__", None) for signum in signal.valid_signals()}
     if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
         raise error
-    print(f"warning: this job goes without the check {check} ({type(error).__name__}: {error})", file=sys.stderr)
+    print(f"warning: this job runs without the check {check} ({type(error).__name__}: {error})", file=sys.stderr)

@@ -24,7 +24,7 @@ _FEW_PARAMETERS = 8
 _READ_EVERY = 64  # Backward passes. A GradScaler that skips every step leaves us no sample at which to read the losses.
 _FIX = (
     "Resume from a checkpoint before that. Check that step's batch, lower the learning rate, clip the gradients, or "
-    "use bf16 in the place of fp16."
+    "use bf16 instead of fp16."
 )
 
 
@@ -153,7 +153,7 @@ class NotFinite(Check):
             kind = "NaN" if math.isnan(losses.value) else "infinite"
             text = f"the loss became {kind} ({self._line}), and has not been finite since."
             if weights:
-                text += f" Nor are the values of {some_of(weights.names)}."
+                text += f" Neither are the values of {some_of(weights.names)}."
             self._report(losses.step, f"{text} {_FIX}", losses.backward_pass)
         elif weights:
             text = f"the values of {some_of(weights.names)} had become NaN or infinite, and have stayed so."

@@ -85,7 +85,7 @@ class NotOptimized(Check):
         text = (
             f"gradients reach {some_of([each.name for each in found])}, which no optimizer has ({self._line}), so "
             "they never learn. Make the optimizer last, after replacing, adding or sharding any layer, and use an "
-            "nn.ModuleList or nn.ParameterList in the place of a list. To freeze a layer, call its "
+            "nn.ModuleList or nn.ParameterList instead of a list. To freeze a layer, call its "
             "`requires_grad_(False)`."
         )
         self._report(min(each.step for each in found), text)

@@ -12,8 +12,9 @@ from pathlib import Path
 from orchestrate import backends
 from orchestrate.backends import control
 from orchestrate.cli.doctor import facts
-from orchestrate.cli.doctor.findings import OK, PROBLEM, WARNING, Finding, show
-from orchestrate.cli.options import launcher_overrides
+from orchestrate.cli.doctor.findings import OK, PROBLEM, WARNING, Finding, Results
+from orchestrate.cli.options import backend_of, launcher_overrides
+from orchestrate.console.screen import Screen
 from orchestrate.runs import find
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import State
@@ -29,16 +30,17 @@ _GPU_LIMIT_MIN = 20  # The second has room for each of NCCL's trials to hang.
 
 
 def doctor(options: argparse.Namespace) -> int:
+    options.backend = backend_of(options)
     if not options.backend:
         raise Refused("say what to check: doctor -l (this machine) or doctor -g (an allocation).")
     findings = [facts.versions(), facts.stale_variables()]
-    is_here = backends.create(options.backend).runs_on_this_machine
+    is_here = backends.choose(options.backend, options.inside).runs_on_this_machine
     if is_here:
         findings += [*_gpus(), *facts.limits()]
-    show(findings)
-    launched = _launch(options, is_here)
-    show(launched)
-    return int(any(level == PROBLEM for level, _ in [*findings, *launched]))
+    results = Results(options.json)
+    results.add(*findings)
+    results.add(*_launch(options, is_here))
+    return results.conclude()
 
 
 def _gpus() -> list[Finding]:
@@ -73,6 +75,7 @@ def _launch(options: argparse.Namespace, is_here: bool) -> list[Finding]:
     enter = f"import sys; sys.path.append({str(system.PACKAGE.parent)!r}); import orchestrate.__main__"
     command = [sys.executable, "-c", enter, backends.KINDS[options.backend].flags[0], f"--name={find.DOCTOR}"]
     command += [f"--config-dir={options.config_dir}"] if options.config_dir else []
+    command += [f"--in={options.inside}"] if options.inside else []
     command += ["task._target_=orchestrate.cli.doctor.checkup.check", f"hydra.sweep.dir={quoted(str(run.path))}"]
     limit_min = _GPU_LIMIT_MIN if gpus.torch_platform() else _CPU_LIMIT_MIN
     command += ["hydra.launcher.snapshot=false", f"hydra.launcher.timeout_min={limit_min}"]
@@ -98,7 +101,7 @@ def _wait_for(launch: "subprocess.Popen[bytes]", run: RunFolder) -> bytes:
     try:
         return launch.communicate(timeout=_LAUNCH_S)[1]
     except subprocess.TimeoutExpired:
-        if not any(each.state is State.RUNNING and each.job.size.gpus_per_node for each in control.survey(run)):
+        if not any(each.state is State.RUNNING and each.job.size.most_gpus for each in control.survey(run)):
             raise
-    show([Finding(OK, f"the test job is running. NCCL starts slowly, so this may take {_GPU_LIMIT_MIN} minutes")])
+    Screen().say(f"the test job is running. NCCL starts slowly, so this may take {_GPU_LIMIT_MIN} minutes")
     return launch.communicate(timeout=_GPU_LIMIT_MIN * 60)[1]

@@ -24,6 +24,7 @@ from orchestrate.integrations.hugging_face.batches import Batches
 from orchestrate.integrations.hugging_face.loop_state import Progress
 from orchestrate.integrations.resume import data_place, interruptions, points, training_run, traits
 from orchestrate.integrations.resume.live_state import MODEL, LiveState
+from orchestrate.job import step_counts
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.training import metrics
@@ -52,6 +53,7 @@ def install(run: RunFolder, job: Job) -> None:
             (handler, "on_train_begin", _at_event(_TrainCall.begin)),
             (handler, "on_epoch_begin", _at_event(_TrainCall.begin_epoch)),
             (handler, "on_step_begin", _at_event(_TrainCall.begin_step)),
+            (handler, "on_step_end", _at_event(_TrainCall.count_steps)),
             (handler, "on_log", _on_log),
         ]
     )
@@ -186,9 +188,15 @@ class _TrainCall:
             self._listener or getattr(trainer.args, "enable_jit_checkpoint", False)
         ):  # With that, it answers itself.
             self._listener = interruptions.StopListener(self._team)
-        control = proceed()
+        control = self.count_steps(proceed)
         self._live.note_first_step()
         return control
+
+    def count_steps(self, proceed: Callable[[], Any]) -> Any:
+        state = self.trainer.state
+        ends_job = not self.training.call.is_in_loop
+        step_counts.note(step_counts.Counter.TRAINER, state.global_step, state.max_steps, ends_job)
+        return proceed()
 
     def begin_epoch(self, proceed: Callable[[], Any]) -> Any:
         if self.training.loaded and self._progress.resumes_in_an_epoch:

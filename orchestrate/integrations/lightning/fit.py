@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from orchestrate.integrations import common
-from orchestrate.integrations.lightning import logger_folders, loop_state, objects
+from orchestrate.integrations.lightning import logger_folders, loop_state, objects, steps
 from orchestrate.integrations.lightning.batches import Batches
 from orchestrate.integrations.resume import data_place, interruptions, points, training_run, traits
 from orchestrate.integrations.resume.live_state import MODEL, LiveState
+from orchestrate.job import step_counts
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.training import group
-from orchestrate.training.metrics import end_fit, record
+from orchestrate.training.metrics import end_fit, note_epochs, record
 from orchestrate.util import patching, randomness
 
 _LIMITS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "limit_train_batches")
@@ -109,6 +110,8 @@ def _log_metrics(original: Any, connector: Any, metrics: Any, *args: Any, **kwar
     """One more logger would be public, but it would change where Lightning puts its files."""
     fit = _running.get(id(connector.trainer))
     if connector.trainer.is_global_zero and not (fit and fit.is_tuning):
+        if fit:
+            note_epochs(steps.epochs_done(connector.trainer), is_frameworks=True)
         record(connector.trainer.global_step, metrics, of_latest_fit=True)
     with interruptions.calling_loggers():
         original(connector, metrics, *args, **kwargs)
@@ -141,6 +144,7 @@ class _Fit:
         self._first_step: int | None = None  # None until the fit's own loop has begun.
         self._checked_step = -1
         self._programs_save: tuple[Path, int] | None = None  # The latest one that has no record yet, and its step.
+        self._has_time_limit = steps.has_time_limit(trainer)
         self._is_staged = False
         self._is_stopping = False
         self._loops = 0
@@ -233,7 +237,10 @@ class _Fit:
             self._between_steps(is_in_epoch=True)
         elif self._checked_step == self._first_step:
             self.batches.place.note_first_batch()
+        if self._trainer.global_step == self._first_step:
+            self._count_steps()
         proceed()
+        self._count_steps()
 
     def note_save(self, filepath: Any) -> None:
         if self._first_step is None or self.is_tuning or "://" in str(filepath) or self._is_stopping:
@@ -245,6 +252,12 @@ class _Fit:
         end_fit()
         if self._listener:
             self._listener.close()
+
+    def _count_steps(self) -> None:
+        if not self.is_tuning:
+            note_epochs(steps.epochs_done(self._trainer), is_frameworks=True)
+            ends_job = not (self.training.call.is_in_loop or self._has_time_limit)
+            step_counts.note(step_counts.Counter.TRAINER, *steps.step_and_total(self._trainer), ends_job)
 
     def _listen(self) -> interruptions.StopListener:
         self._listener = self._listener or interruptions.StopListener(self._team)

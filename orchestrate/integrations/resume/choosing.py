@@ -165,7 +165,7 @@ class Chooser:
             return
         for checkpoint in points.recorded()[1]:
             if not self.call.names(checkpoint):
-                caveats.warn(self._unused(checkpoint, "nothing records which training it is of"))
+                caveats.warn(self._unused(checkpoint, "nothing records which training it belongs to"))
 
     def _unmatched(self, point: ResumePoint) -> str:
         return self._unused(point.path, "none was shown to be the one that was interrupted")

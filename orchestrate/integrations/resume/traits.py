@@ -21,6 +21,7 @@ import numpy
 import torch
 
 from orchestrate.training import group
+from orchestrate.training.objects import service_addresses
 from orchestrate.util import stacks
 
 Traits = dict[str, str]
@@ -122,12 +123,13 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if value is None or isinstance(value, int | float | bytes):
         return value
     if isinstance(value, str | os.PathLike):
-        return str(value).replace(str(group.job_dir()), "")
+        return service_addresses.portable(str(value)).replace(str(group.job_dir()), "")
     if depth > _DEEPEST:
         return None
     value = _container(value)
     if isinstance(value, Mapping):
-        return sorted((str(key), repr(_plain(item, depth + 1))) for key, item in value.items())
+        lasting = [(key, item) for key, item in value.items() if not service_addresses.is_port(key, item)]
+        return sorted((str(key), repr(_plain(item, depth + 1))) for key, item in lasting)
     if isinstance(value, torch.Tensor | numpy.ndarray | numpy.generic):
         if value.shape == ():
             return value.item()

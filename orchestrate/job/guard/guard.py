@@ -11,18 +11,19 @@ import signal
 import socket
 import sys
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrate import optional
-from orchestrate.job.guard import descendants
+from orchestrate.job.guard import descendants, service_waits
 from orchestrate.job.guard.deadlines import IDLE_PROCESSES_S, Deadline, ExitTimeout, Phase
 from orchestrate.job.guard.meter import Meter
 from orchestrate.job.guard.profiler import Profiler
 from orchestrate.job.guard.progress import Progress
 from orchestrate.job.guard.rank_start import RankSpec, StartedRank, host, start_rank
 from orchestrate.job.guard.signalling import SPREAD_S, WARNINGS, LateSignals, Signaller
+from orchestrate.job.guard.steps import StepRecorder
 from orchestrate.job.messages import Instruction, Link
-from orchestrate.runs import files, hints
+from orchestrate.runs import addresses, files, hints
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Attempt, Exit, Job, Outcome, Placement, Stop
 from orchestrate.util import environment, processes, system
@@ -44,28 +45,50 @@ def main(run_path: str, job_number: str, attempt_number: str, rank_number: str, 
     signals = processes.Signals(ORPHANED, system.RANK_HAS_FAILED, *_STOP_SIGNALS, *WARNINGS)
     number = int(os.environ.get(rank_number, rank_number))
     is_scheduled = REMOTE in options
-    supervisor, port, token = os.environ.pop(environment.SUPERVISOR).split()
-    try:
-        connection, address = _connect(supervisor, int(port), is_scheduled)
-    except OSError as error:
-        fix = "If the nodes reach each other by another name or interface, set hydra.launcher.master_addr"
-        print(f"rank {number} cannot reach its supervisor at {supervisor}:{port} ({error}). {fix}", file=sys.stderr)
+    call = call_supervisor(f"rank {number}", is_scheduled, rank=number)
+    if call is None:
         return 1
-    link = Link(connection)
-    link.send(token=token, rank=number, host=host())
-    messages: list[_Message] = []
-    while not (messages or link.is_closed):
-        messages = link.receive(wait=True)
-    if not messages:
-        return 1
+    link, address, messages = call
 
     run = RunFolder(run_path)
     job = files.decode(Job, messages[0]["job"])
     attempt = dataclasses.replace(files.decode(Attempt, messages[0]["attempt"]), address=address)
     spec = RankSpec(run, job, attempt, run.attempt(job.number, int(attempt_number)), number, is_scheduled)
+    if job.settings.services:
+        services = service_waits.until_ready(link, signals, messages, _STOP_SIGNALS)
+        if services is None:
+            link.send(exit=Exit(time.time(), -signal.SIGKILL, killed=True, signalled=True, was_called_off=True))
+            link.wait_until_closed()
+            return 0
+        env = {name: addresses.filled(value, services) for name, value in job.env.items()}
+        secret = messages[0]["instruction"]["secret"]
+        spec = dataclasses.replace(spec, job=dataclasses.replace(job, env=env), services=services, secret=secret)
     system.adopt_orphans()
     rank = start_rank(spec, link)
     return _Guard(spec, rank, link, signals).run(messages)
+
+
+class Call(NamedTuple):
+    link: Link
+    address: str  # The supervisor was reached at this.
+    messages: list[_Message]  # The first has the job and the attempt.
+
+
+def call_supervisor(who: str, is_scheduled: bool, **greeting: int) -> Call | None:
+    """Return None if the supervisor cannot be reached, or is gone."""
+    supervisor, port, token = os.environ.pop(environment.SUPERVISOR).split()
+    try:
+        connection, address = _connect(supervisor, int(port), is_scheduled)
+    except OSError as error:
+        fix = "If the nodes reach each other by another name or interface, set hydra.launcher.master_addr"
+        print(f"{who} cannot reach the job's first node at {supervisor}:{port} ({error}). {fix}", file=sys.stderr)
+        return None
+    link = Link(connection)
+    link.send(token=token, host=host(), **greeting)
+    messages: list[_Message] = []
+    while not (messages or link.is_closed):
+        messages = link.receive(wait=True)
+    return Call(link, address, messages) if messages else None
 
 
 def _connect(name: str, port: int, is_scheduled: bool) -> tuple[socket.socket, str]:
@@ -113,7 +136,10 @@ class _Reporter:
         # No NFS client answers this call from its cache. If it blocks, the supervisor knows not to blame a rank.
         with self._link.using_files(), contextlib.suppress(OSError):
             os.statvfs(self._spec.folder.path)
-        self._link.send(sample=self._rank.watch.sample(instruction.request, self._progress.is_computing))
+        sample = self._rank.watch.sample(instruction.request, self._progress.is_computing)
+        if self._spec.services and not sample.collective:
+            sample = service_waits.completed(sample, self._rank.pid, self._spec.services, self._spec.job.settings)
+        self._link.send(sample=sample)
 
     def continue_profile(self) -> None:
         if self.profiler is None:
@@ -133,6 +159,7 @@ class _Guard:
         self._signals = signals
         self._deadline = Deadline(settings.stop_grace_s)
         self._reporter = _Reporter(spec, rank, link)
+        self._steps = StepRecorder(spec, rank, link)
         self._warnings: list[str] = []
         self._late_signals = LateSignals(spec.is_scheduled)
         # The signaller may fork its canary, so it comes before the two threads.
@@ -171,6 +198,7 @@ class _Guard:
                 self._link.send(is_reacting=True)
             self._warn_of_strays()
             self._rank.logs.publish()
+            self._steps.record_if_due()
             self._reporter.continue_profile()
             messages = self._wait(self._pause_s())
 
@@ -178,7 +206,7 @@ class _Guard:
         if self._reporter.profiler:
             pause_s = self._reporter.profiler.pause()
         else:
-            pause_s = min(self._reporter.due_at, self._deadline.at) - time.monotonic()
+            pause_s = min(self._reporter.due_at, self._steps.due_at, self._deadline.at) - time.monotonic()
         if self._deadline.exit_timeout or self._signaller.has_unheard_warnings:
             pause_s = min(pause_s, _POLL_S)
         return pause_s if pause_s > 0 else _SHORTEST_PAUSE_S
@@ -242,7 +270,7 @@ class _Guard:
             return
         number = self._spec.number
         if timeout.should_be_mentioned():
-            self._rank.logs.warn(f"the job has failed. Rank {number} is still ending its threads and handlers")
+            self._rank.logs.say(hints.slow_exit(number, self._outcome()))
         if timeout.has_run_out():
             self._deadline.expire()
             self._warnings.append(
@@ -295,6 +323,7 @@ class _Guard:
     def _finish(self, code: int, ended: float) -> None:
         processes.end_descendants()
         self._reporter.pass_checks_on()
+        self._steps.finish()
         shutil.rmtree(self._rank.private_folder, ignore_errors=True)
         self._warn_of_strays()
         self._rank.logs.publish(is_last=True)
@@ -302,8 +331,7 @@ class _Guard:
             self._warnings += self._rank.project.finish()
         outcome = self._outcome()
         self._record("exit", self._describe_exit(code, ended, outcome), outcome=outcome)
-        while not self._link.is_closed:  # To close with a message unread would reset the link, and lose ours.
-            self._link.receive(wait=True)
+        self._link.wait_until_closed()
 
     def _describe_exit(self, code: int, ended: float, outcome: Outcome | None) -> Exit:
         left_gpu_idle = bool(

@@ -25,6 +25,10 @@ def own_gpus(node_gpus: list[str], size: Size, local_rank: int, has_binding: boo
     return node_gpus[local_rank * share : (local_rank + 1) * share]
 
 
+def cores_of_rank(inherited: Mapping[str, str], size: Size) -> int:
+    return size.cores_per_task or max(1, int(inherited.get("SLURM_CPUS_ON_NODE", 1)) // size.tasks_per_node)
+
+
 def for_rank(
     inherited: Mapping[str, str], job: Job, attempt: Attempt, rank: int, bound_cores: int | None = None
 ) -> dict[str, str]:
@@ -36,7 +40,7 @@ def for_rank(
     has_slices = any(id.startswith("MIG-") for id in node_gpus)  # Of those, CUDA uses only the first that it sees.
     can_hide = gpus.named(job.env) is None  # A list in `env_set` replaces ours.
     alone = bool(own) and (own == node_gpus or (can_hide and (job.settings.gpu_visibility == "own" or has_slices)))
-    cores = size.cores_per_task or max(1, int(inherited.get("SLURM_CPUS_ON_NODE", 1)) // size.tasks_per_node)
+    cores = cores_of_rank(inherited, size)
     cores = min(cores, bound_cores or cores)
     visible = own if alone else node_gpus
     env: dict[str, object] = {
@@ -61,10 +65,13 @@ def for_rank(
     }
     if node_gpus:
         env[gpus.variable(inherited)] = ",".join(visible)
+    if size.service_nodes and "SLURM_STEP_NODELIST" in inherited:  # A program may count its ranks by these.
+        env |= dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST"), inherited["SLURM_STEP_NODELIST"])
+        env["SLURM_JOB_NUM_NODES"] = size.nodes
     defaults: dict[str, object] = {"PYTHONUNBUFFERED": 1, "OMP_NUM_THREADS": cores}
     if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in inherited:  # The older name of the variable below.
         defaults["TORCH_FR_BUFFER_SIZE"] = 2000  # Stall reports read the flight recorder, which 2.8 has off for gloo.
-    if size.nodes == 1:
+    if size.all_nodes == 1:
         defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), system.LOOPBACK_INTERFACE)
     env |= {name: value for name, value in defaults.items() if name not in inherited}
     return {name: str(value) for name, value in env.items()} | job.env

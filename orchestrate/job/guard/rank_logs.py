@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from orchestrate.job.guard.scraper import Scraper
@@ -17,6 +19,9 @@ _SAVE_TIMES_S = 0.3
 _TIMES_SAVED_PER_S = 10  # A limit for all of a job's ranks together.
 _TICK_S = 0.02  # A rank that prints without pause wakes the guard no more often than this.
 _PUBLISH_S = 0.5  # The guard passes new output on after this long.
+_MOST_NEW_BYTES = 1 << 16
+_MOST_PIECES = 128
+_LINE_END = re.compile(rb"(?<=\n)|[\r\n]")
 _FREE_TICKS = 20  # So many writes in a burst are each timed by themselves.
 
 
@@ -35,6 +40,7 @@ class RankLogs:
         self._save_times_every_s = _SAVE_TIMES_S + job.size.ranks / _TIMES_SAVED_PER_S
         self._times_due = 0.0
         self._published = [0, 0]
+        self._read_up_to = [0, 0]
         self._scraper = None
         if patterns := job.settings.metric_patterns:
             self._scraper = Scraper(
@@ -63,13 +69,43 @@ class RankLogs:
                     os.close(os.dup((self.out, self.err)[index]))
             self._link.send(grown=[self._paths[index].name for index in grown])
 
+    def new_output(self) -> list[tuple[float, str]]:
+        """Return what the logs have gained since the last call, or of a flood its end, in pieces with their times."""
+        sizes = self.sizes()
+        is_one_file = self._paths[0] == self._paths[1]
+        growth = self.times.take_growth()
+        pieces: list[tuple[float, str]] = []
+        for index, size in enumerate([max(sizes)] if is_one_file else sizes):
+            start = max(self._read_up_to[index], size - _MOST_NEW_BYTES)
+            self._read_up_to[index] = size
+            if size > start:
+                with self._link.using_files(), contextlib.suppress(OSError):
+                    data = files.read_bytes(self._paths[index], start, size - start)
+                    ends = [(when, (max(then) if is_one_file else then[index]) - start) for when, then in growth]
+                    pieces += _in_pieces(data, ends)
+        return sorted(pieces, key=lambda piece: piece[0])
+
     def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
+
+    def say(self, text: str) -> None:
         with self._link.using_files(), contextlib.suppress(OSError):
-            os.write(self.err, f"warning: {text}\n".encode())
+            os.write(self.err, f"{text}\n".encode(errors="backslashreplace"))
 
     def last_words(self) -> str:
         with self._link.using_files():
             return hints.last_words(files.tail(self._paths[1], 2000))
+
+
+def _in_pieces(data: bytes, ends: list[tuple[float, int]]) -> Iterator[tuple[float, str]]:
+    """Cut the data where it had come to at each of those times, or at the end of that line."""
+    start = 0
+    for when, end in [*ends, (time.monotonic(), len(data))]:
+        if end > start and start < len(data):
+            line_end = _LINE_END.search(data, end)
+            end = line_end.start() if line_end else len(data)
+            yield when, data[start:end].decode(errors="replace")
+            start = end
 
 
 class LogTimes:
@@ -86,6 +122,7 @@ class LogTimes:
         self._is_woken = self._writes.watch_only(set(logs))  # Otherwise the user has no watches left.
         self._noted = [0, 0]
         self._unsaved: list[str] = []
+        self._growth: deque[tuple[float, list[int]]] = deque(maxlen=_MOST_PIECES)
 
     def wait(self, signals: processes.Signals, seconds: float, *fds: int) -> set[int]:
         """Wait as `signals` does, but only briefly once there is output. Return the signals received."""
@@ -110,6 +147,13 @@ class LogTimes:
     def has_news(self) -> bool:
         return bool(self._unsaved)
 
+    def take_growth(self) -> list[tuple[float, list[int]]]:
+        """Return the sizes since the last call, with their times by the monotonic clock."""
+        self._note()
+        growth = list(self._growth)
+        self._growth.clear()
+        return growth
+
     def save(self) -> None:
         self._note()
         if self._unsaved:
@@ -120,4 +164,5 @@ class LogTimes:
         sizes = self._sizes()
         if sizes != self._noted:
             self._noted = sizes
+            self._growth.append((time.monotonic(), sizes))
             self._unsaved.append(f"{time.time():.4f} {sizes[0]} {sizes[1]}")

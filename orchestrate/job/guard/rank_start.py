@@ -4,8 +4,9 @@ import contextlib
 import json
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from orchestrate.job import step_counts
 from orchestrate.job.guard import rank_environment
 from orchestrate.job.guard.project.server import ProjectWatch
 from orchestrate.job.guard.rank_logs import RankLogs
@@ -13,12 +14,13 @@ from orchestrate.job.guard.rank_watch import RankWatch
 from orchestrate.job.messages import Link
 from orchestrate.job.rank import start, warm
 from orchestrate.job.rank.recorder import Recorder
+from orchestrate.runs import addresses, pauses
 from orchestrate.runs.folder import AttemptFolder, RunFolder
-from orchestrate.runs.records import Attempt, Job
+from orchestrate.runs.records import Attempt, Job, Size
 from orchestrate.util import environment, gpus, processes, system
 from orchestrate.util.errors import Refused
 
-_NO_GPUS_NAMED = (
+NO_GPUS_NAMED = (
     "the job has asked for {} GPU(s) on each node, but the scheduler has not said which (Flags=no_gpu_env in Slurm's "
     "gres.conf does that), and the node shows another number. Export CUDA_VISIBLE_DEVICES in hydra.launcher.setup, or "
     "ask the administrator. To run on the CPU, set hydra.launcher.gpus_per_node=0."
@@ -35,6 +37,8 @@ class RankSpec:
     folder: AttemptFolder
     number: int
     is_scheduled: bool  # A scheduler has started the guard, and may signal every process of its task.
+    services: addresses.Addresses = field(default_factory=dict)
+    secret: str = ""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class StartedRank:
     logs: RankLogs
     watch: RankWatch
     project: ProjectWatch
+    step_counts: step_counts.Reader
 
 
 def host() -> str:
@@ -56,7 +61,8 @@ def host() -> str:
 def start_rank(spec: RankSpec, link: Link) -> StartedRank:
     """The guard must have no other thread yet."""
     environment.undo_opening(os.environ)
-    _show_jobs_gpus(spec.job)
+    show_jobs_gpus(spec.job)
+    problem = _hide_services_gpus(spec.job.size)
     private_folder = processes.private_folder()
     env = _environment(spec, private_folder)
     own_gpus = gpus.parse_visible(env[environment.OWN_GPUS])
@@ -72,17 +78,20 @@ def start_rank(spec: RankSpec, link: Link) -> StartedRank:
     descriptors = start.Descriptors(logs.out, logs.err, theirs, dumps_in)
 
     def become_rank() -> int:
-        asked = spec.job.size.gpus_per_node
-        if asked and not own_gpus and gpus.named(spec.job.env) is None:
-            Recorder(spec.folder, spec.number, os.getppid()).note(error=RuntimeError(_NO_GPUS_NAMED.format(asked)))
+        size = spec.job.size
+        lacks_gpus = size.gpus_per_node and not own_gpus and gpus.named(spec.job.env) is None
+        if lacks_gpus or problem:
+            error = RuntimeError(problem or NO_GPUS_NAMED.format(size.most_gpus))
+            Recorder(spec.folder, spec.number, os.getppid()).note(error=error)
             return 1
         return start.main(spec.run, spec.job, spec.folder, spec.number, env, descriptors, spec.is_scheduled)
 
+    counts = step_counts.Reader(private_folder)
     warm.limit_blas_before_fork({**os.environ, **env})
     pid = processes.fork(become_rank)
     os.close(theirs)
     watch = RankWatch(pid, ours, dumps)
-    return StartedRank(pid, is_executable, own_gpus, others_gpus, private_folder, logs, watch, project)
+    return StartedRank(pid, is_executable, own_gpus, others_gpus, private_folder, logs, watch, project, counts)
 
 
 def _is_executable(spec: RankSpec) -> bool:
@@ -91,12 +100,12 @@ def _is_executable(spec: RankSpec) -> bool:
     return False
 
 
-def _show_jobs_gpus(job: Job) -> None:
+def show_jobs_gpus(job: Job) -> None:
     """Have the guard's own environment name the job's GPUs on this node, also where the scheduler has not."""
     ids = gpus.named(os.environ)
-    if ids is None and job.size.gpus_per_node:
+    if ids is None and job.size.most_gpus:
         shown = gpus.available()
-        if len(shown) == job.size.gpus_per_node:  # A cgroup hides all other GPUs, or the job has the whole node.
+        if len(shown) == job.size.most_gpus:  # A cgroup hides all other GPUs, or the job has the whole node.
             ids = [gpu.id for gpu in shown]
     if ids is None:
         ids = json.loads(os.environ.get(environment.NODE_GPUS, "{}")).get(host())
@@ -104,20 +113,45 @@ def _show_jobs_gpus(job: Job) -> None:
         gpus.show_only(os.environ, ids)
 
 
+def _hide_services_gpus(size: Size) -> str | None:
+    """The ranks have a node's first GPUs. Return a problem if the guard cannot tell which those are."""
+    if size.most_gpus == size.gpus_per_node:
+        return None
+    ids = gpus.named(os.environ) or []
+    gpus.show_only(os.environ, ids[: size.gpus_per_node])
+    if size.service_gpus and size.gpus_per_node and 0 < len(ids) < size.most_gpus:
+        return (
+            f"Slurm shows this rank {len(ids)} of the node's {size.most_gpus} GPUs, which may be a service's. Leave "
+            "out the option that binds tasks to GPUs, such as --gpu-bind, and use hydra.launcher.gpu_visibility=own."
+        )
+    return None
+
+
+def job_variables(run: RunFolder, job: Job, attempt: Attempt, attempt_number: int) -> dict[str, str]:
+    """Return the variables that are the same for all ranks and services."""
+    env = {
+        environment.JOB_ID: attempt.id,
+        environment.JOB_KEY: attempt.job_key,
+        environment.ATTEMPT: str(attempt_number),
+        environment.JOB_DIR: os.path.normpath(run.path / attempt.dir),
+    }
+    if job.parent:
+        env[environment.PARENT] = job.parent
+    return env
+
+
 def _environment(spec: RankSpec, private_folder: str) -> dict[str, str]:
     job = spec.job
     bound_cores = system.bound_cores() if spec.is_scheduled else None
     env = rank_environment.for_rank(os.environ, job, spec.attempt, spec.number, bound_cores)
     env["TORCHELASTIC_RESTART_COUNT"] = str(spec.folder.number - job.first_attempt)
-    env[environment.JOB_ID] = spec.attempt.id
-    env[environment.JOB_KEY] = spec.attempt.job_key
-    env[environment.ATTEMPT] = str(spec.folder.number)
-    if job.parent:
-        env[environment.PARENT] = job.parent
-    env[environment.JOB_DIR] = os.path.normpath(spec.run.path / spec.attempt.dir)
+    env |= job_variables(spec.run, job, spec.attempt, spec.folder.number)
+    if spec.services:
+        env |= addresses.variables(spec.services, spec.secret, {**os.environ, **env})
     env[environment.METRICS] = str(spec.run.metrics(job.number))
     env["SUBMITIT_FOLDER"] = str(spec.run.path / job.settings.submitit_folder)
     env[environment.SOCKETS] = private_folder
+    env[environment.DEBUGGER] = f"{job.settings.debugger_wait_s} {spec.folder.of_rank(spec.number, pauses.RECORD)}"
     if spec.is_scheduled:
         env |= rank_environment.triton_cache({**os.environ, **env}, private_folder)
     if not job.settings.rank_variables:

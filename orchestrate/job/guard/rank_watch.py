@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import select
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -35,14 +36,16 @@ class RankWatch:
         worker = None
         worker_where = ""
         if stacks.waits_for_worker(stack):
-            worker, pid = answer.get("worker") or (0, None)
+            worker, pid, trouble = answer.get("worker") or (0, None, "")
+            worker_stack: Sequence[Frame] = []
             if pid and procfs.is_frozen(pid):
                 worker_where = "a standstill: it is suspended by a signal (SIGSTOP)"
-            elif pid:
-                threads = self._dump(pid)
-                if threads:
-                    worker_where = stacks.where(threads[-1])
-                    sections.append((f"loader worker {worker}", threads[-1]))
+            elif pid and (threads := self._dump(pid)):
+                worker_stack = stacks.after_fork(threads[-1])
+                worker_where = stacks.where(worker_stack)
+                sections.append((f"loader worker {worker}", list(worker_stack)))
+            if trouble and not stacks.is_fetching_a_batch(worker_stack):
+                worker_where = f"a new start, as the worker before it {trouble}"
         return replace(
             files.decode(Sample, answer.get("facts", {"joined": True})),
             request=request,

@@ -60,7 +60,7 @@ class Scraper:
         numbers = {name: _number(text) for name, text in texts.items()}
         values = {name: number for name, number in numbers.items() if number is not None}
         for name in texts.keys() - values.keys():
-            self._warn(name, f"{name} has matched {texts[name]!r:.40}, which is no number and is not recorded")
+            self._warn(name, f"{name} has matched {texts[name]!r:.40}, which is not a number and is not recorded")
         step = values.pop("step", None)
         if not values or (step is None and "step" in texts):
             return None

@@ -1,5 +1,6 @@
 """Every use of the private names of Python's own library. tests/job/patches/test_internals.py fails when one moves."""
 
+import collections
 import ctypes
 import itertools
 import multiprocessing
@@ -49,6 +50,15 @@ def exit_as_c_does(status: int) -> None:
 def keep_for_ever(value: object) -> None:
     """Keep an object, and all that it holds, from being destroyed even when Python finalizes."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def thaw(objects: list[Any]) -> None:
+    """Undo `gc.freeze` for these alone. All calls are made from C, so no other thread runs while one is untracked."""
+    call = ctypes.PYFUNCTYPE(None, ctypes.py_object)
+    untrack = call(("PyObject_GC_UnTrack", ctypes.pythonapi))
+    track = call(("PyObject_GC_Track", ctypes.pythonapi))
+    wrapped = list(map(ctypes.py_object, objects))  # ctypes would otherwise ask each object what it is.
+    collections.deque(zip(map(untrack, wrapped), map(track, wrapped), strict=True), maxlen=0)
 
 
 def number_of(process: Any) -> tuple[int, ...]:

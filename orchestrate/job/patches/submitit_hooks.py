@@ -12,9 +12,11 @@ def batch_script(executor: Any) -> str:
     return str(executor._make_submission_file_text(executor._submitit_command_str, ""))
 
 
-def local_variables(job_id: str, ranks: int, rank: int) -> dict[str, str]:
+def local_variables(job_id: str, ranks: int, rank: int, nodes: int = 1) -> dict[str, str]:
     """Return what submitit's own local executor would set, so that `submitit.JobEnvironment()` works."""
-    values = {"JOB_ID": job_id, "NTASKS": ranks, "JOB_NUM_NODES": 1, "NODEID": 0, "GLOBALID": rank, "LOCALID": rank}
+    node, local_rank = divmod(rank, ranks // nodes)
+    values = {"JOB_ID": job_id, "NTASKS": ranks, "JOB_NUM_NODES": nodes}
+    values |= {"NODEID": node, "GLOBALID": rank, "LOCALID": local_rank}
     return {"SUBMITIT_EXECUTOR": "local"} | {f"SUBMITIT_LOCAL_{name}": str(value) for name, value in values.items()}
 
 

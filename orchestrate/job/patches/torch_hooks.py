@@ -46,11 +46,11 @@ def install(context_for: Callable[[Any], Any] | None, on_join: Callable[[], None
     meet_at_our_store = functools.partial(_meet_at_our_store, on_join)
     keep_groups_alive = functools.partial(_keep_groups_alive, on_join)
     attempt("free choice of a port, and a second init_process_group", meet_at_our_store, "store")
-    if not attempt("the cure for gloo's deadlock in its destructor", keep_groups_alive, "groups"):
+    if not attempt("the workaround for gloo's deadlock in its destructor", keep_groups_alive, "groups"):
         on_join()  # We may not see whether it joins the other ranks, and must not say that it never did.
-    attempt("the watch on loader workers", functools.partial(_watch_workers, context_for), "workers")
+    attempt("the monitoring of loader workers", functools.partial(_watch_workers, context_for), "workers")
     attempt("the counts of batches in stall reports", _count_batches, "batches")
-    attempt("the refusal of ranks within ranks", _refuse_ranks_within_ranks, "spawn")
+    attempt("the check for ddp_spawn inside a rank", _refuse_ranks_within_ranks, "spawn")
     attempt("the peers of sends and receives in stall reports", torch_collectives.install, "collectives")
     note_lock_file = functools.partial(attempt, "an extension's lock file in stall reports", _note_lock_file, "locks")
     patching.after_import("torch.utils.file_baton", note_lock_file)
@@ -354,13 +354,17 @@ def facts() -> dict[str, Any]:
     return {"joined": _seen.joins > 0, "epochs": _seen.epochs, "batches": _seen.batches, "lock_file": _seen.lock_file}
 
 
-def awaited_worker(iterator: Any = None) -> tuple[int, int] | None:
-    """Return the number and pid of the worker that owes the next batch to an iterator, or to the one that waits now."""
+def awaited_worker(iterator: Any = None) -> tuple[int, int, str] | None:
+    """Return the worker that owes the next batch to an iterator, or to the one that waits now.
+
+    That is its number, its pid, and why it has replaced another, if it has.
+    """
     if iterator is None:
         iterator = _seen.fetching
     try:
         number = iterator._task_info[iterator._rcvd_idx][0]
-        return number, iterator._workers[number].pid
+        worker = iterator._workers[number]
+        return number, worker.pid, getattr(worker, "first_trouble", "")
     except (AttributeError, LookupError):
         return None
 

@@ -1,8 +1,9 @@
-"""Runs in the rank of an `--exec` job: starts the executable as it was at the launch, under its path in the project."""
+"""Runs in the rank of an `--exec` job, and in a service: starts a program or a script as it was at the launch."""
 
 import os
 import re
 import shlex
+import signal
 from pathlib import Path
 from typing import NoReturn
 
@@ -38,6 +39,24 @@ def become(program: Program) -> NoReturn:
     processes.become([copy if copy and has_changed else program.target, *program.argv])
 
 
+def become_shell(text: str) -> NoReturn:
+    """Run shell text, such as a service's command. The Pythons that it starts see the snapshot."""
+    for signum in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these for itself.
+        signal.signal(signum, signal.SIG_DFL)
+    text = os.fsdecode(text.encode(errors="surrogateescape"))  # A batch job's locale may be plain ASCII.
+    if choices := starting.from_environment():
+        starting.pass_on()
+        choices.ask(RUN, "bash", "-c", text)
+        text = os.fsdecode(_keeping_the_view(os.fsencode(text)))
+    processes.become(["bash", "--norc", "-c", text])  # Under sshd, bash would read ~/.bashrc.
+
+
+def _keeping_the_view(script: bytes) -> bytes:
+    """A script that sets PYTHONPATH would take our `sitecustomize` away from its Pythons."""
+    site = os.fsencode(shlex.quote(starting.site_folder()) + os.pathsep)
+    return _SETS_PYTHONPATH.sub(lambda match: match[1] + site, script)
+
+
 def _stand_in(target: str, body: bytes) -> str:
     """Write a copy of a shell script, go to where a relative path leads to that, and return the path.
 
@@ -53,11 +72,9 @@ def _stand_in(target: str, body: bytes) -> str:
         start = private / ("d/" * _DEEPER_THAN_ANY_FOLDER)
     is_linked = os.path.realpath(os.environ.get("PWD", cwd)) == cwd
     first_line = f"cd {shlex.quote(os.environ.get('PWD', cwd) if is_linked else cwd)} || exit; unset OLDPWD\n"
-    site = os.fsencode(shlex.quote(starting.site_folder()) + os.pathsep)
-    body = _SETS_PYTHONPATH.sub(lambda match: match[1] + site, body)  # Its Pythons would otherwise lose the view.
     copy = Path(os.path.normpath(start / path))
     for folder in (start, copy.parent):
         folder.mkdir(parents=True, exist_ok=True)
-    copy.write_bytes(os.fsencode(first_line) + body)
+    copy.write_bytes(os.fsencode(first_line) + _keeping_the_view(body))
     os.chdir(start)
     return path

@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from orchestrate.launch.hydra import callbacks, config_classes, hydra_hooks, omegaconf_hooks
 from orchestrate.launch.hydra.arguments import RESOLVERS, Nothing
-from orchestrate.runs import files
+from orchestrate.runs import addresses, files
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job
 from orchestrate.util import caveats, environment
@@ -42,11 +42,17 @@ def load_config(run: RunFolder, job: Job) -> tuple[DictConfig, list[str]]:
     """Return the job's config, and the `_target_`s to import before the worker server is forked."""
     config, targets = unpickle(run.job_config(job.number))
     setup_globals()
+    if job.settings.services:
+        addresses.add_resolver()
     with open_dict(config.hydra):
         config.hydra.job.id = os.environ[environment.JOB_ID]
         config.hydra.runtime.output_dir = os.environ[environment.JOB_DIR]
         for name in config.hydra.job.env_copy:  # The pickle is no place for secrets, and lacks these.
             config.hydra.job.env_set[name] = literal(os.environ.get(name, ""))
+        for name, value in job.env_changes.items():
+            config.hydra.job.env_set.pop(name, None)
+            if value is not None:
+                config.hydra.job.env_set[name] = literal(value)
         for key in ("nodes", "tasks_per_node", "gpus_per_node"):
             config.hydra.launcher[key] = getattr(job.size, key)
     return config, targets
@@ -68,7 +74,7 @@ def unpickle(path: Path) -> Any:
     try:
         return _Unpickler(io.BytesIO(path.read_bytes())).load()
     except (pickle.UnpicklingError, EOFError) as error:
-        raise files.Damaged(f"{path} is damaged ({error}). Restore it, or launch the job anew.") from None
+        raise files.Damaged(f"{path} is damaged ({error}). Restore it, or launch the job again.") from None
 
 
 def fill(arguments: list[str], config: DictConfig, job_dir: str) -> list[str]:

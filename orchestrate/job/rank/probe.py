@@ -19,7 +19,7 @@ from typing import Any
 
 from orchestrate.job import rank_state
 from orchestrate.job.patches import torch_collectives, torch_hooks
-from orchestrate.job.rank import stop_signal
+from orchestrate.job.rank import service_calls, stop_signal
 from orchestrate.util import file_descriptors, patching, stacks, system
 from orchestrate.util.stacks import Frame
 from orchestrate.workers import server
@@ -114,6 +114,7 @@ def _observe(main_thread: int, full: bool) -> dict[str, Any]:
 
     patching.attempt("the names of collectives in stall reports", ask_torch, "collectives")
     if full:
+        facts["service_calls"] = service_calls.seconds_since()
         native_ids = {thread.ident: thread.native_id for thread in threading.enumerate()}
         answer |= {
             "threads": [[frame for frame, _ in places] for places in threads.values()],

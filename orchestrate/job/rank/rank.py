@@ -14,11 +14,11 @@ from typing import Any, NoReturn
 from orchestrate import optional
 from orchestrate.job import rank_state
 from orchestrate.job.patches import hidden_gpus, python_hooks, submitit_hooks, torch_hooks
-from orchestrate.job.rank import cold, probe, program, stop_signal, teardown, warm
+from orchestrate.job.rank import cold, debugger, probe, program, service_calls, stop_signal, teardown, warm
 from orchestrate.job.rank.program import Assignment, exec_cold, receive
 from orchestrate.job.rank.recorder import Recorder, exit_status
 from orchestrate.job.warm import shadows
-from orchestrate.runs import hints, starts
+from orchestrate.runs import addresses, hints, starts
 from orchestrate.runs.records import Start
 from orchestrate.util import caveats, environment, patching, processes, stacks, system
 from orchestrate.workers import client, server
@@ -34,7 +34,9 @@ class Rank:
     def __init__(self, assignment: Assignment, is_warm: bool) -> None:
         self._assignment = assignment
         self._is_warm = is_warm
-        self._recorder = Recorder(assignment.folder, assignment.number, assignment.guard)
+        self._recorder = Recorder(
+            assignment.folder, assignment.number, assignment.guard, assignment.job.settings.post_mortem
+        )
         self._preloaded: set[str] = set()
         self._until_exit = contextlib.ExitStack()
         self._compiler_variables: dict[str, str | None] = {}  # Those under which torch's compiler was preloaded.
@@ -52,8 +54,7 @@ class Rank:
         env = dict(os.environ)
         self._set_up_process()
         self._attach()
-        if self._is_warm:
-            teardown.begin()
+        teardown.begin()
         program.prepare(assignment.program)
         sys.orig_argv = program.command_line(assignment.program)
         self._preloaded = shadows.loaded_by_us()
@@ -106,10 +107,9 @@ class Rank:
             optional.checks.conclude()
         self._recorder.conclude()
         torch_hooks.prepare_for_exit()
-        if self._is_warm:
-            has_plain_streams = sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__
-            is_certain = has_plain_streams and patching.is_on("teardown")  # A failed flush changes the status.
-            teardown.arrange(status if is_certain else None)
+        has_plain_streams = sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__
+        is_certain = has_plain_streams and patching.is_on("teardown")  # A failed flush changes the status.
+        teardown.arrange(status if is_certain else None)
 
     def _withdraw(self) -> None:
         """Whatever we still held at Python's end would be finalized too late, when the modules are half gone."""
@@ -119,7 +119,7 @@ class Rank:
         torch_hooks.let_gloo_come_to_rest()
         if self._is_warm:
             warm.give_libraries_main(None)
-            teardown.after_handlers()
+        teardown.after_handlers()
 
     def _replace(self, owner: Any, name: str, value: Any) -> None:
         self._until_exit.callback(patching.replace(owner, name, value))
@@ -138,8 +138,7 @@ class Rank:
             faulthandler.enable(self._assignment.dumps)
             faulthandler.register(system.DUMP_STACK, self._assignment.dumps)
             client.dump_stacks_to(self._assignment.dumps)
-        if "PYTHONBREAKPOINT" not in os.environ:
-            self._replace(sys, "breakpointhook", _no_breakpoint)
+        debugger.install()
         processes.unblock_signals()
         if patching.is_on("probe"):
             self._until_exit.enter_context(probe.running(self._assignment.probe))
@@ -153,6 +152,10 @@ class Rank:
         server.expect_threads()
         patching.after_import("torch", self._attach_to_torch)
         patching.after_import("submitit", submitit_hooks.install)
+        if self._assignment.job.settings.services:
+            patching.after_import("omegaconf", addresses.add_resolver)  # A script may read configs of its own.
+            if patching.is_on("probe"):
+                service_calls.watch()
         optional.integrations.attach(self._assignment.run, self._assignment.job, patching.after_import)
         optional.checks.attach(self._assignment.job)
 
@@ -208,7 +211,3 @@ def _checking(write: Callable[[bytes], int]) -> Callable[[bytes], int]:
         return written
 
     return checked
-
-
-def _no_breakpoint(*_: object, **__: object) -> None:
-    raise RuntimeError("breakpoint() needs the terminal. Run the same command with --debug.")

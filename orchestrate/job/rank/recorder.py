@@ -4,12 +4,11 @@ import json
 import os
 import reprlib
 import time
-import traceback
 from dataclasses import replace
 from typing import Any
 
 from orchestrate.job import rank_state
-from orchestrate.job.rank import stop_signal
+from orchestrate.job.rank import debugger, stop_signal
 from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder
 from orchestrate.runs.records import Outcome
@@ -22,7 +21,8 @@ class Recorder:
     A success is written only by `conclude`, because the program's threads may still have work to do.
     """
 
-    def __init__(self, folder: AttemptFolder, number: int, guard: int) -> None:
+    def __init__(self, folder: AttemptFolder, number: int, guard: int, post_mortem: bool = False) -> None:
+        self._post_mortem = post_mortem
         self._folder = folder
         self._number = number
         self._guard = guard
@@ -38,6 +38,8 @@ class Recorder:
         """Take note of an end of the program. The first one counts, unless it is a success and this one is not."""
         if not self.is_in_rank or (self._outcome and self._outcome.is_failure):
             return
+        if error and self._post_mortem:  # The failure goes on record only afterwards, as that ends the job.
+            debugger.post_mortem(error)
         outcome = _describe(error) if error else Outcome(time.time(), result=self._as_json(result))
         if outcome.is_failure:
             self._outcome = outcome
@@ -63,7 +65,7 @@ class Recorder:
             return json.loads(json.dumps(result, allow_nan=False, default=lambda value: value.item()))
         except (TypeError, ValueError, AttributeError, RuntimeError):
             if self._number == 0:
-                caveats.add(f"its result, {reprlib.repr(result)}, cannot be held as JSON, and shows as null")
+                caveats.add(f"its result, {reprlib.repr(result)}, cannot be stored as JSON, and shows as null")
             return None
 
     def _write(self, outcome: Outcome) -> None:
@@ -98,8 +100,5 @@ def _describe(error: BaseException) -> Outcome:
     when = time.time()
     if isinstance(error, SystemExit):
         return Outcome(when, traceback=stacks.render_exception(error), exit_code=exit_status(error))
-    while type(error).__name__ == "InstantiationException" and error.__cause__:  # Hydra has wrapped the real error.
-        error = error.__cause__
-    lines = traceback.format_exception_only(error)
-    message = lines[-1] if isinstance(error, SyntaxError) else "".join(lines)
-    return Outcome(when, message.strip(), stacks.render_exception(error))
+    error = stacks.unwrapped(error)
+    return Outcome(when, stacks.message_of(error), stacks.render_exception(error))

@@ -7,7 +7,7 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrate.job.rank import warm
+from orchestrate.job.rank import debugger, warm
 from orchestrate.job.rank.program import Assignment, exec_cold, execute
 from orchestrate.job.rank.rank import Rank
 from orchestrate.job.rank.recorder import Recorder
@@ -137,4 +137,5 @@ def _ignore_warnings(program: Program) -> None:
 
 def _exec_program(program: Program, joining: Path) -> None:
     joining.touch()  # We will not see whether it joins the other ranks.
+    os.environ.setdefault("PYTHONBREAKPOINT", f"{debugger.__name__}.set_trace")
     execute(program)

@@ -1,28 +1,31 @@
-"""Runs in a warm rank as Python finalizes: ends what is the program's, and leaves the preloaded modules as they are.
+"""Runs in a rank as Python finalizes: ends what is the program's, and leaves torch and what was preloaded as they are.
 
 Python has by then joined the threads, run the exit handlers, dropped the program's modules and collected their
 objects. What remains is to take torch apart, which costs more than a short job does, and serves only to let go of
-whatever of the program's a library still holds. All objects from before the program are frozen, so the collector lists
-just those.
+whatever of the program's a library still holds. All objects from before the program are frozen, as are those of a cold
+rank's import of torch, so the collector lists just the program's.
 """
 
 import builtins
+import contextlib
 import gc
 import io
 import os
 import sys
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any
 
 from orchestrate.job.patches import python_hooks, torch_hooks
 from orchestrate.job.rank import warm
-from orchestrate.util import stacks, system
+from orchestrate.util import patching, stacks, system
 
 _holder = types.ModuleType("orchestrate.job.rank.teardown.holder")
 # Programs keep things in these modules too. Python itself adds the names that begin so.
 _SHARED = [(vars(module), set(vars(module))) for module in (sys, builtins)]
 _PYTHONS_OWN = ("last_", "_")
+_MOST_TO_THAW = 300_000  # For more objects than this, that would cost more than the exit gains.
 _first_of_the_program: list[list[object]] = []
 
 
@@ -30,6 +33,27 @@ def begin() -> None:
     """Call this just before the program, from its `__main__` on, is made."""
     gc.freeze()
     _first_of_the_program.append([])
+
+
+@contextlib.contextmanager
+def importing_library() -> Iterator[None]:
+    """Freeze the objects that this block makes, as if they had been preloaded.
+
+    torch's imports make half a million objects and no garbage, and would spend a fifth of their time looking for it.
+    """
+    is_alone = threading.active_count() == 1  # Another thread's new objects would be taken for the library's.
+    programs = gc.get_objects()
+    may_freeze = is_alone and len(programs) < _MOST_TO_THAW and patching.is_on("teardown")
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if may_freeze:
+            gc.freeze()
+            python_hooks.thaw(programs)
+        if was_enabled:
+            gc.enable()
 
 
 def arrange(status: int | None) -> None:

@@ -55,6 +55,10 @@ def note_preload(template: Template, descriptors: set[int]) -> None:
     _preload = _Preload(template, dict(os.environ), descriptors, libraries, path, packages.installed(path))
 
 
+def preloaded() -> Template | None:
+    return _preload.template if _preload else None
+
+
 def note_no_preload(reason: str) -> None:
     global _problem
     _problem = reason
@@ -120,8 +124,7 @@ def give_libraries_main(main: ModuleType | None) -> None:
 
 def has_more_than_torch() -> bool:
     """Return whether compiled code is loaded, beside torch's and numpy's. It may have work to do at the exit."""
-    assert _preload
-    return not procfs.libraries() <= _preload.torchs_libraries
+    return _preload is None or not procfs.libraries() <= _preload.torchs_libraries
 
 
 class RankWatch(Watch):

@@ -1,10 +1,12 @@
 """What the supervisor needs from the backend on which its job runs."""
 
+import os
 import shlex
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
+from orchestrate.job.guard.guard import ORPHANED
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Stop
 from orchestrate.runs.settings import Settings
@@ -32,6 +34,29 @@ class Allocation(ABC):
         Each child must call `in_child` first. That sets the `variables` by which a guard finds the supervisor.
         """
 
+    def start_service(self, job: Job, own_node: int | None, arguments: list[str], in_child: Callable[[], None]) -> int:
+        """Start the guard of one copy of a service, and return the child process that stands for it.
+
+        `own_node` counts the nodes beyond the ranks'. An allocation that has any must start their guards itself.
+        """
+        from orchestrate.job.guard.service import guard
+
+        assert own_node is None
+        settings = job.settings
+
+        def become_guard() -> int:
+            in_child()
+            os.setsid()
+            if settings.wrapper or (settings.python and self.sends_warnings):  # `python` is a key for the cluster only.
+                processes.become(guard_command(settings, *arguments, role="service"), {**os.environ, **job.env})
+            return guard.main(*arguments)
+
+        return processes.fork(become_guard, ORPHANED)
+
+    def signals_every_process(self) -> bool:
+        """Return whether the scheduler's signals reach all processes of a job, and not only those that it started."""
+        return False
+
     def warning_delay_s(self) -> float:
         """Return by how much the time-limit warning that has just come is too early."""
         return 0
@@ -48,6 +73,10 @@ class Allocation(ABC):
         """Keep the run off a host that has failed. Return whether a restart needs a new allocation, and a note."""
         return False, ""
 
+    def lost_node(self) -> str | None:
+        """Return a node without which the job cannot restart here, and which nothing will bring back."""
+        return None
+
     def requeue(self) -> None:
         """Start the job again in a new allocation. The verdict is on record by now."""
         return
@@ -59,9 +88,14 @@ def may_time_out_again(run: RunFolder, job: Job) -> bool:
     return sum(1 for verdict in verdicts if verdict and verdict.stop is Stop.TIMEOUT) < job.settings.max_num_timeout
 
 
-def guard_command(settings: Settings, *arguments: object) -> list[str]:
+def guard_command(settings: Settings, *arguments: object, role: str = "guard") -> list[str]:
     """The user's `wrapper` and `python` are shell text. Our own arguments stay as they are."""
-    command = processes.engine_command("guard", *arguments)
+    command = processes.engine_command(role, *arguments)
     if not (settings.wrapper or settings.python):
         return command
-    return ["bash", "-c", f"exec {settings.wrapper or ''} {settings.python or 'python'} {shlex.join(command[1:])}"]
+    return [
+        "bash",
+        "--norc",
+        "-c",
+        f"exec {settings.wrapper or ''} {settings.python or 'python'} {shlex.join(command[1:])}",
+    ]

@@ -15,17 +15,21 @@ _TERMINATE_S = 0.2
 
 
 class ProcessTable:
-    """All that an attempt does to processes. A test gives the attempt a table of its own."""
+    """All that a job's attempts do to processes. A test gives the attempt a table of its own."""
 
     def __init__(self) -> None:
         self._freeze_watch = processes.FreezeWatch()
+        self._store = store.Server()
 
     def start_store(self, listener: socket.socket) -> int:
-        return store.start(listener)
+        return self._store.serve(listener)
 
     def reap(self) -> dict[int, int]:
         """Return the exit code of each child that has ended."""
-        return processes.reap()
+        ended = processes.reap()
+        if self._store.kept_pid in ended:
+            self._store.forget()
+        return ended
 
     def unfreeze(self, pids: Iterable[int]) -> None:
         self._freeze_watch.check(pids)
@@ -34,7 +38,11 @@ class ProcessTable:
         processes.send(pid, signal.SIGTERM)
 
     def kill_all(self, spare: Collection[int]) -> None:
-        processes.end_descendants(spare)
+        processes.end_descendants([*spare, self._store.kept_pid])
+
+    def close(self) -> None:
+        """Call this after the last attempt."""
+        self._store.close()
 
 
 class Store:
@@ -43,7 +51,7 @@ class Store:
     def __init__(self, size: Size, table: ProcessTable) -> None:
         self._has_peers = size.ranks > 1
         self._table = table
-        self.listener = store.reserve_port(size.nodes, size.ranks)
+        self.listener = store.reserve_port(size.all_nodes, size.ranks)
         self.pid = 0
         self.exit_code: int | None = None  # Set if the store died while the job needed it.
 
@@ -77,10 +85,11 @@ class Tasks:
             if self._allocation.starts_guards_itself:  # A guard may outlive its wrapper. Its link shows its end.
                 ranks = [rank for rank in ranks if self._guards.ends[rank].placement is None]
             self._guards.lose(ranks)
+        self._guards.services.note_ended_tasks(ended)
         return ended
 
     def unfreeze(self, store_pid: int) -> None:
-        self._table.unfreeze(filter(None, [*self.ranks, store_pid]))
+        self._table.unfreeze(filter(None, [*self.ranks, *self._guards.services.tasks, store_pid]))
 
     def kept(self) -> list[int]:
         """Return the keeper, which serves the next attempt too. It may stay only if each of its guards ended well."""
@@ -92,9 +101,10 @@ class Tasks:
 
     def terminate(self, clock: Clock) -> None:
         """After SIGTERM, srun kills its tasks, which SIGKILL would leave running."""
-        for pid in self.unfinished():
+        left = [*self.unfinished(), *self._guards.services.tasks]
+        for pid in left:
             self._table.terminate(pid)
-            clock.sleep(_TERMINATE_S / len(self.ranks))
+            clock.sleep(_TERMINATE_S / len(left))
 
     def kill_all(self, spare: Collection[int] = ()) -> None:
         """Kill all that is below the supervisor, other than the keeper and the children in `spare`."""

@@ -6,6 +6,8 @@ from enum import Enum, auto
 
 from orchestrate.job.supervisor.allocation import KILL_NOW, Allocation
 from orchestrate.job.supervisor.guards import Guards
+from orchestrate.runs import files
+from orchestrate.runs.folder import AttemptFolder
 from orchestrate.runs.records import Stop
 from orchestrate.runs.verdicts import Diagnosis
 from orchestrate.util.clock import Clock
@@ -25,7 +27,10 @@ class Phase(Enum):
 
 
 class Ending:
-    def __init__(self, guards: Guards, allocation: Allocation, grace_s: float, clock: Clock) -> None:
+    def __init__(
+        self, folder: AttemptFolder, guards: Guards, allocation: Allocation, grace_s: float, clock: Clock
+    ) -> None:
+        self._folder = folder
         self._guards = guards
         self._allocation = allocation
         self._grace_s = grace_s
@@ -60,6 +65,7 @@ class Ending:
         if self.phase is Phase.RUNNING:
             self._stopped_at = self._clock.now()
             self._guards.instruct(stop=reason)
+            files.try_write(self._folder.stop_record, reason.value.encode())
         elif self.is_aborted and reason in (Stop.INTERRUPT, Stop.CANCEL):  # Nobody wants to wait for its threads.
             self.kill()
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrate.job.messages import Collective, Instruction, Link, ProgressReport, Sample
+from orchestrate.job.supervisor.services import Services
 from orchestrate.runs import files
 from orchestrate.runs.records import Attempt, Exit, Job, Outcome, Placement, Profile, Stop
 from orchestrate.runs.verdicts import RankEnd
@@ -21,9 +22,10 @@ _KEEP_ALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 15, socket.TCP_KEE
 
 
 class Guards:
-    def __init__(self, job: Job, attempt: Attempt, clock: Clock) -> None:
+    def __init__(self, job: Job, attempt: Attempt, services: Services, clock: Clock) -> None:
+        self.services = services  # Their guards call at the same port.
         self.ends = [RankEnd(rank) for rank in range(job.size.ranks)]
-        self.instruction = Instruction()
+        self.instruction = Instruction(secret=os.urandom(16).hex())
         self.samples: dict[int, Sample] = {}
         self.stop: Stop | None = None  # A guard was signalled for this reason.
         self.profiles: dict[int, Profile] = {}
@@ -39,12 +41,17 @@ class Guards:
         self._clock = clock
         self._ranks: dict[Link, int] = {}
         self._token = os.urandom(16).hex()
-        interface = "127.0.0.1" if job.size.nodes == 1 else ""
+        interface = "127.0.0.1" if job.size.all_nodes == 1 else ""
         self._listener = socket.create_server((interface, 0), backlog=4096)
         self._listener.setblocking(False)
         self.variables = {environment.SUPERVISOR: f"{attempt.address} {self._listener.getsockname()[1]} {self._token}"}
         self._selector = selectors.EpollSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
+
+    @property
+    def have_started(self) -> bool:
+        """Return whether the ranks have been let go. Those of a job with services wait until all are ready."""
+        return not self._job.settings.services or self.instruction.services is not None
 
     def fileno(self) -> int:
         """Return a descriptor that is readable when `listen` has something to do."""
@@ -105,7 +112,7 @@ class Guards:
                     continue
                 for message in key.data.receive():
                     self._note(key.data, message)
-                    is_urgent |= "stop" in message or "outcome" in message
+                    is_urgent |= "stop" in message or "outcome" in message or self.services.has_news(message)
                 if key.data.is_closed:
                     self._drop(key.data)
                     is_urgent = True
@@ -122,6 +129,10 @@ class Guards:
         self._selector.register(connection, selectors.EVENT_READ, Link(connection))
 
     def _note(self, link: Link, message: dict[str, Any]) -> None:
+        if self.services.owns(link):
+            self.grown.update(message.get("grown", ()))
+            self.services.note(link, message)
+            return
         if link not in self._ranks:
             self._greet(link, message)
             return
@@ -156,9 +167,12 @@ class Guards:
         if link.is_closed or not hmac.compare_digest(ascii(message.get("token")), ascii(self._token)):
             link.is_closed = True
             return
-        rank = message["rank"]
-        self._ranks[link] = rank
-        self.update(rank, placement=Placement(message["host"], [], 0))
+        if "service" in message:
+            self.services.greet(link, message)
+        else:
+            self._ranks[link] = message["rank"]
+            self.update(message["rank"], placement=Placement(message["host"], [], 0))
+        self.services.note_call(link, have_ranks_called=len(self._ranks) == len(self.ends))
         link.send(job=self._job, attempt=self.attempt, instruction=self.instruction)
 
     def _drop(self, link: Link) -> None:
@@ -166,6 +180,7 @@ class Guards:
         with contextlib.suppress(OSError):
             link.socket.shutdown(socket.SHUT_RDWR)  # The store may hold a copy of the descriptor.
         link.socket.close()
+        self.services.drop(link)
         rank = self._ranks.pop(link, None)
         if rank is not None:
             self.lose([rank])

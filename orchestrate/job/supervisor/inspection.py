@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
 
 from orchestrate.job.messages import Sample
-from orchestrate.job.supervisor import stall_report
+from orchestrate.job.supervisor import service_blame, stall_report
 from orchestrate.job.supervisor.guards import Guards
 from orchestrate.runs import files
 from orchestrate.runs.folder import AttemptFolder
@@ -32,8 +32,8 @@ class StallTimer:
         self._signs_of_work = 0
         self._still_s = 0.0  # The time without an advance.
         self._idle_s = 0.0  # The time without a sign of work.
-        self._has_reported = False
         self._was_hopeless = False
+        self.stalled_s = 0.0  # How long the stall has lasted, from when it is long enough to be reported.
 
     def tick(self, advances: int, signs_of_work: int, waited_s: float) -> tuple[bool, bool]:
         """Take the counts so far, and the longest that a rank has waited. Return whether to report, and to end."""
@@ -51,8 +51,8 @@ class StallTimer:
             self._was_hopeless = False
 
         is_stalled = 0 < self._settings.stall_report_s <= max(self._still_s, waited_s)
-        should_report = is_stalled and not self._has_reported
-        self._has_reported = is_stalled
+        should_report = is_stalled and not self.stalled_s
+        self.stalled_s = max(self._still_s, waited_s) if is_stalled else 0
         may_end = 0 < self._settings.stall_kill_s <= self._idle_s
         if may_end:  # If the job turns out not to be hopeless, the next diagnosis comes after as long again.
             self._idle_s = 0.0
@@ -109,6 +109,8 @@ class Inspector:
     def diagnose(self, wait: Callable[[float], None], read_records: Callable[[], None]) -> Diagnosis:
         """`wait` listens to the guards for some seconds, and `read_records` takes in what the ranks have written."""
         guards = self._guards
+        if not guards.have_started:
+            return Diagnosis([guards.services.why_waiting()], culprit=None, hopeless=False)
         request = guards.ask()
         deadline = self._clock.now() + _ANSWER_S
         while True:
@@ -119,16 +121,21 @@ class Inspector:
                 break
         unready = guards.unready & (samples.keys() - answers.keys())
         if unready:
-            line = f"the guard of {numbered('rank', unready)} has not started, or the file system does not answer it"
+            line = (
+                f"the process that monitors {numbered('rank', unready)} has not started, or the file system does not "
+                "answer it"
+            )
             return Diagnosis([line], culprit=None, hopeless=False)
         read_records()
         self._save_stacks(samples)
-        return stall_report.diagnose(
+        diagnosis = stall_report.diagnose(
             {rank: samples[rank] for rank in guards.live() & samples.keys()},
             hosts={end.rank: end.placement.host for end in guards.ends if end.placement},
             finished=[end.rank for end in guards.ends if end.finished],
             timed_out={end.rank: guards.last_wait(end.rank) for end in guards.ends if end.is_victim},
         )
+        awaited = {name for sample in samples.values() if sample for name in sample.services}
+        return service_blame.with_services(diagnosis, samples, guards.services.activities(awaited))
 
     def _save_stacks(self, samples: Mapping[int, Sample | None]) -> None:
         lines = [f"==== {time.strftime('%Y-%m-%d %H:%M:%S')}"]

@@ -79,7 +79,8 @@ def diagnose(
         host = _common_host(ranks, hosts) if role < _Role.WAITER else ""
         lines += f"{numbered('rank', ranks)}{host} {text}".split("\n")
         texts.append(text)
-    culprit = next((ranks[0] for role, _, ranks in ordered if role < _Role.WAITER), None)
+    blamed = [rank for role, _, ranks in ordered if role < _Role.WAITER for rank in ranks]
+    culprit = next(iter(blamed), None)
     if culprit is None and len(set(map(_what, waits.values()))) > 1:
         lines.append(
             "They wait for each other. All ranks must make the same calls in the same order, with equal sizes."
@@ -90,7 +91,8 @@ def diagnose(
     is_waiting = bool(waits) or any(sample.worker is not None for sample in answered.values())
     is_gone = len(answered) < len(samples)  # Slurm misses a node that restarts quickly.
     hopeless = (is_waiting or is_gone) and not any(sample.debugged for sample in answered.values())
-    return Diagnosis(lines, culprit, hopeless, "lost" if is_gone else "hang", next(iter(texts), ""))
+    kind = "lost" if is_gone else "hang"
+    return Diagnosis(lines, culprit, hopeless, kind, next(iter(texts), ""), sorted(blamed))
 
 
 def _known_causes(samples: Collection[Sample]) -> list[str]:
@@ -215,7 +217,7 @@ def _describe(
 ) -> tuple[_Role, str]:
     """Return a rank's role, and the words that follow its name."""
     if sample is None:
-        return _Role.UNREACHABLE, f"{verbs.does} not answer: the node or the guard may be down"
+        return _Role.UNREACHABLE, f"{verbs.does} not answer: the node or its monitoring process may be down"
     at = f" at {sample.where}" if sample.where else ""
     if sample.frozen:
         return _Role.UNREACHABLE, f"{verbs.is_} suspended by a signal (SIGSTOP)"
@@ -228,11 +230,15 @@ def _describe(
     start = verbs.is_
     if waiter is not None:
         start = f"{_omission(sample, waiter, waits, samples, verbs)}. {verbs.it_is}"
+    if sample.services:
+        return role, f"{start} waiting for service {' and '.join(sample.services)}{at}"
     if sample.worker is not None:
         which = f", which is at\n  {sample.worker_where}" if sample.worker_where else at
         return role, f"{start} waiting for loader worker {sample.worker}{which}"
     if rank in waits:
         return role, f"{start} in {_name(waits[rank])}{_sizes_if_they_differ(waits[rank], waits)}{at}"
+    if sample.service_calls:
+        return role, f"{start} still calling service {' and '.join(sample.service_calls)}{at}"
     return role, f"{start}{' computing' if sample.is_computing else ''} at\n  {sample.where or 'an unknown line'}"
 
 

@@ -14,7 +14,7 @@ from orchestrate.util import processes
 
 def address_of_first_node(job: Job) -> str:
     """`hydra.launcher.master_addr` names a network interface, or is a text in which `HOST` stands for the node."""
-    if job.size.nodes == 1:
+    if job.size.all_nodes == 1:
         return "127.0.0.1"
     chosen = job.settings.master_addr
     if not chosen:
@@ -35,29 +35,69 @@ def reserve_port(nodes: int, ranks: int) -> socket.socket:
     return listener
 
 
-def start(listener: socket.socket) -> int:
-    listener.set_inheritable(True)
-    fd = listener.fileno()
-    if "torch" in sys.modules:
-        return processes.fork(lambda: serve(fd))
-    return processes.fork(lambda: _exec(fd))
+class Server:
+    """The process that serves a job's stores. One that had to import torch stays for the job's next attempt."""
+
+    def __init__(self) -> None:
+        self.kept_pid = 0
+        self._listeners: socket.socket | None = None  # The kept process gets each attempt's listener through this.
+
+    def serve(self, listener: socket.socket) -> int:
+        """Return the process that now serves a new, empty store on that port."""
+        if "torch" in sys.modules:
+            return processes.fork(lambda: _serve_for_ever(listener.fileno()))
+        if not self._hand_over(listener):
+            self._start()
+            self._hand_over(listener)
+        return self.kept_pid
+
+    def forget(self) -> None:
+        """Call this when the kept process has been reaped."""
+        self.kept_pid = 0
+        self._listeners = None
+
+    def close(self) -> None:
+        if self.kept_pid:
+            processes.send(self.kept_pid, signal.SIGKILL)
+            processes.wait_for(self.kept_pid)
+
+    def _hand_over(self, listener: socket.socket) -> bool:
+        if self._listeners is None:
+            return False
+        try:
+            socket.send_fds(self._listeners, [b"."], [listener.fileno()])
+        except ConnectionError:
+            return False
+        return True
+
+    def _start(self) -> None:
+        self._listeners, theirs = socket.socketpair()
+        theirs.set_inheritable(True)
+        command = processes.engine_command("store", theirs.fileno())
+        # Signals stay blocked: the store must outlast a stop.
+        self.kept_pid = processes.fork(lambda: os.execv(command[0], command))
+        theirs.close()
 
 
-def _exec(fd: int) -> None:
-    command = processes.engine_command("store", fd)
-    os.execv(command[0], command)  # Signals stay blocked: the store must outlast a stop.
-
-
-def serve(fd: int) -> int:
+def _open(fd: int) -> object:
     from torch.distributed import TCPStore
 
     with socket.fromfd(fd, socket.AF_INET, socket.SOCK_STREAM) as listener:
         port = listener.getsockname()[1]
-    _store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=fd)
+    return TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=fd)
+
+
+def _serve_for_ever(fd: int) -> int:
+    _store = _open(fd)
     while True:
         signal.pause()
 
 
-def main(listener: str) -> int:
+def main(channel: str) -> int:
     gc.disable()  # That makes the import of torch faster by a fifth.
-    return serve(int(listener))
+    listeners = socket.socket(fileno=int(channel))
+    while True:
+        _, fds, _, _ = socket.recv_fds(listeners, 1, 1)
+        if not fds:
+            return 0
+        _store = _open(fds[0])  # The store of the attempt before is freed here, and its port with it.

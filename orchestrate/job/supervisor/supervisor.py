@@ -37,6 +37,13 @@ def job_for_allocation(run: RunFolder, number: int, first_attempt: int, id: str)
 
 def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict | None:
     """Run attempts until one needs no restart. Return None if the submission has ended or been superseded."""
+    table = ProcessTable()
+    verdict = _run_attempts(run, job, allocation, table)
+    table.close()
+    return verdict
+
+
+def _run_attempts(run: RunFolder, job: Job, allocation: Allocation, table: ProcessTable) -> Verdict | None:
     signals = processes.Signals(*SIGNALS)
     system.adopt_orphans()
     anchor = os.open(run.path, os.O_RDONLY)
@@ -44,7 +51,7 @@ def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict | Non
         earlier = run.attempts_of(job)
         try:
             folder = ledger.next_attempt(run, job, earlier, allocation.job_id)
-            attempt = RunningAttempt(run, job, folder, allocation, signals, earlier, ProcessTable())
+            attempt = RunningAttempt(run, job, folder, allocation, signals, earlier, table)
         except ledger.Superseded:
             return None
         verdict = attempt.run()
@@ -54,6 +61,10 @@ def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict | Non
         restart = verdict.state is State.FAILED and not stop and _crashes(job, earlier) < job.settings.max_restarts
         if verdict.failure and verdict.failure.kind == "check":  # Another attempt would make the same mistake.
             restart = False
+        if restart and (node := allocation.lost_node()):
+            restart = False
+            note = f"It cannot restart, as {node} no longer answers. `resume` starts it again."
+            verdict = replace(verdict, note=f"{verdict.note} {note}".strip())
         if verdict.blames_host and not stop and verdict.failure and verdict.failure.host:
             must_move, note = allocation.exclude(verdict.failure.host)
             verdict = replace(verdict, note=f"{verdict.note} {note}".strip())
@@ -69,6 +80,7 @@ def supervise(run: RunFolder, job: Job, allocation: Allocation) -> Verdict | Non
         if not restart:
             upgrade.remove_data_links(run, status.is_finished)
             return verdict
+        attempt.repeat_stop_signals()
     return None
 
 
@@ -78,7 +90,7 @@ def _with_true_reason(
     """Return the verdict, the reason for a stop, and whether to requeue. A signal alone does not say why it came."""
     stop = attempt.stop
     requeue = False
-    is_lost = verdict.failure and verdict.failure.kind == "lost"
+    is_lost = verdict.failure and verdict.failure.kind in ("lost", "service")
     if not stop and (attempt.has_obeyed_scheduler or (is_lost and allocation.is_being_ended())):
         stop = Stop.TERMINATE
         verdict = attempt.judge(stop)

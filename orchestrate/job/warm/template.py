@@ -74,6 +74,16 @@ def forecast(opening: Opening, variables: dict[str, str]) -> str | None:
     return why_without_torch(found) if isinstance(found, End) else None
 
 
+def fits(template: Template, opening: Opening, inherited: dict[str, str], variables: dict[str, str]) -> bool:
+    """Return whether `build` would make the same imports for this opening, after a start with `inherited`."""
+    original = State.now()
+    replace(original, variables=inherited).restore()
+    _as_the_program_begins(variables).restore()
+    found = _scout(opening, template.steps, template.excluded)
+    original.restore()
+    return isinstance(found, End) and replace(found, reason=template.end.reason) == template.end
+
+
 def why_without_torch(end: End) -> str:
     return end.reason if end.is_at_an_import else f"{end.reason} before it imports torch"
 

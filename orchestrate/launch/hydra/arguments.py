@@ -18,7 +18,9 @@ def _if(condition: Any, then: Any, otherwise: Any = None) -> Any:
 
 def _parent(key: str, *, _root_: Any) -> Any:
     if key not in _root_.get(PARENT_VALUES, {}):
-        raise ValueError(f"${{parent:{key}}} needs --each or --from, and a key that is written out")
+        raise ValueError(
+            f"${{parent:{key}}} needs --each or --from, and a setting's name that is not itself an interpolation"
+        )
     return _root_[PARENT_VALUES][key]
 
 

@@ -13,7 +13,6 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import omegaconf
 from hydra._internal import config_loader_impl as impl
 from hydra._internal.core_plugins import basic_sweeper
 from hydra._internal.hydra import Hydra
@@ -31,7 +30,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from orchestrate.launch.hydra import omegaconf_hooks
-from orchestrate.util import patching
+from orchestrate.util import configs, patching
 from orchestrate.util.errors import Refused, exit_on_refusal
 from orchestrate.util.patching import patched
 
@@ -260,11 +259,9 @@ def restore_state(state: dict[str, Any]) -> None:
 @contextlib.contextmanager
 def more_resolvers(resolvers: Mapping[str, Any]) -> Iterator[None]:
     """Register these only for a while, as the program may want the same names."""
-    is_old = omegaconf.__version__.startswith("2.3")  # Each version deprecates the other's name.
-    register: Any = OmegaConf.register_new_resolver if is_old else OmegaConf.register_resolver
     with patched(BaseContainer, "_resolvers", dict(BaseContainer._resolvers)):
         for name, resolver in resolvers.items():
-            register(name, resolver, replace=True)
+            configs.add_resolver(name, resolver)
         yield
 
 

@@ -4,12 +4,13 @@ import contextlib
 import copy
 import enum
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import omegaconf.base
-from omegaconf import DictConfig, ListConfig, Node, OmegaConf, grammar_parser
+from omegaconf import AnyNode, DictConfig, ListConfig, Node, OmegaConf, grammar_parser
 
 from orchestrate.util import patching
 from orchestrate.util.patching import patched
@@ -70,6 +71,34 @@ def raw(config: Any, key: Any) -> Any:
         return OmegaConf.to_container(node, enum_to_str=True)
     value = None if node is None else node._value()
     return value.name if isinstance(value, enum.Enum) else value
+
+
+def pieces(text: str) -> Iterator[tuple[str, bool]]:
+    """Split a value into its plain texts, without their escapes, and its interpolations. Say which each one is."""
+    if "${" not in text:
+        yield text, False
+        return
+    parts = list(_parse(text).getChild(0).getChildren())
+    for part, following in zip(parts, [*parts[1:], None], strict=True):
+        piece = part.getText()
+        if not hasattr(part, "symbol"):
+            yield text[part.start.start : part.stop.stop + 1], True
+        elif escaped := re.fullmatch(r"(\\+)\$\{", piece):
+            yield escaped[1][: len(escaped[1]) // 2] + "${", False
+        elif following is not None and not hasattr(following, "symbol") and not piece.strip("\\"):
+            yield piece[: len(piece) // 2], False
+        else:
+            yield piece, False
+
+
+def resolved_within(parent: DictConfig, interpolation: str) -> Any:
+    """Return the value that it would have under a key of `parent`."""
+    node = AnyNode(interpolation, key="_piece", parent=parent)._dereference_node()
+    return node if isinstance(node, DictConfig | ListConfig) else node._value()
+
+
+def root(config: DictConfig) -> Any:
+    return config._get_root()
 
 
 def task_values(config: DictConfig) -> dict[Any, Any]:

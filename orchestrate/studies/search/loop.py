@@ -1,5 +1,6 @@
 """Keeps a search's slots full: it starts trials, prunes them, and tells the study how they ended."""
 
+import math
 from collections.abc import Callable
 
 from orchestrate.backends import control
@@ -28,6 +29,8 @@ class SearchLoop:
         self._live: dict[int, tuple[Job, metrics.Watcher]] = {}
         self._begun = sum(job.trial is not None for job in self._run.jobs())
         self._failures = 0
+        self._failed_jobs = 0
+        self.has_failed_too_often = False  # By `max_failures`.
         self._has_value = trials.any_has_value
         self.was_cancelled = False
 
@@ -69,6 +72,8 @@ class SearchLoop:
                 self._prune_if_weak(job, watcher)
             elif verdict.state.is_done or goes_on:  # Otherwise the trial stays open, for `resume`.
                 self.finish(job, verdict, screen)
+                self._failed_jobs += verdict.state is State.FAILED
+                self.has_failed_too_often |= self._failed_jobs >= (job.settings.max_failures or math.inf)
         if goes_on:
             follower.add(self.fill(screen, is_stopping))
 
@@ -96,7 +101,8 @@ class SearchLoop:
             ledger.prune(self._run.attempts_of(job)[-1])
 
     def _may_start_trial(self) -> bool:
-        if len(self._live) >= self._slots or self.is_hopeless or self._sweep.is_released:
+        has_given_up = self.is_hopeless or self.has_failed_too_often
+        if len(self._live) >= self._slots or has_given_up or self._sweep.is_released:
             return False
         return self._has_budget()
 

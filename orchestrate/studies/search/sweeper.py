@@ -50,7 +50,7 @@ class SearchSweeper:
             hydras = FromHydra(hydra_context, task_function, config)
             self._launch = Launch(self._request, self._backend, self._known, self._origins, hydras)
             if self._launch.setting("detach"):
-                raise Refused("a search does not heed hydra.launcher.detach. Set it to false, and give --detach.")
+                raise Refused("a search does not support hydra.launcher.detach. Set it to false, and give --detach.")
             self._space = Space(compose.sweep_overrides(config, hydra_context.config_loader))
             self.run = self._launch.open(self._begin)
 
@@ -123,6 +123,8 @@ class SearchSweeper:
         callbacks.load_shared_state(self._launch.hydra.context, run.launch(self._launch.number or 0))
         if loop.is_hopeless:
             screen.say("the search was ended early, as all its trials so far have failed", alarm=True)
+        elif loop.has_failed_too_often:
+            screen.say("the search has reached hydra.launcher.max_failures. `resume` continues it", alarm=True)
         best = report.best_of_search(run, report.rows(run))
         screen.say(best or "no trial of the search has a value", alarm=not best)
         return bool(best) and submit.all_completed(verdicts) and not loop.was_cancelled
@@ -194,7 +196,7 @@ def _search_of(asked: SearchRequest, earlier: Search | None, overrides: list[str
         aim = f"--{'maximize' if earlier.maximizes else 'minimize'} {earlier.metric}"
         raise Refused(f"that run's search has {aim}. Keep that, or start a new search.")
     if not (earlier or metric):
-        raise Refused("--search needs an aim. Add --maximize METRIC or --minimize METRIC.")
+        raise Refused("--search needs an objective. Add --maximize METRIC or --minimize METRIC.")
     base = earlier or Search(str(metric), bool(asked.maximize), 0, PRUNERS[0], 0, [])
     seed = base.seed if asked.seed is None else asked.seed
     return replace(

@@ -19,6 +19,7 @@ import numpy
 import torch
 
 from orchestrate.training import group
+from orchestrate.training.objects import service_addresses
 
 # The kinds of node. Both these and the scopes are plain text, so that `weights_only` can load them.
 VALUE = "value"  # A number, bytes or None.
@@ -83,6 +84,7 @@ def named(name: str) -> Any:
 
 def portable(text: str) -> str:
     """Replace the job's folder, which differs after a run was moved, and in a job that continues another."""
+    text = service_addresses.portable(text)
     if os.sep in text:
         for folder in _spellings(group.job_dir()):
             if f"{text}{os.sep}".startswith(f"{folder}{os.sep}"):
@@ -91,6 +93,7 @@ def portable(text: str) -> str:
 
 
 def in_this_job(text: str) -> str:
+    text = service_addresses.in_this_attempt(text)
     if text.startswith(_JOB_DIR):
         return _spellings(group.job_dir())[0] + text.removeprefix(_JOB_DIR)
     return text

@@ -28,7 +28,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from orchestrate.training import fingerprints
-from orchestrate.training.objects import libraries, nodes, variables
+from orchestrate.training.objects import libraries, nodes, service_addresses, variables
 from orchestrate.training.objects.nodes import Node
 from orchestrate.training.objects.variables import Root as Root
 from orchestrate.util import randomness
@@ -113,6 +113,8 @@ class Walk:
                 _set(node, nodes.NAME, nodes.name_of(value))
         elif issubclass(kind, numpy.number | numpy.bool_) and type(value.item()) in (int, float, complex, bool):
             _set(node, nodes.VALUE, (value.item(), value.dtype.str))
+        elif service_addresses.is_port(path, value):
+            pass  # This attempt has a port of its own.
         elif kind is int and _OF_THE_PROCESS.fullmatch(path):
             if value == os.getpid():
                 _set(node, nodes.PID, None)

@@ -30,6 +30,7 @@ BODY = """
 
 
 @pytest.mark.parametrize("tries", [1, pytest.param(20, marks=[pytest.mark.long, pytest.mark.timeout(900)])])
+@pytest.mark.long
 def test_a_slow_rank_a_slow_loader_and_a_balanced_job_are_told_apart(project, tries):
     launch = project.start("-l", "-n4", "--app", project.app(BODY, TOP))
     launch.shows("training", 4)

@@ -45,6 +45,7 @@ def test_a_failure_in_a_group_of_a_ranks_children_is_that_ranks(project, words):
     assert project.jobs()[0]["failure"]["rank"] == 0
 
 
+@pytest.mark.long
 def test_the_service_of_a_launcher_that_has_logged_in_to_wandb_reaches_no_job(project):
     script = project.write("s.py", "import os\nassert 'WANDB_SERVICE' not in os.environ")
     project.run("-l", "--script", script, env={"WANDB_SERVICE": "3-1-unix-/gone"})

@@ -44,7 +44,7 @@ def test_a_job_runs_with_one_warning_for_each_name_that_has_moved(project):
     env = {"PYTHONPATH": "site", "MOVED": " ".join(MOVED)}
     done = project.run("-l", "-n2", "--script", project.write("train.py", TRAINS), env=env)
     assert sorted(done.out.splitlines()) == ["[rank 0] 6 True", "[rank 1] 6 True"]
-    warned = re.findall(r"(?m)^(\[rank \d\] )?warning: this job goes without", done.err)
+    warned = re.findall(r"(?m)^(\[rank \d\] )?warning: this job runs without", done.err)
     assert sorted(warned) == ["", "", *["[rank 0] "] * 3, *["[rank 1] "] * 3]
 
 
@@ -61,7 +61,7 @@ def test_an_unknown_patch_is_refused(project):
 
 
 def test_the_manual_the_key_and_the_code_name_the_same_patches():
-    table = (ROOT / "docs/architecture.md").read_text().partition("\n## Patches\n")[2].partition("\n## ")[0]
+    table = (ROOT / "docs/reference/architecture.md").read_text().partition("\n## Patches\n")[2].partition("\n## ")[0]
     assert set(re.findall(r"(?m)\| `(\w+)` \|$", table)) == set(PATCHES)
     code = "".join(path.read_text() for path in (ROOT / "orchestrate").rglob("*.py") if path.name != "settings.py")
-    assert [name for name in PATCHES if not re.search(rf'(is_on\(|, )"{name}"\)', code)] == []
+    assert [name for name in PATCHES if not re.search(rf'(is_on\(|, )"{name}"\)|"{name}" not in', code)] == []

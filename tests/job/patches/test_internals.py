@@ -79,6 +79,7 @@ def test_joining_makes_its_group_store_and_excepthook_where_we_look(group):
     assert sys.excepthook is not sys.__excepthook__ is torch_hooks.unwrap_excepthook(sys.excepthook)
 
 
+@pytest.mark.long
 def test_a_rank_that_waits_in_ddps_first_check_is_seen_to_wait(group, monkeypatch):
     nn = importlib.import_module("torch.nn")
     dist = group[0]
@@ -93,7 +94,7 @@ def test_a_rank_that_waits_in_ddps_first_check_is_seen_to_wait(group, monkeypatc
 
 def test_a_rank_that_waits_for_a_batch_is_seen_to_wait_for_that_worker(monkeypatch):
     batches = iter(importlib.import_module("torch.utils.data").DataLoader([0], num_workers=1))
-    assert torch_hooks.awaited_worker(batches) == (0, batches._workers[0].pid)
+    assert torch_hooks.awaited_worker(batches) == (0, batches._workers[0].pid, "")
     assert stacks.waits_for_worker(stack_within(monkeypatch, batches, "_try_get_data", lambda: list(batches)))
 
 

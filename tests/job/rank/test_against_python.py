@@ -77,10 +77,12 @@ def test_half_of_the_ordinary_programs_as_warm_scripts(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("way", "is_warm", "first"), [("app", True, 1), ("exec", False, 3), ("module", False, 5)])
+@pytest.mark.long
 def test_a_sixth_of_them_in_each_other_way(project, way, is_warm, first):
     compare(project, way, is_warm, range(6), slice(first, None, 6))
 
 
+@pytest.mark.long
 def test_nothing_of_ours_keeps_a_module_alive_that_holds_an_unclosed_file(project):
     compare(project, "script", False, [13, 27], slice(-2, None))
 

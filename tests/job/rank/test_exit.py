@@ -118,7 +118,7 @@ def test_an_error_after_a_stop_is_a_note_and_no_failure(project):
     launch.ends(1)
     (job,) = project.jobs()
     assert (job["state"], job["failure"]) == ("cancelled", None)
-    assert "after the stop, rank 0" in launch.err
+    assert "after the interruption, rank 0" in launch.err
     assert "ZeroDivisionError" in launch.err
 
 
@@ -170,6 +170,7 @@ LATE_GLOO = """
 """
 
 
+@pytest.mark.long
 def test_a_thread_of_gloos_that_is_late_does_not_abort_the_rank(project):
     project.run("-l", "--script", project.write("late.py", LATE_GLOO))
     assert project.jobs()[0]["state"] == "completed"

@@ -111,6 +111,7 @@ OBSERVE = """
 """
 
 
+@pytest.mark.long
 def test_a_warm_rank_is_like_a_cold_one(project):
     app = project.app(OBSERVE, top=STATE)
     per_job = ["+warm=true,true,false", "hydra.launcher.warm_start=${warm}", "+n=${hydra:job.num}"]
@@ -293,4 +294,4 @@ def test_a_result_that_cannot_be_kept_is_not_lost_in_silence(project):
     app = project.app("return [(n for n in []), {1}][cfg.n]")
     said = project.run("-l", "--app", app, "+n=0,1").err
     assert "job 0: its result cannot be pickled" in said
-    assert "job 1: its result, {1}, cannot be held as JSON" in said
+    assert "job 1: its result, {1}, cannot be stored as JSON" in said

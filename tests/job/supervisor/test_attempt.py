@@ -163,7 +163,7 @@ def test_time_in_which_the_whole_job_was_suspended_is_no_stall(tmp_path):
 def test_the_stores_death_is_named(tmp_path):
     machine = Machine(tmp_path)
     machine.clock.at(3, lambda: machine.ended.update({STORE: -signal.SIGKILL}))
-    assert machine.play().failure.message == "the store through which its ranks meet was killed by SIGKILL"
+    assert machine.play().failure.message == "the process that serves its ranks' TCPStore was killed by SIGKILL"
 
 
 @pytest.mark.parametrize(("delay", "blamed"), [(0.5, 1), (5, 0)])

@@ -16,7 +16,6 @@ EXPECTED = {  # kind, words of the message, words of the detail
     "exit0": ("exit", "exited with status 0 while others still needed it", "sys.exit(0)"),
     "hard_exit": ("exit", "exited with status 4", ""),
     "never_joins": ("exit", "returned while others waited for it in init_process_group", ""),
-    "breakpoint": ("exception", "--debug", "breakpoint()"),
     "files": ("exception", "Too many open files", "ulimit -n"),
     "disk": ("exception", "No space left", "The disk is full"),
     "worker": ("exception", "DataLoader worker", "memory ran out"),

@@ -48,6 +48,7 @@ def test_each_hang_is_reported_with_its_rank_and_line(project, seeds):
 
 @pytest.mark.parametrize("seeds", [ONE_OF_EACH_THAT_WAITS, *BATCHES], ids=str)
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_no_healthy_job_is_ended(project, seeds):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), generated_stalls.SlowServer) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -81,6 +81,7 @@ def test_stacks_reports_on_a_live_run_and_a_suspension_is_no_stall(project):
     launch.ends(0)
 
 
+@pytest.mark.long
 def test_work_that_is_starved_of_the_cpu_is_progress(project):
     body = """
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
@@ -100,3 +101,22 @@ def test_a_lone_rank_that_sleeps_is_reported_but_left_alone(project):
     assert wait_for(project.jobs)[0]["state"] == "running"
     project.write("go", "")
     launch.ends(0)
+
+
+@pytest.mark.long
+def test_a_worker_that_keeps_deadlocking_is_reported_at_its_own_line(project):
+    program = """
+        import queue, torch
+        class Data(list):
+            def __getitem__(self, index):
+                return queue.Queue().get()  # in the worker
+        for batch in torch.utils.data.DataLoader(Data([0]), num_workers=1):
+            pass
+    """
+    launch = project.start("-l", "--script", project.write("train.py", program))
+    launch.shows("deadlocked at")
+    for _ in range(3):
+        report = project.run("stacks").out
+        assert "waiting for loader worker" not in report or "# in the worker" in report
+    launch.terminate()
+    launch.ends(None)

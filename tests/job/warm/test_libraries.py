@@ -55,6 +55,7 @@ def test_a_rank_that_starts_anew_has_done_nothing_twice(project):
     assert [log_of(job, f"rank{rank}.out").count("a greeting") for rank in range(2)] == [1, 1]
 
 
+@pytest.mark.long
 def test_each_job_has_its_own_value_of_a_swept_variable(project):
     settings = ["+hydra.job.env_set.CHOICE=${choice}", "+choice=a,b"]
     assert ranks_see(project, "VALUE = os.environ['CHOICE']", settings=settings) == [[True, "a"], [False, "b"]]

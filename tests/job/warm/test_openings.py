@@ -58,6 +58,7 @@ def test_a_cold_start_is_mentioned_once_with_its_line(project):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_hydra_program_that_sets_variables_around_its_import_of_torch_starts_warm(project):
     top = """
         os.environ["GROWN"] = os.environ.get("GROWN", "") + "x"

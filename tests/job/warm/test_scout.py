@@ -170,6 +170,7 @@ def test_no_process_has_numpy_before_an_opening_has_had_its_say(project, module)
     assert project.python("-c", f"{lines}; print('numpy' in sys.modules)").out == "False\n"
 
 
+@pytest.mark.long
 def test_a_sitecustomize_of_the_users_needs_a_cold_start(project):
     project.write("lib/sitecustomize.py", "")
     project.run("-l", "--script", project.write("train.py", "import tqdm"), env={"PYTHONPATH": "lib"})

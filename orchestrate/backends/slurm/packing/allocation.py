@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from orchestrate.backends.local.queue import LocalAllocation
-from orchestrate.backends.slurm import nodes, stops
+from orchestrate.backends.slurm import nodes, scheduler, stops
 from orchestrate.backends.slurm.packing import room
 from orchestrate.job.guard import guard
 from orchestrate.job.supervisor.allocation import guard_command, may_time_out_again
@@ -55,6 +55,9 @@ class PackedAllocation(LocalAllocation):
         if settings.wrapper or settings.python:
             processes.become(guard_command(settings, *arguments, guard.REMOTE), {**os.environ, **self._job.env})
         return guard.main(*arguments, guard.REMOTE)
+
+    def signals_every_process(self) -> bool:
+        return scheduler.signals_every_process()
 
     def is_being_ended(self) -> bool:
         return stops.is_ending(self._slot.allocation)

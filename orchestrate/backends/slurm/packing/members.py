@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from orchestrate.backends.slurm import ends, scheduler
+from orchestrate.backends.slurm import ends, reasons, scheduler
 from orchestrate.backends.slurm.pool import DONE, Member, Pool, Work
 from orchestrate.backends.slurm.scheduler import Entry
 from orchestrate.runs import heartbeats, status
@@ -41,7 +41,7 @@ def checked(run: RunFolder, found: JobStatus, members: Sequence[Member], entries
     if any(entry.state == "RUNNING" for entry in live):
         return replace(waiting, reason="waiting for a slot in an allocation that runs")
     if live:
-        return replace(waiting, reason=live[0].reason or live[0].state.lower())
+        return replace(waiting, reason=reasons.of(waiting, live[0]))
     if found.job.owner and heartbeats.is_alive(run, found.job.owner):
         return replace(waiting, reason="it has yet to be submitted")
     if unlisted := [member.id for member in members if not entries[member.id].state]:

@@ -30,7 +30,7 @@ _ASK_LIMIT_S = 60
 _ROUNDING_S = 1  # Slurm gives its times in whole seconds.
 _EARLY_SHARE = 0.1  # A job that begins within this share of the allocation has had as good as all of it.
 _LINGER_S = 60  # While a search may choose another trial, an allocation stays for this long without a job.
-_TRUE_OF_EACH_JOB = ("SLURMD_NODENAME", "SLURM_TMPDIR")
+TRUE_OF_EACH_JOB = ("SLURMD_NODENAME", "SLURM_TMPDIR")
 
 
 def main(run: str, name: str, slots: str, *_submitits_arguments: str) -> int:
@@ -39,12 +39,8 @@ def main(run: str, name: str, slots: str, *_submitits_arguments: str) -> int:
     id = os.environ["SLURM_JOB_ID"]
     pool.enrol(id, int(slots))
     job = room.with_slots(pool.example(), int(slots))
-    needed = room.allocation_for(job).size.gpus_per_node
-    if len(gpus.named(os.environ) or []) < needed and (shown := len(gpus.available())) != needed:
-        return _refuse(
-            f"The allocation has {needed} GPU(s), but Slurm has not said which, and the node shows {shown}. "
-            "Export CUDA_VISIBLE_DEVICES in hydra.launcher.setup, or ask the administrator."
-        )
+    if problem := unnamed_gpus(room.allocation_for(job).size.most_gpus):
+        return _refuse(problem)
     preload.preload(None if job.settings.python else WarmStart.of(pool.run, job))
     preload.prepare_for(len(pool.unbegun()))
     queue = PoolQueue(pool, id, int(slots), processes)
@@ -60,6 +56,16 @@ def main(run: str, name: str, slots: str, *_submitits_arguments: str) -> int:
         pool.note_serving(id, False)
         return _refuse(queue.problem)
     return 0
+
+
+def unnamed_gpus(count: int) -> str | None:
+    """Say so if we cannot tell which of this node's GPUs are the allocation's."""
+    if len(gpus.named(os.environ) or []) >= count or (shown := len(gpus.available())) == count:
+        return None
+    return (
+        f"The allocation has {count} GPU(s), but Slurm has not said which, and the node shows {shown}. "
+        "Export CUDA_VISIBLE_DEVICES in hydra.launcher.setup, or ask the administrator."
+    )
 
 
 def _refuse(reason: str) -> int:
@@ -78,7 +84,7 @@ class PoolQueue(Queue):
         self._job = job = room.with_slots(pool.example(), slots)
         self._allocation = room.allocation_for(job)
         self._recovery = Recovery(pool, id, self._allocation, clock)
-        self._needs = Needs(job.size.gpus_per_node, job.settings.jobs_per_gpu, 0, slots)
+        self._needs = Needs(job.size.most_gpus, job.settings.jobs_per_gpu, 0, slots)
         self._slots: dict[int, Slot] = {}  # The keys here and below are the numbers of jobs.
         self._warned: set[int] = set()
         self._interrupted: dict[int, int] = {}  # Jobs that were last seen waiting for their next attempt.
@@ -229,7 +235,7 @@ class PoolQueue(Queue):
 
     def _environment(self) -> dict[str, str]:
         """Neighbours would take the allocation's id for their own, and might then share a folder or a tracker run."""
-        return super()._environment() | {name: os.environ[name] for name in _TRUE_OF_EACH_JOB if name in os.environ}
+        return super()._environment() | {name: os.environ[name] for name in TRUE_OF_EACH_JOB if name in os.environ}
 
     def _supervise(self, run: RunFolder, job: Job) -> None:
         supervisor.supervise(run, job, PackedAllocation(run, job, self._slots[job.number]))

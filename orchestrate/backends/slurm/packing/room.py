@@ -14,13 +14,16 @@ _USUAL_MINUTES = 60
 
 def is_packed(job: Job) -> bool:
     """Jobs can share a GPU only within one allocation."""
-    return bool(job.settings.pack or (job.settings.jobs_per_gpu > 1 and job.size.gpus_per_node))
+    return bool(job.settings.pack or (job.settings.jobs_per_gpu > 1 and job.size.most_gpus))
 
 
 def has_use_for_keepers(job: Job) -> bool:
-    """Return whether a job that is not packed has restarts, or ranks on one node, that could share their imports."""
+    """Return whether a job that is not packed gains from them.
+
+    Its restarts, or its ranks on one node, could share their imports. Or those could be made while its services start.
+    """
     shares_a_node = job.size.tasks_per_node > 1 and not job.settings.srun_args
-    return bool(job.settings.max_restarts or shares_a_node) and not job.settings.python
+    return bool(job.settings.max_restarts or shares_a_node or job.settings.services) and not job.settings.python
 
 
 def slots(job: Job) -> int:
@@ -44,11 +47,16 @@ def job_limit_s(job: Job) -> float | None:
 def require_packable(job: Job, env: Mapping[str, str]) -> None:
     settings = job.settings
     key = f"hydra.launcher.{'pack' if settings.pack else 'jobs_per_gpu'}"
-    if job.size.nodes > 1:
-        raise Refused(f"job {job.number} needs {job.size.nodes} nodes, and a packed job stays on one. Leave out {key}.")
+    if job.size.all_nodes > 1:
+        raise Refused(
+            f"job {job.number} needs {job.size.all_nodes} nodes, and a packed job stays on one. Leave out {key}."
+        )
     if options := sizes.task_options(settings):
-        raise Refused(f"{', '.join(options)} would be a whole allocation's. Set hydra.launcher.tasks_per_node instead.")
-    if not job.size.gpus_per_node and (others := _other_requests_for_gpus(job, env)):
+        raise Refused(
+            f"{', '.join(options)} would apply to the whole allocation, not to one packed job. Set "
+            "hydra.launcher.tasks_per_node instead."
+        )
+    if not job.size.most_gpus and (others := _other_requests_for_gpus(job, env)):
         raise Refused(
             f"{', '.join(others)} would get GPUs for the allocation, and none for its jobs. "
             "Say how many one job needs, with hydra.launcher.gpus_per_node or .gres."
@@ -91,6 +99,7 @@ def allocation_for(job: Job) -> Job:
         gres=settings.gres and ",".join(_gres_times(part, count, gpu_sets) for part in settings.gres.split(",")),
     )
     size = replace(size, tasks_per_node=size.tasks_per_node * count, gpus_per_node=size.gpus_per_node * gpu_sets)
+    size = replace(size, service_gpus=size.service_gpus * gpu_sets)
     is_limit_chosen = job.settings.pack_timeout_min or job_limit_s(job)
     return replace(job, settings=settings, size=size, typed=[*job.typed, *(["timeout_min"] if is_limit_chosen else [])])
 
@@ -98,7 +107,7 @@ def allocation_for(job: Job) -> Job:
 def describe(job: Job) -> str:
     size = allocation_for(job).size
     count = slots(job)
-    return f"room for {count} job(s): {size.ranks} task(s) and {size.gpus_per_node} GPU(s), for {_minutes(job)} min"
+    return f"room for {count} job(s): {size.ranks} task(s) and {size.most_gpus} GPU(s), for {_minutes(job)} min"
 
 
 def _minutes(job: Job) -> int:

@@ -155,4 +155,6 @@ def _kind(job: Job) -> str:
     asked = {key: value for key, value in asked.items() if key not in ("job_name", "comment")}
     is_cold = bool(settings.wrapper or settings.python or not settings.warm_start)
     each = [job.size.tasks_per_node, job.size.gpus_per_node, settings.jobs_per_gpu, room.job_limit_s(job), is_cold]
+    if job.size.service_gpus:
+        each.append(job.size.service_gpus)
     return json.dumps([asked, each, settings.submitit_folder])

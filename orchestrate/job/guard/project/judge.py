@@ -40,7 +40,7 @@ _OLDER_DATA = (
     "project"
 )
 _NEWER_DATA = "has changed since the launch, and this job read it as it is now"
-_GUESSED = "changed while the job was writing, and was taken for its output"
+_GUESSED = "changed while the job was writing, and was treated as its output"
 MAY_BE_DATA = (".json", ".txt", ".xml")
 _SAVED_BY_NAME = re.compile(r"(?:(?:save|dump|export)\w*\(|--(?:out|save)[\w-]*[=\n])[^)\n]*?([\w.-]+\.\w+)")
 
@@ -100,7 +100,8 @@ def _size(path: str) -> int:
 
 
 class Judge:
-    def __init__(self, snapshot: Snapshot, outputs: Outputs) -> None:
+    def __init__(self, snapshot: Snapshot, outputs: Outputs, is_service: bool = False) -> None:
+        self._is_service = is_service
         self._snapshot = snapshot
         self._files = SnapshotFiles(snapshot)
         self._programs = OtherPrograms()
@@ -207,7 +208,8 @@ class Judge:
         read = accesses.read & self._files.by_path.keys()
         if accesses.unwatched:
             read |= {path for path in self._files.by_path if os.path.dirname(path) in accesses.unwatched}
-        if self._commands.runs_git_on_files:  # git reads every changed file, and computes nothing from them.
+        # git reads every changed file, and computes nothing from them. A server is always at work, on its sockets.
+        if self._commands.runs_git_on_files or self._is_service:
             read &= self._commands.named | self._given
         if not activity.may_have_read:
             read &= self._given

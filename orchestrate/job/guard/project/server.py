@@ -30,14 +30,15 @@ _CREDENTIALS = struct.Struct("iII")
 class ProjectWatch:
     """Make it before the rank is forked, and give that its `variables`. Then call `start`, and at the end `finish`."""
 
-    def __init__(self, run: RunFolder, job: Job, folder: AttemptFolder, rank: int) -> None:
+    def __init__(self, run: RunFolder, job: Job, folder: AttemptFolder, rank: int | None) -> None:
+        """A service has no `rank`, and its guard reports the `failure`."""
         self._run = run
         self._job = job
         self._folder = folder
         self._rank = rank
         self.variables = {starting.VARIABLE: ""}
         self._thread: threading.Thread | None = None
-        self._failure: Exception | None = None
+        self.failure: Exception | None = None
         self._listener = -1
         self._rest_s = _REST_S
         copies = {}
@@ -46,7 +47,7 @@ class ProjectWatch:
         if not copies:
             return
         installed = str(system.installed_package())
-        self._judge = Judge(Snapshot(copies, left_out=installed), outputs.Outputs(run))
+        self._judge = Judge(Snapshot(copies, left_out=installed), outputs.Outputs(run), is_service=rank is None)
         name = f"orchestrate-{uuid.uuid4().hex}"
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind("\0" + name)  # A container that shares the host's network need not share its /tmp.
@@ -69,7 +70,7 @@ class ProjectWatch:
             return []
         os.write(self._end, b"x")
         self._thread.join()
-        if self._failure:
+        if self.failure:
             self._record_failure()
         return self._judge.warnings()
 
@@ -87,7 +88,7 @@ class ProjectWatch:
                     else:
                         self._check()
             except Exception as error:  # Whatever it is, the job is no longer watched.
-                self._failure = error
+                self.failure = error
                 self._record_failure()
                 processes.send(self._pid, signal.SIGKILL)
                 select.select([self._ended], [], [])  # A process that has asked must wait until it is ended too.
@@ -95,7 +96,7 @@ class ProjectWatch:
         try:
             self._judge.conclude()
         except Exception as error:
-            self._failure = error
+            self.failure = error
 
     def _check(self) -> None:
         began = time.thread_time()
@@ -158,7 +159,9 @@ class ProjectWatch:
             packages.record(self._folder, packages.installed(search_path, version))
 
     def _record_failure(self) -> None:
-        error = RuntimeError(str(self._failure)) if isinstance(self._failure, Changed) else self._failure
+        if self._rank is None:
+            return
+        error = RuntimeError(str(self.failure)) if isinstance(self.failure, Changed) else self.failure
         Recorder(self._folder, self._rank, os.getpid()).note(error=error)
 
 
