@@ -8,7 +8,7 @@ PYTEST = $(BIN)/python -m pytest -q --dist loadgroup
 INSTALL = $(BIN)/python -m pip install -q $(PIP_FLAGS) -c constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-cluster test-long test-checks test-gpu test-cpython test-conformance-1.4 test-hydra-1.4 test-wheel lint test-newest-slurm benchmark campaign campaign-cluster stopped-fits stopped-fits-transformers-4
+.PHONY: run docs reference test test-slow test-cluster test-long test-checks test-gpu test-cpython test-conformance-1.4 test-hydra-1.4 test-wheel lint test-newest-slurm benchmark campaign campaign-cluster stopped-fits stopped-fits-transformers-4
 
 run: $(VENV)/.run
 	$(BIN)/python launch.py -l
@@ -55,6 +55,14 @@ test-hydra-1.4:
 test-wheel:
 	tests/check-wheel $(PYTHON)
 
+# The site goes to site/. A broken link or anchor is an error.
+docs: $(VENV)/.dev
+	$(BIN)/sphinx-build -q --fail-on-warning --fresh-env docs site
+
+# Rewrites the pages on commands, settings and the API from the source. A test fails until that is done.
+reference: $(VENV)/.dev
+	$(BIN)/python docs/make_reference.py
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -71,6 +79,7 @@ campaign: $(VENV)/.dev
 
 campaign-cluster: $(VENV)/.dev
 	tests/cluster/with-lab $(BIN)/python tests/storm.py --faults 300
+	tests/cluster/with-lab $(BIN)/python tests/held_storm.py --faults 100
 
 stopped-fits: $(VENV)/.dev
 	$(BIN)/python tests/stopped_fits.py $$(mktemp -d) 0 300
@@ -87,6 +96,6 @@ $(VENV)/.run: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.run
-	$(INSTALL) -e ".[test,lint]"
+	$(INSTALL) -e ".[test,lint,docs]"
 	$(BIN)/python -m pip install -q --upgrade --no-deps --target $(VENV)/sweeper -r tests/sweeper.txt
 	touch $@
