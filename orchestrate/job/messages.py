@@ -14,6 +14,7 @@ from typing import Any
 
 from orchestrate.runs.records import Stop
 
+REMOTE = "remote"  # The option by which a guard knows that a scheduler has started it.
 # The options of a service's guard.
 OWN_NODE = "own-node"  # No process of ours is above it on its node.
 SHIELDED = "shielded"  # The scheduler signals every process, and the service is to be spared.

@@ -1,5 +1,6 @@
 """What git says of a project: its commit, and the files that it ignores."""
 
+import functools
 import os
 import subprocess
 import tempfile
@@ -39,10 +40,15 @@ def status(folder: Path, timeout_s: float | None = None) -> Status:
 def ignored(root: Path, paths: Collection[Path]) -> set[Path]:
     """Return the paths that git ignores, each by the rules of the nearest repository."""
     by_repository = defaultdict(list)
-    folders = {folder for path in paths for folder in path.parents if root in folder.parents}
-    nested = {folder for folder in folders if (folder / ".git").exists()}
+
+    @functools.cache
+    def repository_of(folder: Path) -> Path:
+        if root not in folder.parents:
+            return root
+        return folder if (folder / ".git").exists() else repository_of(folder.parent)
+
     for path in paths:
-        by_repository[next((folder for folder in path.parents if folder in nested), root)].append(path)
+        by_repository[repository_of(path.parent)].append(path)
     return {path for folder, members in by_repository.items() for path in _ignored_in(folder, members)}
 
 

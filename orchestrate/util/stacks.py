@@ -11,7 +11,6 @@ import sysconfig
 import traceback
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from types import FrameType, ModuleType, TracebackType
 from typing import NamedTuple
 
@@ -50,7 +49,7 @@ def _is_ours(file: str) -> bool:
 @functools.cache
 def _distance(file: str) -> int:
     """Return 0 for the user's own code, 1 for an installed package, 2 for torch, and 3 for Python and the launcher."""
-    parts = Path(file).parts
+    parts = file.split(os.sep)
     if _is_ours(file) or file.startswith("<"):
         return 3
     if "site-packages" in parts or "dist-packages" in parts:

@@ -10,12 +10,11 @@ from orchestrate.backends.held import node_server
 from orchestrate.backends.held.messages import Peer
 from orchestrate.backends.local.queue import LocalAllocation
 from orchestrate.backends.slurm import scheduler, stops
-from orchestrate.job.guard import guard
-from orchestrate.job.messages import OWN_NODE
+from orchestrate.job.messages import OWN_NODE, REMOTE
 from orchestrate.job.patches import submitit_hooks
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Stop
-from orchestrate.util import processes
+from orchestrate.util import processes, system
 
 _NOT_SLURMS = (Stop.INTERRUPT, Stop.CANCEL)
 
@@ -38,10 +37,10 @@ class HeldAllocation(LocalAllocation):
         size = self._job.size
         children = {}
         for rank in range(size.ranks):
-            arguments = [str(self._run.path), str(folder.job), str(folder.number), str(rank), guard.REMOTE]
+            arguments = [str(self._run.path), str(folder.job), str(folder.number), str(rank), REMOTE]
             own = submitit_hooks.local_variables(self.job_id, size.ranks, rank, size.nodes)
             start = functools.partial(self._start_on, rank // size.tasks_per_node, "guard", arguments, own, in_child)
-            children[processes.fork(start, guard.ORPHANED)] = [rank]
+            children[processes.fork(start, system.ORPHANED)] = [rank]
         return children
 
     def start_service(self, job: Job, own_node: int | None, arguments: list[str], in_child: Callable[[], None]) -> int:
@@ -49,7 +48,7 @@ class HeldAllocation(LocalAllocation):
             return super().start_service(job, own_node, arguments, in_child)
         node = job.size.nodes + own_node
         start = functools.partial(self._start_on, node, "service", [*arguments, OWN_NODE], {}, in_child)
-        return processes.fork(start, guard.ORPHANED)
+        return processes.fork(start, system.ORPHANED)
 
     def _start_on(
         self, node: int, role: str, arguments: list[str], variables: dict[str, str], in_child: Callable[[], None]

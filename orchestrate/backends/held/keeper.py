@@ -15,7 +15,6 @@ from orchestrate.backends.local import leases
 from orchestrate.backends.local.queue import lost_supervisor
 from orchestrate.backends.protocol import WarmStart
 from orchestrate.backends.slurm.packing.pool_queue import TRUE_OF_EACH_JOB, unnamed_gpus
-from orchestrate.job.guard.signalling import WARNINGS
 from orchestrate.job.supervisor import supervisor
 from orchestrate.runs import files, ledger
 from orchestrate.runs.folder import RunFolder
@@ -52,7 +51,7 @@ class _Keeper:
         self._supervised: dict[int, tuple[RunFolder, Job]] = {}  # The keys are those of the parts.
 
     def serve(self) -> None:
-        signals = processes.Signals(signal.SIGTERM, signal.SIGINT, *WARNINGS)
+        signals = processes.Signals(signal.SIGTERM, signal.SIGINT, *system.WARNINGS)
         freeze_watch = processes.FreezeWatch()
         system.adopt_orphans()
         is_leaving = False

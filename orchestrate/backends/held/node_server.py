@@ -100,7 +100,7 @@ class NodeServer:
         if not (messages or link.is_closed):
             return
         if messages and hmac.compare_digest(ascii(messages[0].get("token")), ascii(self.peer.token)):
-            self._guards[link] = processes.fork(functools.partial(self._become_guard, messages[0]), guard.ORPHANED)
+            self._guards[link] = processes.fork(functools.partial(self._become_guard, messages[0]), system.ORPHANED)
         else:
             link.socket.close()
         self._strangers.remove(link)

@@ -216,7 +216,7 @@ class LocalAllocation(Allocation):
         self, folder: AttemptFolder, in_child: Callable[[], None], variables: Mapping[str, str]
     ) -> dict[int, list[int]]:
         starters = [functools.partial(self._start_guard, folder, in_child, r) for r in range(self._job.size.ranks)]
-        return {processes.fork(start, guard.ORPHANED): [rank] for rank, start in enumerate(starters)}
+        return {processes.fork(start, system.ORPHANED): [rank] for rank, start in enumerate(starters)}
 
     def _start_guard(self, folder: AttemptFolder, in_child: Callable[[], None], rank: int) -> int:
         in_child()

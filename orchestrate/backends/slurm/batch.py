@@ -13,7 +13,8 @@ from orchestrate.backends import failure_limit
 from orchestrate.backends.protocol import WarmStart
 from orchestrate.backends.slurm import keeper, nodes, scheduler, service_nodes, stops
 from orchestrate.backends.slurm.packing import room
-from orchestrate.job.guard import guard
+from orchestrate.job.messages import REMOTE
+from orchestrate.job.patches import submitit_hooks
 from orchestrate.job.supervisor import supervisor
 from orchestrate.job.supervisor.allocation import Allocation, guard_command, may_time_out_again
 from orchestrate.runs import files, ledger, status
@@ -24,9 +25,7 @@ from orchestrate.util import environment, processes
 
 def main(*arguments: str) -> int:
     """The batch script runs this in the place of `python`. submitit's folder is the last argument."""
-    from submitit.core.submission import process_job
-
-    process_job(arguments[-1])
+    submitit_hooks.process_job(arguments[-1])
     return 0
 
 
@@ -73,7 +72,7 @@ class _SlurmAllocation(Allocation):
     def start(
         self, folder: AttemptFolder, in_child: Callable[[], None], variables: Mapping[str, str]
     ) -> dict[int, list[int]]:
-        arguments = (self._run.path, folder.job, folder.number, "SLURM_PROCID", guard.REMOTE)
+        arguments = (self._run.path, folder.job, folder.number, "SLURM_PROCID", REMOTE)
         srun = self._start_srun(guard_command(self._job.settings, *arguments), in_child)
         return {srun: list(range(self._job.size.ranks))}
 

@@ -6,6 +6,7 @@ its first task, and end. So each rank has the variables and the cores of a real 
 
 import contextlib
 import functools
+import importlib
 import math
 import os
 import signal
@@ -15,12 +16,11 @@ from dataclasses import dataclass, replace
 from multiprocessing import AuthenticationError, reduction
 from multiprocessing.connection import Client, Connection, Listener
 
-from orchestrate.job.guard.signalling import WARNINGS
 from orchestrate.util import environment, gpus, processes, system
 
 SHARED = "shared"
 ALONE = "alone"
-_PASSED_ON = (signal.SIGTERM, signal.SIGINT, *WARNINGS)
+_PASSED_ON = (signal.SIGTERM, signal.SIGINT, *system.WARNINGS)
 _MPI_SOCKET = "PMI_FD"
 _BLAME_S = 5  # The other guards outlive a lost one by up to this long, so that the supervisor can tell which it was.
 
@@ -37,7 +37,7 @@ class _Task:
 
 def main(run: str, job: str, tasks_on_node: str, gpus_on_node: str, mode: str) -> int:
     """Each line of input orders an attempt: its number, and where its supervisor listens."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)  # One would end us while we import.
+    signal.pthread_sigmask(signal.SIG_BLOCK, system.WARNINGS)  # One would end us while we import.
     # Where Slurm has bound each task to its own GPU or memory, a process forked from another task could not reach it.
     is_bound = len(gpus.named(os.environ) or []) < int(gpus_on_node) or "SLURM_MEM_BIND" in os.environ
     is_shared = mode == SHARED and not is_bound
@@ -49,6 +49,7 @@ def main(run: str, job: str, tasks_on_node: str, gpus_on_node: str, mode: str) -
     from orchestrate.backends.protocol import WarmStart
     from orchestrate.runs.folder import RunFolder
 
+    importlib.import_module("orchestrate.job.guard.guard")  # Or each guard of each attempt would.
     folder = RunFolder(run)
     preload(WarmStart.of(folder, folder.job(int(job))))
     tasks = [_Task.own()]
@@ -87,13 +88,14 @@ def _serve(run: str, job: str, tasks: list[_Task], order: str) -> int:
 
 def _become_guard(run: str, job: str, task: _Task, order: str) -> int:
     from orchestrate.job.guard import guard
+    from orchestrate.job.messages import REMOTE
 
     attempt, _, supervisor = order.partition(" ")
     os.setsid()  # A program that signals its process group then reaches only itself and its guard.
     os.sched_setaffinity(0, task.cpus)
     os.environ.clear()
     os.environ.update(task.env | {environment.SUPERVISOR: supervisor, "SLURM_TASK_PID": str(os.getpid())})
-    return guard.main(run, job, attempt, "SLURM_PROCID", guard.REMOTE)
+    return guard.main(run, job, attempt, "SLURM_PROCID", REMOTE)
 
 
 def _read_order() -> str:

@@ -20,16 +20,14 @@ from orchestrate.job.guard.meter import Meter
 from orchestrate.job.guard.profiler import Profiler
 from orchestrate.job.guard.progress import Progress
 from orchestrate.job.guard.rank_start import RankSpec, StartedRank, host, start_rank
-from orchestrate.job.guard.signalling import SPREAD_S, WARNINGS, LateSignals, Signaller
+from orchestrate.job.guard.signalling import SPREAD_S, LateSignals, Signaller
 from orchestrate.job.guard.steps import StepRecorder
-from orchestrate.job.messages import Instruction, Link
+from orchestrate.job.messages import REMOTE, Instruction, Link
 from orchestrate.runs import addresses, files, hints
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Attempt, Exit, Job, Outcome, Placement, Stop
 from orchestrate.util import environment, processes, system
 
-ORPHANED = signal.SIGHUP  # A local guard gets this signal when its supervisor dies.
-REMOTE = "remote"  # The option by which a guard knows that a scheduler has started it.
 _STOP_SIGNALS = {signal.SIGTERM: Stop.TERMINATE, signal.SIGINT: Stop.INTERRUPT}
 _HELPER_DIES_FIRST_S = 0.05  # A scheduler's signal may end a program's helper this long before it reaches us.
 _POLL_S = 0.25
@@ -42,7 +40,7 @@ _Message = dict[str, Any]
 
 def main(run_path: str, job_number: str, attempt_number: str, rank_number: str, *options: str) -> int:
     """`rank_number` may be the name of the variable in which a scheduler gives it."""
-    signals = processes.Signals(ORPHANED, system.RANK_HAS_FAILED, *_STOP_SIGNALS, *WARNINGS)
+    signals = processes.Signals(system.ORPHANED, system.RANK_HAS_FAILED, *_STOP_SIGNALS, *system.WARNINGS)
     number = int(os.environ.get(rank_number, rank_number))
     is_scheduled = REMOTE in options
     call = call_supervisor(f"rank {number}", is_scheduled, rank=number)
@@ -227,11 +225,11 @@ class _Guard:
         return messages
 
     def _heed(self, received: set[int]) -> None:
-        if ORPHANED in received:
+        if system.ORPHANED in received:
             self._deadline.expire()
         if self._spec.is_scheduled:
             self._late_signals.note(received)
-            for signum in received.intersection(WARNINGS):
+            for signum in received.intersection(system.WARNINGS):
                 self._pass_warning_on(signum)
         for signum, reason in _STOP_SIGNALS.items():
             if signum in received and self._deadline.stop is None:

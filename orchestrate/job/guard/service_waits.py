@@ -9,13 +9,12 @@ from typing import Any
 import psutil
 
 from orchestrate.job.guard import descendants
-from orchestrate.job.guard.signalling import WARNINGS
 from orchestrate.job.messages import Instruction, Link, Sample
 from orchestrate.runs import files
 from orchestrate.runs.addresses import Addresses, name_at
 from orchestrate.runs.records import Stop
 from orchestrate.runs.settings import Settings
-from orchestrate.util import processes, procfs, syscalls
+from orchestrate.util import processes, procfs, syscalls, system
 
 
 def until_ready(
@@ -33,7 +32,7 @@ def until_ready(
         for signum, reason in stops.items():
             if signum in received:
                 link.send(stop=reason)
-        messages += [{"warning": signum} for signum in received.intersection(WARNINGS)]
+        messages += [{"warning": signum} for signum in received.intersection(system.WARNINGS)]
         messages += link.receive()
     return None
 

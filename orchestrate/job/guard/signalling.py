@@ -11,9 +11,8 @@ from orchestrate.job.guard import descendants
 from orchestrate.job.guard.rank_watch import RankWatch
 from orchestrate.job.rank import probe
 from orchestrate.runs.records import Outcome, Stop
-from orchestrate.util import processes, procfs
+from orchestrate.util import processes, procfs, system
 
-WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # Requests to save. A program that does not listen runs on.
 SPREAD_S = 0.3  # Slurm signals a task's processes one after another.
 _SAME_WARNING_S = 3  # One `scancel --full` reaches us directly, through srun and through the supervisor.
 _FROM_SCHEDULERS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -130,7 +129,7 @@ class Signaller:
 
 def _caught_by(pid: int) -> list[int]:
     """Ask the kernel. SIGINT is left out, because every Python and every shell catches that."""
-    return [signum for signum in (signal.SIGTERM, *WARNINGS) if procfs.catches(pid, signum)]
+    return [signum for signum in (signal.SIGTERM, *system.WARNINGS) if procfs.catches(pid, signum)]
 
 
 def _is_python(pid: int) -> bool:

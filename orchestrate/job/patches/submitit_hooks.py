@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from typing import Any
 
 from orchestrate.util import environment, gpus, patching
@@ -10,6 +11,16 @@ from orchestrate.util import environment, gpus, patching
 def batch_script(executor: Any) -> str:
     """Return the text that it would submit. No public method does that without submitting."""
     return str(executor._make_submission_file_text(executor._submitit_command_str, ""))
+
+
+def process_job(folder: str) -> None:
+    """Run what was submitted. submitit would import numpy for it, which is slow and starts a thread for each core."""
+    is_hidden = sys.modules.setdefault("numpy", None) is None  # type: ignore[arg-type]
+    from submitit.core import submission
+
+    if is_hidden:
+        del sys.modules["numpy"]
+    submission.process_job(folder)
 
 
 def local_variables(job_id: str, ranks: int, rank: int, nodes: int = 1) -> dict[str, str]:

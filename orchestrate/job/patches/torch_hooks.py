@@ -1,4 +1,4 @@
-"""Every use of torch's internals, beside torch_collectives.py. tests/job/patches/test_internals.py checks them."""
+"""Every use of torch's internals, beside the other torch_*.py. tests/job/patches/test_internals.py checks them."""
 
 import functools
 import importlib

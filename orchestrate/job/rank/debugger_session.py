@@ -24,7 +24,6 @@ from orchestrate.util.channels import Channel
 _POLL_S = 0.1
 _LISTING_S = 0.5
 _ENDING = {signal.SIGINT, signal.SIGTERM}
-_WARNINGS = {signal.SIGUSR1, signal.SIGUSR2}
 _sessions: dict[tuple[int, int], "Session"] = {}
 
 
@@ -179,7 +178,7 @@ class Session(io.TextIOBase):
         ready = select.select(listened, [], [], _POLL_S)[0]
         received = set(os.read(self._signals, 4096)) if self._signals in ready else set()
         self._is_ending = bool(received & _ENDING) or self._has_lost_record()
-        return self._is_ending or bool(received & _WARNINGS)
+        return self._is_ending or bool(received.intersection(system.WARNINGS))
 
     def _has_lost_record(self) -> bool:
         """No signal reaches a thread or a loader worker, so the supervisor tells of a stop by removing the record."""

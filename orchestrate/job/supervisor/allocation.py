@@ -6,11 +6,10 @@ import signal
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
-from orchestrate.job.guard.guard import ORPHANED
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Stop
 from orchestrate.runs.settings import Settings
-from orchestrate.util import processes
+from orchestrate.util import processes, system
 
 KILL_NOW = signal.SIGQUIT  # A queue sends this to a supervisor that is to wait for no rank.
 
@@ -51,7 +50,7 @@ class Allocation(ABC):
                 processes.become(guard_command(settings, *arguments, role="service"), {**os.environ, **job.env})
             return guard.main(*arguments)
 
-        return processes.fork(become_guard, ORPHANED)
+        return processes.fork(become_guard, system.ORPHANED)
 
     def signals_every_process(self) -> bool:
         """Return whether the scheduler's signals reach all processes of a job, and not only those that it started."""

@@ -14,7 +14,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrate import optional
-from orchestrate.job.guard.signalling import WARNINGS
 from orchestrate.job.supervisor import service_blame
 from orchestrate.job.supervisor.allocation import Allocation
 from orchestrate.job.supervisor.children import ProcessTable, Store, Tasks
@@ -125,7 +124,7 @@ class RunningAttempt:
 
     def repeat_stop_signals(self) -> None:
         """Call this before a restart. A signal to stop that came while this attempt was failing is for the next."""
-        for signum in self._history.signals.intersection(SIGNALS) - set(WARNINGS):
+        for signum in self._history.signals.intersection(SIGNALS) - set(system.WARNINGS):
             signal.raise_signal(signum)
 
     def run(self) -> Verdict:

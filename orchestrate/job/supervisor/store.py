@@ -1,13 +1,14 @@
 """The store through which a job's ranks meet. A process of its own serves it, so any rank may finish first."""
 
-import gc
 import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
 
 import psutil
 
+from orchestrate.job.patches import torch_store
 from orchestrate.runs.records import Job
 from orchestrate.util import processes
 
@@ -36,7 +37,7 @@ def reserve_port(nodes: int, ranks: int) -> socket.socket:
 
 
 class Server:
-    """The process that serves a job's stores. One that had to import torch stays for the job's next attempt."""
+    """The process that serves a job's stores. One that had to load torch stays for the job's next attempt."""
 
     def __init__(self) -> None:
         self.kept_pid = 0
@@ -79,25 +80,25 @@ class Server:
         theirs.close()
 
 
-def _open(fd: int) -> object:
-    from torch.distributed import TCPStore
-
+def _open(store_class: Callable[..., object], fd: int) -> object:
     with socket.fromfd(fd, socket.AF_INET, socket.SOCK_STREAM) as listener:
         port = listener.getsockname()[1]
-    return TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=fd)
+    return store_class("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=fd)
 
 
 def _serve_for_ever(fd: int) -> int:
-    _store = _open(fd)
+    from torch.distributed import TCPStore
+
+    _store = _open(TCPStore, fd)
     while True:
         signal.pause()
 
 
 def main(channel: str) -> int:
-    gc.disable()  # That makes the import of torch faster by a fifth.
+    store_class = torch_store.load()
     listeners = socket.socket(fileno=int(channel))
     while True:
         _, fds, _, _ = socket.recv_fds(listeners, 1, 1)
         if not fds:
             return 0
-        _store = _open(fds[0])  # The store of the attempt before is freed here, and its port with it.
+        _store = _open(store_class, fds[0])  # The store of the attempt before is freed here, and its port with it.

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
@@ -96,6 +97,47 @@ def test_a_rank_that_waits_for_a_batch_is_seen_to_wait_for_that_worker(monkeypat
     batches = iter(importlib.import_module("torch.utils.data").DataLoader([0], num_workers=1))
     assert torch_hooks.awaited_worker(batches) == (0, batches._workers[0].pid, "")
     assert stacks.waits_for_worker(stack_within(monkeypatch, batches, "_try_get_data", lambda: list(batches)))
+
+
+def test_the_store_serves_without_the_rest_of_torch():
+    program = """
+import sys
+from orchestrate.job.patches import torch_store
+
+store = torch_store.load()("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+store.set("key", "value")
+print(store.get("key"), "torch.nn" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert done.stdout == "b'value' False\n"
+    assert "warning" not in done.stderr
+
+
+def test_the_store_comes_from_the_whole_of_a_torch_that_has_changed(tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").write_text("import torch._C")
+    (tmp_path / "torch/_C.py").touch()
+    (tmp_path / "torch/distributed.py").write_text("TCPStore = 'the public class'")
+    program = "from orchestrate.job.patches import torch_store; print(torch_store.load())"
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout == "the public class\n"
+    assert "runs without the quick start of its store" in done.stderr
+
+
+def test_a_batch_script_runs_its_job_without_numpy_and_can_still_import_it():
+    program = """
+import sys
+from orchestrate.job.patches import submitit_hooks
+from orchestrate.util import patching
+
+def replace():
+    sys.modules["submitit.core.submission"].process_job = lambda folder: print(folder, "numpy" in sys.modules)
+
+patching.after_import("submitit.core.submission", replace)
+submitit_hooks.process_job("folder")
+import numpy
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "folder False\n"
 
 
 def test_the_flight_recorder_answers():

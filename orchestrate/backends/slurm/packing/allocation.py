@@ -9,6 +9,7 @@ from orchestrate.backends.local.queue import LocalAllocation
 from orchestrate.backends.slurm import nodes, scheduler, stops
 from orchestrate.backends.slurm.packing import room
 from orchestrate.job.guard import guard
+from orchestrate.job.messages import REMOTE
 from orchestrate.job.supervisor.allocation import guard_command, may_time_out_again
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Stop
@@ -53,8 +54,8 @@ class PackedAllocation(LocalAllocation):
     def _become_guard(self, *arguments: str) -> int:
         settings = self._job.settings
         if settings.wrapper or settings.python:
-            processes.become(guard_command(settings, *arguments, guard.REMOTE), {**os.environ, **self._job.env})
-        return guard.main(*arguments, guard.REMOTE)
+            processes.become(guard_command(settings, *arguments, REMOTE), {**os.environ, **self._job.env})
+        return guard.main(*arguments, REMOTE)
 
     def signals_every_process(self) -> bool:
         return scheduler.signals_every_process()

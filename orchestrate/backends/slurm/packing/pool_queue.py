@@ -16,12 +16,11 @@ from orchestrate.backends.slurm.packing import members, room
 from orchestrate.backends.slurm.packing.allocation import PackedAllocation, Slot
 from orchestrate.backends.slurm.packing.recovery import Recovery
 from orchestrate.backends.slurm.pool import DONE, Pool
-from orchestrate.job.guard.signalling import WARNINGS
 from orchestrate.job.supervisor import supervisor
 from orchestrate.runs import ledger, locks, status
 from orchestrate.runs.folder import RunFolder
 from orchestrate.runs.records import Job, Stop
-from orchestrate.util import gpus, processes
+from orchestrate.util import gpus, processes, system
 from orchestrate.util.clock import REAL_TIME, Clock
 
 _PAUSE_S = 0.5
@@ -34,7 +33,7 @@ TRUE_OF_EACH_JOB = ("SLURMD_NODENAME", "SLURM_TMPDIR")
 
 
 def main(run: str, name: str, slots: str, *_submitits_arguments: str) -> int:
-    signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)  # One would end us while we import.
+    signal.pthread_sigmask(signal.SIG_BLOCK, system.WARNINGS)  # One would end us while we import.
     pool = Pool(RunFolder(run), name)
     id = os.environ["SLURM_JOB_ID"]
     pool.enrol(id, int(slots))
@@ -50,7 +49,7 @@ def main(run: str, name: str, slots: str, *_submitits_arguments: str) -> int:
             "or lower .timeout_min or .signal_delay_s."
         )
     pool.note_serving(id, True)
-    queue.serve(*WARNINGS)
+    queue.serve(*system.WARNINGS)
     queue.leave()
     if queue.problem:
         pool.note_serving(id, False)
@@ -137,7 +136,7 @@ class PoolQueue(Queue):
         if signal.SIGUSR2 in received and self._ask_limit():
             received = received - {signal.SIGUSR2}  # The clock will pass it on at the right time.
         for pid, started in self._running.items():
-            for signum in received.intersection(WARNINGS):
+            for signum in received.intersection(system.WARNINGS):
                 self._table.send(pid, signum)
             if started.job.number not in self._warned and self._is_due_a_warning(self._slots[started.job.number]):
                 self._warned.add(started.job.number)

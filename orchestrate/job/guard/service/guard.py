@@ -42,7 +42,7 @@ def main(run_path: str, job_number: str, attempt_number: str, index: str, *optio
     # Without cgroups, nothing else on this node would clear up after a guard that is killed.
     signal.pthread_sigmask(signal.SIG_BLOCK, _UNHEEDED)
     child = processes.fork(
-        lambda: _guard(RunFolder(run_path), int(attempt_number), int(index), options), guard.ORPHANED
+        lambda: _guard(RunFolder(run_path), int(attempt_number), int(index), options), system.ORPHANED
     )
     status = os.waitpid(child, 0)[1]
     processes.end_descendants()
@@ -52,7 +52,7 @@ def main(run_path: str, job_number: str, attempt_number: str, index: str, *optio
 
 def _guard(run: RunFolder, attempt_number: int, index: int, options: tuple[str, ...]) -> int:
     system.name_process("service guard")  # A forked process has its parent's command line.
-    signals = processes.Signals(guard.ORPHANED, *_UNHEEDED)
+    signals = processes.Signals(system.ORPHANED, *_UNHEEDED)
     system.adopt_orphans()
     claim = ports.Claim()
     call = guard.call_supervisor("a service", OWN_NODE in options, service=index, port=claim.port)
@@ -109,7 +109,7 @@ class _Guard:
         received = self._log.times.wait(self._signals, seconds, *listened)
         self._log.publish()
         messages = self._link.receive()
-        if self._link.is_closed or guard.ORPHANED in received:
+        if self._link.is_closed or system.ORPHANED in received:
             self._grace_s = 0
             return []
         return messages
