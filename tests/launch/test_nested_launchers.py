@@ -49,6 +49,37 @@ def test_a_script_that_trains_once_is_accepted(tmp_path, text, nodes, tasks):
     assert check(tmp_path, text, nodes, tasks) is None
 
 
+def write_inner(tmp_path):
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "scripts/middle").write_text('#!/bin/sh\n. "$(dirname "$0")"/inner.sh\n./run.sh')
+    (tmp_path / "scripts/inner.sh").write_text("torchrun --standalone train.py")
+    (tmp_path / "env.sh").write_text('[ -z "$RANK" ] && export RANK=0')
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "bash scripts/inner.sh --lr 1",
+        'HERE=$(dirname "$0")\nexec "$HERE/scripts/inner.sh"',
+        'source "${ROOT}"/scripts/inner.sh',
+        "source env.sh; ./scripts/middle",
+    ],
+)
+def test_a_launcher_in_a_script_that_it_calls_is_refused(tmp_path, text):
+    write_inner(tmp_path)
+    with pytest.raises(Refused, match=r"^inner\.sh starts ranks itself"):
+        check(tmp_path, text, 1, 2)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['if [ "$RANK" = 0 ]; then bash scripts/inner.sh; fi', "# bash scripts/inner.sh\nsource env.sh; python train.py"],
+)
+def test_a_script_that_not_every_rank_calls_is_accepted(tmp_path, text):
+    write_inner(tmp_path)
+    assert check(tmp_path, text, 1, 2) is None
+
+
 def test_the_command_refuses_it_however_it_is_named(project):
     project.write("run.sh", "torchrun train.py")
     for program in (["--exec=bash", "--", "run.sh"], ["--module=torch.distributed.run", "--", "train.py"]):
