@@ -57,11 +57,19 @@ def test_turning_it_off_changes_no_number(project):
 
 @pytest.mark.long
 def test_a_trainers_checkpoint_that_a_kill_has_cut_short_is_set_aside(project):
-    launch = project.start(*launch_of(project, ["trainer"]), env={"CRAWL_S": "2"})
+    project.run(*launch_of(project, ["trainer"]), env={"DIES_IN_SAVE": "steps"}, code=1)
+    project.write("go", "")
+    assert "checkpoint-5, which was set aside" in project.run("resume").err
+    assert list(project.path.glob("outputs/*/*/0/partial-checkpoint-5-*/model.safetensors"))
+
+
+@pytest.mark.long
+def test_an_interruptions_checkpoint_that_a_kill_has_cut_short_is_named_and_removed(project):
+    launch = project.start(*launch_of(project, ["trainer"]), env={"CRAWL_S": "2", "DIES_IN_SAVE": "no"})
     launch.shows("crawling", timeout=150)
     launch.send_signal(signal.SIGINT)
     launch.ends(130)
-    (state,) = project.path.glob("outputs/*/*/0/checkpoint-*/trainer_state.json")
-    state.unlink()
+    (aside,) = project.path.glob("outputs/*/*/0/stopped-*/checkpoint-*/model.safetensors")
     project.write("go", "")
-    assert "which was set aside" in project.run("resume").err
+    assert "so that save is lost" in project.run("resume").err
+    assert not aside.parents[1].exists()

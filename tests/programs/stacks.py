@@ -4,6 +4,7 @@ The arguments are its kind and, if it reports to one, a tracker.
 """
 
 import os
+import signal
 import sys
 import time
 
@@ -24,6 +25,12 @@ def took(step):
     ):
         print("crawling")
         time.sleep(float(os.environ.get("CRAWL_S", 0.5)))
+
+
+def die():
+    """Rank 0 has written the weights by now."""
+    torch.distributed.barrier()
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Net(torch.nn.Module):
@@ -70,6 +77,9 @@ def trainer_program(resumes=True):
 
     keys = {"per_device_train_batch_size": 2, "learning_rate": 0.05, "logging_steps": 1, "save_strategy": "no"}
     keys["report_to"] = TRACKERS
+    if "DIES_IN_SAVE" in os.environ and "go" not in os.listdir():
+        keys |= {"save_strategy": os.environ["DIES_IN_SAVE"], "save_steps": 5}
+        transformers.Trainer._save_rng_state = lambda *_: die()
     args = transformers.TrainingArguments(FOLDER, max_steps=STEPS, use_cpu=True, disable_tqdm=True, **keys)
     trainer = transformers.Trainer(Net(), args, train_dataset=DATA, callbacks=[Steps])
     trainer.train(resume_from_checkpoint=transformers.trainer_utils.get_last_checkpoint(FOLDER) if resumes else None)

@@ -58,25 +58,30 @@ def save(trainer: Any, trial: Any, team: common.Team, is_programs: bool) -> Path
     aside, is_taken = team.from_first((aside, team.rank == 0 and files.is_listed(output_dir / name)))
     if getattr(state, "best_global_step", None) == state.global_step:
         state.best_global_step = None  # The best checkpoint is one that the program has saved, as if uninterrupted.
+    with saving(aside / name, team):
+        _write(trainer, trial, team, aside / name)
+        if is_taken and not is_programs:  # Another `train` call has a checkpoint of that name.
+            return aside / name
+        if team.rank == 0:
+            if is_taken:
+                _merge(aside / name, output_dir / name)
+            else:
+                (aside / name).rename(output_dir / name)
+            shutil.rmtree(aside, ignore_errors=True)
+    return output_dir / name
+
+
+def _write(trainer: Any, trial: Any, team: common.Team, checkpoint: Path) -> None:
     with (
-        common.shadowed(trainer, "_get_output_dir", lambda *_, **__: str(aside)),
+        common.shadowed(trainer, "_get_output_dir", lambda *_, **__: str(checkpoint.parent)),
         _under_live_names(trainer),
         patching.patched(trainer.args, "save_only_model", False),
         patching.patched(trainer.args, "push_to_hub", False),
     ):
         trainer._save_checkpoint(trainer.model_wrapped, trial)
-    if team.rank == 0 and not files.is_listed(aside / name / _STATE):  # A subclass may save only its adapter.
-        state.save_to_json(str(aside / name / _STATE))
+    if team.rank == 0 and not files.is_listed(checkpoint / _STATE):  # A subclass may save only its adapter.
+        trainer.state.save_to_json(str(checkpoint / _STATE))
     team.gather(None)  # Each rank has written its part.
-    if is_taken and not is_programs:  # Another `train` call has a checkpoint of that name.
-        return aside / name
-    if team.rank == 0:
-        if is_taken:
-            _merge(aside / name, output_dir / name)
-        else:
-            (aside / name).rename(output_dir / name)
-        shutil.rmtree(aside, ignore_errors=True)
-    return output_dir / name
 
 
 def _merge(whole: Path, programs: Path) -> None:
@@ -146,7 +151,7 @@ def convert_renamed_weights(trainer: Any, stack: contextlib.ExitStack) -> None:
 
 @contextlib.contextmanager
 def saving(checkpoint: Path, team: common.Team) -> Iterator[None]:
-    """Note one of the program's own saves while it lasts."""
+    """Note a save while it lasts."""
     if team.rank == 0:
         files.write_bytes(group.job_dir() / _SAVING, os.fsencode(checkpoint))
     yield
@@ -166,7 +171,12 @@ def set_aside_partial() -> None:
         return
     checkpoint = Path(os.fsdecode(files.read_bytes(group.job_dir() / _SAVING)))
     names = lookups.listing(checkpoint)
-    if names and _STATE not in names:
-        with contextlib.suppress(FileNotFoundError):  # Another rank has done it.
-            checkpoint.rename(checkpoint.with_name(f"partial-{checkpoint.name}-{os.urandom(4).hex()}"))
+    if not names or _STATE in names:
+        return
+    with contextlib.suppress(FileNotFoundError):  # Another rank has done it.
+        partial = checkpoint.rename(checkpoint.with_name(f"partial-{checkpoint.name}-{os.urandom(4).hex()}"))
+        if is_saving_aside(checkpoint):  # The save was ours, and each preemption would leave another.
+            shutil.rmtree(partial.parent, ignore_errors=True)
+            caveats.warn(f"it was killed while it saved {checkpoint.name} at an interruption, so that save is lost")
+        else:
             caveats.add(f"it was killed while it saved {checkpoint.name}, which was set aside")
