@@ -18,6 +18,7 @@ OURS = {
     "built-in task with FSDP": ["task.parallel=fsdp", "task.epochs=3"],
     "built-in task in fp16": ["task.precision=fp16", "task.accumulate=2", "task.clip=1", "task.epochs=3"],
 }
+MISTAKES = {ROOT / "examples/stuck.py", ROOT / "examples/unshuffled.py"}  # The README shows how these are reported.
 GENERATES = ["--max_completion_length=4", "--num_generations=2", "--reward_funcs=rewards.length"]
 TRL = {
     "sft": (["text"], []),
@@ -38,7 +39,7 @@ def assert_nothing_is_found(project):
 
 def test_every_example_is_listed():
     listed = {word for arguments in OURS.values() for word in arguments}
-    assert set((ROOT / "examples").glob("*.py")) <= listed
+    assert set((ROOT / "examples").glob("*.py")) <= listed | MISTAKES
 
 
 @pytest.mark.parametrize("name", OURS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shlex
 import signal
@@ -112,6 +113,7 @@ def test_an_attached_command_replaces_its_killed_driver(project):
 
 @pytest.mark.long
 def test_init_writes_a_project_that_runs_and_overwrites_nothing(project):
+    project.env["SLURM_CONF"] = os.devnull  # On a cluster, `init` also writes a site file, and advises other commands.
     project.write(".gitignore", "mine")
     launch, status = (shlex.split(line)[1:] for line in project.run("init").out.splitlines()[1:])
     project.run(*launch)

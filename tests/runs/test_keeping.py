@@ -135,7 +135,7 @@ class History:
     def train(self, chance):
         self.step += 1
         is_best = self.best is None or self.rng.random() < 0.3
-        with contextlib.suppress(OSError), faults(self.rng, chance):
+        with contextlib.suppress(OSError, ValueError), faults(self.rng, chance):  # torch may raise either for a read.
             best = self.step if is_best else self.best
             save(self.folder, self.step, self.rng.choice([1, 3, 9]), best, is_best, self.is_sharded)
         if said := checkpoint_files.header(self.folder / "best.pt"):

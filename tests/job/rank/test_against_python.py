@@ -44,6 +44,15 @@ def as_a_rank(project, case, job):
     return code, log_of(job, "rank0.out"), stderr, files_in(project.path / "rank" / case)
 
 
+def agrees(found, expected):
+    """Python may end too late to finish an archive that was left open. A rank may finish it, but never the reverse."""
+    files = dict(found[-1])
+    for name, plain in expected[-1].items():
+        if name.endswith((".gz", ".zip")) and name in files and files[name].startswith(plain):
+            files[name] = plain
+    return (*found[:-1], files) == expected
+
+
 def compare(project, way, is_warm, seeds, part=slice(None)):
     bodies = dict(list(plain_programs.programs(seeds, has_torch=is_warm).items())[part])
     if way == "app":  # Hydra words a task's exception in its own way, here in a child, where no verdict shows it.
@@ -65,8 +74,8 @@ def compare(project, way, is_warm, seeds, part=slice(None)):
     project.run("-l", *WAYS[way][0], *keys, *([] if is_warm else [COLD]), *arguments, env=stand_in_gpus(3), code=None)
     found = {case: as_a_rank(project, case, job) for case, job in project.cases().items()}
     assert found.keys() == expected.keys()
-    differences = [f"{case}: {found[case]} != {expected[case]}" for case in found if found[case] != expected[case]]
-    assert not differences, "\n".join(differences)
+    differing = [case for case in found if not agrees(found[case], expected[case])]
+    assert not differing, "\n".join(f"{case}: {found[case]} != {expected[case]}" for case in differing)
 
 
 @pytest.mark.slow
