@@ -1,7 +1,9 @@
 """Services on Slurm: beside the ranks, on nodes of their own, packed and held."""
 
+import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from harness import ROOT, lab, log_of, slurm
@@ -32,6 +34,18 @@ SAVES = """
 
 def preempt():
     slurm("sbatch", "-p", "high", "-N2", "--exclusive", "-o", "/dev/null", "--wrap", "sleep 1")
+
+
+@pytest.fixture
+def usual_kill_wait():
+    """Slurm's default. The test cluster's few seconds are too short to save a pretrained model on a slow disk."""
+    config = Path(os.environ["SLURM_CONF"])
+    before = config.read_text()
+    config.write_text(re.sub(r"(?m)^KillWait=\d+", "KillWait=30", before))
+    slurm("scontrol", "reconfigure")
+    yield
+    config.write_text(before)
+    slurm("scontrol", "reconfigure")
 
 
 def addresses_of(*names):
@@ -152,7 +166,7 @@ def test_the_actors_example_learns_across_a_preemption(project, where):
 
 @pytest.mark.long
 @pytest.mark.timeout(1500)
-def test_the_grpo_example_preempted_ends_with_the_rewards_of_an_unbroken_run(project):
+def test_the_grpo_example_preempted_ends_with_the_rewards_of_an_unbroken_run(project, usual_kill_wait):
     shutil.copytree(ROOT / "examples", project.path / "examples")
     example = ["--app", "examples/grpo/train.py", "steps=10"]
     project.start("-l", "-n2", "--name=unbroken", *example, env={"OMP_NUM_THREADS": "1"}).ends(timeout=500)
