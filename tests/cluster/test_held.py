@@ -74,8 +74,11 @@ def test_hold_launch_edit_pause_a_rank_and_give_the_nodes_back(project):
         assert "version 1 has stepped with 43 on node2 GPU 1" in shell.run(f"{launch} nothing")
         keepers = slurm("squeue", "--steps", "-h", "-o%i")
 
-        script.write_text(script.read_text().replace("version 1", "version 2"))
-        assert "rank 3 paused at paused.py:16" in shell.run(f"{launch} breakpoint", until="(Pdb) ")
+        edited = script.read_text().replace("version 1", "version 2")
+        script.write_text(edited.replace(" breakpoint()\n", " breakpoint()  # edited\n"))
+        said = shell.run(f"{launch} breakpoint", until="(Pdb) ")
+        assert "rank 3 paused at paused.py:16" in said
+        assert "paused.py:16 in train: breakpoint()  # edited" in said
         assert "\n43\n" in shell.run("p secret", until="(Pdb) ")
         assert project.jobs("paused")[0]["paused"] == [3]
         assert project.status("dev")["hold"]["jobs"][0]["hosts"] == ["node1", "node2"]

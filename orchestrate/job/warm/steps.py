@@ -1,5 +1,6 @@
 """What is known of an import that has been made in advance: its statement, the state that it met, and what it did."""
 
+import linecache
 import logging
 import os
 import random
@@ -39,6 +40,7 @@ class Statement:
         """A warning that the import raises for its importer then names the program's line."""
         source = "\n" * (self.line - 1) + f"__import__({self.name!r}, fromlist={self.fromlist!r})"
         exec(compile(source, self.file, "exec"), {"__name__": self.module})
+        linecache.cache.pop(self.file, None)  # torch has read the file, which may be edited before the next launch.
 
 
 @dataclass(frozen=True)
