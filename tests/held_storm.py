@@ -6,7 +6,6 @@ twice, no two may share a GPU, and nothing may be left of the allocation.
     tests/cluster/with-lab python tests/held_storm.py --faults 40 [--seed N]
 """
 
-import argparse
 import contextlib
 import functools
 import os
@@ -14,7 +13,6 @@ import random
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 import traceback
@@ -25,7 +23,7 @@ import nfs
 import psutil
 from harness import Project, lab, slurm, wait_for
 from programs.chain import link
-from storm import abandon, print_summary
+from storm import abandon, main, print_summary
 
 from orchestrate.runs import status
 from orchestrate.runs.folder import RunFolder
@@ -210,15 +208,4 @@ def campaign(folder, faults, seed, names):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--faults", type=int, default=20)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", action="append", choices=FAULTS)
-    options = parser.parse_args()
-    if "TEST_CLUSTER" not in os.environ:
-        parser.error("it cancels jobs and kills nodes, so it runs only under tests/cluster/with-lab")
-    sys.stdout.reconfigure(line_buffering=True)
-    top = Path(tempfile.mkdtemp(prefix="held-storm-"))
-    if campaign(top, options.faults, options.seed, options.only):
-        sys.exit(1)
-    shutil.rmtree(top)
+    main(campaign, __doc__, "held-storm-", "--only", FAULTS)

@@ -160,7 +160,7 @@ def campaign(folder, faults, seed, kinds):
     rng = random.Random(seed)
     tally = Counter()
     findings = []
-    for number, kind in enumerate(itertools.cycle(kinds)):
+    for number, kind in enumerate(itertools.cycle(kinds or KINDS)):
         if (left := faults - tally.total() - len(findings)) <= 0:
             break
         (folder / str(number)).mkdir()
@@ -176,16 +176,21 @@ def campaign(folder, faults, seed, kinds):
     return findings
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def main(campaign, description, prefix, flag, choices):
+    """Run a campaign from the command line. `flag` narrows it to some of the `choices`."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--faults", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--kind", action="append", choices=KINDS)
+    parser.add_argument(flag, dest="chosen", action="append", choices=choices)
     options = parser.parse_args()
     if "TEST_CLUSTER" not in os.environ:
         parser.error("it cancels jobs and kills nodes, so it runs only under tests/cluster/with-lab")
     sys.stdout.reconfigure(line_buffering=True)
-    place = Path(tempfile.mkdtemp(prefix="storm-"))
-    if campaign(place, options.faults, options.seed, options.kind or list(KINDS)):
+    place = Path(tempfile.mkdtemp(prefix=prefix))
+    if campaign(place, options.faults, options.seed, options.chosen):
         sys.exit(1)
     shutil.rmtree(place)
+
+
+if __name__ == "__main__":
+    main(campaign, __doc__, "storm-", "--kind", KINDS)
