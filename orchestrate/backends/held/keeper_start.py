@@ -43,7 +43,7 @@ def own_setting(run: str, job: list[int]) -> Setting:
 
 
 def main(run: str, number: str, first_attempt: str) -> int:
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGUSR2])  # Slurm's warning would end a keeper.
+    signal.pthread_sigmask(signal.SIG_BLOCK, system.WARNINGS)  # Slurm's warning would end a keeper.
     Channel(READER, WRITER).send(setting=own_setting(run, [int(number), int(first_attempt)]))
     with open(READER, "rb", buffering=0, closefd=False) as orders:  # The lines after this one are the keeper's.
         answer = orders.readline()

@@ -72,7 +72,7 @@ class NodeServer:
 
     def serve(self) -> int:
         """The keeper kills this process when the job has ended. After a SIGTERM it ends with its last guard."""
-        signals = processes.Signals(signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+        signals = processes.Signals(signal.SIGTERM, signal.SIGINT, *system.WARNINGS)
         freeze_watch = processes.FreezeWatch()
         system.adopt_orphans()
         self._listener.setblocking(False)

@@ -19,7 +19,7 @@ from orchestrate.backends.slurm import scheduler, stops
 from orchestrate.runs import files, heartbeats, status
 from orchestrate.runs.holds import HeldJob, Holding
 from orchestrate.runs.settings import Settings
-from orchestrate.util import channels, processes
+from orchestrate.util import channels, processes, system
 from orchestrate.util.channels import Message
 from orchestrate.util.errors import Refused
 from orchestrate.util.system import ProcessId
@@ -46,7 +46,7 @@ class HeldQueue:
         self, allocation: str, listener: socket.socket, idle_min: float, report: Callable[[Holding], bool] | None = None
     ) -> None:
         """`report` is given for a hold, and is called in each round. It returns whether the hold is still wanted."""
-        self._signals = processes.Signals(signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+        self._signals = processes.Signals(signal.SIGTERM, signal.SIGINT, *system.WARNINGS)
         self._listener = listener
         self._granted = scheduler.once_it_answers(lambda: granted.of_job(allocation))
         self._idle_s = idle_min * 60

@@ -33,8 +33,7 @@ def load() -> Callable[..., object]:
 def _stop_with_store() -> None:
     compiled = sys.modules["torch._C"]
     define_classes = compiled._c10d_init
-    sys.modules["torch.distributed"] = ModuleType(
-        "torch.distributed"
-    )  # The function imports it, but has no use for it.
+    # The function imports this module, but has no use for it.
+    sys.modules["torch.distributed"] = ModuleType("torch.distributed")
     define_classes()
     raise _Found(compiled._distributed_c10d.TCPStore)

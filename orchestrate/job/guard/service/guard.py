@@ -25,7 +25,7 @@ from orchestrate.util import environment, processes, system
 from orchestrate.util.errors import Refused
 
 # A stop is for the ranks. The supervisor ends the services after those.
-_UNHEEDED = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+_UNHEEDED = (signal.SIGTERM, signal.SIGINT, *system.WARNINGS)
 _SLOW_START_S = 30
 # After a rank's failure, a service is watched for this long to see whether it is dying.
 _UNSUSPECTED_S = 0.1

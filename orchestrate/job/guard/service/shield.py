@@ -16,7 +16,7 @@ import psutil
 from orchestrate.util import processes, system
 
 _SENDER = "slurmstepd"
-_DROPPED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_DROPPED = (signal.SIGTERM, *system.WARNINGS)
 _JOB_CONTROL = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 # From <sys/ptrace.h>, <sys/prctl.h> and <sys/wait.h>.
