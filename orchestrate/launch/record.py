@@ -17,7 +17,7 @@ from orchestrate.launch import scripts
 from orchestrate.launch.hydra import config_classes, hydra_hooks
 from orchestrate.launch.request import LaunchRequest
 from orchestrate.launch.snapshot import EarlierSnapshot, Snapshot, Wanted, survey, todays_checksums
-from orchestrate.runs import files, packages, provenance
+from orchestrate.runs import files, packages
 from orchestrate.runs.folder import LaunchFolder, RunFolder, shown
 from orchestrate.runs.records import Program, Provenance
 from orchestrate.runs.settings import AUTO, Settings
@@ -128,18 +128,19 @@ def _record(run: RunFolder, program: Program, code: Snapshot | EarlierSnapshot |
     if isinstance(code, Snapshot):
         sources = (path for contents in code.roots.values() for path in (*contents.copied, *contents.withheld))
         program = dataclasses.replace(program, namesakes=shadows.namesakes_among(set(sources)))
-    try:
-        if code and runs_from_code:
-            snapshot = code.write(launch, earlier)
-        elif code:
-            files.write(launch.kept.record, dataclasses.replace(program, snapshot=code.write(launch.kept, earlier)))
-    except FileNotFoundError as error:
-        raise _removed_meanwhile(error) from None
-    files.write(launch.record, dataclasses.replace(program, snapshot=snapshot))
     if code:
-        checksums = provenance.checksums(provenance.copies(launch))
+        try:
+            written = code.write(launch if runs_from_code else launch.kept, earlier)
+        except FileNotFoundError as error:
+            raise _removed_meanwhile(error) from None
+        checksums = written.checksums
+        if runs_from_code:
+            snapshot = written.roots
+        else:
+            files.write(launch.kept.record, dataclasses.replace(program, snapshot=written.roots))
     else:
         checksums = todays_checksums(program, Settings.snapshot_max_mb, Wanted())
+    files.write(launch.record, dataclasses.replace(program, snapshot=snapshot))
     files.write(launch.provenance, Provenance(checksums, packages.installed(program.sys_path)))
     return number
 

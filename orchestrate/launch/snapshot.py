@@ -44,29 +44,28 @@ class Contents:
 
 
 @dataclass(frozen=True)
+class Written:
+    roots: dict[str, str]  # The name of each root folder's copy.
+    checksums: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Snapshot:
     roots: dict[Path, Contents]
     notes: list[str] = field(default_factory=list)
 
-    def write(self, launch: LaunchFolder, earlier: Sequence[LaunchFolder]) -> dict[str, str]:
-        """Return the name of each root folder's copy."""
+    def write(self, launch: LaunchFolder, earlier: Sequence[LaunchFolder]) -> Written:
         names = {str(root): f"{index}-{root.name}" for index, root in enumerate(self.roots)}
-        stored = []
+        writer = _Writer(launch, earlier)
         for root, contents in self.roots.items():
             top = launch.code / names[str(root)]
             top.mkdir(parents=True)
             top.chmod(top.stat().st_mode & (sources.mode_of(root, real(top).parents) | 0o700))
-            for path in [*contents.copied, *contents.withheld]:
-                name = f"{top.name}/{path.relative_to(root)}"
-                (launch.code / name).parent.mkdir(parents=True, exist_ok=True)
-                if path in contents.withheld:
-                    name += WITHHELD
-                    (launch.code / name).write_text(stamp(str(path)))
-                else:
-                    _store(path, contents.copied[path], name, launch, earlier)
-                stored.append(name)
-        launch.copied.write_text(json.dumps(stored))
-        return names
+            for path, mode in contents.copied.items():
+                writer.copy(path, mode, f"{top.name}/{_inside(root, path)}")
+            for path in contents.withheld:
+                writer.mark(path, f"{top.name}/{_inside(root, path)}{WITHHELD}")
+        return writer.finish(names)
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class EarlierSnapshot:
 
     source: LaunchFolder
 
-    def write(self, launch: LaunchFolder, earlier: Sequence[LaunchFolder]) -> dict[str, str]:
+    def write(self, launch: LaunchFolder, earlier: Sequence[LaunchFolder]) -> Written:
         if self.source.copied.exists():
             names = json.loads(self.source.copied.read_bytes())
         else:
@@ -85,26 +84,63 @@ class EarlierSnapshot:
             (launch.code / name).mkdir(parents=True)
             with contextlib.suppress(FileNotFoundError):  # A root without sources may have no copy.
                 (launch.code / name).chmod((self.source.code / name).stat().st_mode | 0o700)
+        writer = _Writer(launch, earlier)
         for name in names:
-            (launch.code / name).parent.mkdir(parents=True, exist_ok=True)
-            _store(self.source.code / name, (self.source.code / name).stat().st_mode & 0o777, name, launch, earlier)
-        launch.copied.write_text(json.dumps(names))
+            writer.copy(self.source.code / name, (self.source.code / name).stat().st_mode & 0o777, name)
         upgrade.copy_data_links(self.source, launch)
-        return roots
+        return writer.finish(roots)
 
 
-def _store(source: Path, mode: int, name: str, launch: LaunchFolder, earlier: Sequence[LaunchFolder]) -> None:
-    """A copy has its source's time. One that an earlier launch of the run has too is stored once, under two names."""
-    modified = source.stat().st_mtime_ns
-    data = files.read_unnoticed(source)
-    copy = launch.code / name
-    for twin in (each.code / name for each in earlier):
-        with contextlib.suppress(OSError):  # There is no such twin, or the file system has no hard links.
-            if twin.lstat().st_mode & 0o777 == mode and twin.read_bytes() == data:
-                os.link(twin, copy)
-                return
-    files.write_new(copy, data, mode)
-    os.utime(copy, ns=(modified, modified))
+class _Writer:
+    """Puts files into a launch's `code` folder. It reads each once, as every call may be one to a file server."""
+
+    def __init__(self, launch: LaunchFolder, earlier: Sequence[LaunchFolder]) -> None:
+        self._launch = launch
+        self._code = str(launch.code)
+        self._earlier = [each.code for each in earlier]
+        self._folders: set[str] = set()
+        self._checksums: dict[str, str] = {}
+
+    def copy(self, source: Path, mode: int, name: str) -> None:
+        """A copy has its source's time. One that an earlier launch of the run has too is stored once, with two names."""
+        modified = source.stat().st_mtime_ns
+        data = files.read_unnoticed(source)
+        copy = self._place(name, data)
+        for twin in (code / name for code in self._earlier):
+            with contextlib.suppress(OSError):  # There is no such twin, or the file system has no hard links.
+                if twin.lstat().st_mode & 0o777 == mode and twin.read_bytes() == data:
+                    os.link(twin, copy)
+                    return
+        files.write_new(copy, data, mode)
+        os.utime(copy, ns=(modified, modified))
+
+    def mark(self, source: Path, name: str) -> None:
+        data = stamp(str(source)).encode()
+        files.write_new(self._place(name, data), data, 0o666)
+
+    def finish(self, roots: dict[str, str]) -> Written:
+        self._launch.copied.write_text(json.dumps(list(self._checksums)))
+        origins = {top: (index, os.path.basename(root)) for index, (root, top) in enumerate(roots.items())}
+        checksums = {}
+        for stored, checksum in self._checksums.items():
+            top, _, inside = stored.partition("/")
+            if top in origins and (name := provenance.name_of(*origins[top], inside)):
+                checksums[name] = checksum
+        return Written(roots, checksums)
+
+    def _place(self, name: str, data: bytes) -> str:
+        """Note the file, and return the path that is ready for it."""
+        self._checksums[name] = provenance.checksum(data)
+        path = f"{self._code}/{name}"
+        if (folder := os.path.dirname(path)) not in self._folders:
+            os.makedirs(folder, exist_ok=True)
+            self._folders.add(folder)
+        return path
+
+
+def _inside(root: Path, path: Path) -> str:
+    """`Path.relative_to` would take longer than it does to copy a small file."""
+    return "/".join(path.parts[len(root.parts) :])
 
 
 def survey(program: Program, max_mb: float, wanted: Wanted, must_fit: bool = True) -> Snapshot:
@@ -179,17 +215,17 @@ def contents_of(root: Path, also: Collection[Path], named: Collection[Path], wor
     withheld -= {*also, *named}
     withheld -= named_files.composed(withheld, modes.keys() - withheld, words)
     withheld |= {path for path in modes if sources.is_compiled(path)}
-    copied = {path: mode for path, mode in sorted(modes.items()) if path not in withheld}
+    copied = {path: modes[path] for path in sorted(modes, key=str) if path not in withheld}
     return Contents(copied, withheld, private - withheld, linked_folders)
 
 
 def require_within_limits(root: Path, paths: Collection[Path], max_mb: float) -> None:
     if len(paths) > MAX_ENTRIES:
-        counts = Counter(path.relative_to(root).parts[0] for path in paths)
+        counts = Counter(path.parts[len(root.parts)] for path in paths)
         raise _too_large(root, f"{MAX_ENTRIES:,} files", counts, "")
     sizes: Counter[str] = Counter()
     for path in paths:
-        sizes[path.relative_to(root).parts[0]] += path.stat().st_size
+        sizes[path.parts[len(root.parts)]] += path.stat().st_size
     if sizes.total() > max_mb * 1e6:
         raise _too_large(root, f"{max_mb:g} MB", sizes, "raise hydra.launcher.snapshot_max_mb, ")
 
@@ -207,9 +243,12 @@ def todays_checksums(program: Program, max_mb: float, wanted: Wanted) -> dict[st
         found = {}
         roots = survey(program, max_mb, wanted, must_fit=False).roots
         for index, (root, contents) in enumerate(roots.items()):
-            for path in [*contents.copied, *filter(provenance.counts_although_withheld, contents.withheld)]:
-                data = stamp(str(path)).encode() if path in contents.withheld else files.read_unnoticed(path)
-                found[provenance.name_of(index, root.name, path.relative_to(root))] = provenance.checksum(data)
+            for path in contents.copied:
+                if name := provenance.name_of(index, root.name, _inside(root, path)):
+                    found[name] = provenance.checksum(files.read_unnoticed(path))
+            for path in contents.withheld:
+                if name := provenance.name_of(index, root.name, _inside(root, path) + WITHHELD):
+                    found[name] = provenance.checksum(stamp(str(path)).encode())
         return found
     if not os.path.isfile(program.target):
         return {}

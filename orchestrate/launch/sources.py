@@ -1,5 +1,6 @@
 """Finds a project's code and configs among its data, outputs and environments, and tells which are private."""
 
+import functools
 import itertools
 import os
 import stat
@@ -55,7 +56,7 @@ def _walk(folder: Path, wanted: set[Path]) -> Iterator[Path]:
     with os.scandir(folder) as listing:
         entries = list(listing)
     for entry in entries:
-        path = Path(entry.path)
+        path = folder / entry.name
         if entry.is_dir(follow_symlinks=False):
             if path in wanted or (_may_hold_code(path) and _has_source(path)):
                 yield from _walk(path, wanted)
@@ -68,9 +69,9 @@ def _walk(folder: Path, wanted: set[Path]) -> Iterator[Path]:
 
 def _is_source(entry: os.DirEntry[str]) -> bool:
     name = entry.name
-    path = Path(entry.path)
     if name.endswith((*CODE, ".so", ".env")):
         return True
+    path = Path(entry.path)
     if not (name.endswith(_MARK_A_FOLDER + MAY_BE_DATA) or "." not in name) or not os.path.isfile(path):
         return False
     if "." in name or name == "Makefile":
@@ -89,7 +90,7 @@ def _may_hold_code(folder: Path) -> bool:
         return False
     if folder.name in _OUTPUTS and not (folder / "__init__.py").exists():
         return False
-    return not any((folder / sign).exists() for sign in _SIGNS_OF_OTHER_THINGS)
+    return not any(os.path.exists(os.path.join(folder, sign)) for sign in _SIGNS_OF_OTHER_THINGS)
 
 
 def _has_python(folder: Path) -> bool:
@@ -120,19 +121,32 @@ def _has_source(folder: Path) -> bool:
 
 def mode_of(path: Path, above: Collection[Path]) -> int:
     """Return a file's permissions, less those that its folders take away. The folders `above` do not count."""
-    mode = stat.S_IMODE(path.stat().st_mode) & 0o777
-    for folder in {*path.parents, *(real(path).parents if path.is_symlink() else ())}.difference(above):
-        entered_by = folder.stat().st_mode
-        if not entered_by & stat.S_IXGRP:
-            mode &= ~stat.S_IRWXG
-        if not entered_by & stat.S_IXOTH:
-            mode &= ~stat.S_IRWXO
-    return mode
+    return _modes([path], above)[path]
 
 
 def modes(root: Path, paths: Collection[Path]) -> dict[Path, int]:
-    above = {root, *root.parents, *real(root / "any").parents}
-    return {path: mode_of(path, above) for path in paths}
+    return _modes(paths, above={root, *root.parents, *real(root / "any").parents})
+
+
+def _modes(paths: Collection[Path], above: Collection[Path]) -> dict[Path, int]:
+    @functools.cache
+    def let_through_by(folder: str) -> int:
+        allowed = 0o777
+        for each in {Path(folder), *Path(folder).parents}.difference(above):
+            entered_by = each.stat().st_mode
+            if not entered_by & stat.S_IXGRP:
+                allowed &= ~stat.S_IRWXG
+            if not entered_by & stat.S_IXOTH:
+                allowed &= ~stat.S_IRWXO
+        return allowed
+
+    found = {}
+    for path in paths:
+        mode = path.lstat().st_mode
+        if stat.S_ISLNK(mode):
+            mode = path.stat().st_mode & let_through_by(os.path.dirname(real(path)))
+        found[path] = mode & let_through_by(os.path.dirname(path))
+    return found
 
 
 def private(modes: dict[Path, int]) -> set[Path]:

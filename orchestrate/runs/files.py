@@ -143,7 +143,7 @@ def write(path: Path, record: Any) -> None:
     write_bytes(path, encode(record))
 
 
-def write_new(path: Path, data: bytes, mode: int) -> None:
+def write_new(path: str | Path, data: bytes, mode: int) -> None:
     """Make a file that at no moment has more than these permissions, nor more than the umask allows."""
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
         file.write(data)

@@ -13,11 +13,6 @@ from orchestrate.runs.records import Provenance
 MAY_BE_DATA = (".json", ".txt", ".xml")  # A snapshot has these only beside other sources.
 
 
-def counts_although_withheld(path: Path) -> bool:
-    """A withheld file's size and time stand for its content. Ignored data is no part of the code."""
-    return not path.name.endswith(MAY_BE_DATA)
-
-
 def recorded(launch: LaunchFolder) -> Provenance:
     """Where the record is missing, the snapshot gives the checksums."""
     found = files.read_if_whole(Provenance, launch.provenance) or Provenance(checksums(copies(launch)), {})
@@ -40,10 +35,9 @@ def copies(launch: LaunchFolder) -> dict[str, Path]:
     found = {}
     for index, (folder, copy) in enumerate((launch.with_code() or launch).copies().items()):
         for path in (Path(top, name) for top, _, names in os.walk(copy) for name in names):
-            original = path.with_name(path.name.removesuffix(WITHHELD))
-            is_left_out = original != path and not counts_although_withheld(original)
-            if not (is_left_out or path.is_symlink() or path.parent.name == "__pycache__"):
-                found[name_of(index, Path(folder).name, original.relative_to(copy))] = path
+            name = name_of(index, Path(folder).name, str(path.relative_to(copy)))
+            if name and not path.is_symlink():
+                found[name] = path
     return found
 
 
@@ -57,9 +51,18 @@ def changed(before: dict[str, str], now: dict[str, str]) -> list[str]:
     return sorted(name for name in names if before.get(name) != now.get(name))
 
 
-def name_of(index: int, root: str, inside: Path) -> str:
-    """The first folder is the project. The others are libraries beside it."""
-    return f"{root}/{inside}" if index else str(inside)
+def name_of(index: int, root: str, inside: str) -> str | None:
+    """Return the name under which a file of a snapshot is on record, or None if it is no part of the code.
+
+    The first root is the project, and the others are libraries beside it. The marker of a withheld file stands for
+    that file, unless it may be ignored data.
+    """
+    original = inside.removesuffix(WITHHELD)
+    if (original != inside and original.endswith(MAY_BE_DATA)) or f"/{os.path.dirname(inside)}".endswith(
+        "/__pycache__"
+    ):
+        return None
+    return f"{root}/{original}" if index else original
 
 
 def checksums(paths: dict[str, Path]) -> dict[str, str]:

@@ -42,13 +42,14 @@ def ignored(root: Path, paths: Collection[Path]) -> set[Path]:
     by_repository = defaultdict(list)
 
     @functools.cache
-    def repository_of(folder: Path) -> Path:
+    def repository_of(name: str) -> Path:
+        folder = Path(name)
         if root not in folder.parents:
             return root
-        return folder if (folder / ".git").exists() else repository_of(folder.parent)
+        return folder if (folder / ".git").exists() else repository_of(str(folder.parent))
 
     for path in paths:
-        by_repository[repository_of(path.parent)].append(path)
+        by_repository[repository_of(os.path.dirname(path))].append(path)
     return {path for folder, members in by_repository.items() for path in _ignored_in(folder, members)}
 
 
@@ -62,7 +63,8 @@ def is_in_git(root: Path) -> bool:
 
 
 def _ignored_in(folder: Path, paths: Sequence[Path]) -> list[Path]:
-    names = b"".join(b"./" + os.fsencode(path.relative_to(folder)) + b"\0" for path in paths)
+    depth = len(folder.parts)
+    names = os.fsencode("".join(f"./{'/'.join(path.parts[depth:])}\0" for path in paths))
     check = ["check-ignore", "-z", "--stdin"]
     done = run(folder, check, names) if is_in_git(folder) else None
     if done is None or done.returncode > _NONE_IGNORED:  # git refuses another user's repository, for one.
