@@ -17,7 +17,7 @@ from orchestrate.launch import named_files, sources
 from orchestrate.runs import files, find, provenance, upgrade
 from orchestrate.runs.folder import LaunchFolder, real
 from orchestrate.runs.records import Program
-from orchestrate.util import git
+from orchestrate.util import git, system
 from orchestrate.util.errors import Refused
 
 MAX_ENTRIES = 20_000
@@ -102,7 +102,7 @@ class _Writer:
         self._checksums: dict[str, str] = {}
 
     def copy(self, source: Path, mode: int, name: str) -> None:
-        """A copy has its source's time. One that an earlier launch of the run has too is stored once, with two names."""
+        """A copy has its source's time. One that an earlier launch of the run has too is a hard link to that."""
         modified = source.stat().st_mtime_ns
         data = files.read_unnoticed(source)
         copy = self._place(name, data)
@@ -161,7 +161,9 @@ def survey(program: Program, max_mb: float, wanted: Wanted, must_fit: bool = Tru
     found = {}
     notes = []
     for root in roots:
-        contents = found[root] = contents_of(root, also, named, [*program.argv, *wanted.words])
+        # Jobs run their submission's copy of our package. Its source is on record only where it is the project's.
+        skipped = [] if root == project else [system.installed_package()]
+        contents = found[root] = contents_of(root, also, named, [*program.argv, *wanted.words], skipped)
         try:
             require_within_limits(root, contents.copied, max_mb)
         except Refused:
@@ -203,9 +205,11 @@ def _editable_installs(sys_path: list[str]) -> Iterator[Path]:
             yield Path(urllib.parse.unquote(urllib.parse.urlparse(origin["url"]).path))
 
 
-def contents_of(root: Path, also: Collection[Path], named: Collection[Path], words: Sequence[str]) -> Contents:
+def contents_of(
+    root: Path, also: Collection[Path], named: Collection[Path], words: Sequence[str], skipped: Collection[Path] = ()
+) -> Contents:
     """The files in `also` are copied whatever they are, and those that are `named` if they are sources."""
-    paths = list(sources.under(root, also))
+    paths = list(sources.under(root, also, skipped))
     linked_folders = [path for path in paths if path.is_dir()]
     modes = sources.modes(root, set(paths).difference(linked_folders))
     private = sources.private(modes)

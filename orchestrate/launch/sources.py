@@ -35,10 +35,10 @@ def is_installed(folder: Path) -> bool:
     return bool(_NEVER.intersection(folder.parts)) or (folder / "os.py").exists()
 
 
-def under(root: Path, also: Collection[Path] = ()) -> Iterator[Path]:
+def under(root: Path, also: Collection[Path] = (), skipped: Collection[Path] = ()) -> Iterator[Path]:
     """Yield the sources, the files in `also` unless they are installed ones, and each link to a folder of code."""
     own = [file for file in also if not _is_in_an_environment(file, root)]
-    return _walk(root, {each for file in own for each in (file, *file.parents)})
+    return _walk(root, {each for file in own for each in (file, *file.parents)}, skipped)
 
 
 def _is_in_an_environment(file: Path, root: Path) -> bool:
@@ -52,14 +52,14 @@ def is_compiled(path: Path) -> bool:
     return path.suffix == ".so" or (not path.suffix and _head(path) == b"\x7fELF")
 
 
-def _walk(folder: Path, wanted: set[Path]) -> Iterator[Path]:
+def _walk(folder: Path, wanted: set[Path], skipped: Collection[Path]) -> Iterator[Path]:
     with os.scandir(folder) as listing:
         entries = list(listing)
     for entry in entries:
         path = folder / entry.name
         if entry.is_dir(follow_symlinks=False):
-            if path in wanted or (_may_hold_code(path) and _has_source(path)):
-                yield from _walk(path, wanted)
+            if path in wanted or (path not in skipped and _may_hold_code(path) and _has_source(path)):
+                yield from _walk(path, wanted, skipped)
         elif entry.is_symlink() and os.path.isdir(path):
             if _may_hold_code(path) and (path.name in _CONFIG_FOLDERS or _has_python(path)):
                 yield path

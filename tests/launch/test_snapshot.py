@@ -4,7 +4,11 @@ import sysconfig
 
 import pytest
 
-from orchestrate.launch import sources
+from orchestrate.launch import snapshot, sources
+from orchestrate.runs import provenance
+from orchestrate.runs.folder import LaunchFolder
+from orchestrate.runs.records import Program
+from orchestrate.util import system
 
 BODY = """
     print("started")
@@ -98,3 +102,43 @@ def test_a_program_in_the_projects_own_environment_does_not_get_that_copied(proj
         project.write(name, "")
     found = sources.under(project.path, also=[project.path / named])
     assert [path.name for path in found] == ["own.py"]
+
+
+def survey_of(project, script):
+    folder = str((project.path / script).parent)
+    program = Program("script", str(project.path / script), [], folder, [folder])
+    return snapshot.survey(program, max_mb=1, wanted=snapshot.Wanted(folders=[str(project.path / "checkout")]))
+
+
+def test_our_own_package_is_copied_only_as_a_part_of_the_project(project, monkeypatch):
+    for name in ("checkout/setup.py", "checkout/orchestrate/api.py", "study/setup.py"):
+        project.write(name, "")
+    monkeypatch.setattr(system, "installed_package", lambda: project.path / "checkout/orchestrate")
+    for script, expected in [("study/setup.py", {"setup.py"}), ("checkout/setup.py", {"setup.py", "api.py"})]:
+        copied = survey_of(project, script).roots[project.path / "checkout"].copied
+        assert {path.name for path in copied} == expected
+
+
+def test_the_checksums_on_record_are_those_of_the_copies_and_of_the_project(project):
+    project.write(".gitignore", "ignored.*")
+    for name in ("lib/deep/part.py", "lib/table.json", "lib/ignored.json", "lib/ignored.py", "../beside/tool.py"):
+        project.write(name, f"# {name}")
+    beside = {"PYTHONPATH": str(project.path.parent / "beside")}
+    project.run("-l", "--script", project.write("train.py", ""), "+n=0,1", env=beside)
+    [folder] = project.path.glob("outputs/*/*/.orchestrate/launches/0")
+    recorded = provenance.recorded(LaunchFolder(folder)).files
+    own = {name for name in recorded if not name.startswith(f"{system.PACKAGE.parent.name}/")}  # An editable install.
+    assert own == {"train.py", "lib/deep/part.py", "lib/table.json", "lib/ignored.py", "beside/tool.py"}
+    assert recorded == provenance.checksums(provenance.copies(LaunchFolder(folder)))
+    assert recorded["lib/deep/part.py"] == provenance.checksum((project.path / "lib/deep/part.py").read_bytes())
+
+
+def test_a_copy_is_no_more_open_than_the_folders_of_its_source_and_of_a_links_target(project):
+    for name in ("open/a.py", "group/deep/b.py", "../closed/c.py"):
+        project.write(name, "")
+        (project.path / name).chmod(0o644)
+    for name, mode in {"open": 0o755, "group": 0o750, "group/deep": 0o755, "../closed": 0o700}.items():
+        (project.path / name).chmod(mode)
+    (project.path / "open/link.py").symlink_to(project.path.parent / "closed/c.py")
+    modes = sources.modes(project.path, list(sources.under(project.path)))
+    assert {path.name: mode for path, mode in modes.items()} == {"a.py": 0o644, "b.py": 0o640, "link.py": 0o600}
