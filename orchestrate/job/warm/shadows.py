@@ -13,6 +13,7 @@ from orchestrate.util import stacks
 
 _LOADED_UNASKED = {"hydra", "omegaconf", "antlr4", "yaml", "psutil", "cloudpickle", "sympy", "mpmath"}
 _NEVER_IMPORTED_AGAIN = {"orchestrate", "__main__", "__mp_main__"}
+_SITE_FOLDERS = [folder for folder in sys.path if stacks.is_installed(os.path.join(folder, "any.py"))]
 
 
 def loaded_by_us() -> set[str]:
@@ -24,7 +25,7 @@ def loaded_by_us() -> set[str]:
 def find(names: set[str], search_path: list[str]) -> dict[str, str]:
     """Return, for each of these modules that is shadowed, the file that the search path leads to."""
     found = {}
-    for name in names.intersection(_names_in_own_folders(search_path)):
+    for name in names.intersection(_names_that_may_shadow(search_path)):
         loaded = getattr(sys.modules.get(name), "__spec__", None)
         if loaded and loaded.has_location:  # A built-in or frozen module comes before any path.
             spec = PathFinder.find_spec(name, search_path)
@@ -78,11 +79,23 @@ class _Hidden:
         self._modules = {}
 
 
-def _names_in_own_folders(search_path: list[str]) -> Iterable[str]:
-    for folder in search_path:
-        if isinstance(folder, str) and stacks.is_users(os.path.join(folder, "any.py")):
-            with contextlib.suppress(OSError):  # There is no such folder.
-                if os.path.isfile(folder):  # An archive may hold any name.
-                    yield from sys.modules
-                else:
-                    yield from (entry.partition(".")[0] for entry in os.listdir(folder or "."))
+def _names_that_may_shadow(search_path: list[str]) -> Iterable[str]:
+    folders = [folder for folder in search_path if isinstance(folder, str)]
+    order = [folder for folder in dict.fromkeys(folders) if folder in _SITE_FOLDERS]
+    has_usual_order = order == sorted(order, key=_SITE_FOLDERS.index)
+    for folder in folders:
+        if has_usual_order and _is_of_this_python(folder):
+            continue
+        with contextlib.suppress(OSError):  # There is no such folder.
+            if os.path.isfile(folder):  # An archive may hold any name.
+                yield from sys.modules
+            else:
+                yield from (entry.partition(".")[0] for entry in os.listdir(folder or "."))
+
+
+def _is_of_this_python(folder: str) -> bool:
+    """A program may add the packages of another environment."""
+    file = os.path.join(folder, "any.py")
+    if stacks.is_installed(file):
+        return any(file.startswith(own + os.sep) for own in _SITE_FOLDERS)
+    return not stacks.is_users(file)
