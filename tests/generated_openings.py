@@ -32,6 +32,7 @@ HARMLESS = [
     "import settings",
     "import small",
     "import noisy",
+    "import omegaconf, yaml; seen.append(omegaconf.OmegaConf.__name__)",
 ]
 # A warm start that ran these once for all ranks, or twice in one, or after the imports, would get them wrong.
 TRAPS = [

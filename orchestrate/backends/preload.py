@@ -18,12 +18,7 @@ from orchestrate.job.view.snapshot import Snapshot
 from orchestrate.job.warm import scout, template
 from orchestrate.util import file_descriptors, patching, procfs, system
 
-_ALWAYS = (
-    "encodings.idna",
-    "orchestrate.job.rank.hydra_job",
-    "orchestrate.integrations.interface",
-    "orchestrate.checks.interface",
-)
+_ALWAYS = ("encodings.idna", "orchestrate.integrations.interface", "orchestrate.checks.interface")
 _WITH_TORCH = ("orchestrate.workers.context", "orchestrate.checks.rank.hooks")
 _MANY_JOBS = 8
 
@@ -32,6 +27,7 @@ def preload(wanted: WarmStart | None) -> None:
     """The process may start anew from here, so it must not have read its input yet. At a failure, ranks start cold."""
     gc.disable()
     patching.attempt("warm starts", functools.partial(_import, wanted))
+    sys.path_importer_cache.clear()  # A rank that did so would copy each page that the listings lie on.
     gc.freeze()  # A collection in a rank would touch, and so copy, all these pages.
     gc.enable()
 
@@ -46,7 +42,6 @@ def forecast(wanted: WarmStart) -> str | None:
     """Say why the program will start cold. This process must not have imported any of it."""
     if reason := _customization():
         return reason
-    importlib.import_module("hydra")
     return template.forecast(_opening(wanted), wanted.variables)
 
 
@@ -63,7 +58,8 @@ def _import(wanted: WarmStart | None) -> None:
     open_before = file_descriptors.of_the_program()
     for module in _ALWAYS:
         importlib.import_module(module)
-    sys.modules["orchestrate.job.rank.hydra_job"].warm_up()
+    if wanted is None or wanted.has_use_for_config():
+        importlib.import_module("orchestrate.job.rank.hydra_job").warm_up()
     if wanted:
         made = template.build(_opening(wanted), wanted.variables)
         if made.has_torch:

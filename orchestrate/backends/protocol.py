@@ -48,6 +48,10 @@ class WarmStart:
             return None
         return cls(program, job.task, job.env, run.copies_for(job))
 
+    def has_use_for_config(self) -> bool:
+        """Return whether a rank reads the job's config, which takes Hydra."""
+        return self.program.kind != "script" or any("${" in argument for argument in self.program.argv)
+
     def opening(self) -> tuple[object, ...]:
         """Return what decides the program's first imports, as a rule."""
         program = self.program

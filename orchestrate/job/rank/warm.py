@@ -90,7 +90,7 @@ def obstacle(program: Program, own_variables: Mapping[str, str]) -> str | None:
         return f"the program edits sys.path, and its project has a module named {min(namesakes)}, as a preloaded one is"
     if changes := packages.described(_preload.packages, packages.installed(_preload.search_path)):
         return f"packages have changed since they were preloaded: {changes}"
-    if program.kind == "script" and not template.steps:  # Only Hydra is loaded, which a script does not need.
+    if program.kind == "script" and not template.steps:  # A new interpreter costs it next to nothing.
         return why_without_torch()
     return None
 

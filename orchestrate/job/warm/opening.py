@@ -48,6 +48,10 @@ class Watch(ABC):
     def on_new_import(self, statement: Statement) -> None:
         """The opening is about to load a library for which there is no step."""
 
+    def on_dependency(self, package: str) -> None:
+        """The opening is about to load one of `rules.DEPENDENCIES`."""
+        return
+
     def on_replay(self, step: Step) -> None:
         """The step's modules are in place."""
         return
@@ -139,6 +143,8 @@ class Watch(ABC):
         if owner is Code.LIBRARY and code.co_name == "<module>":
             self._on_library_module(rules.module_of(frame))
             return None
+        if owner is Code.TRUSTED and code.co_name == "<module>" and rules.module_of(frame) in rules.DEPENDENCIES:
+            self.on_dependency(rules.module_of(frame))
         is_call_out = owner not in _WATCHED and frame.f_back and self._is_checked(rules.owner(frame.f_back))
         if is_call_out and rules.may_call_before_torch(frame) and "torch" not in sys.modules:
             self._only_base_may_follow = True

@@ -29,7 +29,8 @@ LIBRARIES = BASE | {
     *("scipy", "pandas", "pyarrow", "sklearn", "matplotlib", "PIL"),
     *("wandb", "tensorboard", "tqdm", "rich", "requests", "packaging", "typing_extensions"),
 }
-_ALWAYS_LOADED = {"hydra", "hydra_plugins", "omegaconf", "yaml", "antlr4", "psutil", "cloudpickle"}
+# We use these ourselves, so they are known to suit a fork, and need no step.
+DEPENDENCIES = frozenset({"hydra", "omegaconf", "yaml", "antlr4", "psutil", "cloudpickle"})
 _FINDERS = ("__editable__", "editables", "_distutils_hack", "_virtualenv")  # Installers put them on `sys.meta_path`.
 
 # Python functions, as `module:function`.
@@ -109,9 +110,11 @@ def module_of(frame: FrameType) -> str:
 @functools.cache
 def _owner(file: str, module: str) -> Code:
     package = module.partition(".")[0]
+    if package == "hydra_plugins":
+        return Code.TRUSTED
     if stacks.is_users(file):
-        return Code.TRUSTED if package == "hydra_plugins" else Code.USERS
-    if not stacks.is_installed(file) or package in _ALWAYS_LOADED or package.startswith(_FINDERS):
+        return Code.USERS
+    if not stacks.is_installed(file) or package in DEPENDENCIES or package.startswith(_FINDERS):
         return Code.TRUSTED
     return Code.LIBRARY if package in LIBRARIES else Code.INSTALLED
 

@@ -1,6 +1,7 @@
 """The scout: a fork that runs a program's opening as far as the next library that has yet to be imported."""
 
 import gc
+import importlib
 import os
 import pickle
 import re
@@ -50,6 +51,13 @@ class End:
 
 
 @dataclass(frozen=True)
+class _Lack:
+    """The opening has come to a package that this process would have had for a Hydra program."""
+
+    package: str
+
+
+@dataclass(frozen=True)
 class Opening:
     name: str
     prepare: Callable[[], None]  # Sets the scout up as the program's process.
@@ -58,6 +66,14 @@ class Opening:
 
 def send(opening: Opening, steps: Sequence[Step], excluded: Mapping[Statement, str], seeks: str = "") -> Request | End:
     """With `seeks`, the scout itself imports all libraries but the one of that name."""
+    while isinstance(found := _send_once(opening, steps, excluded, seeks), _Lack):
+        importlib.import_module(found.package)
+    return found
+
+
+def _send_once(
+    opening: Opening, steps: Sequence[Step], excluded: Mapping[Statement, str], seeks: str
+) -> Request | End | _Lack:
     reader, writer = os.pipe()
     pid = processes.fork(lambda: _Scout(steps, excluded, seeks, writer).run(opening))
     os.close(writer)
@@ -68,7 +84,7 @@ def send(opening: Opening, steps: Sequence[Step], excluded: Mapping[Statement, s
     processes.wait_for(pid)
     if not answer:
         return End(f"the program {'crashes' if is_in_time else f'runs for over {_LONGEST_S} s'}")
-    found: Request | End = pickle.loads(answer)
+    found: Request | End | _Lack = pickle.loads(answer)
     return found
 
 
@@ -120,6 +136,11 @@ class _Scout(Watch):
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         super().abandon()
 
+    def on_dependency(self, package: str) -> None:
+        if package not in self._loaded_before:
+            self.abandon()
+            self._answer(_Lack(package))
+
     def on_new_import(self, statement: Statement) -> None:
         if self._seeks and self._seeks != statement.package:
             self._limit_computing()
@@ -140,7 +161,7 @@ class _Scout(Watch):
         edits_path = any(map(_EDIT_OF_PATH.search, sources))
         self._answer(End(reason, not self._steps_left, min(shadowing, default=None), edits_path, frozenset(variables)))
 
-    def _answer(self, answer: Request | End) -> NoReturn:
+    def _answer(self, answer: Request | End | _Lack) -> NoReturn:
         with open(self._answers, "wb") as pipe:
             pickle.dump(answer, pipe)
         os._exit(0)

@@ -1,8 +1,12 @@
 """A library is imported once for all ranks only if that gives each of them what its own import would."""
 
 import json
+import os
+import shutil
+import sysconfig
 
 import pytest
+import yaml
 from harness import log_of
 
 # The stand-in takes the name of a library that is preloaded, and notes which process has imported it.
@@ -15,6 +19,7 @@ PROGRAM = """
     is_preloaded = int(einops.IMPORTER) != os.getpid()
     print(json.dumps([is_preloaded, {value}]))
 """
+HYDRA_MAIN = "\nimport hydra\n@hydra.main(version_base=None)\ndef main(cfg): pass\nmain()"
 
 
 def ranks_see(project, library, opening="", value="einops.VALUE", settings=("-n2",)):
@@ -35,6 +40,27 @@ def test_it_is_imported_under_the_variables_and_filters_that_the_opening_has_set
     errors = log_of(project.jobs()[0], "rank1.err")
     assert errors.count("UserWarning: shown") == 1
     assert "UserWarning: hidden" not in errors
+
+
+@pytest.mark.new_interpreters
+def test_a_script_gets_hydra_preloaded_only_if_it_asks_for_it(project):
+    assert ranks_see(project, "", value="'omegaconf' in sys.modules") == [[True, False]] * 2
+    opening = "import tqdm, omegaconf; VALUE = omegaconf.OmegaConf.create({'a': 1, 'b': '${a}'}).b"
+    assert ranks_see(project, "", opening, "VALUE") == [[True, 1]] * 2
+
+
+@pytest.mark.new_interpreters
+@pytest.mark.parametrize("kind", ["--script", "--app"])
+@pytest.mark.parametrize("was_on_path", [False, True])
+def test_a_program_gets_the_package_of_the_environment_that_it_puts_first(project, kind, was_on_path):
+    """The usual one is preloaded: for Hydra, or because the script asks for a package that Hydra needs."""
+    other = project.path.parent / "other/site-packages"
+    shutil.copytree(os.path.dirname(yaml.__file__), other / "yaml")
+    opening = f"import sys; sys.path.insert(0, {str(other)!r}); import yaml, tqdm; print(yaml.__file__)"
+    program = project.write("train.py", opening + (HYDRA_MAIN if kind == "--app" else ""))
+    env = {"PYTHONPATH": f"{sysconfig.get_path('purelib')}:{other}"} if was_on_path else {}
+    project.run("-l", kind, program, env=env)
+    assert log_of(project.jobs()[0], "rank0.out") == f"{other}/yaml/__init__.py\n"
 
 
 def test_a_rank_whose_opening_sets_another_value_starts_anew(project):
