@@ -17,7 +17,7 @@ ROLES = {
     "queue": "backends.local.command_queue:main",
     "pool": "backends.slurm.packing.pool_queue:main",  # The queue of a packed allocation.
     "batch": "backends.slurm.batch:main",  # The supervisor of a Slurm job.
-    "keeper": "backends.slurm.keeper:main",
+    "keeper": "backends.slurm.task:main",
     "held": "backends.held.queue:main",  # The queue of an allocation that is the user's own.
     "relay": "util.channels:relay",  # The command's far end, on a node.
     "keeper-start": "backends.held.keeper_start:main",
@@ -48,7 +48,7 @@ if __name__ == "__main__":
     import orchestrate  # noqa: F401
 
     del sys.path[1]  # The folder may be the user's project, whose modules must not shadow ours or torch's.
-    from orchestrate.util.processes import BecomeRank
+    from orchestrate.util.become_rank import BecomeRank
 
     try:
         code = main(*sys.argv[1:])

@@ -12,11 +12,12 @@ import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import psutil
 
 from orchestrate.util import procfs, system
+from orchestrate.util.become_rank import BecomeRank
 
 
 def engine_command(*args: object, package: Path | None = None) -> list[str]:
@@ -45,17 +46,6 @@ def switch_to_copy(package: Path) -> None:
 
 def unblock_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-
-
-class BecomeRank(BaseException):
-    """Carries a rank up to the top of engine.py, so that Python itself runs and ends the user's program.
-
-    On its way it passes the frames that the rank has inherited from the queue, the supervisor and the guard. So no
-    `with` or `finally` that undoes anything may enclose the start of a supervisor, a guard or a rank.
-    """
-
-    def __init__(self, rank: Any) -> None:
-        self.rank = rank
 
 
 def fork(main: Callable[[], int | None], on_parent_death: int | None = signal.SIGKILL) -> int:

@@ -188,7 +188,7 @@ def test_ctrl_c_leaves_the_job_running_and_a_silent_controller_is_outlived(proje
 
 def test_scancel_from_outside_is_noticed_without_sacct(project):
     (project.path / "bin").mkdir()
-    for name in ("sbatch", "srun", "squeue", "scontrol", "scancel", "sleep"):
+    for name in ("sbatch", "srun", "squeue", "scontrol", "scancel", "cat"):
         os.symlink(shutil.which(name), project.path / "bin" / name)
     launch = project.start(
         "-g",

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from orchestrate.backends import failure_limit
 from orchestrate.backends.protocol import WarmStart
-from orchestrate.backends.slurm import keeper, nodes, scheduler, service_nodes, stops
+from orchestrate.backends.slurm import nodes, scheduler, service_nodes, stops, task
 from orchestrate.backends.slurm.packing import room
 from orchestrate.job.messages import REMOTE
 from orchestrate.job.patches import submitit_hooks
@@ -185,7 +185,7 @@ class _WarmAllocation(_SlurmAllocation):
 
     def _start_keepers(self, in_child: Callable[[], None]) -> None:
         size = self._job.size
-        mode = keeper.ALONE if self._job.settings.srun_args else keeper.SHARED
+        mode = task.ALONE if self._job.settings.srun_args else task.SHARED
         arguments = (self._run.path, self._job.number, size.tasks_per_node, size.gpus_per_node, mode)
         if self._orders is not None:
             os.close(self._orders)

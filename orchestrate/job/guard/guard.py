@@ -160,7 +160,6 @@ class _Guard:
         self._steps = StepRecorder(spec, rank, link)
         self._warnings: list[str] = []
         self._late_signals = LateSignals(spec.is_scheduled)
-        # The signaller may fork its canary, so it comes before the two threads.
         self._signaller = Signaller(rank.pid, rank.watch, spec.is_scheduled, rank.is_executable, settings.reaction_s)
         rank.project.start(rank.pid)
         self._meter = Meter(rank.pid, host(), rank.own_gpus, rank.others_gpus)

@@ -19,6 +19,24 @@ _FROM_SCHEDULERS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _LATEST_S = 5  # A signal that reaches the guard later than this after the program's end has not caused that.
 
 
+class _Canary:
+    """Without cgroups Slurm signals every process of a task, and else only the guard. This process shows which.
+
+    It is spawned, as a fork would copy the page tables of all that is preloaded. Its input ends when the guard does.
+    """
+
+    def __init__(self) -> None:
+        reader, self._writer = os.pipe()
+        as_input = [(os.POSIX_SPAWN_DUP2, reader, 0)]
+        self.pid = os.posix_spawnp("cat", ["cat"], {}, file_actions=as_input, setsigmask=signal.valid_signals())
+        os.close(reader)
+
+    def close(self) -> None:
+        processes.send(self.pid, signal.SIGKILL)
+        processes.wait_for(self.pid)
+        os.close(self._writer)
+
+
 class Signaller:
     """A Python rank gets the signals alone. An executable is mostly a shell, so what it has started gets them too."""
 
@@ -27,7 +45,7 @@ class Signaller:
         self._watch = watch
         self._is_executable = is_executable
         self._reaction_s = reaction_s
-        self._canary = self._start_canary() if is_scheduled else None
+        self._canary = _Canary() if is_scheduled else None
         self._warned_at: dict[int, float] = {}
         self._unheard: set[int] = set()  # Warnings that came before the program listened.
         self._ever_handled: list[int] = []  # Signals for which a Python rank has had handlers.
@@ -97,8 +115,7 @@ class Signaller:
 
     def close(self) -> None:
         if self._canary:
-            processes.send(self._canary, signal.SIGKILL)
-            processes.wait_for(self._canary)
+            self._canary.close()
             self._canary = None
 
     def _addressees(self) -> dict[int, list[int]]:
@@ -109,22 +126,19 @@ class Signaller:
                 self._ever_handled = answer["has_handled"]
             return {self._pid: list(answer["handles"]) if answer else _caught_by(self._pid)}
         # A Python program ends its own forked workers, and may need them until it has saved.
-        own = [each.pid for each in descendants.of_the_program() if each.pid != self._canary and not _is_worker(each)]
+        canary = self._canary and self._canary.pid
+        own = [each.pid for each in descendants.of_the_program() if each.pid != canary and not _is_worker(each)]
         return {pid: _caught_by(pid) for pid in own}
 
     def _was_delivered(self, signum: int) -> bool:
         if self._canary is None:
             return False
         time.sleep(SPREAD_S)
-        if not procfs.has_pending_signal(self._canary, signum):
+        if not procfs.has_pending_signal(self._canary.pid, signum):
             return False
         self.close()
-        self._canary = self._start_canary()
+        self._canary = _Canary()
         return True
-
-    def _start_canary(self) -> int:
-        """Without cgroups Slurm signals every process of a task, and else only the guard. The canary shows which."""
-        return processes.fork(lambda: os.execvp("sleep", ["sleep", "infinity"]))
 
 
 def _caught_by(pid: int) -> list[int]:

@@ -21,11 +21,12 @@ from orchestrate.job.warm import shadows
 from orchestrate.runs import addresses, hints, starts
 from orchestrate.runs.records import Start
 from orchestrate.util import caveats, environment, patching, processes, stacks, system
+from orchestrate.util.become_rank import BecomeRank
 from orchestrate.workers import client, server
 
 
 def start_cold(carrier: str) -> NoReturn:
-    raise processes.BecomeRank(Rank(receive(int(carrier)), is_warm=False))
+    raise BecomeRank(Rank(receive(int(carrier)), is_warm=False))
 
 
 class Rank:

@@ -16,6 +16,7 @@ from orchestrate.runs import packages, parentage, starts
 from orchestrate.runs.folder import AttemptFolder, RunFolder
 from orchestrate.runs.records import Job, Program, Start
 from orchestrate.util import environment, file_descriptors, processes, system
+from orchestrate.util.become_rank import BecomeRank
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def main(
     except Exception as error:
         Recorder(folder, number, guard).note(error=error)
         return 1
-    raise processes.BecomeRank(Rank(assignment, is_warm=True))
+    raise BecomeRank(Rank(assignment, is_warm=True))
 
 
 def _fill_in(run: RunFolder, job: Job, program: Program) -> tuple[Program, dict[str, str]]:

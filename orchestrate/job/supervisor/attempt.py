@@ -135,6 +135,8 @@ class RunningAttempt:
         while self._ending.has_time_left() and (self._guards.unfinished() or self._tasks.unfinished()):
             self._wait(_CALM_POLL_S if self._is_calm() else _POLL_S)
             self._check_clock()
+            if self._allocation.starts_ranks_cold and self._store.awaits_first_call:
+                self._store.start()  # The tasks have started by now, and it imports torch while they do.
             self._check_folder()
             self._reap()
             self._check_services()
@@ -186,8 +188,6 @@ class RunningAttempt:
         self._services.start(self._run, self._allocation, self._in_child)
         self._tasks.ranks = self._allocation.start(self._folder, self._in_child, self._guards.variables)
         self._guards.allow_many()
-        if self._allocation.starts_ranks_cold and self._store.awaits_first_call:
-            self._store.start()  # The store then imports torch while the ranks do.
         self._sending.start()
 
     def _in_child(self) -> None:
