@@ -5,9 +5,11 @@ python benchmarks/run.py [--repeats N] [NAME ...]
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import re
+import shlex
 import shutil
 import statistics
 import subprocess
@@ -30,6 +32,7 @@ OPENINGS = {
     "Lightning": "import lightning",
     "the Trainer": "from transformers import Trainer",
 }
+FRACTIONS = itertools.count(0, 0.618)  # Modulo 1, any run of these is evenly spread.
 BENCHMARKS = {}
 
 
@@ -96,29 +99,46 @@ def short_job():
     }
 
 
-def openings(ours, peers_prefix=()):
+def openings(backend, peers, before_each=lambda: None):
     """Four ranks, to the first step and from a fault to the next, for each way in which a script may begin."""
+
+    def measure(command):
+        before_each()
+        return figures(command, BEGAN=str(time.time()))
+
     rows = {}
     for name, opening in OPENINGS.items():
         Path("opening.py").write_text(f"{opening}\n{Path('restarts.py').read_text()}")
-        commands = [
-            [*OURS, *ours, "-n4", "--script", "opening.py", "hydra.launcher.max_restarts=1"],
-            [*peers_prefix, *torchrun(4, "--max-restarts=1", "opening.py")],
-        ]
-        first_steps, restarts = zip(*(figures(command, BEGAN=str(time.time())) for command in commands), strict=True)
-        rows[f"{ours[0]} {name}: first step (s) / torchrun"] = first_steps
-        rows[f"{ours[0]} {name}: restart (s) / torchrun"] = restarts
+        ours = measure([*OURS, backend, "-n4", "--script", "opening.py", "hydra.launcher.max_restarts=1"])
+        for peer, started_by in peers.items():
+            first_steps, restarts = zip(
+                ours, measure(started_by(torchrun(4, "--max-restarts=1", "opening.py"))), strict=True
+            )
+            rows[f"{backend} {name}: first step (s) / {peer}"] = first_steps
+            rows[f"{backend} {name}: restart (s) / {peer}"] = restarts
     return rows
 
 
 @benchmark
 def local_openings():
-    return openings(["-l"])
+    return openings("-l", {"torchrun": list})
+
+
+def by_srun(command):
+    return ["srun", "--cpus-per-task=4", *command]
+
+
+def by_sbatch(command):
+    batch = ["sbatch", "--wait", "--cpus-per-task=4", "--output=batch.out", "--wrap", shlex.join(by_srun(command))]
+    return ["sh", "-c", f"{shlex.join(batch)} && cat batch.out"]
 
 
 @benchmark
 def slurm_openings():
-    return openings(["-g"], ["srun", "--cpus-per-task=4"])
+    """Slurm starts batch jobs at whole seconds, so the rounds begin at fractions of a second that are evenly spread."""
+    fraction = next(FRACTIONS)
+    peers = {"torchrun by sbatch": by_sbatch, "torchrun by srun": by_srun}
+    return openings("-g", peers, before_each=lambda: time.sleep((fraction - time.time()) % 1))
 
 
 @benchmark
