@@ -82,6 +82,15 @@ def open_files() -> dict[int, os.stat_result]:
     return found
 
 
+def has_file_open_for_writing() -> bool:
+    """Return whether the program has, other than its standard output. A file without a name does not count."""
+    return any(
+        stat.S_ISREG(status.st_mode) and status.st_nlink and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+        for fd, status in open_files().items()
+        if fd > 2
+    )
+
+
 def duplicate_open_files() -> dict[int, int]:
     found = {}
     for fd in open_files():

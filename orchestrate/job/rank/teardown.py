@@ -19,7 +19,7 @@ from typing import Any
 
 from orchestrate.job.patches import python_hooks, torch_hooks
 from orchestrate.job.rank import warm
-from orchestrate.util import patching, stacks, system
+from orchestrate.util import file_descriptors, patching, stacks, system
 
 _holder = types.ModuleType("orchestrate.job.rank.teardown.holder")
 # Programs keep things in these modules too. Python itself adds the names that begin so.
@@ -92,7 +92,7 @@ class _Trigger:
 
 
 def _free_programs_objects() -> bool:
-    """Return False if one has a finalizer yet to run. What that achieves depends on Python's own order."""
+    """Return False if one may have work left. What that achieves depends on Python's own order."""
     if not gc.get_freeze_count():
         return False
     objects = gc.get_objects()
@@ -109,7 +109,7 @@ def _free_programs_objects() -> bool:
             if not name.startswith(_PYTHONS_OWN):
                 del namespace[name]
     gc.collect()
-    return True
+    return not file_descriptors.has_file_open_for_writing()  # A library may hold such a writer too.
 
 
 def _is_finished(each: Any) -> bool:

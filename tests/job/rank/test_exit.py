@@ -200,3 +200,19 @@ def test_a_warm_rank_frees_what_torch_holds_and_runs_the_destructors_of_a_compil
     assert project.jobs()[0]["start"]["warm"]
     assert done.out == "[rank 0] end\n[rank 0] atexit\n[rank 0] destructor\n"
     assert zipfile.ZipFile(project.path / "archive.zip").read("archive/a") == b"b"
+
+
+HOLDERS = ["torch.writer = writer", "import numpy; numpy.writers = [writer]", "import json; json.kept = {1: writer}"]
+HELD_WRITER = """
+    import torch
+    writer = torch._C.PyTorchFileWriter("archive.zip")
+    writer.write_record("a", b"b", 1)
+    {}
+"""
+
+
+@pytest.mark.parametrize("start", [[], pytest.param([COLD], marks=pytest.mark.long)], ids=["warm", "cold"])
+@pytest.mark.parametrize("holder", [HOLDERS[0], *(pytest.param(each, marks=pytest.mark.long) for each in HOLDERS[1:])])
+def test_a_compiled_writer_that_a_library_holds_finishes_its_file(project, holder, start):
+    project.run("-l", "--script", project.write("train.py", HELD_WRITER.format(holder)), *start)
+    assert zipfile.ZipFile(project.path / "archive.zip").read("archive/a") == b"b"
