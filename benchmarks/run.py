@@ -129,8 +129,10 @@ def by_srun(command):
 
 
 def by_sbatch(command):
-    batch = ["sbatch", "--wait", "--cpus-per-task=4", "--output=batch.out", "--wrap", shlex.join(by_srun(command))]
-    return ["sh", "-c", f"{shlex.join(batch)} && cat batch.out"]
+    """`sbatch --wait` would idle for seconds, after which a virtual machine runs the next command more slowly."""
+    script = f"{shlex.join(by_srun(command))} >batch.part 2>&1; mv batch.part batch.out"
+    submit = shlex.join(["sbatch", "--cpus-per-task=4", "--output=/dev/null", "--wrap", script])
+    return ["sh", "-ec", f"{submit}; until [ -e batch.out ]; do sleep 0.2; done; cat batch.out; rm batch.out"]
 
 
 @benchmark

@@ -82,13 +82,10 @@ def open_files() -> dict[int, os.stat_result]:
     return found
 
 
-def has_file_open_for_writing() -> bool:
-    """Return whether the program has, other than its standard output. A file without a name does not count."""
-    return any(
-        stat.S_ISREG(status.st_mode) and status.st_nlink and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
-        for fd, status in open_files().items()
-        if fd > 2
-    )
+def paths_open_for_writing() -> list[str]:
+    """Return the program's, where they are regular files that still have a name."""
+    named = [fd for fd, status in open_files().items() if stat.S_ISREG(status.st_mode) and status.st_nlink]
+    return [path_of(fd) for fd in named if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY]
 
 
 def duplicate_open_files() -> dict[int, int]:

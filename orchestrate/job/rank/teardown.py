@@ -19,7 +19,8 @@ from typing import Any
 
 from orchestrate.job.patches import python_hooks, torch_hooks
 from orchestrate.job.rank import warm
-from orchestrate.util import file_descriptors, patching, stacks, system
+from orchestrate.runs.folder import MARKER
+from orchestrate.util import environment, file_descriptors, patching, stacks, system
 
 _holder = types.ModuleType("orchestrate.job.rank.teardown.holder")
 # Programs keep things in these modules too. Python itself adds the names that begin so.
@@ -27,12 +28,14 @@ _SHARED = [(vars(module), set(vars(module))) for module in (sys, builtins)]
 _PYTHONS_OWN = ("last_", "_")
 _MOST_TO_THAW = 300_000  # For more objects than this, that would cost more than the exit gains.
 _first_of_the_program: list[list[object]] = []
+_private_folder: list[str] = []
 
 
 def begin() -> None:
     """Call this just before the program, from its `__main__` on, is made."""
     gc.freeze()
     _first_of_the_program.append([])
+    _private_folder.append(os.path.realpath(os.environ[environment.SOCKETS]))
 
 
 @contextlib.contextmanager
@@ -109,7 +112,12 @@ def _free_programs_objects() -> bool:
             if not name.startswith(_PYTHONS_OWN):
                 del namespace[name]
     gc.collect()
-    return not file_descriptors.has_file_open_for_writing()  # A library may hold such a writer too.
+    return all(map(_is_ours, file_descriptors.paths_open_for_writing()))  # A library may hold such a writer too.
+
+
+def _is_ours(path: str) -> bool:
+    """The rank's logs, metrics and counts of steps are written without a buffer."""
+    return f"/{MARKER}/" in path or os.path.dirname(path) in _private_folder
 
 
 def _is_finished(each: Any) -> bool:

@@ -106,6 +106,16 @@ def test_a_file_that_is_left_open_is_finished_whatever_the_program_has_frozen(pr
     assert (project.path / "log.txt").read_text() == "loss"
 
 
+@pytest.mark.parametrize(("mode", "is_taken_apart"), [("O_RDONLY", False), ("O_WRONLY", True)])
+def test_it_is_taken_apart_only_if_the_program_still_writes_to_a_file(project, mode, is_taken_apart):
+    library = "class Witness:\n    def __del__(self, make=os.mkdir): make('freed')\nWITNESS = Witness()"
+    project.write("../site-packages/einops.py", LIBRARY + library)
+    lines = ["import os, sys", "sys.path.insert(0, os.path.abspath('../site-packages'))", "import einops, orchestrate"]
+    lines += ["orchestrate.log(loss=1)", "orchestrate.should_stop()", f"os.open('data.bin', os.O_CREAT | os.{mode})"]
+    project.run("-l", "--script", project.write("train.py", "\n".join(lines)))
+    assert (project.path / "freed").exists() == is_taken_apart
+
+
 UNSHAREABLE = {
     "its rank": "VALUE = os.environ.get('RANK')",
     "all variables": "VALUE = os.environ.copy().get('RANK')",
