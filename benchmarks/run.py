@@ -111,9 +111,8 @@ def openings(backend, peers, before_each=lambda: None):
         Path("opening.py").write_text(f"{opening}\n{Path('restarts.py').read_text()}")
         ours = measure([*OURS, backend, "-n4", "--script", "opening.py", "hydra.launcher.max_restarts=1"])
         for peer, started_by in peers.items():
-            first_steps, restarts = zip(
-                ours, measure(started_by(torchrun(4, "--max-restarts=1", "opening.py"))), strict=True
-            )
+            theirs = measure(started_by(torchrun(4, "--max-restarts=1", "opening.py")))
+            first_steps, restarts = zip(ours, theirs, strict=True)
             rows[f"{backend} {name}: first step (s) / {peer}"] = first_steps
             rows[f"{backend} {name}: restart (s) / {peer}"] = restarts
     return rows
@@ -129,7 +128,7 @@ def by_srun(command):
 
 
 def by_sbatch(command):
-    """`sbatch --wait` would idle for seconds, after which a virtual machine runs the next command more slowly."""
+    """`sbatch --wait` would idle for seconds, after which a virtual machine may run the next command more slowly."""
     script = f"{shlex.join(by_srun(command))} >batch.part 2>&1; mv batch.part batch.out"
     submit = shlex.join(["sbatch", "--cpus-per-task=4", "--output=/dev/null", "--wrap", script])
     return ["sh", "-ec", f"{submit}; until [ -e batch.out ]; do sleep 0.2; done; cat batch.out; rm batch.out"]

@@ -58,9 +58,8 @@ def name_of(index: int, root: str, inside: str) -> str | None:
     that file, unless it may be ignored data.
     """
     original = inside.removesuffix(WITHHELD)
-    if (original != inside and original.endswith(MAY_BE_DATA)) or f"/{os.path.dirname(inside)}".endswith(
-        "/__pycache__"
-    ):
+    is_ignored_data = original != inside and original.endswith(MAY_BE_DATA)
+    if is_ignored_data or os.path.basename(os.path.dirname(inside)) == "__pycache__":
         return None
     return f"{root}/{original}" if index else original
 

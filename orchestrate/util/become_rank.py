@@ -1,4 +1,4 @@
-"""Every helper imports this as it starts, so it imports nothing itself."""
+"""Every helper imports this as it starts, so it imports nothing of ours."""
 
 from typing import Any
 
